@@ -1,0 +1,10 @@
+# What comes from conda-forge: detectron2 is not on PyPI. `make` reads this file, and so does `conda env create`.
+# Everything else comes from PyPI, at the versions in constraints.txt.
+name: raydet
+channels: [conda-forge]
+dependencies:
+  - python=3.12
+  - detectron2 ==0.6 cpu*  # `make` takes the cuda* build where there is an NVIDIA driver
+  - pytorch=2.10
+  - setuptools <82  # detectron2.model_zoo imports pkg_resources
+  - pip

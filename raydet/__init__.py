@@ -1,0 +1,46 @@
+"""Train detectron2 models on Ray. docs/api.md lists the public names; each is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "InputError": "errors",
+    "Job": "job",
+    "RaydetError": "errors",
+    "RunResult": "store.result",
+    "SweepResult": "store.ledger",
+    "TrainingError": "errors",
+    "load_job": "jobfile",
+    "load_model": "engine.predictor",
+    "sweep": "cluster.commands",
+    "train": "cluster.commands",
+}
+__all__ = [
+    "InputError",
+    "Job",
+    "RaydetError",
+    "RunResult",
+    "SweepResult",
+    "TrainingError",
+    "load_job",
+    "load_model",
+    "sweep",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from raydet.cluster.commands import sweep, train
+    from raydet.engine.predictor import load_model
+    from raydet.errors import InputError, RaydetError, TrainingError
+    from raydet.job import Job
+    from raydet.jobfile import load_job
+    from raydet.store.ledger import SweepResult
+    from raydet.store.result import RunResult
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raydet' has no attribute {name!r}")
+    return getattr(import_module(f"raydet.{_HOMES[name]}"), name)

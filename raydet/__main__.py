@@ -1,0 +1,3 @@
+from raydet.cli import main
+
+main()

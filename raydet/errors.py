@@ -1,0 +1,40 @@
+"""Errors that are shown as one message, with no traceback, and are never retried."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RaydetError(Exception):
+    """A failure whose message says what happened and what to do."""
+
+
+class InputError(RaydetError, ValueError):
+    """A mistake in a job file, a dataset or a command line."""
+
+
+class TrainingError(RaydetError):
+    """A run that started and cannot go on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised once the work so far is saved."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or lists them when none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    return f"Known: {some(by_lower_case.values(), 20)}."
+
+
+def some(items: Iterable[object], most: int = 3) -> str:
+    """The first few items as text, with a count of the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,312 @@
+"""The job file as typed, frozen models. docs/job-file.md explains every key.
+
+`None` means "not set": the value then comes from the detectron2 config.
+"""
+
+import math
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from raydet import paths
+
+FORMAT_VERSION = 1
+
+
+def _expects(description: str) -> WrapValidator:
+    """One message for a value that may take several forms, in place of one for each form."""
+
+    def check(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {description}, not {value!r}") from None
+
+    return WrapValidator(check)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _rising(values: Any) -> Any:
+    if not isinstance(values, int | str) and list(values) != sorted(values):
+        raise ValueError(f"{list(values)} must go from low to high")
+    return values
+
+
+def _folder_name(name: str) -> str:
+    if name.strip() in ("", ".", "..") or set(name) & set("/\\?\0"):
+        raise ValueError(f"{name!r} cannot be a folder's name; leave out / \\ and ?")
+    return name
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Range = Annotated[tuple[Count, Count], AfterValidator(_rising)]
+Auto = Literal["auto"]
+Switch = Annotated[Auto | bool, _expects("auto, true or false")]
+Balance = bool | Literal["equal"] | dict[str, Positive]
+# A list of one may be written without its brackets.
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_unset(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None or key not in cls.model_fields}
+
+
+class Target(BaseModel):
+    """A `module:name` to call; any other key is an argument to it."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+    target: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"target": value} if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Model(Section):
+    config: str
+    setup: Target | None = None
+    weights: str | None = None
+    overrides: dict[str, Any] = {}
+
+
+class Training(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Count | None = None
+    lr: Positive | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    accumulate: Count = 1
+    ema: Share | None = None
+    optimizer: Target | None = None
+    clip_norm: Annotated[float, Field(ge=0)] | None = None
+    channels_last: Switch = "auto"
+    log_every: Count = 10
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set steps or epochs, not both")
+        return self
+
+
+class Dataset(Section):
+    path: str | None = None
+    catalog: str | None = None
+    images: str | None = None
+    format: Literal["coco", "lvis", "omni3d", "voc", "yolo"] | None = None
+    split: str | None = None
+    name: str | None = None
+    source: str | None = None
+    sources: dict[str, str] = {}
+    rename: dict[str, str] = {}
+    holdout: Share | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"catalog": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.catalog is None):
+            raise ValueError("a dataset needs either path or catalog")
+        return self
+
+
+class Data(Section):
+    train: Annotated[tuple[Dataset, ...], _OneOrMore] = ()
+    val: Annotated[tuple[Dataset, ...], _OneOrMore] = ()
+    classes: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    mapper: Target | None = None
+    limit: Count | None = None
+
+    @model_validator(mode="after")
+    def _holdout_is_for_training_sets(self) -> Self:
+        if any(dataset.holdout for dataset in self.val):
+            raise ValueError("holdout belongs on a set in data.train; its held-out share joins data.val")
+        return self
+
+
+class Sampling(Section):
+    repeat_threshold: Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)] | None = None
+    balance: Annotated[Balance, _expects("false, true, equal, or a share above 0 for each source")] | None = None
+
+
+class RandomSize(Section):
+    ratio_range: Range = (14, 26)
+    base: tuple[Count, Count] = (640, 640)
+    interval: Count = 10
+
+    @model_validator(mode="after")
+    def _has_width(self) -> Self:
+        if self.ratio_range[0] * self.base[1] < self.base[0]:
+            raise ValueError("the smallest size would have no width; raise ratio_range or widen base")
+        return self
+
+
+class ValidationLoss(Section):
+    every: Count = 100
+    max_images: Count = 256
+    batch_size: Count = 4
+    augmentations: tuple[Target, ...] | None = None
+
+
+class Milestone(Section):
+    at: Count
+    every: Count
+
+
+class Schedule(Section):
+    """When to evaluate: at multiples of `every`, until a milestone in `then` changes the interval."""
+
+    unit: Literal["step", "epoch"] = "step"
+    every: Count
+    then: tuple[Milestone, ...] = ()
+    start: Natural = 0
+
+    @model_validator(mode="after")
+    def _milestones_rise(self) -> Self:
+        if any(first.at >= second.at for first, second in pairwise(self.then)):
+            raise ValueError("list the milestones of then in rising order")
+        return self
+
+    def is_due(self, step: int, last_step: int, epoch_steps: int = 1) -> bool:
+        progress, rest = divmod(step, epoch_steps if self.unit == "epoch" else 1)
+        reached = [milestone.every for milestone in self.then if milestone.at <= progress]
+        on_interval = progress % (reached[-1] if reached else self.every) == 0
+        return step == last_step or (rest == 0 and progress >= self.start and on_interval)
+
+
+class Best(Section):
+    metric: str | None = None
+    mode: Literal["max", "min"] | None = None
+    patience: Count | None = None
+
+
+class Evaluation(Section):
+    schedule: Schedule | None = None
+    best: Best = Best()
+    evaluator: Target | None = None
+    batch_size: Count = 4
+    frequency_bounds: Range = (10, 100)
+
+
+class Checkpoint(Section):
+    every: Count | None = None
+    every_minutes: Positive = 10
+    keep: Count = 2
+
+
+class Wandb(Section):
+    project: str = "raydet"
+    entity: str | None = None
+    group: str | None = None
+    tags: Annotated[tuple[str, ...], _OneOrMore] = ()
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    images: Natural = 8
+    log_model: bool = False
+
+
+class Scaling(Section):
+    workers: Annotated[Auto | Natural | Range, _expects("auto, a count, or [min, max]")] = "auto"
+    cpus_per_worker: Annotated[Auto | Positive, _expects("auto or a number above 0")] = "auto"
+    gpus_per_worker: Annotated[Auto | Literal[0, 1], _expects("auto, 0 or 1")] = "auto"
+    max_failures: Natural = 3
+    autoscaling: Switch = "auto"
+    timeout_minutes: Positive = 30
+
+
+class Sweep(Section):
+    space: dict[str, Any] = {}
+    search: Literal["grid", "random", "optuna"] | None = None
+    scheduler: Literal["asha", "none"] = "asha"
+    rungs: Annotated[tuple[Count, ...], AfterValidator(_rising)] | None = None
+    reduction_factor: Annotated[float, Field(gt=1)] = 3
+    trials: Count | None = None
+    time_budget_minutes: Positive | None = None
+    concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
+
+
+class Job(Section):
+    version: Literal[1] = 1
+    name: Annotated[str, AfterValidator(_folder_name)] = "run"
+    storage: str = "runs"
+    seed: Annotated[Natural, Field(lt=2**32)] = 0
+    imports: Annotated[tuple[str, ...], _OneOrMore] = ()
+    python_path: Annotated[tuple[str, ...], _OneOrMore] = ()
+    model: Model
+    training: Training = Training()
+    data: Data = Data()
+    sampling: Sampling = Sampling()
+    random_size: RandomSize | None = None
+    validation_loss: ValidationLoss | None = None
+    evaluation: Evaluation = Evaluation()
+    hooks: Annotated[tuple[Target, ...], _OneOrMore] = ()
+    checkpoint: Checkpoint = Checkpoint()
+    wandb: Wandb = Wandb()
+    scaling: Scaling = Scaling()
+    sweep: Sweep | None = None
+
+    @model_validator(mode="after")
+    def _workers_divide_the_batch(self) -> Self:
+        batch, accumulate = self.training.batch_size, self.training.accumulate
+        workers = self.scaling.workers
+        fewest = workers[0] if isinstance(workers, tuple) else 1 if workers == "auto" else max(workers, 1)
+        if batch is None:
+            return self
+        if isinstance(workers, int) and batch % (fewest * accumulate):
+            rounded = math.ceil(batch / (fewest * accumulate)) * fewest * accumulate
+            steps = f" and {accumulate} accumulation steps" if accumulate > 1 else ""
+            raise ValueError(
+                f"training.batch_size {batch} does not divide among {fewest} workers{steps}. Use {rounded}, "
+                f"or scaling.workers=[{fewest}, {fewest}] to split it unevenly"
+            )
+        if isinstance(workers, tuple) and batch < workers[1] * accumulate:
+            raise ValueError(f"training.batch_size {batch} is too small for {workers[1]} workers; raise it")
+        return self
+
+    @property
+    def folder(self) -> str:
+        return paths.join(self.storage, self.name)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, as a job file would hold them."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one dict with dotted keys."""
+    if not isinstance(tree, dict):
+        return {prefix: tree}
+    dot = "." if prefix else ""
+    return {name: leaf for key, item in tree.items() for name, leaf in flatten(item, f"{prefix}{dot}{key}").items()}

@@ -1,0 +1,167 @@
+"""Reads a job file, applies `KEY=VALUE` overrides and makes its paths absolute."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from raydet import paths, yamlio
+from raydet.errors import InputError, suggest
+from raydet.job import Job
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_PATH_KEYS = re.compile(
+    r"storage|python_path|model\.weights|data\.(train|val)\.(path|images)"
+    r"|model\.overrides\.(MODEL\.WEIGHTS|train\.init_checkpoint)"
+)
+# The keys inside these may themselves hold dots.
+_OPEN_MAPS = re.compile(r"(model\.overrides|sweep\.space|sampling\.balance|data\.\w+\.\d+\.(?:rename|sources))\.(.+)")
+_ALTERNATIVES = {"training.steps": "epochs", "training.epochs": "steps"}
+
+
+def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
+    """Reads and checks a job file. `overrides` holds `KEY=VALUE` strings, or maps dotted keys to values."""
+    path = os.fspath(path)
+    text = paths.read_text(path)
+    tree = yamlio.parse(text, path)
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} is not a job file: it should hold keys such as `model:` and `data:`.")
+    here = os.getcwd()
+    folder = paths.parent(paths.join(here, path))
+    tree = _anchor(tree, "", folder)
+    tree.setdefault("name", paths.stem(path))
+    tree.setdefault("storage", paths.join(here, "runs"))
+    tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))
+    return _validate(tree, _as_mapping(overrides), path, text)
+
+
+def override(job: Job, overrides: Overrides) -> Job:
+    """A copy of `job` with other values, checked like a job file."""
+    return _validate(job.as_dict(), _as_mapping(overrides), "the job", "")
+
+
+def make_absolute(job: Job) -> Job:
+    """For a job that was built in Python: workers do not start in the caller's folder."""
+    return _validate(_anchor(job.as_dict(), "", os.getcwd()), {}, "the job", "")
+
+
+def dump_job(job: Job) -> str:
+    return yamlio.dump(job.as_dict())
+
+
+def _as_mapping(overrides: Overrides) -> Mapping[str, Any]:
+    if isinstance(overrides, Mapping):
+        return overrides
+    values = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = item.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"'{item}' is not an override. Write KEY=VALUE, such as training.steps=100.")
+        values[key.strip()] = yamlio.parse(value, f"the value of {key}")
+    return values
+
+
+def _anchor(value: Any, key: str, folder: str) -> Any:
+    """A copy of `value`, which stands at `key`, with its relative paths placed below `folder`."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(mode="json", exclude_none=True)
+    if isinstance(value, dict):
+        return {name: _anchor(item, f"{key}.{name}".lstrip("."), folder) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_anchor(item, key, folder) for item in value]
+    if not isinstance(value, str | os.PathLike) or value == "":
+        return value
+    text = os.fspath(value)
+    key = re.sub(r"\.\d+", "", key.removeprefix("sweep.space."))
+    path = paths.join(folder, os.path.expanduser(text.replace("\\", "/")))
+    if key == "model.config":  # presets and zoo names are not paths
+        return path if paths.is_file(path) else text
+    if key == "model.weights" and text.lower() == "none":
+        return "none"
+    if key in ("data.train", "data.val") and ("/" in text or "." in text) and os.path.exists(path):
+        return {"path": path}
+    return path if _PATH_KEYS.fullmatch(key) else text
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    open_map = _OPEN_MAPS.fullmatch(key)
+    *parents, last = [*open_map[1].split("."), open_map[2]] if open_map else key.split(".")
+    node: Any = tree
+    for part, following in zip(parents, [*parents[1:], last], strict=False):
+        slot = _slot(node, part, key)
+        child = node[slot] if isinstance(node, list) else node.get(slot)
+        if following.isdigit() and not (open_map and following is last) and not isinstance(child, list):
+            child = [] if child is None else [child]
+        elif isinstance(child, str) and parents[0] != "sampling":  # the short form of a target or a dataset
+            child = {"catalog" if parents[:2] in (["data", "train"], ["data", "val"]) else "target": child}
+        elif not isinstance(child, dict | list):
+            child = {}
+        node[slot] = child
+        node = child
+    node[_slot(node, last, key)] = value
+    if key in _ALTERNATIVES and value is not None:
+        node.pop(_ALTERNATIVES[key], None)
+
+
+def _slot(node: Any, part: str, key: str) -> Any:
+    if not isinstance(node, list):
+        return part
+    if not part.isdigit() or int(part) > len(node):
+        raise InputError(f"{key}: '{part}' is inside a list of {len(node)}. Put an item's number there, from 0.")
+    if int(part) == len(node):
+        node.append(None)
+    return int(part)
+
+
+def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, text: str) -> Job:
+    for key, value in overrides.items():
+        _assign(tree, key, _anchor(value, key, os.getcwd()))
+    try:
+        return Job.model_validate(tree)
+    except ValidationError as failure:
+        # A mistyped key also makes the intended one missing; the typo is the cause.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    place = error["loc"]
+    key = ".".join(map(str, place))
+    if any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in overrides):
+        origin = "override"
+    elif line := yamlio.line_of(text, place):
+        origin = f"{origin}, line {line}"
+    if error["type"] == "extra_forbidden":
+        raise InputError(f"{origin}: unknown key '{key}'. {_suggest_key(place)}")
+    if error["type"] == "missing":
+        raise InputError(f"{origin}: {key}{'.config' * (key == 'model')} is missing. Add it.")
+    if error["type"] == "value_error":
+        message = error["msg"].removeprefix("Value error, ")
+    else:
+        expected = {"model_type": "expected a section of keys", "tuple_type": "expected a list"}
+        message = f"{expected.get(error['type'], error['msg'].replace('Input should', 'it should'))}"
+        message += f", not {error['input']!r:.80}"
+    raise InputError(f"{origin}: {key}{': ' * bool(key)}{message}.")
+
+
+def _suggest_key(place: tuple[int | str, ...]) -> str:
+    """The nearest key of the same section, unless the same word is a key of another section."""
+    word, section = str(place[-1]), "".join(f"{part}." for part in place[:-1] if isinstance(part, str))
+    keys = known_keys()
+    if elsewhere := [key for key in keys if key.rpartition(".")[2] == word]:
+        return f"Did you mean '{elsewhere[0]}'?"
+    names = [key.removeprefix(section) for key in keys if key.startswith(section)]
+    return suggest(word, [name for name in names if "." not in name])
+
+
+def known_keys(model: type[BaseModel] = Job, prefix: str = "") -> list[str]:
+    """Every dotted key of the job file, without list positions."""
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append(prefix + name)
+        pending: list[Any] = [field.annotation]
+        while pending:
+            kind = pending.pop()
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += known_keys(kind, f"{prefix}{name}.")
+            pending += get_args(kind)
+    return keys

@@ -1,0 +1,194 @@
+"""Files named by a local path or by the URI of any pyarrow file system."""
+
+import hashlib
+import os
+import posixpath
+import shutil
+import uuid
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from raydet.errors import InputError
+
+MAX_ANNOTATION_BYTES = 8 * 2**30
+MAX_SMALL_FILE_BYTES = 16 * 2**20
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def join(base: str, *parts: str) -> str:
+    """`parts` below `base`. An absolute part starts over, and a URI's `?options` stay at its end."""
+    for part in parts:
+        if is_remote(part) or part.startswith("/"):
+            base = part
+        elif is_remote(base):
+            address, mark, options = base.partition("?")
+            scheme, _, path = address.partition("://")
+            base = f"{scheme}://{posixpath.normpath(posixpath.join(path, part))}{mark}{options}"
+        else:
+            base = os.path.normpath(os.path.join(base, part))
+    return base
+
+
+def parent(path: str) -> str:
+    return join(path, "..")
+
+
+def name(path: str) -> str:
+    return posixpath.basename((path.partition("?")[0] if is_remote(path) else path).rstrip("/"))
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(name(path))[0]
+
+
+def suffix(path: str) -> str:
+    return posixpath.splitext(name(path))[1].lower()
+
+
+def locate(path: str) -> tuple[Any, str]:
+    """The pyarrow file system that holds `path`, and the path within it."""
+    from pyarrow import fs
+
+    if not is_remote(path):
+        return fs.LocalFileSystem(), os.path.abspath(path)
+    address, mark, options = path.partition("?")
+    scheme, _, rest = address.partition("://")
+    bucket, _, key = rest.partition("/")
+    system, root = _connect(f"{scheme}://{bucket}/{mark}{options}")
+    return system, posixpath.join(root, key).rstrip("/")
+
+
+@lru_cache
+def _connect(uri: str) -> tuple[Any, str]:
+    from pyarrow import fs
+
+    try:
+        return fs.FileSystem.from_uri(uri)
+    except (ValueError, OSError) as error:
+        raise InputError(f"{uri} cannot be opened: {error}") from None
+
+
+def is_file(path: str) -> bool:
+    return bool(_info(path).is_file) if is_remote(path) else os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    return _info(path).type.name == "Directory" if is_remote(path) else os.path.isdir(path)
+
+
+def _info(path: str) -> Any:
+    system, inner = locate(path)
+    return system.get_file_info(inner)
+
+
+def listing(folder: str, recursive: bool = False) -> list[str]:
+    """The sorted names in `folder`, or with `recursive` the relative paths of its files. Empty if it is absent."""
+    from pyarrow import fs
+
+    if not is_folder(folder):
+        return []
+    if not is_remote(folder) and not recursive:
+        return sorted(os.listdir(folder))
+    system, inner = locate(folder)
+    found = system.get_file_info(fs.FileSelector(inner, recursive=recursive, allow_not_found=True))
+    return sorted(posixpath.relpath(entry.path, inner) for entry in found if entry.is_file or not recursive)
+
+
+def read_bytes(path: str, limit: int | None = None) -> bytes:
+    system, inner = locate(path)
+    with system.open_input_file(inner) as file:
+        if limit is not None and file.size() > limit:
+            raise InputError(f"{path} is {file.size() >> 20} MiB; the limit for such a file is {limit >> 20} MiB.")
+        return bytes(file.read())
+
+
+def read_input(path: str, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
+    """The bytes of a user's file."""
+    try:
+        return read_bytes(path, limit)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def read_text(path: str, limit: int = MAX_SMALL_FILE_BYTES) -> str:
+    """The text of a user's file."""
+    try:
+        text = read_input(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is damaged or in UTF-16. Save it as UTF-8.")
+    return text
+
+
+def write_bytes(path: str, content: bytes | memoryview) -> None:
+    """Replaces `path` as a whole: a reader, or a crash, finds the old content or the new."""
+    if is_remote(path):
+        _write_remote(path, content)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_remote(path: str, content: bytes | memoryview) -> None:
+    system, inner = locate(path)
+    # An object store shows an upload only once it is complete; anything else needs the rename.
+    atomic = system.type_name in ("s3", "gcs", "abfs")
+    if not atomic:
+        system.create_dir(posixpath.dirname(inner))
+    with system.open_output_stream(inner if atomic else f"{inner}.partial", compression=None) as file:
+        file.write(content)
+    if not atomic:
+        system.move(f"{inner}.partial", inner)
+
+
+def remove(path: str) -> None:
+    """Deletes a file or a folder, if it is there."""
+    system, inner = locate(path)
+    if is_file(path):
+        system.delete_file(inner)
+    elif is_folder(path):
+        system.delete_dir(inner)
+
+
+def move(source: str, target: str) -> None:
+    """Moves a file or a folder within one file system."""
+    if not is_remote(source):
+        os.makedirs(parent(target), exist_ok=True)
+        shutil.move(source, target)
+        return
+    for relative in ["."] if is_file(source) else listing(source, recursive=True):
+        write_bytes(join(target, relative), read_bytes(join(source, relative)))
+    remove(source)
+
+
+def cache_path(path: str) -> str:
+    """Where this node keeps its copy of a remote file; a local path is its own copy."""
+    if not is_remote(path):
+        return path
+    root = os.environ.get("RAYDET_CACHE") or os.path.expanduser("~/.cache/raydet")
+    digest = hashlib.sha256(parent(path).encode()).hexdigest()[:24]
+    return os.path.join(root, digest, name(path))
+
+
+def local_copy(path: str) -> str:
+    """`path` on this node's disk, downloaded on first use."""
+    local = cache_path(path)
+    if local != path and not os.path.exists(local):
+        write_bytes(local, read_input(path, MAX_ANNOTATION_BYTES))
+    return local

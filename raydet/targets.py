@@ -1,0 +1,51 @@
+"""The user's own code: `imports` and `module:name` targets."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from traceback import extract_tb
+from typing import Any
+
+from raydet.errors import InputError, RaydetError, one_line
+from raydet.job import Job, Target
+
+
+def import_project(job: Job) -> None:
+    sys.path += [folder for folder in job.python_path if folder not in sys.path]
+    for module in job.imports:
+        with blame(f"imports: '{module}' cannot be imported"):
+            import_module(module)
+
+
+def find(target: Target) -> Callable[..., Any]:
+    with blame(f"'{target.target}' cannot be found (write it as module:name)"):
+        found = pkgutil.resolve_name(target.target)
+    if not callable(found):
+        raise InputError(f"'{target.target}' is not a function or a class. Write it as module:name.")
+    return found
+
+
+def call(target: Target, *arguments: Any, **offered: Any) -> Any:
+    """Calls the target with its own arguments, and with those of `offered` that it has a parameter for."""
+    function = find(target)
+    wanted = {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
+    with blame(f"'{target.target}' failed"):
+        return function(*arguments, **wanted | target.arguments)
+
+
+@contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Reports a failure of the user's code or config as bad input, with the line that raised it."""
+    try:
+        yield
+    except RaydetError:
+        raise
+    except Exception as error:
+        frames = extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix))]
+        own = [frame for frame in own if not frame.filename.startswith(__file__.removesuffix("targets.py"))]
+        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise InputError(f"{what}: {one_line(error)}{where}") from error

@@ -1,0 +1,86 @@
+"""YAML 1.2, where `1e-3` is a number, `no` is a word and a repeated key is an error."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from raydet.errors import InputError
+
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+
+class _Constructor(SafeConstructor):
+    """Leaves dates as the text that was typed."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    return yaml
+
+
+def parse(text: str, origin: str) -> Any:
+    try:
+        _check_size(_yaml().compose(text), origin)
+        return _yaml().load(text)
+    except RecursionError:
+        raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        if isinstance(error, InputError):
+            raise
+        mark = getattr(error, "problem_mark", None)
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        fix = "Keep one of them." if isinstance(error, DuplicateKeyError) else "Correct the YAML there."
+        raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. {fix}") from None
+
+
+def _check_size(root: Any, origin: str) -> None:
+    """Walks the document as if its aliases were written out, before anything expands them."""
+    pending = [(root, 0)]
+    seen = 0
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
+        children = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, MappingNode):
+            children = [child for pair in node.value for child in pair]
+        seen += len(children)
+        if seen > MAX_VALUES:
+            raise InputError(f"{origin} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+        pending += [(child, depth + 1) for child in children]
+
+
+def line_of(text: str, keys: Sequence[str | int]) -> int | None:
+    """The line of the deepest of `keys` that the document has."""
+    node, line = _yaml().compose(text), None
+    for key in keys:
+        if isinstance(node, MappingNode):
+            entries = {name.value: (name, value) for name, value in node.value if isinstance(name.value, str)}
+        elif isinstance(node, SequenceNode):
+            entries = {str(position): (item, item) for position, item in enumerate(node.value)}
+        else:
+            break
+        if str(key) not in entries:
+            break
+        marked, node = entries[str(key)]
+        line = marked.start_mark.line + 1
+    return line
+
+
+def dump(value: Any) -> str:
+    yaml = _yaml()
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.width = 1000
+    text = io.StringIO()
+    yaml.dump(value, text)
+    return text.getvalue()
