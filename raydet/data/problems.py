@@ -1,0 +1,35 @@
+"""What is wrong with the data: fatal faults, and changes that the user must hear about."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from raydet.errors import InputError, some
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    severity: Literal["error", "warning"]
+    dataset: str
+    count: int
+    message: str
+    examples: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        examples = f" ({some(self.examples, 5)}{', ...' * (self.count > 5 == len(self.examples))})"
+        return f"{self.dataset}{': ' * bool(self.dataset)}{self.message}{examples * bool(self.examples)}"
+
+
+class Problems(list[Problem]):
+    def add(self, kind: str, dataset: str, message: str, cases: Sequence[str], fatal: bool = False) -> None:
+        """Records a problem if it has any cases; `{n}` in the message is their number."""
+        if len(cases):
+            examples = tuple(dict.fromkeys(cases))[:5]
+            text = message.replace("{n}", f"{len(cases):,}")
+            self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples))
+
+
+def raise_fatal(problems: Iterable[Problem]) -> None:
+    if fatal := [str(problem) for problem in problems if problem.severity == "error"]:
+        raise InputError("\n".join(fatal))

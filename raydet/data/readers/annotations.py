@@ -1,0 +1,17 @@
+"""What every reader returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from raydet.data.records import Records
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """One dataset as its files state it, with its own classes."""
+
+    records: Records
+    class_ids: tuple[int | str, ...]  # how the user's file numbers `records.classes`
+    lvis: bool = False
+    frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class name
+    metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog

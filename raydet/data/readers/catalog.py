@@ -1,0 +1,65 @@
+"""Datasets that are registered in detectron2's `DatasetCatalog`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.structures import BoxMode
+
+from raydet import paths
+from raydet.data.readers.annotations import Annotations
+from raydet.data.records import IGNORED, Records, RecordsBuilder
+from raydet.errors import InputError, suggest
+from raydet.job import Dataset
+from raydet.targets import blame
+
+_FILE_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
+
+
+def read(dataset: Dataset, source: str) -> Annotations:
+    name = str(dataset.catalog)
+    if name not in DatasetCatalog:
+        raise InputError(
+            f"'{name}' is neither a file nor in DatasetCatalog. {suggest(name, DatasetCatalog.list())} "
+            "Write a file as {path: ...}, and list the module that registers a dataset under `imports`."
+        )
+    with blame(f"the dataset '{name}' cannot be loaded"):
+        dicts = DatasetCatalog.get(name)
+        metadata = MetadataCatalog.get(name).as_dict()
+        records = from_dicts(dicts, metadata.get("thing_classes", ()), source)
+    if (records.objects.label >= len(metadata.get("thing_classes", ()))).any():
+        raise InputError(
+            f"'{name}' has the category_id {records.objects.label.max()}, which its `thing_classes` does not name. "
+            "Set them in MetadataCatalog, and count classes from 0."
+        )
+    lvis = metadata.get("evaluator_type") == "lvis"
+    file_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    class_ids = tuple(file_ids.get(label, label + lvis) for label in range(len(records.classes)))
+    del metadata["name"]
+    return Annotations(records, class_ids, lvis=lvis, metadata=metadata)
+
+
+def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), source: str = "") -> Records:
+    """detectron2's dataset dicts as records. A dict's own `source` is used when `source` is empty."""
+    builder = RecordsBuilder(classes)
+    for number, record in enumerate(dicts):
+        extra = {key: value for key, value in record.items() if key not in ("file_name", "annotations")}
+        extra |= {key: _absolute(extra[key]) for key in _FILE_KEYS if key in extra}
+        extra.setdefault("image_id", number)
+        own_source = source or str(record.get("source", ""))
+        builder.add_image(
+            _absolute(record["file_name"]), record.get("height", 0), record.get("width", 0), own_source, extra
+        )
+        for item in record.get("annotations", ()):
+            if len(item["bbox"]) != 4:
+                raise InputError(f"{record['file_name']} has a rotated box, and raydet trains on upright boxes only.")
+            box = BoxMode.convert(list(map(float, item["bbox"])), item["bbox_mode"], BoxMode.XYWH_ABS)
+            label = max(int(item["category_id"]), IGNORED)
+            builder.classes += map(str, range(len(builder.classes), label + 1))
+            builder.add_object(box, label, bool(item.get("iscrowd")), bool(item.get("difficult")), item)
+    return builder.build()
+
+
+def _absolute(file: Any) -> str:
+    return paths.join(os.getcwd(), os.fspath(file))

@@ -1,0 +1,238 @@
+"""A dataset as a few flat arrays, so that one copy in shared memory serves a whole node."""
+
+import hashlib
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from raydet import paths
+
+IGNORED = -1  # the label of a region to ignore
+
+
+@dataclass(frozen=True)
+class Blobs:
+    """Byte strings in one buffer. Selecting some of them copies no content."""
+
+    content: np.ndarray
+    spans: np.ndarray
+
+    @classmethod
+    def of(cls, items: Sequence[Any]) -> Self:
+        lengths = np.fromiter(map(len, items), np.int64, len(items))
+        ends = lengths.cumsum()
+        return cls(np.frombuffer(b"".join(items), np.uint8), np.stack([ends - lengths, ends], 1))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        shifts = np.cumsum([0, *(len(part.content) for part in parts)])
+        spans = [part.spans + shift for part, shift in zip(parts, shifts, strict=False)]
+        return cls(np.concatenate([part.content for part in parts]), np.concatenate(spans))
+
+    def __getitem__(self, selection: np.ndarray) -> Self:
+        return replace(self, spans=self.spans[selection])
+
+    def item(self, index: int) -> bytes:
+        start, end = self.spans[index]
+        return self.content[start:end].tobytes()
+
+    def fields(self, index: int) -> dict[str, Any]:
+        """The dict stored at `index`: JSON straight from a file, or pickled by this same run."""
+        blob = self.item(index)
+        return pickle.loads(blob) if blob.startswith(pickle.PROTO) else msgspec.json.decode(blob or b"{}")
+
+
+class _Columns:
+    """A dataclass whose fields all have one row for each item."""
+
+    def _columns(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    def __getitem__(self, selection: np.ndarray) -> Self:
+        return type(self)(**{name: column[selection] for name, column in self._columns().items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = {name: [getattr(part, name) for part in parts] for name in parts[0]._columns()}
+        joined = {
+            name: Blobs.join(column) if isinstance(column[0], Blobs) else np.concatenate(column)
+            for name, column in columns.items()
+        }
+        return cls(**joined)
+
+
+@dataclass(frozen=True)
+class Images(_Columns):
+    file: Blobs
+    size: np.ndarray  # height, width; 0 where the annotations do not say
+    source: np.ndarray
+    extra: Blobs
+
+
+@dataclass(frozen=True)
+class Objects(_Columns):
+    image: np.ndarray  # rising, so an image's objects are one slice
+    box: np.ndarray  # x, y, width, height
+    label: np.ndarray
+    crowd: np.ndarray
+    difficult: np.ndarray
+    area: np.ndarray  # NaN where the annotations do not say
+    extra: Blobs
+
+
+@dataclass(frozen=True)
+class Records:
+    """A sequence of detectron2 dataset dicts, each built on demand with all of the user's own fields."""
+
+    images: Images
+    objects: Objects
+    classes: tuple[str, ...]
+    sources: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.images.size)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        from detectron2.structures import BoxMode
+
+        height, width = self.images.size[index].tolist()
+        record = self.images.extra.fields(index)
+        record.setdefault("source", self.sources[self.images.source[index]])
+        record |= {"file_name": paths.cache_path(self.file(index)), "height": height, "width": width}
+        # detectron2 cannot train on a region to ignore, but it does skip crowds.
+        record["annotations"] = [
+            self.annotation(row)
+            | {
+                "bbox": self.objects.box[row].tolist(),
+                "bbox_mode": BoxMode.XYWH_ABS,
+                "category_id": int(self.objects.label[row]),
+                "iscrowd": int(self.objects.crowd[row] or self.objects.label[row] < 0),
+            }
+            for row in self.rows(index)
+        ]
+        return record
+
+    def file(self, index: int) -> str:
+        return self.images.file.item(index).decode(errors="surrogateescape")
+
+    def rows(self, index: int) -> range:
+        """Where an image's objects are in `objects`."""
+        return range(*np.searchsorted(self.objects.image, (index, index + 1)))
+
+    def annotation(self, row: int) -> dict[str, Any]:
+        """An object's own fields, with its mask and keypoints as detectron2 wants them."""
+        annotation = self.objects.extra.fields(row)
+        if mask := _usable_mask(annotation.pop("segmentation", None)):
+            annotation["segmentation"] = mask
+        if annotation.get("keypoints") is not None and "bbox_mode" not in annotation:
+            # COCO counts pixels, and detectron2 measures to their centres.
+            points = enumerate(annotation["keypoints"])
+            annotation["keypoints"] = [float(value) + 0.5 * (place % 3 != 2) for place, value in points]
+        return annotation
+
+    def take(self, indices: np.ndarray) -> Self:
+        """Only the images at `indices`, which must rise."""
+        if len(indices) == len(self):
+            return self
+        new_index = np.full(len(self), -1)
+        new_index[indices] = np.arange(len(indices))
+        objects = self.objects[new_index[self.objects.image] >= 0]
+        return replace(self, images=self.images[indices], objects=replace(objects, image=new_index[objects.image]))
+
+    def keep_objects(self, wanted: np.ndarray) -> Self:
+        return self if wanted.all() else replace(self, objects=self.objects[wanted])
+
+    def image_classes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each (image, class) pair that occurs, once."""
+        named = self.objects.label >= 0
+        pairs = np.unique(self.objects.image[named] * len(self.classes) + self.objects.label[named])
+        return np.divmod(pairs, max(len(self.classes), 1))
+
+    def images_per_class(self) -> np.ndarray:
+        return np.bincount(self.image_classes()[1], minlength=len(self.classes))
+
+    def boxes_per_class(self) -> np.ndarray:
+        return np.bincount(self.objects.label[self.objects.label >= 0], minlength=len(self.classes))
+
+    def fingerprint(self) -> str:
+        """Changes when the images' names or their objects do, but not when the dataset moves."""
+        digest = hashlib.sha256(repr((self.classes, self.sources)).encode())
+        objects = self.objects
+        for column in (self.images.size, self.images.source, objects.image, objects.box, objects.label, objects.crowd):
+            digest.update(np.ascontiguousarray(column))
+        digest.update("\0".join(paths.name(self.file(index)) for index in range(len(self))).encode(errors="replace"))
+        return digest.hexdigest()[:16]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The sets one after another. They must share their classes."""
+        if len(parts) == 1:
+            return parts[0]
+        sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
+        images, objects, shift = [], [], 0
+        for part in parts:
+            numbers = np.array([sources.index(source) for source in part.sources], np.int32)
+            images.append(replace(part.images, source=numbers[part.images.source]))
+            objects.append(replace(part.objects, image=part.objects.image + shift))
+            shift += len(part)
+        return cls(Images.join(images), Objects.join(objects), parts[0].classes, sources)
+
+
+def _usable_mask(mask: Any) -> Any:
+    """Compressed RLE, or the polygons that have three points or more."""
+    if isinstance(mask, dict):
+        if isinstance(mask.get("counts"), list):
+            from pycocotools.mask import frPyObjects
+
+            return frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
+        return mask
+    if not isinstance(mask, list) or not mask:
+        return None
+    polygons = [mask] if np.isscalar(mask[0]) else mask
+    return [list(map(float, polygon)) for polygon in polygons if len(polygon) >= 6 and len(polygon) % 2 == 0]
+
+
+class RecordsBuilder:
+    """Collects images and their objects row by row."""
+
+    def __init__(self, classes: Sequence[str] = ()) -> None:
+        self.classes = list(classes)
+        self._sources: dict[str, int] = {}
+        self._images: list[tuple[bytes, tuple[int, int], int, bytes]] = []
+        self._objects: list[tuple[int, Sequence[float], int, bool, bool, float, bytes]] = []
+
+    def add_image(self, file: str, height: int, width: int, source: str, extra: dict[str, Any]) -> None:
+        number = self._sources.setdefault(source, len(self._sources))
+        self._images.append((file.encode(errors="surrogateescape"), (height, width), number, pickle.dumps(extra)))
+
+    def add_object(
+        self, box: Sequence[float], label: int, crowd: bool = False, difficult: bool = False, extra: Any = None
+    ) -> None:
+        """Adds an object to the image that was added last."""
+        area = extra.get("area", np.nan) if extra else np.nan
+        blob = pickle.dumps(extra) if extra else b""
+        self._objects.append((len(self._images) - 1, box, label, crowd, difficult, area, blob))
+
+    def build(self) -> Records:
+        file, size, source, extra = zip(*self._images, strict=True) if self._images else [()] * 4
+        images = Images(
+            Blobs.of(file), np.array(size, np.int32).reshape(-1, 2), np.array(source, np.int32), Blobs.of(extra)
+        )
+        image, box, label, crowd, difficult, area, own = zip(*self._objects, strict=True) if self._objects else [()] * 7
+        objects = Objects(
+            np.array(image, np.int64),
+            np.array(box, np.float64).reshape(-1, 4),
+            np.array(label, np.int32),
+            np.array(crowd, bool),
+            np.array(difficult, bool),
+            np.array(area, np.float64),
+            Blobs.of(own),
+        )
+        return Records(images, objects, tuple(self.classes), tuple(self._sources))

@@ -1,0 +1,49 @@
+"""Brings a mapper's output to an exact input size, whichever mapper made it."""
+
+from typing import Any
+
+import torch
+from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
+from torch.nn import functional
+
+_PADDING_GREY = 114
+
+
+def fit_inside(height: int, width: int, size: tuple[int, int]) -> tuple[int, int]:
+    """The largest size with the same aspect ratio that fits in `size`."""
+    scale = min(size[0] / height, size[1] / width)
+    return max(min(round(height * scale), size[0]), 1), max(min(round(width * scale), size[1]), 1)
+
+
+def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int = 255) -> dict[str, Any]:
+    """Scales the image to fit inside `size` and pads it below and to the right; its labels follow."""
+    image = sample["image"]
+    height, width = image.shape[-2:]
+    inner = fit_inside(height, width, size)
+    scale = (inner[1] / width, inner[0] / height)
+    padding = (0, size[1] - inner[1], 0, size[0] - inner[0])
+
+    def label_maps(maps: torch.Tensor, fill: int) -> torch.Tensor:
+        if not len(maps):
+            return maps.new_zeros((0, *size))
+        scaled = functional.interpolate(maps[None].float(), inner, mode="nearest-exact")[0]
+        return functional.pad(scaled, padding, value=fill).to(maps.dtype)
+
+    def follow(field: Any) -> Any:
+        if isinstance(field, Boxes):
+            return Boxes(field.tensor * torch.tensor(scale * 2))
+        if isinstance(field, Keypoints):
+            return Keypoints(field.tensor * torch.tensor([*scale, 1]))
+        if isinstance(field, PolygonMasks):
+            return PolygonMasks([[(part.reshape(-1, 2) * scale).ravel() for part in mask] for mask in field.polygons])
+        return BitMasks(label_maps(field.tensor, 0)) if isinstance(field, BitMasks) else field
+
+    if inner != (height, width):
+        image = functional.interpolate(image[None], inner, mode="bilinear", antialias=True)[0]
+    resized = sample | {"image": functional.pad(image, padding, value=_PADDING_GREY)}
+    if "sem_seg" in sample:
+        resized["sem_seg"] = label_maps(sample["sem_seg"][None], ignore_label)[0]
+    for key, value in sample.items():
+        if isinstance(value, Instances):
+            resized[key] = Instances(size, **{name: follow(field) for name, field in value.get_fields().items()})
+    return resized

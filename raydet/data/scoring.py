@@ -1,0 +1,145 @@
+"""COCO and LVIS scores, computed by hotcoco from records and detections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import hotcoco
+import numpy as np
+from pycocotools import mask as rle
+
+from raydet.data.datasets import ValSet
+from raydet.data.readers.coco import normal_id
+from raydet.data.records import Records
+
+FREQUENCY_GROUPS = ("r", "c", "f")
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Rows of (image index, x, y, width, height, score, label), with an RLE mask and keypoints for each if predicted."""
+
+    rows: np.ndarray = field(default_factory=lambda: np.empty((0, 7)))
+    masks: list[dict[str, Any]] = field(default_factory=list)
+    keypoints: list[list[float]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, instances: Any, image: int) -> Self:
+        """From the `Instances` that a detectron2 model returns."""
+        instances = instances.to("cpu")
+        boxes = instances.pred_boxes.tensor.float().numpy().copy()
+        boxes[:, 2:] -= boxes[:, :2]
+        columns = [np.full(len(boxes), image), boxes, instances.scores.float().numpy(), instances.pred_classes.numpy()]
+        masks, keypoints = [], []
+        if instances.has("pred_masks") and len(boxes):
+            encoded = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in instances.pred_masks.numpy()]
+            masks = [_as_text(mask) for mask in encoded]
+        if instances.has("pred_keypoints"):
+            keypoints = [(points - (0.5, 0.5, 0)).ravel().tolist() for points in instances.pred_keypoints.numpy()]
+        return cls(np.column_stack(columns).astype(np.float64), masks, keypoints)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        rows = np.concatenate([np.empty((0, 7)), *(part.rows for part in parts)])
+        return cls(rows, [mask for p in parts for mask in p.masks], [points for p in parts for points in p.keypoints])
+
+
+def _as_text(mask: Any) -> dict[str, Any]:
+    counts = mask["counts"]
+    return {"size": list(mask["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
+
+
+def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
+    """Rare, common or frequent, by the number of training images, as LVIS defines them."""
+    return [FREQUENCY_GROUPS[group] for group in np.searchsorted(bounds, images_per_class)]
+
+
+def as_rle(mask: Any, height: int, width: int) -> Any:
+    return mask if isinstance(mask, dict) else rle.merge(rle.frPyObjects(mask, height, width))
+
+
+def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
+    """COCO annotations whose image ids are positions and whose category ids are labels."""
+    objects = records.objects
+    annotations = []
+    for row in np.flatnonzero(objects.label >= 0).tolist():
+        image, box, area = int(objects.image[row]), objects.box[row].tolist(), float(objects.area[row])
+        annotation = {"id": row + 1, "image_id": image, "category_id": int(objects.label[row]), "bbox": box}
+        own = records.annotation(row) if shapes else {}
+        if (mask := own.get("segmentation")) is not None:
+            annotation["segmentation"] = _as_text(mask) if isinstance(mask, dict) else mask
+            area = float(rle.area(as_rle(mask, *records.images.size[image].tolist()))) if np.isnan(area) else area
+        elif shapes:  # a crowd without a mask covers its box
+            left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
+            annotation["segmentation"] = [[left, top, right, top, right, bottom, left, bottom]]
+        if own.get("keypoints") is not None:
+            points = np.reshape(own["keypoints"], (-1, 3)) - (0.5, 0.5, 0)
+            annotation |= {"keypoints": points.ravel().tolist(), "num_keypoints": int(np.count_nonzero(points[:, 2]))}
+        area = box[2] * box[3] if np.isnan(area) else area
+        # COCO ignores an object whose area is out of range, which is just what VOC does with a difficult one.
+        annotations.append(
+            annotation | {"area": 1e11 if objects.difficult[row] else area, "iscrowd": int(objects.crowd[row])}
+        )
+    return annotations
+
+
+class Scorer:
+    """Scores detections on one validation set, whose ground truth it builds once."""
+
+    def __init__(
+        self, val: ValSet, tasks: Sequence[str], groups: Sequence[str], oks_sigmas: Sequence[float] = ()
+    ) -> None:
+        self.val, self.tasks, self._sigmas = val, tasks, list(oks_sigmas)
+        records = val.records
+        self._groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
+        sizes = enumerate(records.images.size.tolist())
+        images = [
+            {"id": index, "height": height, "width": width} | self._lvis_fields(index)
+            for index, (height, width) in sizes
+        ]
+        categories = [
+            {"id": label, "name": name, "frequency": str(self._groups[label])}
+            for label, name in enumerate(records.classes)
+        ]
+        annotations = coco_annotations(records, shapes=set(tasks) != {"bbox"})
+        self._truth = hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
+
+    def _lvis_fields(self, index: int) -> dict[str, list[int]]:
+        if not self.val.lvis:
+            return {}
+        own, labels = self.val.records.images.extra.fields(index), self.val.labels_by_id
+        keys = ("neg_category_ids", "not_exhaustive_category_ids")
+        return {key: [labels[item] for item in map(normal_id, own.get(key, ())) if item in labels] for key in keys}
+
+    def match(self, detections: Detections, task: str) -> hotcoco.COCOeval:
+        results: Any = detections.rows
+        if task != "bbox":
+            # With no box beside it, a result's area is its mask's, as in detectron2's evaluator.
+            key, shapes = ("segmentation", detections.masks) if task == "segm" else (task, detections.keypoints)
+            results = [
+                {"image_id": int(image), "category_id": int(label), "score": score, key: shape}
+                | ({"bbox": box} if task == "keypoints" else {})
+                for (image, *box, score, label), shape in zip(results.tolist(), shapes, strict=True)
+            ]
+        evaluation = hotcoco.COCOeval(self._truth, self._truth.load_res(results), task, lvis_style=self.val.lvis)
+        if task == "keypoints" and self._sigmas:
+            evaluation.params.kpt_oks_sigmas = self._sigmas
+        evaluation.evaluate()
+        evaluation.accumulate()
+        return evaluation
+
+    def score(self, detections: Detections) -> dict[str, float]:
+        """Percentages, such as `bbox/AP50`. A figure that the set has no objects for is left out."""
+        metrics = {}
+        for task in self.tasks:
+            evaluation = self.match(detections, task)
+            evaluation.summary_lines()
+            figures = evaluation.get_results()
+            assert evaluation.eval is not None
+            by_class = evaluation.eval["precision"][:, :, :, 0, -1].mean((0, 1))
+            for group in FREQUENCY_GROUPS:
+                members = by_class[(self._groups == group) & (by_class >= 0)]
+                figures[f"AP{group}"] = members.mean() if len(members) else -1
+            figures |= {f"AP-{name}": value for name, value in zip(self.val.records.classes, by_class, strict=True)}
+            metrics |= {f"{task}/{name}": 100 * float(value) for name, value in figures.items() if value >= 0}
+        return metrics
