@@ -1,0 +1,26 @@
+# Shared by the presets. They train with AdamW and clip the gradient's norm at 5 (see yacs.py).
+VERSION: 2
+MODEL:
+  WEIGHTS: timm://resnet18.a1_in1k
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  BACKBONE: {NAME: timm/resnet18, FREEZE_AT: 2}
+  RESNETS: {NORM: BN}
+  FPN: {OUT_CHANNELS: 64}
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TRAIN: [320]
+  MAX_SIZE_TRAIN: 544
+  MIN_SIZE_TEST: 320
+  MAX_SIZE_TEST: 544
+SOLVER:
+  IMS_PER_BATCH: 8
+  BASE_LR: 0.001
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_BIAS: 0.0
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  MAX_ITER: 1000
+  STEPS: []
+  WARMUP_ITERS: 70
+  WARMUP_FACTOR: 0.05
+  CHECKPOINT_PERIOD: 500

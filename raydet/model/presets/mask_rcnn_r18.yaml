@@ -1,0 +1,8 @@
+_BASE_: faster_rcnn_r18.yaml
+MODEL:
+  MASK_ON: true
+  ROI_MASK_HEAD:
+    NUM_CONV: 2
+    CONV_DIM: 64
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 1
