@@ -12,6 +12,7 @@ _HOMES = {
     "RunResult": "store.result",
     "SweepResult": "store.ledger",
     "TrainingError": "errors",
+    "evaluate": "cluster.commands",
     "load_job": "jobfile",
     "load_model": "engine.predictor",
     "sweep": "cluster.commands",
@@ -24,6 +25,7 @@ __all__ = [
     "RunResult",
     "SweepResult",
     "TrainingError",
+    "evaluate",
     "load_job",
     "load_model",
     "sweep",
@@ -31,7 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydet.cluster.commands import sweep, train
+    from raydet.cluster.commands import evaluate, sweep, train
     from raydet.engine.predictor import load_model
     from raydet.errors import InputError, RaydetError, TrainingError
     from raydet.job import Job

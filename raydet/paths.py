@@ -192,3 +192,10 @@ def local_copy(path: str) -> str:
     if local != path and not os.path.exists(local):
         write_bytes(local, read_input(path, MAX_ANNOTATION_BYTES))
     return local
+
+
+def fresh_copy(path: str) -> str:
+    """Like `local_copy`, for a file that may have changed since it was last downloaded."""
+    if is_remote(path):
+        Path(cache_path(path)).unlink(missing_ok=True)
+    return local_copy(path)

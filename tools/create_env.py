@@ -19,7 +19,7 @@ async def create(folder: str) -> None:
         specs = [spec.replace(" cpu*", " cuda*") for spec in specs]
     print(f"Installing into {folder}: {', '.join(specs)}", flush=True)
     packages = await solve(environment["channels"], specs, virtual_packages=VirtualPackage.detect())
-    await install(packages, folder, show_progress=sys.stdout.isatty())
+    await install(packages, Path(folder).resolve(), show_progress=sys.stdout.isatty())
 
 
 if __name__ == "__main__":

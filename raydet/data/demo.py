@@ -1,10 +1,17 @@
-"""Draws the demo's dataset: long-tailed shapes from two sources of very different size."""
+"""The demo's dataset: long-tailed shapes from two sources of very different size.
+
+Importing this registers `demo_<source>_<split>` in DatasetCatalog. It is drawn into datasets/demo on first use.
+"""
 
 import json
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from detectron2.data import DatasetCatalog
+from detectron2.data.datasets import load_coco_json
 from PIL import Image, ImageDraw
 
 SIDE = 128
@@ -74,3 +81,15 @@ def _outline(name: str) -> np.ndarray:
     if name == "cross":
         return np.array([[1, 2, 2, 3, 3, 2, 2, 1, 1, 0, 0, 1], [0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 1, 1]]).T / 3
     return np.array([[0, 0], [1, 0], [1, 1], [0, 1]] if name == "square" else [[0.5, 0], [1, 1], [0, 1]])
+
+
+def _load(source: str, split: str) -> list[dict[str, Any]]:
+    folder = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).absolute() / "demo"
+    file = folder / f"{source}_{split}.json"
+    if not file.exists():
+        draw_dataset(folder)
+    return list(load_coco_json(str(file), str(folder), f"demo_{source}_{split}"))
+
+
+for _source, _split in IMAGE_COUNTS:
+    DatasetCatalog.register(f"demo_{_source}_{_split}", partial(_load, _source, _split))

@@ -143,3 +143,11 @@ class Scorer:
             figures |= {f"AP-{name}": value for name, value in zip(self.val.records.classes, by_class, strict=True)}
             metrics |= {f"{task}/{name}": 100 * float(value) for name, value in figures.items() if value >= 0}
         return metrics
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The detections behind the latest scores of one set."""
+
+    scorer: Scorer
+    detections: Detections

@@ -1,5 +1,12 @@
 """From a detectron2 config to a model. Importing this package registers the timm backbones."""
 
+from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
+
 from raydet.model import timm_backbone
+
+# iopath 0.1.9's telemetry prints a traceback in every process that opens a file through it.
+PathManager.set_logging(False)
+g_pathmgr.set_logging(False)
 
 __all__ = ["timm_backbone"]

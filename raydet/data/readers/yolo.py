@@ -39,18 +39,29 @@ def splits(description: dict[str, Any]) -> list[str]:
     return [str(key) for key, value in description.items() if value and key not in ("names", "nc", "classes", "path")]
 
 
+def has_split(path: str, split: str) -> bool:
+    """Exports often name a folder that they do not hold."""
+    description = describe(path)
+    entries = description[split] if isinstance(description[split], list) else [description[split]]
+    options = (option for entry in entries for option in _candidates(str(entry), _bases(description, path)))
+    return any(paths.is_file(option) or paths.is_folder(option) for option in options)
+
+
+def _bases(description: dict[str, Any], path: str) -> list[str]:
+    return [paths.join(paths.parent(path), str(description.get("path") or ".")), paths.parent(path)]
+
+
 def read(dataset: Dataset, source: str) -> Annotations:
     path = str(dataset.path)
     if paths.is_folder(path) and not (path := description_in(path) or ""):
         raise InputError(f"{dataset.path} has no data.yaml or obj.data. Give that file's path.")
     description = describe(path)
-    root = paths.parent(path)
     names = _class_names(description, path)
     split = dataset.split or "train"
     entries = description.get(split) or description.get(_SAME_SPLIT.get(split, ""))
     if not entries:
         raise InputError(f"{path} has no split '{split}'. {suggest(split, splits(description))}")
-    bases = [paths.join(root, str(description.get("path") or ".")), root]
+    bases = _bases(description, path)
     listed = [
         image
         for entry in (entries if isinstance(entries, list) else [entries])

@@ -1,0 +1,166 @@
+"""The `raydet` command: arguments in, one library call, result out. Heavy imports wait until a command needs them."""
+
+import json
+import os
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import raydet
+from raydet.errors import InputError, RaydetError
+
+app = typer.Typer(
+    help="Train detectron2 models on Ray.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Weights(StrEnum):
+    best = "best"
+    final = "final"
+
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB.yaml")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="A dotted key of the job file, with a YAML value.")
+]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set the old folder aside and start over.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
+Which = Annotated[Weights | None, typer.Option(help="By default the best.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"raydet {raydet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Draw a small long-tailed dataset from two sources, and train on it."""
+    train(str(Path(__file__).with_name("demo.yaml")), ["python_path=[.]", *(overrides or [])], fresh)
+
+
+@app.command()
+def init(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A Roboflow, CVAT, VOC or YOLO folder, or a COCO file.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The job file to write.")] = Path("job.yaml"),
+) -> None:
+    """Write a commented job file that suits the dataset."""
+    from raydet.data.starter import write_starter
+    from raydet.tracking.console import Screen
+
+    datasets, screen = write_starter(data, out), Screen()
+    for problem in datasets.problems:
+        screen.warn(str(problem))
+    screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")
+    screen.say(f"Next: raydet check {shlex.quote(str(out))}, then raydet train {shlex.quote(str(out))}")
+
+
+@app.command()
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    sheet: Annotated[
+        Path | None, typer.Option(help="Where to draw augmented samples. By default <name>-samples.jpg in `storage`.")
+    ] = None,
+) -> None:
+    """Find problems in the job and its data, without training or Ray."""
+    from raydet.engine import check as checking
+    from raydet.tracking import logs
+    from raydet.tracking.console import Screen
+
+    with logs.quiet():
+        found = checking.check(job, overrides or [], sheet)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        Screen().check(found)
+    if not found["can_train"]:
+        raise InputError("\n".join(problem["text"] for problem in found["problems"] if problem["severity"] == "error"))
+
+
+@app.command()
+def train(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Train. The same command again resumes."""
+    loaded = raydet.load_job(job, overrides or [])
+    raydet.train(loaded, fresh=fresh)
+
+
+@app.command()
+def sweep(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Run the job's `sweep` section with Ray Tune. The same command again resumes."""
+    loaded = raydet.load_job(job, overrides or [])
+    raydet.sweep(loaded, fresh=fresh)
+
+
+@app.command("eval")
+def evaluate(run: Run, overrides: Overrides = None, weights: Which = None, as_json: AsJson = False) -> None:
+    """Score a run, on its own validation sets or on those that data.val=... names."""
+    from raydet.store.documents import encode
+    from raydet.tracking.console import Screen
+
+    scores = raydet.evaluate(run, overrides or [], weights and weights.value)
+    if as_json:
+        print(encode(scores).decode())
+    else:
+        Screen().scores(scores)
+
+
+@app.command()
+def predict(
+    run: Run,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Image files, and folders of them.")],
+    threshold: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write to.")] = Path("predictions"),
+    weights: Which = None,
+    draw: Annotated[bool, typer.Option(help="Also write each image with its detections.")] = True,
+) -> None:
+    """Write detections in COCO's format, and drawn images."""
+    from raydet.engine import predict as predicting
+    from raydet.tracking import logs
+    from raydet.tracking.console import Screen
+
+    files = predicting.find_images(images, out)
+    with logs.quiet():
+        model = raydet.load_model(run, weights and weights.value)
+        count, unreadable = predicting.predict(model, files, out, threshold, draw)
+    Screen().say(f"{count:,} detections in {len(files) - len(unreadable):,} images: {out / 'detections.json'}")
+    if unreadable:
+        raise InputError("\n".join(unreadable))
+
+
+@app.command()
+def report(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run or a sweep.")]) -> None:
+    """Write report.html, one page that opens offline."""
+    from raydet import paths
+    from raydet.tracking.report import write_report
+
+    print(write_report(paths.join(os.getcwd(), run)))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 when done, 2 on bad input, 130 when interrupted, and 1 on anything else."""
+    try:
+        app(arguments, prog_name="raydet")
+    except (RaydetError, OSError) as error:
+        from raydet.tracking.console import printable
+
+        print(f"error: {printable(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,50 @@
+"""A call on a thread of its own, while the main thread keeps the display and hears Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+
+class Background[T]:
+    """A daemon, unlike an executor's threads, so that a second Ctrl-C can end the process."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._future: Future[T] = Future()
+        self._thread = threading.Thread(target=self._run, args=(call,), daemon=True)
+        self._thread.start()
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._future.set_result(call())
+        except BaseException as error:
+            self._future.set_exception(error)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended."""
+        self._thread.join(seconds)
+        return self._future.done()
+
+    def result(self) -> T:
+        return self._future.result()
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event, so that the work can be saved. A second Ctrl-C does not wait."""
+    requested = threading.Event()
+
+    def handle(number: int, frame: Any) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

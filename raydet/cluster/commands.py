@@ -1,0 +1,110 @@
+"""`train`, `sweep` and `evaluate`: from a job to its result."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from raydet import jobfile
+from raydet.cluster import connect
+from raydet.cluster.capacity import Capacity, place
+from raydet.cluster.launch import launch
+from raydet.engine import prepare
+from raydet.engine.resolve import Resolver
+from raydet.engine.stored import StoredRun
+from raydet.errors import Interrupted
+from raydet.job import Job
+from raydet.store.ledger import SweepResult
+from raydet.store.lock import LeaseLost, exclusive
+from raydet.store.result import RunResult
+from raydet.store.run import set_aside
+from raydet.tracking import logs
+from raydet.tracking.console import Screen
+from raydet.tracking.progress import RunProgress, live
+
+
+def train(job: Job, *, fresh: bool = False) -> RunResult:
+    """Trains the job, or resumes it, or returns the result that its folder already holds.
+
+    With `fresh`, the folder is set aside and the run starts over. Ctrl-C saves, then raises KeyboardInterrupt.
+    """
+    job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": None}), Screen()
+    connect.require_lasting_storage(job)
+    in_process = job.scaling.workers == 0
+    with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
+        resolved = Resolver()(job)
+        check = stack.enter_context(exclusive(job.folder))
+        if not fresh and (result := prepare.finished_result(resolved, screen.warn)):
+            screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
+            screen.result(result)
+            return result
+        notes: list[str] = []
+        start = prepare.try_out(resolved, notes.append, with_weights=fresh or not prepare.can_resume(job))
+        resolved = resolved.on(stack.enter_context(_room_for(resolved.job)))
+        start.require_device(resolved.job)
+
+        prepare.describe(resolved, screen, notes)
+        if fresh and (old := set_aside(job.folder)):
+            screen.say(f"The old run is now {old}")
+        work = prepare.open_run(resolved, start)
+        stack.enter_context(logs.log_to(job.folder))
+        progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
+        try:
+            with live(screen, progress.render, wanted=not in_process) as progress.redraws:
+                if launch("train", work, resolved.datasets, progress, check) == "interrupted":
+                    screen.say("Saved. The same command resumes.")
+                    raise Interrupted
+        except BaseException as error:
+            if not isinstance(error, LeaseLost):
+                prepare.record_failure(job.folder, error)
+            raise
+        result = prepare.conclude(job.folder)
+    screen.result(result)
+    return result
+
+
+def sweep(
+    job: Job,
+    *,
+    fresh: bool = False,
+    space: Mapping[str, Any] | None = None,
+    searcher: Any = None,
+    scheduler: Any = None,
+) -> SweepResult:
+    """Runs or resumes the job's `sweep` section.
+
+    `space` adds dotted keys with Tune's own domains, such as `tune.loguniform`. A Tune `searcher` or `scheduler`
+    takes the place of `sweep.search` or `sweep.scheduler`.
+    """
+    from raydet.cluster.sweep.driver import run_sweep
+
+    return run_sweep(jobfile.make_absolute(job), fresh, space or {}, searcher, scheduler)
+
+
+def evaluate(
+    run: str | os.PathLike[str], overrides: jobfile.Overrides = (), weights: str | None = None
+) -> dict[str, float]:
+    """Scores a run's `best` or `final` weights, on its own validation sets unless `overrides` names others."""
+    screen = Screen(stderr=True)
+    with logs.quiet():
+        stored = StoredRun.open(run)
+        recipe, datasets = stored.for_scoring(overrides)
+        work = stored.work(recipe, weights)
+        for problem in datasets.problems:
+            screen.warn(str(problem))
+        batch = {"training.batch_size": None}  # any number of workers can score
+        with _room_for(jobfile.override(recipe.job, batch)) as placed:
+            recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.facts)
+            return dict(launch("evaluate", work, datasets, RunProgress(screen, 0, None), lambda: None))
+
+
+@contextmanager
+def _room_for(job: Job) -> Iterator[Job]:
+    """Connects to Ray, unless the job needs none, and yields the job with its workers decided."""
+    if job.scaling.workers == 0:
+        yield place(job, Capacity.of_this_machine())
+        return
+    if connect.will_be_local():
+        place(job, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
+    with connect.connected():
+        yield place(job, Capacity.of_the_cluster())

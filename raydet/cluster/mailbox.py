@@ -1,0 +1,102 @@
+"""One actor through which a driver and the runs that it started talk. `ray.train.report` would stall the workers."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+import ray.train
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raydet.errors import TrainingError
+from raydet.events import Event, Order
+
+POLL_SECONDS = 0.2
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._events: list[tuple[str, Event]] = []
+        self._slots: dict[str, dict[Any, Any]] = defaultdict(dict)  # by run: `order`, `error`, a verdict by its step
+
+    def exchange(self, run: str, events: list[Event]) -> dict[Any, Any]:
+        self._events += [(run, event) for event in events]
+        self._slots[run]["started"] = self._slots[run].get("started") or any(event.kind == "start" for event in events)
+        return self._slots[run]
+
+    def put(self, run: str, slot: Any, value: Any) -> None:
+        self._slots[run][slot] = value
+
+    def order(self, run: str, order: Order) -> None:
+        """Nothing overrules a stop."""
+        if self._slots[run].get("order") != Order.STOP:
+            self._slots[run]["order"] = order
+
+    def collect(self) -> list[tuple[str, Event]]:
+        events, self._events = self._events, []
+        return events
+
+
+@contextmanager
+def open_mailbox() -> Iterator[Any]:
+    """On the driver's node, which is the one node whose loss ends the command anyway."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+    try:
+        yield mailbox
+    finally:
+        ray.kill(mailbox)  # type: ignore[arg-type]
+
+
+class WorkerLink:
+    """A worker's end. On rank 0 a thread does the talking, so that a step never waits for the network."""
+
+    def __init__(self, mailbox: Any, run: str, is_rank_zero: bool) -> None:
+        self._mailbox, self._run, self._is_rank_zero = mailbox, run, is_rank_zero
+        self._outbox: list[Event] = []
+        self._slots: dict[Any, Any] = {}
+        self._driver_is_gone = False
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._talk, daemon=True)
+        if is_rank_zero:
+            self._thread.start()
+
+    def send(self, event: Event) -> None:
+        if self._is_rank_zero:
+            self._outbox.append(event)
+
+    def order(self) -> Order:
+        if self._driver_is_gone:
+            raise TrainingError("The command that started this run has ended, so the folder is no longer ours.")
+        return Order(self._slots.get("order", Order.NONE))
+
+    def is_preempted(self) -> bool:
+        return ray.train.get_preemption_info() is not None
+
+    def may_go_on(self, step: int, score: float) -> bool:
+        self.send(Event("rung", step, {"score": score}))
+        while step not in self._slots:
+            self.order()
+            self._closed.wait(POLL_SECONDS / 10)
+        return bool(self._slots[step])
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._is_rank_zero:
+            self._thread.join()
+
+    def _talk(self) -> None:
+        while not self._driver_is_gone:
+            is_last = self._closed.wait(POLL_SECONDS)
+            count = len(self._outbox)
+            try:
+                self._slots = ray.get(self._mailbox.exchange.remote(self._run, self._outbox[:count]))
+                del self._outbox[:count]
+            except ray.exceptions.ActorUnavailableError:
+                pass  # a network fault; the events are sent again
+            except ray.exceptions.RayError:
+                self._driver_is_gone = True
+            if is_last:
+                return

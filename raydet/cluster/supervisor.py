@@ -1,0 +1,129 @@
+"""Runs one job on Ray Train, again and again from its last checkpoint, until it ends or keeps failing."""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.backend import Backend, BackendConfig
+
+from raydet.cluster.background import Background
+from raydet.cluster.capacity import worker_range
+from raydet.cluster.connect import use_our_train_settings
+from raydet.cluster.private import DataParallelTrainer
+from raydet.cluster.scouts import Scouts
+from raydet.cluster.ticket import Ticket
+from raydet.cluster.worker import run_worker
+from raydet.errors import TrainingError
+from raydet.events import Event, Order
+from raydet.store.checkpoints import Checkpoints
+
+_SETTLE_SECONDS = 3  # how long an elastic run waits for all of its workers before it starts with fewer
+_LEAST_SECONDS_BEFORE_GROWING = 30
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see the node's other GPUs
+
+
+class _Backend(BackendConfig):
+    """The workers make their process group themselves."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
+
+
+class Supervisor:
+    """Ray's own retries are off: they would repeat a NaN, and count failures over the whole run."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket, self._scaling = ticket, ticket.job.scaling
+        self._fewest, self._most = worker_range(ticket.job)
+        self._resources = {"CPU": float(self._scaling.cpus_per_worker)} | (
+            {"GPU": 1.0} if self._scaling.gpus_per_worker else {}
+        )
+
+    def run(self) -> Any:
+        """What rank 0 returned, or `interrupted` if the run was told to stop while it had no workers."""
+        use_our_train_settings()
+        checkpoints, failures = Checkpoints(self._ticket.job.folder), 0
+        while workers := self._wait_for_room():
+            saved = checkpoints.names()[:1]
+            try:
+                outcome = self._attempt(workers)
+            except TrainingFailedError as error:
+                if fatal := self._slots().get("error"):
+                    raise fatal from None
+                failures = 1 if checkpoints.names()[:1] != saved else failures + 1
+                if failures > self._scaling.max_failures:
+                    raise TrainingError(
+                        f"The workers failed {failures} time{'s in a row' * (failures > 1)}: {_cause(error)}. "
+                        "log.txt has more; the same command resumes."
+                    ) from None
+                self._say(f"The workers failed ({_cause(error)}). Restart {failures} of {self._scaling.max_failures}.")
+                continue
+            if outcome != "running":
+                return outcome
+        return "interrupted"
+
+    def _slots(self, *events: Event) -> dict[Any, Any]:
+        return dict(ray.get(self._ticket.mailbox.exchange.remote(self._ticket.job.name, list(events))))
+
+    def _say(self, text: str) -> None:
+        self._slots(Event.note(text))
+
+    def _wait_for_room(self) -> int:
+        deadline, announced = time.monotonic() + self._scaling.timeout_minutes * 60, False
+        with Scouts(self._resources, self._most) as scouts:
+            while self._slots().get("order") != Order.STOP:
+                if (placed := scouts.settled(_SETTLE_SECONDS)) >= self._fewest:
+                    return placed
+                if time.monotonic() > deadline:
+                    raise TrainingError(
+                        f"There was no room for {self._fewest} workers within scaling.timeout_minutes. "
+                        "The same command resumes."
+                    )
+                if not announced:
+                    announced = True
+                    self._say(f"Waiting for room for {self._fewest} workers; there is room for {placed}.")
+        return 0
+
+    def _attempt(self, workers: int) -> Any:
+        mailbox, name = self._ticket.mailbox, self._ticket.job.name
+        ray.get([mailbox.order.remote(name, Order.NONE), mailbox.put.remote(name, "started", False)])
+        with ExitStack() as stack:
+            trainer = DataParallelTrainer(
+                run_worker,
+                train_loop_config={"ticket": self._ticket},
+                backend_config=_Backend(),
+                scaling_config=ScalingConfig(
+                    num_workers=workers, use_gpu="GPU" in self._resources, resources_per_worker=self._resources
+                ),
+                run_config=RunConfig(
+                    storage_path=stack.enter_context(tempfile.TemporaryDirectory(prefix="raydet-")),  # stays unused
+                    failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+                ),
+            )
+            fitting = Background(trainer.fit)  # on the main thread, it would take over Ctrl-C and not save
+            scouts, started = None, time.monotonic()
+            while not fitting.wait(1):
+                if workers == self._most or self._ticket.task != "train" or not self._slots()["started"]:
+                    continue
+                scouts = scouts or stack.enter_context(Scouts(self._resources, self._most - workers))
+                if scouts.placed() and time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING:
+                    self._say("There is room for more workers, so the run saves and grows.")
+                    mailbox.order.remote(name, Order.REGROUP)
+                    break
+            return fitting.result().return_value
+
+
+def _cause(error: TrainingFailedError) -> str:
+    """A worker that died explains the errors of those that were waiting for it."""
+    failures = getattr(error, "worker_failures", {})
+    for rank, failure in failures.items():
+        if not isinstance(failure, RuntimeError) or "actor died" in str(failure):
+            return f"rank {rank} died"
+    return " ".join(str(next(iter(failures.values()), error)).split())[:300]

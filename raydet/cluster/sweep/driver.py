@@ -1,0 +1,164 @@
+"""Runs a sweep from start to end, on the driver."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from raydet import paths
+from raydet.cluster import connect
+from raydet.cluster.background import Background, stop_requests
+from raydet.cluster.capacity import Capacity, place, worker_range
+from raydet.cluster.launch import SAVING
+from raydet.engine import prepare
+from raydet.errors import Interrupted, TrainingError
+from raydet.job import Job
+from raydet.store import run as run_files
+from raydet.store.ledger import SweepResult, as_text
+from raydet.store.lock import exclusive
+from raydet.tracking import logs
+from raydet.tracking.console import Screen, steps_text, trial_table
+from raydet.tracking.progress import live
+
+if TYPE_CHECKING:
+    from raydet.cluster.sweep.plan import SweepPlan
+    from raydet.cluster.sweep.trials import Trials
+
+_TRIALS_WHILE_GROWING = 4  # at once, on a cluster that may add nodes for them
+
+
+def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, scheduler: Any) -> SweepResult:
+    screen = Screen()
+    connect.require_lasting_storage(job)
+    with logs.quiet(), ExitStack() as stack:
+        connect.before_importing_ray()
+        from raydet.cluster.mailbox import open_mailbox
+        from raydet.cluster.sweep.plan import SweepPlan
+        from raydet.cluster.sweep.referee import Referee
+        from raydet.cluster.sweep.search import make_proposer
+        from raydet.cluster.sweep.trials import Trials
+
+        plan = SweepPlan(job, space, searcher, scheduler is not None)
+        proposer = make_proposer(plan.search, plan.space, job.seed, plan.mode)
+        referee = Referee(scheduler, plan.rungs, plan.settings.reduction_factor, plan.mode)
+        check = stack.enter_context(exclusive(plan.folder))
+        ledger = _open_ledger(plan, fresh)
+        if connect.will_be_local():
+            _concurrency(plan, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
+        stack.enter_context(connect.connected())
+        concurrency = _concurrency(plan, Capacity.of_the_cluster())
+        if fresh and (old := run_files.set_aside(plan.folder)):
+            screen.say(f"The old sweep is now {old}")
+        _describe(plan, ledger, concurrency, screen)
+        ledger.write()
+        stack.enter_context(logs.log_to(plan.folder))
+        mailbox = stack.enter_context(open_mailbox())
+        trials = Trials(plan, ledger, proposer, referee, mailbox)
+        was_interrupted = _run_trials(trials, plan, concurrency, mailbox, screen, check)
+        ledger.status = "interrupted" if was_interrupted else "finished" if ledger.best else "failed"
+        trials.save()
+        if was_interrupted:
+            raise Interrupted
+        trials.write_best_job()
+        _write_reports(ledger)
+    screen.sweep(ledger)
+    if not ledger.best:
+        raise TrainingError(f"No trial was trained to its end. {paths.join(plan.folder, 'trials.csv')} says why.")
+    return ledger
+
+
+def _open_ledger(plan: "SweepPlan", fresh: bool) -> SweepResult:
+    if not fresh:
+        run_files.require_ours(plan.folder, "sweep.json")
+        ledger = SweepResult.read(plan.folder)
+        if ledger and (ledger.rungs or any(trial.step for trial in ledger.trials)):
+            run_files.require_same(plan.folder, ledger.identity, plan.identity)
+            ledger.status = "running"
+            return ledger
+    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
+
+
+def _concurrency(plan: "SweepPlan", capacity: Capacity) -> int:
+    """As many of the largest trial as fit. More would hold resources that the running ones wait for."""
+    counts = []
+    for job in {repr((job.scaling, job.training)): job for job in plan.jobs}.values():
+        placed = place(job, capacity, shared=True)
+        room = capacity.room(float(placed.scaling.cpus_per_worker), float(placed.scaling.gpus_per_worker))
+        counts.append(max(room // worker_range(placed)[1], _TRIALS_WHILE_GROWING if capacity.can_grow else 1))
+    wanted = plan.settings.concurrency
+    return min(counts) if wanted == "auto" else wanted if capacity.can_grow else min(wanted, *counts)
+
+
+def _describe(plan: "SweepPlan", ledger: SweepResult, concurrency: int, screen: Screen) -> None:
+    search = plan.search if isinstance(plan.search, str) else type(plan.search).__name__
+    screen.say(f"{paths.name(plan.folder)}: {search} search over {', '.join(plan.space)}", "bold")
+    compared = f", compared at {steps_text(plan.rungs)}" if plan.rungs else ""
+    screen.say(f"{concurrency} trial{'s' * (concurrency > 1)} at a time, ranked by {plan.metric}{compared}")
+    if done := sum(trial.is_over for trial in ledger.trials):
+        screen.say(f"Resuming: {done} of the trials so far have ended.")
+    prepare.warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+
+
+def _run_trials(
+    trials: "Trials", plan: "SweepPlan", concurrency: int, mailbox: Any, screen: Screen, check: Callable[[], None]
+) -> bool:
+    """Returns whether the user interrupted it."""
+    import ray
+
+    from raydet.cluster.mailbox import POLL_SECONDS
+
+    ledger, budget = trials.ledger, (plan.settings.time_budget_minutes or float("inf")) * 60
+
+    def render() -> Any:
+        return trial_table(ledger, sorted(ledger.ranked, key=lambda trial: trial.status != "running")[:15])
+
+    if trials.seconds > budget:
+        trials.stop()
+    with stop_requests() as stop, live(screen, render) as redraws:
+        tuning, has_ended = Background(lambda: _tune(trials, concurrency, mailbox)), False
+        while not has_ended:
+            has_ended = tuning.wait(POLL_SECONDS)
+            for name, event in ray.get(mailbox.collect.remote()):
+                trials.hear(name, event)
+                if event.kind == "note":
+                    screen.warn(f"{name}: {event.data['text']}")
+            while trials.ended:
+                trial = trials.ended.pop(0)
+                score = "" if trial.score is None else f", {ledger.metric} {trial.score:.2f}"
+                if not redraws:
+                    screen.say(f"{trial.name} {trial.status} at step {trial.step}{score}: {as_text(trial.values)}")
+            check()
+            if (stop.is_set() or trials.seconds > budget) and not trials.is_stopping:
+                screen.warn(SAVING if stop.is_set() else "The time budget is spent. Running trials save and stop.")
+                trials.stop()
+        tuning.result()
+        return stop.is_set()
+
+
+def _tune(trials: "Trials", concurrency: int, mailbox: Any) -> None:
+    import ray
+    from ray import tune
+
+    from raydet.cluster.sweep.trial import run_trial
+    from raydet.cluster.sweep.trials import TrialSearcher
+
+    # A supervisor takes no CPU from the workers, and stays on this node, where a lost spot node cannot take it.
+    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
+        tune.Tuner(
+            tune.with_resources(tune.with_parameters(run_trial, mailbox=mailbox), tune.PlacementGroupFactory([here])),
+            tune_config=tune.TuneConfig(
+                search_alg=TrialSearcher(trials), num_samples=-1, max_concurrent_trials=concurrency, reuse_actors=True
+            ),
+            run_config=tune.RunConfig(storage_path=scratch, verbose=0),
+        ).fit()
+
+
+def _write_reports(ledger: SweepResult) -> None:
+    """At the end, so that drawing them delays no trial."""
+    from raydet.tracking.report import write_report
+
+    for folder in (paths.join(ledger.folder, trial.name) for trial in ledger.trials if trial.is_over):
+        if not paths.is_file(paths.join(folder, "report.html")):
+            write_report(folder)
+    write_report(ledger.folder)

@@ -1,0 +1,128 @@
+"""A sweep's settings, worked out and checked as a whole before its first trial."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from raydet import jobfile, paths
+from raydet.cluster.sweep import space as spaces
+from raydet.cluster.sweep.search import Values
+from raydet.engine import prepare
+from raydet.engine.resolve import Resolved, Resolver
+from raydet.errors import InputError
+from raydet.job import Job, Sweep
+from raydet.store.ledger import as_text
+
+_DEFAULT_TRIALS = 16
+# Keys that change neither what is built nor whether it can be, so one try-out serves all their values.
+_PLAIN = (
+    "seed",
+    "sampling",
+    "evaluation.schedule",
+    "training.lr",
+    "training.steps",
+    "training.epochs",
+    "checkpoint",
+    "scaling",
+)
+
+
+class SweepPlan:
+    def __init__(self, job: Job, extra_space: Mapping[str, Any], searcher: Any, has_scheduler: bool) -> None:
+        self.settings = settings = job.sweep or Sweep()
+        self.folder = paths.join(job.storage, f"{job.name}-sweep")
+        self.job = job.model_copy(update={"sweep": None})
+        self.space = spaces.parse({**settings.space, **extra_space})
+        self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
+        self.trials = settings.trials or (
+            spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
+        )
+        self._resolver = Resolver()
+        self.notes: list[str] = []
+        self.jobs: list[Job] = []
+        self._check()
+        self.rungs = self._rungs() if has_scheduler or settings.scheduler == "asha" else ()
+
+    def resolve(self, values: Values, name: str = "trial") -> Resolved:
+        group = {"wandb.group": self.job.wandb.group or paths.name(self.folder)}
+        try:
+            return self._resolver(jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder}))
+        except InputError as error:
+            raise _blamed(error, values) from None
+
+    def _check(self) -> None:
+        tried = set()
+        for values in spaces.grid(self.space) if self.search == "grid" else spaces.landmarks(self.space):
+            resolved = self.resolve(values)
+            if not self.jobs:
+                self.first = resolved
+            self.jobs.append(resolved.job)
+            if resolved.job.scaling.workers == 0:
+                raise InputError("A sweep runs its trials on Ray, so scaling.workers cannot be 0. Use 1 or more.")
+            if not resolved.datasets.val:
+                raise InputError(
+                    "A sweep compares trials on validation data. Add data.val, or `holdout` to a training set."
+                )
+            if resolved.job.evaluation.best.metric != self.metric:
+                raise InputError("These trials have different default metrics. Set evaluation.best.metric.")
+            built = repr({key: value for key, value in values.items() if not key.startswith(_PLAIN)})
+            if built not in tried:
+                tried.add(built)
+                try:
+                    prepare.try_out(resolved, self.notes.append)
+                except InputError as error:
+                    raise _blamed(error, values) from None
+
+    @property
+    def metric(self) -> str:
+        return str(self.first.job.evaluation.best.metric)
+
+    @property
+    def mode(self) -> str:
+        return str(self.first.job.evaluation.best.mode)
+
+    def _rungs(self) -> tuple[int, ...]:
+        lengths = [job.training.steps or 0 for job in self.jobs]
+        if self.settings.rungs is None:
+            return tuple(sorted({min(lengths) // 4, min(lengths) // 2} - {0}))
+        if self.settings.rungs and self.settings.rungs[0] >= max(lengths):
+            raise InputError(
+                f"sweep.rungs start at step {self.settings.rungs[0]}, and the trials end at {max(lengths)}. Lower them."
+            )
+        return tuple(dict.fromkeys(self.settings.rungs))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed sweep may not change, as its scores would no longer compare. The choices may grow."""
+        sections = {"seed", "model", "training", "sampling", "random_size", "validation_loss", "evaluation", "hooks"}
+        shared = self.job.model_dump(mode="json", include=sections)
+        shared["model"] |= {
+            key: paths.name(str(shared["model"][key])) for key in ("config", "weights")
+        }  # they may move
+        identity = {
+            f"{section}.{key}": item
+            for section, own in shared.items()
+            if isinstance(own, dict)
+            for key, item in own.items()
+        }
+        identity |= {section: bool(own) if isinstance(own, dict) else own or False for section, own in shared.items()}
+        if not any(key.startswith(("data", "model")) for key in self.space):
+            datasets = self.first.datasets
+            identity["the data's checksum"] = f"{datasets.train_fingerprint}-{datasets.val_fingerprint}"
+        return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
+
+
+def job_key(resolved: Resolved, values: Values) -> str:
+    """The same for jobs that train and score alike, such as two thresholds that repeat no image."""
+    settings = resolved.job.model_dump(mode="json", include={"training", "validation_loss", "evaluation", "hooks"})
+    settings["evaluation"]["schedule"] = resolved.eval_steps
+    identity = {key: value for key, value in resolved.identity.items() if not key.startswith("sampling.")}
+    others = {key: value for key, value in values.items() if not key.startswith(("sampling", "evaluation", "training"))}
+    described = json.dumps([settings, identity, others, resolved.datasets.val_fingerprint], sort_keys=True, default=str)
+    return hashlib.sha256(described.encode() + resolved.weights.tobytes()).hexdigest()[:16]
+
+
+def _blamed(error: InputError, values: Values) -> InputError:
+    point = ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
+    return InputError(f"sweep.space, at {point}: {str(error).removeprefix('override: ')}")

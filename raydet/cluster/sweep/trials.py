@@ -1,0 +1,194 @@
+"""Opens and closes trials as Tune asks for them, and keeps the ledger."""
+
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.tune.search import Searcher
+
+from raydet import jobfile, paths
+from raydet.cluster.capacity import Capacity, place
+from raydet.cluster.sweep.plan import SweepPlan, job_key
+from raydet.cluster.sweep.referee import Referee
+from raydet.cluster.sweep.search import Proposer, Values
+from raydet.cluster.ticket import Ticket
+from raydet.engine import prepare
+from raydet.errors import RaydetError, TrainingError
+from raydet.events import Event, Order
+from raydet.store.ledger import SweepResult, Trial
+from raydet.store.result import RunResult
+
+_REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
+
+
+class Trials:
+    """Tune's thread opens and closes trials while the main thread passes on their events, so both take `lock`."""
+
+    def __init__(
+        self, plan: SweepPlan, ledger: SweepResult, proposer: Proposer, referee: Referee, mailbox: Any
+    ) -> None:
+        self._plan, self.ledger, self._proposer, self._referee, self._mailbox = plan, ledger, proposer, referee, mailbox
+        self._capacity = Capacity.of_the_cluster()
+        self._shared: dict[int, Any] = {}  # each set of datasets goes to the object store once
+        self._unfinished = [trial for trial in ledger.trials if not trial.is_over]
+        self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
+        self._running: dict[str, Trial] = {}
+        self._clock = time.monotonic()
+        self.is_stopping = False
+        self.ended: list[Trial] = []
+        self.lock = threading.RLock()
+        referee.replay(ledger.rungs)
+        for trial in ledger.trials:
+            if trial.is_over:
+                proposer.tell(trial.values, trial.score)
+
+    def open_next(self) -> Trial | str | None:
+        """A trial, or Tune's word for the end, or None if the searcher wants results first."""
+        while trial := self._next():
+            with self.lock:
+                if self.is_stopping:
+                    break
+                self._running[trial.name] = trial
+                trial.status, trial.reason = "running", None
+                self.save()
+            try:
+                if self._open(trial):
+                    return trial
+                self.close(trial.name, None)
+            except RaydetError as error:
+                self.close(trial.name, str(error))
+        is_waiting = self._running and not self._proposer.is_exhausted and len(self.ledger.trials) < self._plan.trials
+        return None if is_waiting and not self.is_stopping else Searcher.FINISHED
+
+    def _next(self) -> Trial | None:
+        if self.is_stopping:
+            return None
+        if self._unfinished:
+            return self._unfinished.pop(0)
+        trials, repeats = self.ledger.trials, 0
+        while len(trials) < self._plan.trials and (values := self._proposer.propose()) is not None:
+            twin = next((trial for trial in trials if trial.values == values), None)
+            key = twin.key if twin else self._key(values)
+            if not (twin := next((trial for trial in trials if trial.key == key), None)):
+                trials.append(Trial(f"trial-{len(trials):03}", values, key, status="interrupted"))
+                return trials[-1]
+            if twin.name in self._running:
+                self._twins.append((values, twin))
+            else:
+                self._proposer.tell(values, twin.score)
+            repeats += 1
+            if self._plan.search != "grid" and repeats > _REPEATS_BEFORE_GIVING_UP + len(trials):
+                self._proposer.is_exhausted = True
+                break
+        return None
+
+    def _key(self, values: Values) -> str:
+        try:
+            return job_key(self._plan.resolve(values), values)
+        except RaydetError:  # it fails again, as a trial, where the table shows why
+            return repr(values)
+
+    def _open(self, trial: Trial) -> bool:
+        """False if its folder shows that it has already ended."""
+        resolved = self._plan.resolve(trial.values, trial.name)
+        earlier = RunResult.read(resolved.job.folder)
+        if (earlier and earlier.status == "stopped") or prepare.finished_result(resolved, print):
+            return False
+        resolved = resolved.on(place(resolved.job, self._capacity, shared=True))
+        start = prepare.try_out(resolved, print, with_weights=not prepare.can_resume(resolved.job))
+        start.require_device(resolved.job)
+        work = replace(prepare.open_run(resolved, start), rungs=self._plan.rungs, wandb_config={"swept": trial.values})
+        if id(resolved.datasets) not in self._shared:
+            self._shared[id(resolved.datasets)] = ray.put(resolved.datasets)
+        ticket = Ticket.of("train", work, self._shared[id(resolved.datasets)], self._mailbox)
+        ray.get(self._mailbox.put.remote(trial.name, "ticket", ticket))
+        return True
+
+    def close(self, name: str, failure: str | None) -> None:
+        folder = paths.join(self.ledger.folder, name)
+        prepare.record_failure(folder, KeyboardInterrupt() if failure is None else TrainingError(failure))
+        result = RunResult.read(folder) or RunResult(folder, "failed")
+        with self.lock:
+            trial = self._running.pop(name)
+            trial.status, trial.reason = ("failed", failure) if failure else (result.status, result.reason)
+            trial.step, trial.evaluations = result.step, result.evaluations
+            trial.evaluation_seconds = result.seconds.get("evaluation", 0)
+            if result.best:
+                trial.score, trial.best_step = result.best.value, result.best.step
+            self.ended.append(trial)
+            self.save()
+        for values in [trial.values, *(values for values, twin in self._twins if twin is trial)]:
+            self._proposer.tell(values, trial.score if trial.is_over else None)
+
+    def hear(self, name: str, event: Event) -> None:
+        with self.lock:
+            trial = self._running.get(name)
+            if trial is None or event.kind == "note":
+                return
+            trial.step = event.step
+            score = event.data.get(self.ledger.metric)
+            if score is not None and (trial.score is None or (score > trial.score) == (self.ledger.mode == "max")):
+                trial.score, trial.best_step = score, event.step
+            if event.kind == "rung":
+                rung = self._referee.decide(name, event.step, event.data["score"])
+                if rung not in self.ledger.rungs:
+                    self.ledger.rungs.append(rung)
+                    self.save()
+                self._mailbox.put.remote(name, event.step, rung.goes_on)
+
+    def stop(self) -> None:
+        """Running trials save and end, and no more are opened."""
+        with self.lock:
+            self.is_stopping = True
+            for name in self._running:
+                self._mailbox.order.remote(name, Order.STOP)
+
+    @property
+    def seconds(self) -> float:
+        """Over all the commands that have run this sweep."""
+        return self.ledger.seconds + time.monotonic() - self._clock
+
+    def save(self) -> None:
+        with self.lock:
+            self.ledger.seconds, self._clock = self.seconds, time.monotonic()
+            self.ledger.write()
+
+    def write_best_job(self) -> None:
+        if best := self.ledger.best:
+            base = self._plan.job
+            job = jobfile.load_job(paths.join(self.ledger.folder, best.name, "job.yaml"))
+            job = jobfile.override(
+                job, {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group}
+            )
+            paths.write_bytes(paths.join(self.ledger.folder, "best.yaml"), jobfile.dump_job(job).encode())
+
+
+class TrialSearcher(Searcher):
+    """`Trials`, as Tune sees them."""
+
+    def __init__(self, trials: Trials) -> None:
+        super().__init__()
+        self._trials: Trials = trials
+        self._names: dict[str, str] = {}
+
+    def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> Any:
+        trial = self._trials.open_next()
+        if not isinstance(trial, Trial):
+            return trial
+        self._names[trial_id] = trial.name
+        return {"trial": trial.name}
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        failure = "Its supervisor died; the sweep's log.txt has more." if error or not result else result["cause"]
+        self._trials.close(self._names.pop(trial_id), failure or None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its searcher now and then. The ledger is the state.
+
+    def save(self, checkpoint_path: str) -> None:
+        paths.write_bytes(checkpoint_path, b"")

@@ -1,0 +1,134 @@
+"""What each Ray Train worker runs: it joins the process group, checks what it can see, and calls the engine."""
+
+import os
+import pickle
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+
+from raydet import paths, targets
+from raydet.cluster.mailbox import WorkerLink
+from raydet.cluster.ticket import Ticket
+from raydet.errors import InputError, RaydetError, TrainingError, one_line
+
+_IMAGES_LOOKED_FOR = 16
+
+
+def run_worker(config: dict[str, Ticket]) -> Any:
+    ticket = config["ticket"]
+    rank = ray.train.get_context().get_world_rank()
+    link = WorkerLink(ticket.mailbox, ticket.job.name, rank == 0)
+    try:
+        return _work(ticket, link)
+    except Exception as error:
+        traceback.print_exc()
+        if fatal := as_fatal(error, rank):
+            with suppress(ray.exceptions.RayError):
+                ray.get(ticket.mailbox.put.remote(ticket.job.name, "error", fatal))
+        raise RuntimeError(one_line(error)) from None  # its own class could make the controller import torch
+    finally:
+        link.close()
+
+
+def as_fatal(error: Exception, rank: int) -> RaydetError | None:
+    """The error for the user, if another attempt would only repeat it. A lost peer or a network fault may not."""
+    if isinstance(error, RaydetError):
+        return error
+    if "out of memory" in str(error):
+        return TrainingError(f"Rank {rank} ran out of memory. Raise training.accumulate, or use smaller images.")
+    if isinstance(error, RuntimeError | OSError | ray.exceptions.RayError) and not isinstance(
+        error, NotImplementedError
+    ):
+        return None
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    what = one_line(error) if len(str(error)) < 300 else str(error).strip().splitlines()[-1]
+    return TrainingError(
+        f"Rank {rank} failed: {what} ({place.filename}, line {place.lineno}). log.txt has the traceback."
+    )
+
+
+def _work(ticket: Ticket, link: WorkerLink) -> Any:
+    import torch
+    import torch.distributed as dist
+
+    from raydet.engine import assembly, session
+    from raydet.model import tuning
+    from raydet.tracking.logs import library_logs
+
+    job = ticket.job
+    sys.path += map(os.path.abspath, ticket.relative_python_path)
+    try:
+        targets.import_project(job)
+        work, datasets = pickle.loads(ray.get(ticket.work)), ray.get(ticket.datasets)
+    except (InputError, ImportError) as error:
+        raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
+    _require_shared_files(ticket, work.run_id, datasets)
+
+    torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))
+    tuning.keep_freed_memory()
+    device = torch.device("cpu")
+    if job.scaling.gpus_per_worker:
+        from ray.train.torch import get_device
+
+        device = get_device()
+        torch.cuda.set_device(device)
+    _join_process_group("nccl" if device.type == "cuda" else "gloo", timedelta(minutes=job.scaling.timeout_minutes))
+    with library_logs():
+        if ticket.task == "train":
+            outcome: Any = session.train(work, datasets, device, link)
+        else:
+            outcome = assembly.evaluate(work, datasets, device)
+    dist.destroy_process_group()
+    return outcome
+
+
+def _node() -> str:
+    return f"the node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
+
+
+def _require_shared_files(ticket: Ticket, run_id: str, datasets: Any) -> None:
+    from raydet.store.run import RunRecord
+
+    folder = ticket.job.folder
+    if ticket.task == "train" and getattr(RunRecord.read(folder), "id", None) != run_id:
+        raise InputError(
+            f"{folder} is not visible on {_node()}. Set `storage` to a bucket or a disk that all nodes share."
+        )
+    for records in (datasets.train, *(val.records for val in datasets.val)):
+        for index in range(0, len(records), len(records) // _IMAGES_LOOKED_FOR + 1):
+            if not paths.is_file(file := records.file(index)):
+                raise InputError(
+                    f"{file} is not visible on {_node()}. Keep the images in a bucket or on a shared disk."
+                )
+
+
+def _join_process_group(backend: str, timeout: timedelta) -> None:
+    """The rendezvous listens on the node's own address alone, so a local run stays on loopback."""
+    import torch.distributed as dist
+
+    from raydet import private
+    from raydet.engine import group
+
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    listener = socket.create_server((address, 0)) if rank == 0 else None
+    host, port = broadcast_from_rank_zero(listener.getsockname()[:2] if listener else ())
+    store = dist.TCPStore(
+        host, port, size, rank == 0, timeout, master_listen_fd=listener.detach() if listener else None
+    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    group.set_timeout(timeout)
+    nodes = group.from_all_ranks(context.get_node_rank())
+    by_node = [[other for other in range(size) if nodes[other] == node] for node in sorted(set(nodes))]
+    private.set_local_process_group(dist.new_subgroups_by_enumeration(by_node, timeout)[0])

@@ -1,0 +1,116 @@
+"""`raydet init`: a commented job file that suits a dataset."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from raydet import paths
+from raydet.data import datasets as loading
+from raydet.data import sampling
+from raydet.data.cleaning import Needs
+from raydet.data.datasets import Datasets
+from raydet.data.discover import discover
+from raydet.errors import InputError
+from raydet.job import Dataset
+
+_BATCH = 8
+_EPOCHS = 25
+_SMALL_OBJECT_PIXELS = 20  # what the smaller objects should measure at the input, to match the presets' anchors
+
+_TEMPLATE = """\
+# {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
+name: {name}
+model:
+  config: {preset}  # or a model-zoo name, or the path of your own config
+  overrides:  # any detectron2 key. This size suits the dataset's smaller objects.
+    INPUT.MIN_SIZE_TRAIN: [{smaller}, {side}, {larger}]
+    INPUT.MAX_SIZE_TRAIN: {longest}
+    INPUT.MIN_SIZE_TEST: {side}
+    INPUT.MAX_SIZE_TEST: {longest}
+training:
+  steps: {steps}  # {epochs} epochs; warm-up and decay follow
+  batch_size: {batch}
+data:
+  train:{train}
+  val:{val}
+sampling:
+  repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
+validation_loss: {{every: {tenth}}}
+evaluation:
+  schedule: {{every: {fifth}, then: [{{at: {late}, every: {tenth}}}]}}  # more often towards the end
+scaling:
+  workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
+"""
+
+
+def write_starter(place: str, file: Path) -> Datasets:
+    if file.exists():
+        raise InputError(f"{file} already exists. Name another file with --out.")
+    place = paths.join(os.getcwd(), place)
+    data = discover(place)
+    datasets = loading.load(data, Needs())
+    train = datasets.train
+    steps = min(max(math.ceil(_EPOCHS * len(train) / _BATCH / 100) * 100, 400), 90_000)
+    side = _input_side(datasets)
+    text = _TEMPLATE.format(
+        name=_quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place))),
+        images=len(train),
+        boxes=train.boxes_per_class().sum(),
+        classes=len(train.classes),
+        preset="raydet/mask_rcnn_r18" if _has_masks(datasets) else "raydet/retinanet_r18",
+        smaller=side - 32,
+        side=side,
+        larger=side + 32,
+        longest=2 * side,
+        steps=steps,
+        epochs=max(round(steps / math.ceil(max(len(train), 1) / _BATCH)), 1),
+        batch=_BATCH,
+        train=_entries(data.train, file),
+        val=_entries(data.val, file),
+        threshold=sampling.suggest_threshold(train),
+        tenth=steps // 10,
+        fifth=steps // 5,
+        late=steps * 4 // 5,
+    )
+    try:
+        paths.write_bytes(str(file), text.encode())
+    except OSError as error:
+        raise InputError(f"{file} cannot be written: {error.strerror}. Name another file with --out.") from None
+    return datasets
+
+
+def _has_masks(datasets: Datasets) -> bool:
+    """Nearly all objects have one, and not just their box again, as some exporters write."""
+    train = datasets.train
+    rows = np.linspace(0, len(train.objects.label) - 1, min(200, len(train.objects.label))).astype(int)
+    masks = [train.annotation(row).get("segmentation") for row in rows]
+    shaped = [mask for mask in masks if isinstance(mask, dict) or (mask and len(mask[0]) > 10)]
+    return bool(shaped) and masks.count(None) <= len(masks) // 20
+
+
+def _input_side(datasets: Datasets) -> int:
+    train = datasets.train
+    sides = train.images.size.min(1)[train.objects.image]
+    if not sides.any():
+        return 320
+    shares = np.sqrt(train.objects.box[:, 2:].prod(1))[sides > 0] / sides[sides > 0]
+    return int(np.clip(round(_SMALL_OBJECT_PIXELS / np.quantile(shares, 0.1) / 32) * 32, 256, 640))
+
+
+def _quoted(text: object) -> str:
+    """JSON is YAML, and whatever a name holds stays inside its quotes."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _entries(datasets: tuple[Dataset, ...], file: Path) -> str:
+    entries = []
+    for dataset in datasets:
+        entry, path = dataset.model_dump(exclude_defaults=True), Path(str(dataset.path))
+        if path.is_relative_to(file.absolute().parent):
+            entry["path"] = path.relative_to(file.absolute().parent).as_posix()
+        entries.append(f"\n    - {{{', '.join(f'{key}: {_quoted(value)}' for key, value in entry.items())}}}")
+    return "".join(entries) or " []  # the held-out share of the training set"

@@ -1,0 +1,113 @@
+"""Builds the trainer and its parts from a resolved job."""
+
+import math
+from typing import Any
+
+import torch
+from detectron2.engine import CallbackHook, HookBase
+from detectron2.utils import comm
+from torch import nn
+
+from raydet.data import facts
+from raydet.data.datasets import Datasets
+from raydet.data.loader import TrainLoader
+from raydet.data.records import Records
+from raydet.engine import state
+from raydet.engine.evaluator import Evaluator
+from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
+from raydet.engine.hooks.base import Weights
+from raydet.engine.prepare import Work, build_model
+from raydet.engine.trainer import Trainer
+from raydet.job import Job
+from raydet.model import tuning
+from raydet.model.recipe import Recipe
+from raydet.store.weights import deserialise
+
+
+def ready_model(work: Work, device: torch.device, precision: str) -> nn.Module:
+    model = build_model(work.recipe, device)
+    if work.weights:
+        state.load_weights(model, deserialise(work.weights))
+    tuning.tune(model, device, precision, work.recipe.job.training.channels_last)
+    return model
+
+
+def build_trainer(work: Work, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
+    """The trainer, and a description of what it runs on."""
+    recipe, job = work.recipe, work.recipe.job
+    precision = tuning.choose_precision(job.training.precision, device)
+    model = ready_model(work, device, precision)
+    optimizer = recipe.build_optimizer(model)
+    trainer = Trainer(
+        model,
+        optimizer,
+        recipe.build_schedule(optimizer),
+        _train_loader(recipe, datasets, device),
+        seed=job.seed,
+        precision=precision,
+        clip_norm=job.training.clip_norm or 0,
+        cfg=recipe.cfg,
+    )
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return trainer, {
+        "workers": comm.get_world_size(),
+        "device": name,
+        "threads": torch.get_num_threads(),
+        "precision": precision,
+    }
+
+
+def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> TrainLoader:
+    job = recipe.job
+    assert job.training.batch_size
+    loader = TrainLoader(
+        datasets.train,
+        recipe.mapper(is_train=True),
+        job.training.batch_size,
+        repeat_threshold=job.sampling.repeat_threshold or 0,
+        balance=job.sampling.balance or False,
+        aspect_ratio_grouping=recipe.loading.aspect_ratio_grouping,
+        seed=job.seed,
+        num_workers=loader_processes(recipe, device),
+        ignore_label=recipe.facts.ignore_label,
+    )
+    # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
+    most = job.scaling.workers[1] if isinstance(job.scaling.workers, tuple) else comm.get_world_size()
+    loader.limit_forward_pass(math.ceil(job.training.batch_size / (most * job.training.accumulate)))
+    return loader
+
+
+def loader_processes(recipe: Recipe, device: torch.device, scoring: bool = False) -> int:
+    if recipe.job.scaling.workers == 0 or (scoring and device.type == "cpu"):  # the model has a use for every core
+        return 0
+    wanted = recipe.loading.processes
+    return wanted if recipe.loading.processes_are_chosen else min(wanted, torch.get_num_threads())
+
+
+def loader_hooks(job: Job, trainer: Trainer) -> list[HookBase]:
+    """The loader forks here, before any later hook has started a thread."""
+    sizes = [RandomSizeHook(trainer.data_loader, **dict(job.random_size), seed=job.seed)] if job.random_size else []
+    return [*sizes, CallbackHook(before_train=lambda running: running.start_loading())]
+
+
+def validation_hook(recipe: Recipe, datasets: Datasets, processes: int, weights: Weights) -> ValidationLossHook | None:
+    if not (settings := recipe.job.validation_loss):
+        return None
+    return ValidationLossHook(
+        Records.join([val.records for val in datasets.val]),
+        recipe.validation_mapper(),
+        settings.every,
+        max_images=settings.max_images,
+        batch_size=settings.batch_size,
+        num_workers=processes,
+        weights=weights,
+    )
+
+
+def evaluate(work: Work, datasets: Datasets, device: torch.device) -> dict[str, float]:
+    """A worker's part of `raydet eval`. Rank 0 gets the scores."""
+    recipe = work.recipe
+    facts.register(recipe.facts, datasets)
+    # Laid out as in training, since the layout decides the order in which a convolution adds.
+    model = ready_model(work, device, tuning.choose_precision(recipe.job.training.precision, device))
+    return Evaluator(recipe, datasets.val, loader_processes(recipe, device, scoring=True))(model)

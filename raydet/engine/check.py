@@ -1,0 +1,83 @@
+"""`raydet check`: all that can be known about a job without training it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raydet import jobfile, paths
+from raydet.data import sampling
+from raydet.data.loader import TrainLoader
+from raydet.data.plan import draw_sizes
+from raydet.data.problems import Problem
+from raydet.engine.prepare import try_out
+from raydet.engine.resolve import Resolved, Resolver
+from raydet.errors import InputError
+from raydet.tracking import drawing
+
+_SHEET_IMAGES = 12
+
+
+def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> dict[str, Any]:
+    """What `--json` prints. Every image is decoded. A fault that stops the reading is the only problem listed."""
+    try:
+        job = jobfile.load_job(job_file, overrides)
+        resolved = Resolver(thorough=True).despite_problems(job)
+    except InputError as error:
+        return _verdict([_as_problem(error)]) | {"train": None, "eval_steps": []}
+    datasets = resolved.datasets
+    problems = list(datasets.problems)
+    written = None
+    if all(problem.severity != "error" for problem in problems):
+        try:
+            try_out(resolved, lambda note: None, with_weights="://" not in str(resolved.job.model.weights))
+            folder = Path("." if paths.is_remote(job.storage) else job.storage)
+            written = _write_sheet(resolved, sheet or folder / f"{job.name}-samples.jpg")
+        except InputError as error:
+            problems.append(_as_problem(error))
+    return _verdict(problems) | {
+        "train": sampling.summarise(datasets.train, resolved.weights),
+        "val": {
+            val.name: {"images": len(val.records), "boxes": int(val.records.boxes_per_class().sum())}
+            for val in datasets.val
+        },
+        "datasets": list(datasets.counts),
+        "suggested_repeat_threshold": sampling.suggest_threshold(datasets.train),
+        "steps": resolved.steps,
+        "eval_steps": resolved.eval_steps,
+        "sheet": written,
+    }
+
+
+def _as_problem(error: InputError) -> Problem:
+    return Problem("bad_input", "error", "", 1, str(error))
+
+
+def _verdict(problems: list[Problem]) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "can_train": all(problem.severity != "error" for problem in problems),
+        "problems": [asdict(problem) | {"text": str(problem)} for problem in problems],
+    }
+
+
+def _write_sheet(resolved: Resolved, file: Path) -> str:
+    """Images just as the model will get them."""
+    job, recipe = resolved.job, resolved.recipe
+    loader = TrainLoader(
+        resolved.datasets.train,
+        recipe.mapper(is_train=True),
+        1,
+        repeat_threshold=job.sampling.repeat_threshold or 0,
+        balance=job.sampling.balance or False,
+        seed=job.seed,
+    )
+    if job.random_size:
+        loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
+    samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]
+    pictures = [drawing.draw_sample(sample, recipe.image_format, recipe.facts.classes) for sample in samples]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        drawing.sheet(pictures).save(file)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be written ({error}). Name another with --sheet.") from None
+    return str(file)

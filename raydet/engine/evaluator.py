@@ -1,0 +1,100 @@
+"""Runs a model over the validation sets, on all ranks, and scores it on rank 0."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
+from torch import nn
+
+from raydet import targets
+from raydet.data import facts
+from raydet.data.datasets import ValSet
+from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.scoring import Detections, Scored, Scorer, frequency_groups
+from raydet.engine import group
+from raydet.engine.segmentation import segmentation_evaluators
+from raydet.engine.truth_file import publish_truth
+from raydet.model.recipe import Recipe
+
+
+class Evaluator:
+    """Batches are fixed before they are shared out, so scores do not depend on the number of ranks."""
+
+    def __init__(self, recipe: Recipe, sets: tuple[ValSet, ...], loader_processes: int = 0) -> None:
+        self._recipe, self._sets, self._processes = recipe, sets, loader_processes
+        self._mapper = recipe.mapper(is_train=False)
+        self._tasks = [task for task in recipe.tasks if task != "sem_seg"]
+        self._scorers: dict[str, Scorer] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
+        self.latest: list[Scored] = []  # on rank 0
+
+    def __call__(self, model: nn.Module) -> dict[str, float]:
+        """Rank 0 gets the mean over the sets, and with several sets each one's scores under its name too."""
+        self.latest = []
+        model.eval()
+        by_set = {val.name: self._evaluate(model, val) for val in self._sets}
+        by_metric = defaultdict(list)
+        for scores in by_set.values():
+            for name, value in scores.items():
+                by_metric[name].append(value)
+        means = {name: fmean(values) for name, values in by_metric.items()}
+        return means | (flatten_results_dict(by_set) if len(by_set) > 1 else {})  # type: ignore[no-any-return]
+
+    def _evaluate(self, model: nn.Module, val: ValSet) -> dict[str, float]:
+        others = self._other_evaluators(val)
+        found = {}
+        for evaluator in others:
+            evaluator.reset()
+        with torch.no_grad():
+            for request, batch in self._batches(val):
+                outputs = model(batch)
+                for evaluator in others:
+                    evaluator.process(batch, outputs)
+                for index, output in zip(request.images, outputs, strict=True) if self._tasks else ():
+                    found[index] = Detections.of(output["instances"], index)
+        gathered = {index: part for rank in group.to_rank_zero(found) for index, part in rank.items()}
+        scores = {}
+        if self._tasks and comm.is_main_process():
+            scored = Scored(self._scorer(val), Detections.join([gathered[index] for index in sorted(gathered)]))
+            self.latest.append(scored)
+            scores = scored.scorer.score(scored.detections)
+        for evaluator in others:
+            results = flatten_results_dict(evaluator.evaluate() or {})
+            scores |= {
+                name: float(value) for name, value in results.items() if isinstance(value, float | int | np.number)
+            }
+        return scores
+
+    def _batches(self, val: ValSet) -> Iterator[tuple[Request, list[Sample]]]:
+        """Only images of one size share a batch: padding to a neighbour's size would change an image's detections."""
+        by_size = defaultdict(list)
+        for index, size in enumerate(val.records.images.size.tolist()):
+            by_size[tuple(size)].append(index)
+        most = self._recipe.job.evaluation.batch_size
+        batches = [same[start : start + most] for same in by_size.values() for start in range(0, len(same), most)]
+        requests = [Request(images, images) for images in batches[comm.get_rank() :: comm.get_world_size()]]
+        return zip(requests, load_batches(val.records, self._mapper, requests, self._processes), strict=True)
+
+    def _scorer(self, val: ValSet) -> Scorer:
+        if val.name not in self._scorers:
+            recipe = self._recipe
+            groups = frequency_groups(np.array(recipe.facts.images_per_class), recipe.job.evaluation.frequency_bounds)
+            self._scorers[val.name] = Scorer(val, self._tasks, groups, recipe.oks_sigmas)
+        return self._scorers[val.name]
+
+    def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
+        recipe, name = self._recipe, facts.val_name(val.name)
+        evaluators = segmentation_evaluators(val, name, recipe.facts) if "sem_seg" in recipe.tasks else []
+        if target := recipe.job.evaluation.evaluator:
+            folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
+            publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
+            own: Any = targets.call(target, recipe.cfg, name, output_folder=folder, output_dir=folder)
+            evaluators.append(DatasetEvaluators(own) if isinstance(own, list | tuple) else own)
+        return evaluators

@@ -1,0 +1,64 @@
+"""Keeps the best score so far, and ends a run that has stopped improving."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from raydet.engine.hooks.base import StepHook, StopTraining
+from raydet.errors import TrainingError, suggest
+from raydet.store.result import BestScore
+
+
+class BestHook(StepHook):
+    """Calls `save` on every rank at each new best. Register it after the hook that puts `metric`.
+
+    After `patience` scores in a row that are no better, it raises `StopTraining`.
+    """
+
+    activity = "checkpoints"
+
+    def __init__(
+        self,
+        metric: str,
+        save: Callable[[BestScore], object],
+        mode: str = "max",
+        patience: int | None = None,
+        *,
+        is_expected: Callable[[int], bool] = lambda step: False,
+        basis: str = "",
+    ) -> None:
+        if mode not in ("max", "min"):
+            raise ValueError(f"mode is max or min, not {mode!r}")
+        self.metric, self._save, self._patience, self._is_expected = metric, save, patience, is_expected
+        self._sign = 1 if mode == "max" else -1
+        self.basis = f"{metric} {mode} {basis}"  # scores compare only while this stays the same
+        self.best: BestScore | None = None
+        self._misses = 0
+
+    def before_step(self) -> None:
+        if self._patience and self._misses >= self._patience:
+            raise StopTraining("patience")
+
+    def after_step(self) -> None:
+        value = self.fresh_scalar(self.metric)
+        if value is not None:
+            self.offer(value)
+        elif self._is_expected(self.step) and self.metric not in (known := self.trainer.storage.latest()):
+            raise TrainingError(f"evaluation.best.metric '{self.metric}' is not scored. {suggest(self.metric, known)}")
+
+    def offer(self, value: float) -> None:
+        if math.isfinite(value) and (self.best is None or self._sign * value > self._sign * self.best.value):
+            self.best, self._misses = BestScore(self.step, self.metric, value), 0
+            self._save(self.best)
+        elif self.best and self.step <= self.best.step:  # a resumed run is catching up with its best
+            self._misses = 0
+        else:
+            self._misses += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"basis": self.basis, "best": self.best and asdict(self.best), "misses": self._misses}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved["basis"] == self.basis:
+            self.best, self._misses = saved["best"] and BestScore(**saved["best"]), saved["misses"]

@@ -1,0 +1,47 @@
+"""Makes all ranks act at the same step on what only rank 0 knows: an order, or the time."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from detectron2.utils import comm
+
+from raydet.engine import group
+from raydet.engine.hooks.base import StepHook, StopTraining
+from raydet.events import Event, Link, Order
+
+_PREEMPTION_POLL_SECONDS = 5
+
+
+class ControlHook(StepHook):
+    """The broadcast starts before a step and is read after it, so no rank waits for it."""
+
+    def __init__(self, link: Link, save_every_seconds: float) -> None:
+        self._link = link
+        self._periods = (save_every_seconds, _PREEMPTION_POLL_SECONDS)
+        self._last = [time.monotonic()] * 2
+        self._order = Order.NONE
+        self.is_time_to_save = False
+
+    def before_step(self) -> None:
+        if self._order:
+            raise StopTraining("interrupted" if self._order == Order.STOP else "regroup")
+        now = time.monotonic()
+        elapsed = [now - last >= period for last, period in zip(self._last, self._periods, strict=True)]
+        self._message = torch.tensor([self._link.order(), *elapsed])
+        if comm.get_world_size() > 1:
+            self._broadcast = dist.broadcast(self._message, src=0, group=group.cpu_group(), async_op=True)
+
+    def after_step(self) -> None:
+        if comm.get_world_size() > 1:
+            self._broadcast.wait()
+        order, save, poll = self._message.tolist()
+        self._order, self.is_time_to_save = Order(order), bool(save)
+        if poll:
+            self._last[1] = time.monotonic()
+            if self._link.is_preempted() and not self._order:
+                self._link.send(Event.note("A node is about to be taken away, so the run saves and moves."))
+                self._order = Order.REGROUP
+
+    def saved(self) -> None:
+        self._last[0] = time.monotonic()

@@ -1,0 +1,93 @@
+"""Averages the training losses over ranks and steps, and stops at one that is not finite."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raydet.engine import group
+from raydet.engine.hooks.base import StepHook
+from raydet.errors import TrainingError
+
+
+def diverged(what: str) -> TrainingError:
+    return TrainingError(
+        f"Training diverged: {what}. The last good checkpoint is kept. "
+        "Lower training.lr or set training.clip_norm, and start over with --fresh."
+    )
+
+
+class LossHook(StepHook):
+    """The device and the other ranks are waited for only at logged steps.
+
+    A logged loss is the mean since the last multiple of `every`, so an extra row never changes another's value.
+    """
+
+    activity = "compute"
+
+    def __init__(self, every: int, also_at: Callable[[int], bool]) -> None:
+        self._every, self._also_at = every, also_at
+        self._pending: dict[int, dict[str, torch.Tensor]] = {}
+        self._window: list[dict[str, float]] = []
+        self._seconds_at_last_row = 0.0
+
+    def before_train(self) -> None:
+        self._seconds_at_last_row = self._training_seconds()
+
+    def after_step(self) -> None:
+        self._pending[self.step] = self.trainer.losses
+        if self.step % self._every == 0 or self.step == self.trainer.max_iter or self._also_at(self.step):
+            self.settle()
+
+    def settle(self) -> None:
+        """Every rank calls this together."""
+        if not self._pending:
+            return
+        ranks = group.from_all_ranks(self._take_pending())
+        for step in ranks[0]:
+            means: dict[str, float] = defaultdict(float)
+            for rank, by_step in enumerate(ranks):
+                _require_finite(by_step[step], step, rank)
+                for name, value in by_step[step].items():
+                    means[name] += value / len(ranks)
+            self._window.append({**means, "total_loss": sum(means.values())})
+
+        scalars = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in self._window[-1]}
+        seconds, self._seconds_at_last_row = (
+            self._training_seconds() - self._seconds_at_last_row,
+            self._training_seconds(),
+        )
+        scalars["images_per_second"] = len(ranks[0]) * self.trainer.data_loader.plan.batch_size / seconds
+        scalars["lr"] = max(self.trainer.optimizer.param_groups, key=lambda part: len(part["params"]))["lr"]
+        self.trainer.storage.put_scalars(**scalars, smoothing_hint=False)
+        if self.step % self._every == 0:
+            self._window = []
+
+    def explain(self, error: FloatingPointError, rank: int) -> TrainingError:
+        """For a model that raises inside its forward pass, while the other ranks wait for its gradients."""
+        for step, losses in self._take_pending().items():
+            _require_finite(losses, step, rank)
+        return diverged(f"at step {self.trainer.step + 1} on rank {rank}, the model reports: {str(error).rstrip('.!')}")
+
+    def _take_pending(self) -> dict[int, dict[str, float]]:
+        pending, self._pending = self._pending, {}
+        tensors = [loss for losses in pending.values() for loss in losses.values()]
+        values = iter(torch.stack(tensors).tolist() if tensors else [])
+        return {step: {name: next(values) for name in losses} for step, losses in pending.items()}
+
+    def _training_seconds(self) -> float:
+        return float(self.trainer.seconds["data"] + self.trainer.seconds["compute"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"window": self._window}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._window = saved["window"]
+
+
+def _require_finite(losses: dict[str, float], step: int, rank: int) -> None:
+    for name, value in losses.items():
+        if not math.isfinite(value):
+            raise diverged(f"{name} is {value} at step {step}, on rank {rank}")

@@ -1,0 +1,29 @@
+"""A random input size, the same on every rank, that changes at exact steps."""
+
+import numpy as np
+from detectron2.utils import comm
+
+from raydet.data.loader import TrainLoader
+from raydet.data.plan import draw_sizes
+from raydet.engine import group
+from raydet.engine.hooks.base import StepHook
+from raydet.job import RandomSize
+
+
+class RandomSizeHook(StepHook):
+    """Rank 0 draws the sizes of the whole run and broadcasts them before the loader starts to prefetch."""
+
+    def __init__(
+        self,
+        loader: TrainLoader,
+        ratio_range: tuple[int, int] = (14, 26),
+        base: tuple[int, int] = (640, 640),
+        interval: int = 10,
+        seed: int = 0,
+    ) -> None:
+        self._loader, self._seed = loader, seed
+        self._settings = RandomSize(ratio_range=ratio_range, base=base, interval=interval)
+
+    def before_train(self) -> None:
+        drawn = draw_sizes(self._settings, self._seed, self.trainer.max_iter) if comm.is_main_process() else np.empty(0)
+        self._loader.use_sizes(group.from_rank_zero(drawn), self._settings.interval)

@@ -1,0 +1,207 @@
+"""One worker's part of a run: puts the trainer and its hooks together, resumes, trains and saves."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from raydet import targets
+from raydet.data import facts
+from raydet.data.datasets import Datasets
+from raydet.engine import assembly, group, snapshot, state
+from raydet.engine.evaluator import Evaluator
+from raydet.engine.hooks import BestHook, EvaluationHook, StopTraining, WandbHook
+from raydet.engine.hooks.base import Weights
+from raydet.engine.hooks.checkpoint import CheckpointHook
+from raydet.engine.hooks.control import ControlHook
+from raydet.engine.hooks.ema import EmaHook
+from raydet.engine.hooks.journal import JournalHook
+from raydet.engine.hooks.losses import LossHook, diverged
+from raydet.engine.hooks.predictions import PredictionsHook
+from raydet.engine.hooks.rungs import RungHook
+from raydet.engine.prepare import Work
+from raydet.engine.recorder import Recorder
+from raydet.engine.resolve import epoch_steps, is_loss
+from raydet.errors import InputError
+from raydet.events import Event, Link
+from raydet.store.checkpoints import Checkpoints, step_of
+from raydet.store.result import BestScore, Status
+from raydet.tracking.analysis import write_analysis
+
+_STATUS: dict[str | None, Status] = {None: "finished", "interrupted": "interrupted", "regroup": "running"}
+
+
+def train(work: Work, datasets: Datasets, device: torch.device, link: Link) -> Status:
+    """Every rank calls this. `running` means that the run is saved and wants other workers."""
+    facts.register(work.recipe.facts, datasets)
+    return Session(work, datasets, device, link).run()
+
+
+class Session:
+    def __init__(self, work: Work, datasets: Datasets, device: torch.device, link: Link) -> None:
+        self.work, self.datasets, self.link, self.job = work, datasets, link, work.recipe.job
+        self.trainer, self.hardware = assembly.build_trainer(work, datasets, device)
+        self.model = state.unwrapped(self.trainer.model)
+        self.checkpoints = Checkpoints(self.job.folder)
+        self.resume_from = group.from_rank_zero(
+            self.checkpoints.newest_sound(self._say) if comm.is_main_process() else None
+        )
+        self.saved_step = step_of(self.resume_from) if self.resume_from else 0
+        self.recorder = Recorder(self.job, list(datasets.classes), self.saved_step) if comm.is_main_process() else None
+        self.weights: Weights = nullcontext
+        self.evaluator: Evaluator | None = None
+        self.evaluation: EvaluationHook | None = None
+        self.best: BestHook | None = None
+        self.trainer.register_hooks(self._hooks())
+
+    def _say(self, text: str) -> None:
+        self.link.send(Event.note(text))
+
+    def _hooks(self) -> list[HookBase | None]:
+        job, ema = self.job, None
+        if job.training.ema:
+            ema = EmaHook(self.model, job.training.ema)
+            self.weights = ema.applied
+        self.wandb = _RunWandbHook(self.work, self._say)
+        control = ControlHook(self.link, job.checkpoint.every_minutes * 60)
+        measuring, deciding = self._scoring_hooks() if self.datasets.val else ([], [])
+        scheduled: list[Any] = [hook for hook in measuring + deciding if hasattr(hook, "is_due")]
+        self.losses = LossHook(job.training.log_every, lambda step: any(hook.is_due(step) for hook in scheduled))
+        own = [targets.call(target, cfg=self.work.recipe.cfg) for target in job.hooks]
+        if wrong := [target for target, hook in zip(job.hooks, own, strict=True) if not isinstance(hook, HookBase)]:
+            raise InputError(f"hooks: '{wrong[0].target}' does not give a detectron2 HookBase. Derive it from that.")
+        self.journal = None
+        if self.recorder:
+            self.journal = JournalHook(
+                self.recorder.metrics, self.link, [self.wandb.flush, self.recorder.refresh_metrics]
+            )
+        first = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses, *measuring]
+        return [
+            *first,
+            *own,
+            *deciding,
+            self.wandb,
+            self.journal,
+            CheckpointHook(job.checkpoint.every, control, self._save),
+        ]
+
+    def _scoring_hooks(self) -> tuple[list[Any], list[Any]]:
+        """Those that put scores, and those that act on them. The user's own hooks go between."""
+        job, settings = self.job, self.job.evaluation
+        assert settings.schedule and settings.best.metric and settings.best.mode
+        processes = assembly.loader_processes(self.work.recipe, self.trainer.device, scoring=True)
+        self.evaluator = Evaluator(self.work.recipe, self.datasets.val, processes)
+        self.evaluation = EvaluationHook(
+            settings.schedule,
+            partial(self.evaluator, self.model),
+            epoch_steps=epoch_steps(job, self.datasets),
+            weights=self.weights,
+        )
+        validation = assembly.validation_hook(self.work.recipe, self.datasets, processes, self.weights)
+        metric = settings.best.metric
+        source = validation if validation and is_loss(metric) else self.evaluation
+        self.best = BestHook(
+            metric,
+            self._save_best,
+            settings.best.mode,
+            settings.best.patience,
+            is_expected=(lambda step: step == self.trainer.max_iter) if job.hooks else source.is_due,
+            basis=self.datasets.val_fingerprint,
+        )
+        predictions = PredictionsHook(self.evaluation, self.evaluator, self.wandb.run, job.wandb.images)
+        rungs = RungHook(self.work.rungs, metric, source.measure, self.link, self.best) if self.work.rungs else None
+        return [validation, self.evaluation, predictions], [self.best, rungs]
+
+    def run(self) -> Status:
+        trainer, failed = self.trainer, True
+        if self.resume_from:
+            snapshot.restore(trainer, self.checkpoints.read(self.resume_from))
+        if self.best:
+            self.best.best = group.from_rank_zero(self.recorder and self.recorder.stored_best(self.best.basis))
+        snapshot.hook_states(
+            trainer, shared=False
+        )  # a state that cannot be saved fails now, not at the first checkpoint
+        self.link.send(Event("start", trainer.step, self.hardware))
+        try:
+            reason = self._train()
+            status = _STATUS.get(reason, "stopped")
+            self._finish(status, reason if status == "stopped" else None)
+            failed = False
+        finally:
+            if self.recorder:
+                self.recorder.close()
+            self.wandb.finish(failed)
+        return status
+
+    def _train(self) -> str | None:
+        """Returns why it ended early, if it did."""
+        try:
+            self.trainer.train(self.trainer.step, self.job.training.steps)
+        except StopTraining as stop:
+            return stop.reason
+        except FloatingPointError as error:
+            raise self.losses.explain(error, comm.get_rank()) from error
+        finally:
+            self.trainer.storage.iter = self.trainer.step - 1  # what is put from here on belongs to the last step
+        return None
+
+    def _finish(self, status: Status, reason: str | None) -> None:
+        self.losses.settle()
+        if status in ("finished", "stopped") and self.recorder:
+            self.recorder.save_weights("final", self._exported(), step=self.trainer.step)
+        self._save(status=status, reason=reason)
+        if self.recorder and self.evaluator and self.evaluation and self.best and is_loss(self.best.metric):
+            # The best validation loss need not fall on a step that has detections.
+            self.recorder.wait()
+            write_analysis(self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
+        if self.recorder:
+            self.recorder.wait()
+            if status in ("finished", "stopped") and self.wandb.run and self.job.wandb.log_model:
+                self.wandb.run.log_model()
+
+    def _save(self, **changes: Any) -> None:
+        trainer = self.trainer
+        self.losses.settle()
+        if self.journal:
+            self.journal.flush()
+        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
+            raise diverged(f"the weights are not finite after step {trainer.step}")
+        taken = snapshot.take(trainer) if trainer.step > self.saved_step else None
+        self.saved_step = trainer.step
+        if self.recorder and self.wandb.run:
+            self.recorder.save(
+                taken,
+                self.wandb.run.upload_offline_files,
+                step=trainer.step,
+                best=self.best and self.best.best,
+                evaluations=self.evaluation.count if self.evaluation else 0,
+                seconds={activity: round(seconds, 3) for activity, seconds in trainer.seconds.items()},
+                hardware=self.hardware,
+                **changes,
+            )
+
+    def _save_best(self, best: BestScore) -> None:
+        if self.recorder and self.best and self.evaluator and self.evaluation:
+            analyse = partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
+            self.recorder.save_best(self._exported(), best, self.best.basis, analyse)
+
+    def _exported(self) -> dict[str, Any]:
+        with self.weights():
+            return dict(state.cpu_copy(self.model.state_dict()))
+
+
+class _RunWandbHook(WandbHook):
+    """The journal flushes it and the session finishes it, once the last checkpoint is written."""
+
+    def __init__(self, work: Work, say: Any) -> None:
+        job = work.recipe.job
+        config = job.as_dict() | work.wandb_config
+        super().__init__(job.folder, name=job.name, run_id=work.run_id, config=config, period=2**62, **dict(job.wandb))
+        if self.run:
+            self.run.say, self.run.key = say, work.wandb_key
+
+    def after_train(self) -> None:
+        pass

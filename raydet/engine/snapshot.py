@@ -1,0 +1,82 @@
+"""Everything that a trainer needs to go on exactly as it would have."""
+
+import pickle
+from collections import Counter
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from raydet.engine import group, state
+from raydet.engine.trainer import Trainer
+from raydet.errors import TrainingError
+from raydet.store.weights import deserialise, serialise
+
+
+def take(trainer: Trainer) -> dict[str, Any] | None:
+    """Every rank calls this; rank 0 gets the snapshot."""
+    model = state.unwrapped(trainer.model)
+    ranks = group.to_rank_zero({"model": state.rank_state(model), "hooks": hook_states(trainer, shared=False)})
+    if not comm.is_main_process():
+        return None
+    shared = {
+        "step": trainer.step,
+        "model": model.state_dict(),
+        "optimizer": trainer.optimizer.state_dict(),
+        "scaler": trainer.grad_scaler.state_dict(),
+        "seconds": dict(trainer.seconds),
+    }
+    return {**state.cpu_copy(shared), "hooks": hook_states(trainer, shared=True), "ranks": ranks}
+
+
+def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
+    """A rank that the snapshot's run did not have starts as a copy of rank 0."""
+    model, rank = state.unwrapped(trainer.model), comm.get_rank()
+    own = snapshot["ranks"][rank if rank < len(snapshot["ranks"]) else 0]
+    trainer.step = snapshot["step"]
+    trainer.seconds.update(snapshot["seconds"])
+    state.load_weights(model, snapshot["model"])
+    state.load_rank_state(model, own["model"])
+    trainer.optimizer.load_state_dict(snapshot["optimizer"])
+    # A fused optimizer walks a parameter and its moments through memory together, whatever their strides say.
+    for parameter, moments in trainer.optimizer.state.items():
+        for name, moment in moments.items():
+            if isinstance(moment, torch.Tensor) and moment.ndim > 1 and moment.shape == parameter.shape:
+                moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+    if snapshot["scaler"]:
+        trainer.grad_scaler.load_state_dict(snapshot["scaler"])
+    saved = snapshot["hooks"] | own["hooks"]
+    for name, hook in _named_hooks(trainer).items():
+        if name in saved:
+            hook.load_state_dict(saved[name])
+
+
+def _named_hooks(trainer: Trainer) -> dict[str, HookBase]:
+    """Two hooks of one class are told apart by their order."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for hook in trainer.hooks:
+        kind = type(hook).__qualname__
+        seen[kind] += 1
+        named[f"{kind}#{seen[kind]}"] = hook
+    return named
+
+
+def hook_states(trainer: Trainer, shared: bool) -> dict[str, Any]:
+    """Those that are saved once, from rank 0, or those that are saved for each rank."""
+    states = {}
+    for name, hook in _named_hooks(trainer).items():
+        if getattr(hook, "state_is_shared", False) == shared and (saved := hook.state_dict()):
+            states[name] = state.cpu_copy(saved) if shared else _loadable(name, saved)
+    return states
+
+
+def _loadable(name: str, saved: Any) -> Any:
+    try:
+        return deserialise(serialise(saved))
+    except (pickle.PickleError, TypeError, AttributeError):
+        raise TrainingError(
+            f"The state_dict of the hook {name} could not be loaded without running pickled code. "
+            "Use tensors, Python numbers, strings, lists and dicts in it."
+        ) from None

@@ -1,0 +1,90 @@
+"""The part of a model that differs between ranks: buffers such as BatchNorm's, and plain attributes.
+
+RetinaNet's loss normaliser is such an attribute. No `state_dict` holds it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raydet.engine import group
+from raydet.errors import InputError, some
+
+RankState = dict[str, dict[str, Any]]  # by module, then by attribute
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def cpu_copy(value: Any) -> Any:
+    """A snapshot that training cannot change while it is being written."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, dict):
+        return {key: cpu_copy(item) for key, item in value.items()}
+    return type(value)(map(cpu_copy, value)) if type(value) in (list, tuple) else value
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    if type(module).__name__.startswith("FrozenBatchNorm"):
+        return {}
+    plain = {name: value for name, value in vars(module).items() if type(value) in (int, float, torch.Tensor)}
+    return plain | dict(module.named_buffers(recurse=False))
+
+
+def rank_state(model: nn.Module) -> RankState:
+    return {path: cpu_copy(state) for path, module in model.named_modules() if (state := _own_state(module))}
+
+
+@torch.no_grad()
+def load_rank_state(model: nn.Module, state: RankState, exactly: bool = False) -> None:
+    """With `exactly`, attributes that the model has gained since are removed."""
+    device = device_of(model)
+    for path, module in model.named_modules():
+        current, wanted = _own_state(module), state.get(path, {})
+        for name, value in wanted.items():
+            if not isinstance(value, torch.Tensor):
+                setattr(module, name, value)
+            elif isinstance(present := current.get(name), torch.Tensor) and present.shape == value.shape:
+                present.copy_(value)
+            else:
+                setattr(module, name, value.to(device, copy=True))
+        for name in current.keys() - wanted.keys() if exactly else ():
+            delattr(module, name)
+
+
+@contextmanager
+def as_on_rank_zero(model: nn.Module) -> Iterator[RankState]:
+    """For the block, every rank has rank 0's model. Then each gets its own back, with its train and eval modes."""
+    own = rank_state(model)
+    modes = [(module, module.training) for module in model.modules()]
+    shared = group.from_rank_zero(own)
+    load_rank_state(model, shared, exactly=True)
+    try:
+        yield shared
+    finally:
+        load_rank_state(model, own, exactly=True)
+        for module, training in modes:
+            module.training = training
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    """Weights that this same model gave, so none of `load_state_dict`'s upgrades of old formats may apply."""
+    own = model.state_dict()
+    if own.keys() != weights.keys() or any(own[name].shape != weights[name].shape for name in own):
+        changed = sorted(own.keys() ^ weights.keys()) or [
+            name for name in own if own[name].shape != weights[name].shape
+        ]
+        raise InputError(f"The model's code has changed since its weights were saved: {some(changed)} differ.")
+    for name, value in own.items():
+        value.copy_(weights[name])

@@ -1,0 +1,78 @@
+"""Opens a run folder again, wherever it is now."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+from raydet import jobfile, paths, targets
+from raydet.data import datasets as loading
+from raydet.data import facts
+from raydet.data.datasets import Datasets
+from raydet.data.facts import Facts
+from raydet.data.problems import raise_fatal
+from raydet.engine.prepare import Work
+from raydet.errors import InputError
+from raydet.job import Job
+from raydet.model.configs import open_recipe
+from raydet.model.recipe import Recipe
+from raydet.store import weights
+from raydet.store.run import RunRecord
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: str
+    job: Job  # with the folder's own copy of the config
+    facts: Facts
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        folder = paths.join(os.getcwd(), os.fspath(folder))
+        record = RunRecord.read(folder)
+        if record is None:
+            hint = "Name one of its trials." if paths.is_file(paths.join(folder, "sweep.json")) else "Check the path."
+            raise InputError(f"{folder} is not a run folder: it has no run.json. {hint}")
+        job = jobfile.load_job(paths.join(folder, "job.yaml"))
+        changes = {"model.config": _local_config(folder, record.config), "python_path": [*job.python_path, os.getcwd()]}
+        if record.config == "config.yaml":
+            changes["model.overrides"] = {}  # type: ignore[assignment]
+        return cls(folder, jobfile.override(job, changes), Facts(**record.facts))
+
+    def recipe(self) -> Recipe:
+        targets.import_project(self.job)
+        recipe = open_recipe(self.job)
+        recipe.fit(self.job, self.facts)
+        facts.register(self.facts)
+        return recipe
+
+    def work(self, recipe: Recipe, which: str | None) -> Work:
+        state, _ = weights.read_weights(weights.weights_file(self.folder, which))
+        return Work(recipe, bytes(weights.serialise(state)))
+
+    def for_scoring(self, overrides: jobfile.Overrides) -> tuple[Recipe, Datasets]:
+        """The run's model, and the data that `overrides` names or else its own validation sets."""
+        # The run's workers may not exist here, and any number of them can score.
+        job = jobfile.override(
+            self.job, {"scaling": {"workers": 0} if self.job.scaling.workers == 0 else {}, "training.batch_size": None}
+        )
+        job = jobfile.override(job, overrides)
+        held_out = [dataset for dataset in job.data.train if dataset.holdout and job.data.val == self.job.data.val]
+        if not job.data.val and not held_out:
+            raise InputError(f"{self.folder} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
+        data = job.data.model_copy(update={"train": tuple(held_out), "classes": tuple(self.facts.classes) or None})
+        training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
+        recipe = replace(self, job=job.model_copy(update={"training": training})).recipe()
+        datasets = loading.load(data, recipe.needs)
+        raise_fatal(datasets.problems)
+        recipe.fit(recipe.job, replace(self.facts, val_names=[val.name for val in datasets.val]))
+        return recipe, datasets
+
+
+def _local_config(folder: str, name: str) -> str:
+    """A LazyConfig imports its neighbours, so on remote storage they are fetched together."""
+    if not paths.is_remote(folder):
+        return paths.join(folder, name)
+    local = paths.cache_path(folder)
+    for file in [name, *(f"config/{file}" for file in paths.listing(paths.join(folder, "config"), recursive=True))]:
+        paths.write_bytes(paths.join(local, file), paths.read_input(paths.join(folder, file)))
+    return paths.join(local, name)

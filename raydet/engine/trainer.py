@@ -1,0 +1,144 @@
+"""One optimizer update, inside detectron2's loop."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase, TrainerBase
+from detectron2.utils import comm
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raydet import seeds
+from raydet.data.loader import Sample, TrainLoader
+from raydet.engine import state
+from raydet.model import tuning
+from raydet.seeds import Stream
+
+
+class Trainer(TrainerBase):
+    """`step` counts the finished updates. The losses of each stay on the device, in `losses`, for a hook to take."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        data_loader: TrainLoader,
+        *,
+        seed: int = 0,
+        precision: str = "fp32",
+        clip_norm: float = 0,
+        cfg: Any = None,
+    ) -> None:
+        super().__init__()
+        self.device = state.device_of(model)
+        self.model = _distributed(model.train(), self.device)
+        self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
+        self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.step = 0
+        self.losses: dict[str, torch.Tensor] = {}
+        self.input_size = (0, 0)
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._seed, self._precision, self._clip_norm = seed, precision, clip_norm
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._batches: Iterator[list[Sample]] | None = None
+
+    @property
+    def hooks(self) -> list[HookBase]:
+        return list(self._hooks)
+
+    def start_loading(self) -> None:
+        self._batches = self.data_loader.batches(range(self.step + 1, self.max_iter + 1))
+
+    def after_train(self) -> None:
+        self._batches = None  # ends the loader's processes
+        super().after_train()
+
+    @contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - start
+
+    def before_step(self) -> None:
+        (seed,) = seeds.derive(self._seed, Stream.STEP, self.iter + 1, comm.get_rank())
+        seeds.seed_all(seed, self.device)
+        # The learning rate is a function of the step, so the schedule has no state to lose.
+        self.scheduler.last_epoch = self.iter
+        for group, lr in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
+            group["lr"] = lr
+        with self.timed("hooks"):
+            super().before_step()
+
+    def run_step(self) -> None:
+        with self.timed("data"):
+            if self._batches is None:
+                self.start_loading()
+            assert self._batches is not None
+            batch = next(self._batches)
+        with self.timed("compute"):
+            height, width = (max(sample["image"].shape[side] for sample in batch) for side in (-2, -1))
+            self.input_size = height, width
+            self._accumulate(self._on_device(batch))
+            self.grad_scaler.unscale_(self.optimizer)
+            if self._clip_norm:
+                nn.utils.clip_grad_norm_(self._trained, self._clip_norm, foreach=True)
+            self.grad_scaler.step(self.optimizer)
+            self.grad_scaler.update()
+        self.step = self.iter + 1
+
+    def after_step(self) -> None:
+        for hook in self._hooks:
+            with self.timed(getattr(hook, "activity", "hooks")):
+                hook.after_step()
+
+    def _on_device(self, batch: list[Sample]) -> list[Sample]:
+        """On a stream of their own, the copies overlap with the last step's backward pass."""
+        if self._copies is not None:
+            current = torch.cuda.current_stream(self.device)
+            with torch.cuda.stream(self._copies):
+                for sample in batch:
+                    sample["image"] = sample["image"].to(self.device, non_blocking=True)
+                    sample["image"].record_stream(current)
+            current.wait_stream(self._copies)
+        return batch
+
+    def _accumulate(self, batch: list[Sample]) -> None:
+        self.optimizer.zero_grad()
+        self.losses = {}
+        pieces = self.data_loader.pieces
+        for piece in pieces:
+            samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
+            with self._gradient_sync(piece is pieces[-1]):
+                with tuning.autocast(self._precision, self.device):
+                    losses = self.model(samples)
+                losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
+                self.grad_scaler.scale(sum(losses.values()) * piece.weight).backward()
+            for name, loss in losses.items():
+                self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * piece.weight
+        for hook in self._hooks:
+            if hasattr(hook, "after_backward"):  # not in 0.6
+                hook.after_backward()
+
+    def _gradient_sync(self, wanted: bool) -> AbstractContextManager[Any]:
+        return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not wanted else nullcontext()
+
+
+def _distributed(model: nn.Module, device: torch.device) -> nn.Module:
+    if comm.get_world_size() == 1:
+        return model
+    return DistributedDataParallel(
+        model,
+        device_ids=[device] if device.type == "cuda" else None,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+        # Without this DDP regroups its buckets after the first step, and a resumed run adds in another order.
+        find_unused_parameters=True,
+    )

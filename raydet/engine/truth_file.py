@@ -1,0 +1,37 @@
+"""A validation set as a COCO file, for a user's evaluator that reads one."""
+
+import json
+import os
+
+from detectron2.data import MetadataCatalog
+
+from raydet.data.datasets import ValSet
+from raydet.data.scoring import coco_annotations
+
+
+def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> None:
+    """Written by each run, in its own label space, so that `COCOEvaluator` cannot pick up a stale cache."""
+    file = os.path.join(folder, "truth.json")
+    if os.path.exists(file):
+        return
+    records = val.records
+    ids = [records.images.extra.fields(index)["image_id"] for index in range(len(records))]
+    sizes = zip(ids, records.images.size.tolist(), strict=True)
+    metadata = MetadataCatalog.get(catalog_name)
+    own_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    truth = {
+        "info": {},
+        "images": [{"id": image, "height": height, "width": width} for image, (height, width) in sizes],
+        "categories": [{"id": own_ids.get(label, label), "name": name} for label, name in enumerate(records.classes)],
+        "annotations": [
+            item
+            | {"image_id": ids[item["image_id"]], "category_id": own_ids.get(item["category_id"], item["category_id"])}
+            for item in coco_annotations(records, shapes)
+        ],
+    }
+    os.makedirs(folder, exist_ok=True)
+    with open(file, "w") as stream:
+        json.dump(truth, stream)
+    if metadata.get("json_file"):
+        del metadata.json_file
+    metadata.json_file = file

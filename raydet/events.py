@@ -1,0 +1,36 @@
+"""How a run's rank 0 and whoever started it talk to each other. Plain values, so that any process can hold them."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal, Protocol
+
+
+class Order(IntEnum):
+    NONE = 0
+    STOP = 1  # save, and end the run
+    REGROUP = 2  # save, and go on with other workers
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Literal["start", "progress", "row", "evaluation", "rung", "note"]
+    step: int = 0
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def note(text: str) -> "Event":
+        return Event("note", data={"text": text})
+
+
+class Link(Protocol):
+    def send(self, event: Event) -> None:
+        """Returns at once."""
+
+    def order(self) -> Order:
+        """The latest, without waiting."""
+
+    def is_preempted(self) -> bool:
+        """Whether a worker's node is about to go. Every rank calls this together."""
+
+    def may_go_on(self, step: int, score: float) -> bool:
+        """Waits for the verdict of a sweep's scheduler."""

@@ -1,0 +1,55 @@
+"""detectron2's DatasetMapper, but it reads any image correctly and decodes no more pixels than it needs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data import DatasetMapper, transforms
+from detectron2.data import detection_utils as utils
+from PIL import Image
+
+from raydet.data.images import read_image
+from raydet.data.resize import fit_inside
+
+
+class FastMapper(DatasetMapper):
+    """Unlike its parent it changes the record that it is given, which the loader builds anew for each call."""
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        return self.at_size(record, None)
+
+    def at_size(self, record: dict[str, Any], size: tuple[int, int] | None) -> dict[str, Any]:
+        """With `size`, the image is resized to fit inside it, in place of the config's own resize."""
+        recorded = (record["height"], record["width"])
+        augmentations = list(self.augmentations.augs)
+        resize = self._take_leading_resize(augmentations, recorded, size)
+        image = read_image(record["file_name"], recorded, (resize.new_h, resize.new_w) if resize else None)
+        labels = None
+        if label_file := record.pop("sem_seg_file_name", None):
+            labels = utils.read_image(label_file, "L").squeeze(2)
+            labels = resize.apply_segmentation(labels) if resize else labels
+
+        augmented = transforms.AugInput(utils.convert_PIL_to_numpy(image, self.image_format), sem_seg=labels)
+        applied = transforms.AugmentationList(augmentations)(augmented)
+        record["image"] = torch.from_numpy(augmented.image.transpose(2, 0, 1).copy())
+        if labels is not None:
+            record["sem_seg"] = torch.from_numpy(augmented.sem_seg.astype(np.int64))
+        if self.is_train and "annotations" in record:
+            self._transform_annotations(record, resize + applied if resize else applied, augmented.image.shape[:2])
+        record.pop("annotations", None)
+        return record
+
+    def _take_leading_resize(
+        self, augmentations: list[Any], recorded: tuple[int, int], size: tuple[int, int] | None
+    ) -> Any:
+        """The first augmentation, removed from the list, if the decoder can do it. Scoring uses the exact resize."""
+        if not (self.is_train and augmentations and type(augmentations[0]) is transforms.ResizeShortestEdge):
+            return None
+        resize = augmentations[0]
+        if resize.interp != Image.Resampling.BILINEAR:
+            return None
+        del augmentations[0]
+        if size:
+            return transforms.ResizeTransform(*recorded, *fit_inside(*recorded, size))
+        transform = resize.get_transform(np.broadcast_to(0, recorded))
+        return transform if isinstance(transform, transforms.ResizeTransform) else None

@@ -1,0 +1,87 @@
+"""Readies a model for its device, and makes it faster without changing what it computes or how it is saved."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm
+from detectron2.modeling.proposal_generator import StandardRPNHead
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from torch import nn
+from torch.nn import functional
+
+from raydet import private
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_KNOWN_PACKAGES = ("torch", "torchvision", "detectron2", "timm", "raydet")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    if device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if private.cpu_has_bf16() else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
+
+
+def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channels_last: bool | str = "auto") -> None:
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.SyncBatchNorm and device.type == "cpu":
+            model.set_submodule(name, _naive(module))
+        elif type(module) is Conv2d and type(module.norm) is FrozenBatchNorm2d:
+            module.__class__ = FoldedConv2d
+        elif precision != "fp32" and _predicts_boxes(module):
+            module.register_forward_hook(lambda _module, _inputs, outputs: _as_fp32(outputs))
+    if channels_last == "auto":
+        # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
+        known = all(type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES for module in model.modules())
+        channels_last = known and (device.type == "cpu" or precision != "fp32")
+    if channels_last:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, which must zero its pages again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class FoldedConv2d(Conv2d):
+    """Applies its frozen BatchNorm to the small kernel instead of the large output."""
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        norm = self.norm
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        shift = norm.bias - (norm.running_mean if self.bias is None else norm.running_mean - self.bias) * scale
+        kernel = self.weight * scale[:, None, None, None]
+        features = functional.conv2d(images, kernel, shift, self.stride, self.padding, self.dilation, self.groups)
+        return self.activation(features) if self.activation else features  # type: ignore[no-any-return]
+
+
+def _naive(norm: nn.SyncBatchNorm) -> nn.Module:
+    """torch's own refuses CPU tensors."""
+    naive: nn.Module = NaiveSyncBatchNorm(norm.num_features, norm.eps, norm.momentum, stats_mode="N")
+    naive.load_state_dict(norm.state_dict())
+    return naive.requires_grad_(norm.weight.requires_grad)
+
+
+def _predicts_boxes(module: nn.Module) -> bool:
+    dense_head = hasattr(module, "cls_score") and hasattr(module, "bbox_pred")
+    return dense_head or isinstance(module, StandardRPNHead | FastRCNNOutputLayers)
+
+
+def _as_fp32(outputs: Any) -> Any:
+    """In bf16, a coordinate above 256 is not even exact to the pixel."""
+    if type(outputs) in (list, tuple):
+        return type(outputs)(map(_as_fp32, outputs))
+    return outputs.float() if isinstance(outputs, torch.Tensor) and outputs.is_floating_point() else outputs

@@ -1,0 +1,39 @@
+"""metrics.jsonl: one object for each logged step."""
+
+import json
+from typing import Any
+
+from raydet import paths
+from raydet.store import documents
+
+Row = dict[str, Any]
+
+
+def read_metrics(folder: str) -> list[Row]:
+    path = paths.join(folder, "metrics.jsonl")
+    if not paths.is_file(path):
+        return []
+    try:
+        return [json.loads(line) for line in paths.read_bytes(path).splitlines() if line.strip()]
+    except ValueError:
+        raise documents.Damaged(f"{path} is damaged. Remove the line that is not JSON.") from None
+
+
+class MetricsLog:
+    """Object stores cannot append, so the file is written whole. Rows after `step` belong to a lost attempt."""
+
+    def __init__(self, folder: str, step: int) -> None:
+        self.path = paths.join(folder, "metrics.jsonl")
+        self._lines: dict[int, bytes] = {}
+        self.latest: Row = {}
+        for row in read_metrics(folder):
+            if row["step"] <= step:
+                self.add(row)
+
+    def add(self, row: Row) -> None:
+        earlier = json.loads(self._lines.get(row["step"], b"{}"))
+        self._lines[row["step"]] = documents.encode(earlier | row) + b"\n"
+        self.latest |= row
+
+    def content(self) -> bytes:
+        return b"".join(self._lines[step] for step in sorted(self._lines))

@@ -1,0 +1,66 @@
+"""result.json: how far a run got, and what it scored."""
+
+import platform
+import subprocess
+from dataclasses import asdict, dataclass, field, fields
+from importlib.metadata import version
+from typing import Any, Literal, Self
+
+import raydet
+from raydet import paths
+from raydet.store import documents
+
+FORMAT_VERSION = 1
+ANALYSIS_VERSION = 1  # of analysis.json, which the report reads beside it
+Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class BestScore:
+    step: int
+    metric: str
+    value: float
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: str
+    status: Status = "running"
+    reason: str | None = None  # why it stopped or failed
+    step: int = 0
+    best: BestScore | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)  # the last value of each
+    classes: list[str] = field(default_factory=list)
+    evaluations: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)  # by activity
+    hardware: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        content = documents.read(paths.join(folder, "result.json"), FORMAT_VERSION)
+        if content is None:
+            return None
+        known = {item.name: content[item.name] for item in fields(cls) if item.name in content}
+        return cls(**known | {"folder": folder, "best": content["best"] and BestScore(**content["best"])})
+
+    def write(self) -> None:
+        content = asdict(self)
+        documents.write(paths.join(content.pop("folder"), "result.json"), FORMAT_VERSION, content)
+
+
+def library_versions() -> dict[str, str]:
+    libraries = ("torch", "detectron2", "ray", "timm", "numpy", "hotcoco", "wandb")
+    return {"raydet": raydet.__version__, "python": platform.python_version()} | {
+        name: version(name) for name in libraries
+    }
+
+
+def git_commit() -> str | None:
+    """Of the working directory, with `-dirty` after it if tracked files have changed."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

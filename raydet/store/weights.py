@@ -1,0 +1,50 @@
+"""model_best.pth and model_final.pth: what stock detectron2 loads, with the class names beside the weights."""
+
+import io
+from typing import Any
+
+from raydet import paths
+from raydet.errors import InputError, one_line
+from raydet.store import documents
+
+FORMAT_VERSION = 1
+
+
+def serialise(content: Any) -> memoryview:
+    import torch
+
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
+
+
+def deserialise(content: bytes | memoryview) -> Any:
+    """Runs no pickled code."""
+    import torch
+
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def write_weights(folder: str, which: str, state: dict[str, Any], about: dict[str, Any]) -> None:
+    content = {"model": state, "raydet": {"version": FORMAT_VERSION, **about}}
+    paths.write_bytes(paths.join(folder, f"model_{which}.pth"), serialise(content))
+
+
+def read_weights(file: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict, and what was written about it."""
+    content = paths.read_input(file, paths.MAX_ANNOTATION_BYTES)
+    try:
+        loaded = deserialise(content)
+        state, about = loaded["model"], loaded["raydet"]
+    except Exception as error:  # torch raises whatever its zip and pickle readers do
+        raise documents.Damaged(f"{file} is damaged ({one_line(error):.100}). Restore or remove it.") from None
+    documents.require_version(file, about["version"], FORMAT_VERSION)
+    return state, about
+
+
+def weights_file(folder: str, which: str | None = None) -> str:
+    """By default the best weights, or the final ones of a run that had nothing to validate on."""
+    for name in [which] if which else ["best", "final"]:
+        if paths.is_file(file := paths.join(folder, f"model_{name}.pth")):
+            return file
+    raise InputError(f"{folder} has no model_{which or 'best'}.pth. Train it further, or name another run.")

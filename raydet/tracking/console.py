@@ -1,0 +1,205 @@
+"""Text for the terminal. Nothing here is read as markup, so a user's names stay as they are."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from raydet import paths
+from raydet.job import Job
+from raydet.store.ledger import SweepResult, as_text
+from raydet.store.result import RunResult
+
+_ROWS = 40
+_LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
+
+
+def printable(text: object) -> str:
+    """Control characters, which a terminal would obey, are spelled out."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> Table:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for position, header in enumerate(headers):
+        grid.add_column(
+            Text(printable(header)), justify="left" if position < text_columns else "right", overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(
+            *(
+                Text("-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else printable(cell))
+                for cell in row
+            )
+        )
+    return grid
+
+
+class Screen:
+    """Writes to the stdout of the moment it is made, so it goes on working while other output is diverted."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(file=sys.stderr if stderr else sys.stdout, markup=False, highlight=False, emoji=False)
+        if not self.console.is_terminal:
+            self.console.width = 200
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(text, "yellow")
+
+    def show(self, grid: Table) -> None:
+        self.console.print("", grid, "", sep="\n")
+
+    def job(self, job: Job, val_images: dict[str, int], eval_steps: Sequence[int]) -> None:
+        training = job.training
+        optimizer = f"{training.optimizer.target}, " if training.optimizer else ""
+        self.say(f"{job.name}: {job.model.config}, weights {job.model.weights}", "bold")
+        self.say(
+            f"{training.steps:,} steps of {training.batch_size} images, {optimizer}lr {training.lr:g}, seed {job.seed}"
+        )
+        sets = ", ".join(f"{name} ({count:,} images)" for name, count in val_images.items())
+        self.say(
+            f"Evaluated on {sets} at {steps_text(eval_steps)}"
+            if sets
+            else "There is no validation set, so nothing is scored."
+        )
+
+    def sampling(self, summary: dict[str, Any]) -> None:
+        for title, key in (("class", "class_images"), ("source", "sources")):
+            entries = sorted(summary[key].items(), key=lambda entry: -entry[1]["images"])
+            rows: list[Sequence[object]] = [
+                (name, f"{entry['images']:,}", f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}")
+                for name, entry in entries
+            ]
+            if rows and (title == "class" or len(rows) > 1):
+                self.show(table((title, "images", "share", "after sampling"), _ends(rows)))
+
+    def scores(self, metrics: dict[str, Any]) -> None:
+        """A column for each task of each set, and a row for each class."""
+        columns = [name.removesuffix("/AP") for name in metrics if name.endswith("/AP") and f"{name}50" in metrics]
+        if columns:
+            prefix = f"{columns[0]}/AP-"
+            rows: list[Sequence[object]] = [
+                (
+                    name.removeprefix(prefix),
+                    *(metrics.get(f"{column}/AP-{name.removeprefix(prefix)}") for column in columns),
+                )
+                for name in metrics
+                if name.startswith(prefix)
+            ]
+            totals = [
+                (f"all: {name}", *(metrics.get(f"{column}/{name}") for column in columns))
+                for name in ("AP", "AP50", "APr", "APc", "APf")
+            ]
+            self.show(table(("AP", *columns), [*_ends(rows), *(row for row in totals if row[1] is not None)]))
+        for name in ("sem_seg/mIoU", "panoptic_seg/PQ"):
+            if metrics.get(name) is not None:
+                self.say(f"{name} {metrics[name]:.2f}")
+
+    def result(self, result: RunResult) -> None:
+        self.scores(result.metrics)
+        ending = "Finished" if result.status == "finished" else f"Stopped by {result.reason}"
+        best = (
+            f" Best {result.best.metric}: {result.best.value:.2f} at step {result.best.step:,}." if result.best else ""
+        )
+        self.say(f"{ending} at step {result.step:,}.{best}", "bold")
+        seconds = result.seconds
+        if total := sum(seconds.values()):
+            shares = ", ".join(f"{name} {part / total:.0%}" for name, part in seconds.items() if part >= total / 200)
+            self.say(f"{duration(total)} in the loop: {shares}")
+            if seconds.get("data", 0) > max(_LOADER_SHARE * (seconds.get("data", 0) + seconds.get("compute", 0)), 5):
+                self.warn("The loader is the bottleneck. Raise scaling.cpus_per_worker or DATALOADER.NUM_WORKERS.")
+        self._files(result.folder, ("model_best.pth", "model_final.pth", "report.html"))
+
+    def sweep(self, result: SweepResult) -> None:
+        self.show(trial_table(result, result.ranked))
+        for trial in result.trials:
+            if trial.status == "failed":
+                self.warn(f"{trial.name} failed: {trial.reason}")
+        if best := result.best:
+            self.say(f"Best: {best.name}, with {result.metric} {best.score:.2f}.", "bold")
+        self._files(result.folder, ("best.yaml", "trials.csv", "report.html"))
+
+    def _files(self, folder: str, names: Sequence[str]) -> None:
+        for file in (paths.join(folder, name) for name in names):
+            if paths.is_file(file):
+                self.say(f"  {file}")
+
+    def check(self, found: dict[str, Any]) -> None:
+        if found["train"]:
+            self.show(
+                table(
+                    ("set", "role", "images", "boxes"),
+                    [[item[key] for key in ("name", "role", "images", "boxes")] for item in found["datasets"]],
+                    2,
+                )
+            )
+            self.sampling(found["train"])
+            threshold = found["suggested_repeat_threshold"]
+            self.say(
+                f"Suggested sampling.repeat_threshold: {threshold:g}" + ("" if threshold else " (no class is rare)")
+            )
+            self.say(f"Evaluation: {steps_text(found['eval_steps']) if found['eval_steps'] else 'none'}")
+            if found["sheet"]:
+                self.say(f"Augmented samples: {found['sheet']}")
+        for problem in found["problems"]:
+            self.say(
+                f"{problem['severity']} [{problem['kind']}] {problem['text']}",
+                "red" if problem["severity"] == "error" else "yellow",
+            )
+        self.say("Ready to train." if found["can_train"] else "Training could not start.", "bold")
+
+
+def steps_text(steps: Sequence[int]) -> str:
+    shown = [*map(str, steps)] if len(steps) <= 12 else [*map(str, steps[:6]), "...", *map(str, steps[-3:])]
+    return f"step{'s' * (len(steps) > 1)} {', '.join(shown)}"
+
+
+def trial_table(result: SweepResult, trials: Sequence[Any]) -> Table:
+    keys = result.swept_keys
+    headers = (
+        "trial",
+        *(key.rpartition(".")[2] for key in keys),
+        "status",
+        "step",
+        result.metric,
+        "best at",
+        "evals",
+        "eval s",
+    )
+    rows = [
+        (
+            *(
+                trial.name,
+                *(as_text(_rounded(trial.values.get(key))) for key in keys),
+                trial.status,
+                trial.step,
+                trial.score,
+            ),
+            *(trial.best_step, trial.evaluations, round(trial.evaluation_seconds)),
+        )
+        for trial in trials[:_ROWS]
+    ]
+    return table(headers, rows, len(keys) + 2)
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def _ends(rows: list[Sequence[object]]) -> list[Sequence[object]]:
+    if len(rows) <= _ROWS:
+        return rows
+    return [*rows[: _ROWS // 2], (f"({len(rows) - _ROWS:,} more)", *[""] * (len(rows[0]) - 1)), *rows[-_ROWS // 2 :]]

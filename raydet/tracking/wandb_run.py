@@ -1,0 +1,174 @@
+"""One wandb run, kept by a thread of its own, so that wandb can neither stall training nor end it."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from requests.utils import get_netrc_auth
+
+from raydet import paths
+from raydet.data.scoring import Scored
+from raydet.errors import one_line
+from raydet.job import Wandb
+from raydet.store.weights import weights_file
+from raydet.tracking import overlays
+
+FINISH_SECONDS = 60
+_BACKLOG = 2000
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray  # RGB
+    caption: str
+
+
+def api_key() -> str | None:
+    """Where `wandb login` and its users keep it."""
+    login = get_netrc_auth(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
+    return os.environ.get("WANDB_API_KEY") or (login[1] if login else None)
+
+
+def choose_mode(settings: Wandb, key: str | None) -> str:
+    """Without a login, wandb would ask for one at a terminal that is not there."""
+    wanted = os.environ.get("WANDB_MODE", "online") if settings.mode == "auto" else settings.mode
+    return "offline" if wanted == "dryrun" or (wanted == "online" and not key) else wanted
+
+
+class WandbRun:
+    """Points are logged against our own `step`, because wandb's counter drops those that a resumed run logs again."""
+
+    def __init__(
+        self, settings: Wandb, folder: str, name: str | None, run_id: str | None, config: Mapping[str, Any]
+    ) -> None:
+        self._settings, self._folder, self._name, self._id, self._config = settings, folder, name, run_id, config
+        self._local = paths.cache_path(folder)
+        self._tasks: queue.Queue[Callable[[Any], None] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._serve, name="raydet-wandb", daemon=True)
+        self._mode, self._failed, self._warned = "disabled", False, False
+        self._uploaded: dict[Path, int] = {}
+        self.say: Callable[[str], None] = logging.getLogger(__name__).warning
+        self.key: str | None = None
+
+    def start(self) -> None:
+        self.key = self.key or api_key()
+        self._mode = choose_mode(self._settings, self.key)
+        if self._mode != "disabled":
+            self._thread.start()
+
+    def log(self, step: int, scalars: Mapping[str, Any]) -> None:
+        self._submit(lambda run: run.log({**scalars, "step": step}))
+
+    def log_pictures(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
+        def log(run: Any) -> None:
+            import wandb
+            from PIL import Image
+
+            images = [wandb.Image(Image.fromarray(item.pixels.squeeze()), caption=item.caption) for item in pictures]
+            run.log({key: images, "step": step})
+
+        self._submit(log)
+
+    def log_evaluation(self, step: int, sets: Sequence[Scored], scores: Mapping[str, float], images: int) -> None:
+        self._submit(lambda run: run.log({**overlays.evaluation_media(sets, scores, images), "step": step}))
+
+    def log_model(self) -> None:
+        def log(run: Any) -> None:
+            run.log_artifact(
+                paths.fresh_copy(weights_file(self._folder)), f"model-{run.id}", type="model", aliases=["best"]
+            )
+
+        self._submit(log)
+
+    def finish(self, failed: bool) -> None:
+        if not self._thread.is_alive():
+            return
+        self._failed = failed
+        self._tasks.put(None)
+        self._thread.join(FINISH_SECONDS)
+        if self._thread.is_alive():
+            self.say(
+                f"wandb has not finished after {FINISH_SECONDS} s. `wandb sync` can send the rest from {self._local}/wandb."
+            )
+        self.upload_offline_files()
+
+    def upload_offline_files(self) -> None:
+        """On remote storage they would otherwise be lost with the node."""
+        if self._local == self._folder or self._mode != "offline":
+            return
+        for file in Path(self._local).glob("wandb/offline-run-*/**/*"):
+            with suppress(OSError):
+                if file.is_file() and self._uploaded.get(file) != (size := file.stat().st_size):
+                    paths.write_bytes(paths.join(self._folder, str(file.relative_to(self._local))), file.read_bytes())
+                    self._uploaded[file] = size
+
+    def _submit(self, task: Callable[[Any], None]) -> None:
+        if self._tasks.qsize() >= _BACKLOG:
+            self._warn("wandb has fallen far behind, so points are left out of it")
+        elif self._thread.is_alive():
+            self._tasks.put(task)
+
+    def _warn(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self.say(
+                f"{text.replace(self.key, '***') if self.key else text}. Training goes on, and metrics.jsonl is whole."
+            )
+
+    def _serve(self) -> None:
+        run = self._open()
+        if run is None and self._mode == "online":
+            self._mode = "offline"
+            run = self._open()
+        while run is not None:
+            task = self._tasks.get()
+            try:
+                if task is None:
+                    run.finish(exit_code=int(self._failed))
+                else:
+                    task(run)
+            except Exception as error:
+                self._warn(f"wandb failed ({one_line(error):.200})")
+            if task is None:
+                return
+
+    def _open(self) -> Any:
+        try:
+            import wandb
+
+            os.makedirs(self._local, exist_ok=True)
+            online = self._mode == "online"
+            settings = wandb.Settings(
+                api_key=self.key if online else None,
+                console="off",
+                silent=True,
+                symlink=False,
+                init_timeout=30,
+                disable_git=True,
+                x_disable_meta=True,
+                x_transaction_log_flush_interval=0.5,  # or a killed run keeps nothing
+            )
+            run = wandb.init(
+                **self._settings.model_dump(include={"project", "entity", "group", "tags"}),
+                name=self._name,
+                id=self._id,
+                dir=self._local,
+                config=dict(self._config),
+                mode=self._mode,  # type: ignore[arg-type]
+                resume="allow" if online and self._id else None,
+                reinit="create_new",
+                settings=settings,
+            )
+            run.define_metric("*", step_metric="step")
+        except Exception as error:
+            fallback = ", so it logs offline" if self._mode == "online" else ""
+            self._warn(f"wandb could not start ({one_line(error):.200}){fallback}")
+            return None
+        return run
