@@ -1,9 +1,11 @@
 """Files named by a local path or by the URI of any pyarrow file system."""
 
+import ctypes
 import hashlib
 import os
 import posixpath
 import shutil
+import sys
 import uuid
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +15,10 @@ from raydet.errors import InputError
 
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20
+
+# Imported first, PyPI's pyarrow would load the system's C++ library, which may be too old for conda's torch.
+if (_conda_cpp := Path(sys.base_prefix, "lib", "libstdc++.so.6")).exists():
+    ctypes.CDLL(str(_conda_cpp))
 
 
 def is_remote(path: str) -> bool:

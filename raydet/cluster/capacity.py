@@ -60,12 +60,12 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
         return jobfile.override(job, {"scaling.gpus_per_worker": gpus})
 
     least_cpus = 1 if scaling.cpus_per_worker == "auto" else scaling.cpus_per_worker
-    workers = scaling.workers
-    if workers == "auto":
+    if scaling.workers == "auto":
         most = capacity.room(least_cpus, gpus) if gpus else sum(node.cpus >= least_cpus for node in nodes)
         per_pass = (job.training.batch_size or max(most, 1)) // job.training.accumulate
         workers = 1 if shared else max((count for count in range(1, most + 1) if per_pass % count == 0), default=1)
-    fewest, most = workers if isinstance(workers, tuple) else (workers, workers)
+        job = job.model_copy(update={"scaling": scaling.model_copy(update={"workers": workers})})
+    fewest, most = worker_range(job)
 
     cpus = least_cpus
     if scaling.cpus_per_worker == "auto" and gpus:
@@ -77,10 +77,8 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
     can_grow = capacity.can_grow if scaling.autoscaling == "auto" else scaling.autoscaling
     if (room := capacity.room(cpus, gpus)) < fewest and not can_grow:
         raise InputError(
-            f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus} each, and there is room for "
-            f"{room} ({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
+            f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus} each, and there is room "
+            f"for {room} ({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
             "Ask for fewer or smaller ones, or set scaling.autoscaling=true to wait for more nodes."
         )
-    return jobfile.override(
-        job, {"scaling.workers": workers, "scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus}
-    )
+    return jobfile.override(job, {"scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus})

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from raydet.cluster.background import Background
@@ -54,7 +54,7 @@ class Supervisor:
             saved = checkpoints.names()[:1]
             try:
                 outcome = self._attempt(workers)
-            except TrainingFailedError as error:
+            except ray.train.TrainingFailedError as error:
                 if fatal := self._slots().get("error"):
                     raise fatal from None
                 failures = 1 if checkpoints.names()[:1] != saved else failures + 1
@@ -94,20 +94,25 @@ class Supervisor:
     def _attempt(self, workers: int) -> Any:
         mailbox, name = self._ticket.mailbox, self._ticket.job.name
         ray.get([mailbox.order.remote(name, Order.NONE), mailbox.put.remote(name, "started", False)])
+        api: Any = ray.train  # mypy sees the classes of Train V1
         with ExitStack() as stack:
             trainer = DataParallelTrainer(
                 run_worker,
                 train_loop_config={"ticket": self._ticket},
                 backend_config=_Backend(),
-                scaling_config=ScalingConfig(
+                scaling_config=api.ScalingConfig(
                     num_workers=workers, use_gpu="GPU" in self._resources, resources_per_worker=self._resources
                 ),
-                run_config=RunConfig(
+                run_config=api.RunConfig(
                     storage_path=stack.enter_context(tempfile.TemporaryDirectory(prefix="raydet-")),  # stays unused
-                    failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+                    failure_config=api.FailureConfig(
+                        max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+                    ),
                 ),
             )
-            fitting = Background(trainer.fit)  # on the main thread, it would take over Ctrl-C and not save
+            fitting: Background[Any] = Background(
+                trainer.fit
+            )  # on the main thread, it would take over Ctrl-C and not save
             scouts, started = None, time.monotonic()
             while not fitting.wait(1):
                 if workers == self._most or self._ticket.task != "train" or not self._slots()["started"]:
@@ -120,7 +125,7 @@ class Supervisor:
             return fitting.result().return_value
 
 
-def _cause(error: TrainingFailedError) -> str:
+def _cause(error: Exception) -> str:
     """A worker that died explains the errors of those that were waiting for it."""
     failures = getattr(error, "worker_failures", {})
     for rank, failure in failures.items():

@@ -45,7 +45,7 @@ def check_images(records: Records, name: str, problems: Problems, thorough: bool
     budget = len(files) if thorough else QUICK_REMOTE_HEADERS if paths.is_remote(files[0]) else QUICK_HEADERS
     chosen = ~sizes.all(1)
     chosen[np.linspace(0, len(files) - 1, min(budget, len(files))).round().astype(int)] = True
-    indices = np.flatnonzero(chosen & present)
+    indices = np.flatnonzero(chosen & present).tolist()
 
     def inspect(index: int) -> tuple[int, int] | InputError:
         try:

@@ -18,14 +18,14 @@ SIDE = 128
 CELL = SIDE // 2
 # Each class has a share of the objects and a colour, around which its objects vary.
 CLASSES = {
-    "circle": (0.56, (220, 60, 50)),
-    "square": (0.28, (50, 110, 220)),
+    "circle": (0.58, (220, 60, 50)),
+    "square": (0.26, (50, 110, 220)),
     "triangle": (0.12, (50, 180, 80)),
     "cross": (0.04, (230, 190, 40)),
 }
 # Each source has a background brightness and an amount of noise.
 SOURCES = {"studio": (215, 4), "field": (70, 16)}
-IMAGE_COUNTS = {("studio", "train"): 270, ("field", "train"): 30, ("studio", "val"): 32, ("field", "val"): 32}
+IMAGE_COUNTS = {("studio", "train"): 260, ("field", "train"): 40, ("studio", "val"): 32, ("field", "val"): 32}
 
 
 def draw_dataset(folder: Path, counts: dict[tuple[str, str], int] = IMAGE_COUNTS) -> None:
@@ -80,7 +80,9 @@ def _outline(name: str) -> np.ndarray:
         return (np.stack([np.cos(angles), np.sin(angles)], 1) + 1) / 2
     if name == "cross":
         return np.array([[1, 2, 2, 3, 3, 2, 2, 1, 1, 0, 0, 1], [0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 1, 1]]).T / 3
-    return np.array([[0, 0], [1, 0], [1, 1], [0, 1]] if name == "square" else [[0.5, 0], [1, 1], [0, 1]])
+    if name == "square":
+        return np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+    return np.array([[0.5, 0], [1, 1], [0, 1]])
 
 
 def _load(source: str, split: str) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ FREQUENCY_GROUPS = ("r", "c", "f")
 
 @dataclass(frozen=True)
 class Detections:
-    """Rows of (image index, x, y, width, height, score, label), with an RLE mask and keypoints for each if predicted."""
+    """Rows of (image index, x, y, width, height, score, label), with each one's RLE mask and keypoints, if any."""
 
     rows: np.ndarray = field(default_factory=lambda: np.empty((0, 7)))
     masks: list[dict[str, Any]] = field(default_factory=list)
@@ -130,7 +130,7 @@ class Scorer:
 
     def score(self, detections: Detections) -> dict[str, float]:
         """Percentages, such as `bbox/AP50`. A figure that the set has no objects for is left out."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for task in self.tasks:
             evaluation = self.match(detections, task)
             evaluation.summary_lines()

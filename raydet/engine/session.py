@@ -120,7 +120,7 @@ class Session:
         if self.resume_from:
             snapshot.restore(trainer, self.checkpoints.read(self.resume_from))
         if self.best:
-            self.best.best = group.from_rank_zero(self.recorder and self.recorder.stored_best(self.best.basis))
+            self.best.best = group.from_rank_zero(self.recorder.stored_best(self.best.basis) if self.recorder else None)
         snapshot.hook_states(
             trainer, shared=False
         )  # a state that cannot be saved fails now, not at the first checkpoint

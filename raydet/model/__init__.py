@@ -1,5 +1,7 @@
 """From a detectron2 config to a model. Importing this package registers the timm backbones."""
 
+from pathlib import Path
+
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
@@ -9,4 +11,6 @@ from raydet.model import timm_backbone
 PathManager.set_logging(False)
 g_pathmgr.set_logging(False)
 
-__all__ = ["timm_backbone"]
+PRESETS = Path(__file__).parent / "presets"
+
+__all__ = ["PRESETS", "timm_backbone"]

@@ -7,12 +7,12 @@ import detectron2
 from raydet import paths
 from raydet.errors import InputError, suggest
 from raydet.job import Job
+from raydet.model import PRESETS
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
 from raydet.targets import blame
 
-PRESETS = Path(__file__).parent / "presets"
 # Found by its path, because detectron2.model_zoo needs pkg_resources, which setuptools has dropped.
 ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
 

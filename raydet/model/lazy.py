@@ -182,7 +182,7 @@ def _set(cfg: DictConfig, key: str, value: Any) -> None:
     """A new key may be an argument that was left at its default, so only its section must exist."""
     section, _, name = key.rpartition(".")
     node = OmegaConf.select(cfg, section) if section else None
-    if not OmegaConf.is_config(node) or ("_target_" not in node and isinstance(node, DictConfig) and name not in node):
+    if not isinstance(node, ListConfig) and not (isinstance(node, DictConfig) and {"_target_", name} & {*node.keys()}):
         known = flatten(_describe(OmegaConf.to_container(cfg)))
         raise InputError(f"model.overrides: the config has no key '{key}'. {suggest(key, known)}")
     OmegaConf.update(cfg, key, value, merge=False)

@@ -6,6 +6,7 @@ It is set through detectron2's own keys alone, so that a stock `get_cfg()` reads
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import timm
 import torch
@@ -23,14 +24,15 @@ PREFIX = "timm/"
 STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
 
 
-def create_features(name: str, pretrained: bool = False) -> nn.Module:
+def create_features(name: str, pretrained: bool = False) -> Any:
     """timm's feature extractor, told to accept any input size."""
     # Transformers fix their input size unless asked; each family has its own word for it.
-    for any_size in ({"strict_img_size": False}, {"dynamic_img_size": True}):
-        family = "swin" if "strict_img_size" in any_size else ("vit_", "deit", "eva")
-        if name.startswith(family):
-            return timm.create_model(name, pretrained, features_only=True, **any_size)
-    return timm.create_model(name, pretrained, features_only=True)
+    any_size: dict[str, Any] = {}
+    if name.startswith("swin"):
+        any_size = {"strict_img_size": False}
+    elif name.startswith(("vit_", "deit", "eva")):
+        any_size = {"dynamic_img_size": True}
+    return timm.create_model(name, pretrained, features_only=True, **any_size)
 
 
 class TimmBackbone(Backbone):

@@ -95,8 +95,6 @@ class YacsRecipe(Recipe):
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
         cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if facts.val_names else "model_final.pth")
-        if self._is_preset and job.model.weights == "none" and "MODEL.BACKBONE.FREEZE_AT" not in self._chosen:
-            cfg.MODEL.BACKBONE.FREEZE_AT = 0  # frozen layers would stay random
         for key in flatten(cfg.MODEL, "MODEL"):
             if key.endswith(".NUM_CLASSES"):
                 classes = facts.stuff_classes if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES" else facts.classes

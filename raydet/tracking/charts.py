@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
@@ -23,7 +24,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "axes.prop_cycle": matplotlib.cycler(
+    "axes.prop_cycle": cycler(
         color=[*matplotlib.color_sequences["tab20"][::2], *matplotlib.color_sequences["tab20"][1::2]]
     ),
 }
@@ -53,7 +54,9 @@ def _label(text: object) -> str:
 
 
 @chart
-def curves(axes: Axes, series: Mapping[str, Points], x: str, y: str, best: tuple[float, float] | None = None) -> None:
+def curves(
+    axes: Axes, series: Mapping[str, Points], x: str, y: str, best: tuple[float, float] | None = None, **limits: Any
+) -> None:
     drawn = {
         name: axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else "")[0]
         for name, points in series.items()
@@ -61,17 +64,15 @@ def curves(axes: Axes, series: Mapping[str, Points], x: str, y: str, best: tuple
     }
     if best:
         drawn["best"] = axes.plot(*best, "k*", markersize=11)[0]
-    axes.set(xlabel=x, ylabel=_label(y))
+    axes.set(xlabel=x, ylabel=_label(y), **limits)
     outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 7} if len(drawn) > 5 else {}
     axes.legend(list(drawn.values())[:20], list(map(_label, drawn))[:20], **outside)
 
 
 @chart
 def against_frequency(axes: Axes, classes: Mapping[str, tuple[int, float]]) -> None:
-    axes.scatter(
-        *zip(*((max(images, 0.5), ap) for images, ap in classes.values()), strict=True),
-        s=28 if len(classes) < 100 else 6,
-    )
+    counts, scores = np.array(list(classes.values())).T
+    axes.scatter(counts.clip(0.5), scores, s=28 if len(classes) < 100 else 6)
     for name, (images, ap) in classes.items() if len(classes) <= 20 else ():
         axes.annotate(_label(name), (max(images, 0.5), ap), (4, 4), textcoords="offset points")
     axes.set(xscale="log", xlabel="training images with the class", ylabel="box AP", ylim=(-3, 105))

@@ -10,16 +10,22 @@ from typing import Any
 
 from raydet import paths
 
+# With the dashboard off, Ray Train says this every second. Trials stop themselves, so we do not need its cleaner.
+_NOISE = "State API may be temporarily unavailable"
+
 
 class _Diversion(io.TextIOBase):
     """Libraries keep the stream that they first see, so this one outlives the file: afterwards it is stderr."""
 
     def __init__(self) -> None:
         self.file: Any = None
+        self._after_noise = False
         self.held: list[str] | None = None
 
     def write(self, text: str) -> int:
-        if self.held is not None:
+        if _NOISE in text or (self._after_noise and text == "\n"):
+            self._after_noise = text != "\n"
+        elif self.held is not None:
             self.held.append(text)
         else:
             with suppress(OSError, ValueError):  # a full disk must not hide the message that says so

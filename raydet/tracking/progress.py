@@ -41,8 +41,9 @@ class RunProgress:
         if event.kind == "start":
             self._first = event.step, time.monotonic()
             workers, threads = event.data["workers"], event.data["threads"]
+            action = f"Resuming from step {event.step:,}" if event.step else "Training"
             self._screen.say(
-                f"{f'Resuming from step {event.step:,}' if event.step else 'Training'} on {workers} {event.data['device']} "
+                f"{action} on {workers} {event.data['device']} "
                 f"worker{'s' * (workers > 1)} with {threads} thread{'s' * (threads > 1)}, in {event.data['precision']}"
             )
         elif event.kind == "row":

@@ -99,7 +99,7 @@ def _set_figures(entry: dict[str, Any], images: dict[str, int]) -> dict[str, str
         "AP against class frequency": charts.against_frequency(
             {name: (images.get(name, 0), ap) for name, ap in entry["ap"].items()}
         ),
-        "Precision and recall": charts.curves(curves, "recall", "precision"),
+        "Precision and recall": charts.curves(curves, "recall", "precision", ylim=(0, 1.03)),
         "Confusion": charts.confusion(entry["confusion"], entry["classes"], height=max(3.2, len(entry["classes"]) / 4)),
     }
 

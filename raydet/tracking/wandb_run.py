@@ -20,7 +20,7 @@ from raydet.job import Wandb
 from raydet.store.weights import weights_file
 from raydet.tracking import overlays
 
-FINISH_SECONDS = 60
+START_SECONDS, FINISH_SECONDS = 30, 60
 _BACKLOG = 2000
 
 
@@ -95,7 +95,7 @@ class WandbRun:
         self._thread.join(FINISH_SECONDS)
         if self._thread.is_alive():
             self.say(
-                f"wandb has not finished after {FINISH_SECONDS} s. `wandb sync` can send the rest from {self._local}/wandb."
+                f"wandb has not finished after {FINISH_SECONDS} s. Send the rest with `wandb sync` in {self._local}."
             )
         self.upload_offline_files()
 
@@ -150,7 +150,7 @@ class WandbRun:
                 console="off",
                 silent=True,
                 symlink=False,
-                init_timeout=30,
+                init_timeout=START_SECONDS,
                 disable_git=True,
                 x_disable_meta=True,
                 x_transaction_log_flush_interval=0.5,  # or a killed run keeps nothing

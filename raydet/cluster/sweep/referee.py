@@ -32,9 +32,7 @@ class Referee:
         self, scheduler: TrialScheduler | None, steps: Sequence[int], reduction_factor: float, mode: str
     ) -> None:
         if isinstance(scheduler, PopulationBasedTraining | HyperBandScheduler):
-            raise InputError(
-                f"{type(scheduler).__name__} pauses trials, which raydet does not. Use one that stops them, such as ASHA."
-            )
+            raise InputError(f"{type(scheduler).__name__} pauses trials. Use one that only stops them, such as ASHA.")
         if (clock := private.time_attribute(scheduler)) not in ("step", "training_iteration", None):
             raise InputError(f"The scheduler's time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
         self._steps, self._factor = list(steps), reduction_factor

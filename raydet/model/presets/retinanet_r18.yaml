@@ -1,11 +1,11 @@
 _BASE_: base.yaml
 MODEL:
   META_ARCHITECTURE: RetinaNet
-  FPN: {IN_FEATURES: [res3, res4, res5]}
+  FPN: {IN_FEATURES: [res3, res4, res5], NORM: BN}
   ANCHOR_GENERATOR:
-    SIZES: [[20, 25, 32], [40, 50, 64], [80, 101, 127], [160, 202, 254]]
+    SIZES: [[16, 23, 32], [44, 56, 72], [96, 140, 210]]
   RETINANET:
-    IN_FEATURES: [p3, p4, p5, p6]
+    IN_FEATURES: [p3, p4, p5]
     NUM_CONVS: 2
     BBOX_REG_LOSS_TYPE: giou
     TOPK_CANDIDATES_TEST: 400

@@ -1,0 +1,5 @@
+# For `ray job submit --runtime-env jobs/runtime-env.yaml --working-dir . -- python jobs/train.py JOB.yaml`.
+# The cluster has the dependencies already; raydet itself travels in the working directory.
+excludes: [.git, .env, .env-main, .bootstrap, runs, datasets, predictions, wandb, "*.pth"]
+env_vars:
+  PYTHONUNBUFFERED: "1"

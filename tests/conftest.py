@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import jobs
+
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("WANDB_API_KEY", None)
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAYDET_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small drawn dataset: 12 and 4 training images from two sources, and 3 and 2 to validate on."""
+    from raydet.data.demo import draw_dataset
+
+    folder = tmp_path_factory.mktemp("shapes")
+    draw_dataset(folder, {("studio", "train"): 12, ("field", "train"): 4, ("studio", "val"): 3, ("field", "val"): 2})
+    return folder
+
+
+@pytest.fixture
+def tiny(shapes, tmp_path):
+    """Makes jobs for a tiny model on those shapes, from dotted overrides."""
+    return lambda overrides=None: jobs.tiny_job(shapes, tmp_path, overrides or {})
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """The result of a short run that has learnt enough to detect something. Tests must not change its folder."""
+    import raydet
+
+    overrides = {
+        "training.steps": 60,
+        "training.lr": 0.005,
+        "validation_loss": {"every": 20},
+        "evaluation.schedule.every": 30,
+    }
+    overrides["data.val.1"] = {"path": str(shapes / "field_val.json"), "name": "field"}
+    return raydet.train(jobs.tiny_job(shapes, tmp_path_factory.mktemp("trained"), overrides))

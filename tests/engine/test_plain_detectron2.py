@@ -1,0 +1,29 @@
+import re
+import sys
+
+import torch
+
+from raydet.data import demo
+from tests.support import wandb_files
+from tests.support.jobs import ROOT
+from tests.support.ranks import on_ranks
+
+
+def test_the_manuals_default_trainer_runs_on_two_ranks_without_ray(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plain-detectron2.md").read_text(), re.DOTALL)
+    demo.draw_dataset(tmp_path / "datasets/demo", dict.fromkeys(demo.IMAGE_COUNTS, 6))
+
+    def run():
+        import os
+
+        os.chdir(tmp_path)
+        names = {"__name__": "__main__"}
+        exec(code, names)
+        storage = names["trainer"].storage
+        steps = {name: [at + 1 for _, at in storage.history(name).values()] for name in ("total_val_loss", "bbox/AP")}
+        return steps, names["trainer"].loader.size_at(1), "ray" in sys.modules
+
+    assert on_ranks(2, run) == [({"total_val_loss": [5, 10, 15, 20], "bbox/AP": [10, 16, 18, 20]}, (96, 96), False)] * 2
+    assert "model" in torch.load("output/model_best.pth")
+    logged = wandb_files.history(wandb_files.records("output"))
+    assert [row["step"] for row in logged if "bbox/AP" in row] == [10, 16, 18, 20]

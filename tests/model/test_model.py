@@ -1,0 +1,157 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from detectron2.data import DatasetMapper
+from detectron2.modeling.backbone.resnet import BottleneckBlock
+
+import raydet
+from raydet.engine import prepare
+from raydet.engine.resolve import Resolver
+from raydet.model import tuning
+from raydet.model.timm_backbone import TimmBackbone
+from raydet.seeds import seeded
+from raydet.store.weights import deserialise
+from tests.support.jobs import column, shared, weights
+
+CPU = torch.device("cpu")
+
+
+def starting_weights(job):
+    notes = []
+    return deserialise(prepare.try_out(Resolver()(job), notes.append).weights), notes
+
+
+def test_steps_scale_warm_up_and_decay(tiny):
+    model = {"config": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
+    solver = Resolver()(tiny({"model": model, "training.steps": 900})).recipe.cfg.SOLVER
+    assert (solver.WARMUP_ITERS, solver.STEPS, solver.MAX_ITER) == (10, (600, 800), 900)
+    chosen = tiny({"model": model | {"overrides": {"SOLVER.STEPS": [700]}}, "training.steps": 900})
+    assert Resolver()(chosen).recipe.cfg.SOLVER.STEPS == (700,)
+
+
+def test_what_a_job_leaves_unset_comes_from_the_config(tiny):
+    settings = {"DATALOADER.BALANCE_DATASETS": True}
+    job = Resolver()(
+        tiny(
+            {
+                "model": {"config": "LVISv1-InstanceSegmentation/mask_rcnn_R_50_FPN_1x", "overrides": settings},
+                "training": {},
+            }
+        )
+    ).job
+    assert (job.training.steps, job.training.batch_size, job.training.lr) == (180000, 16, 0.02)
+    assert (job.sampling.repeat_threshold, job.sampling.balance) == (0.001, True)
+
+
+def test_a_lazy_configs_sampler_is_the_default_for_sampling(tiny):
+    Path("mine.py").write_text(
+        "from detectron2 import model_zoo\n"
+        "from detectron2.config import LazyCall as L\n"
+        "from detectron2.data.samplers import RepeatFactorTrainingSampler as S\n"
+        "globals().update(model_zoo.get_config('COCO-Detection/retinanet_R_50_FPN_1x.py'))\n"
+        "factors = L(S.repeat_factors_from_category_frequency)(dataset_dicts='${dataloader.train.dataset}', repeat_thresh=0.25)\n"
+        "dataloader.train.sampler = L(S)(repeat_factors=factors)\n"
+    )
+    assert Resolver()(tiny({"model": {"config": "mine.py"}})).job.sampling.repeat_threshold == 0.25
+
+
+def test_a_preset_starts_from_timms_weights(tiny):
+    try:
+        theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    except Exception as error:
+        pytest.skip(f"timm's weights cannot be downloaded; `make weights` caches them ({type(error).__name__})")
+    ours, _ = starting_weights(tiny({"model": {"config": "raydet/retinanet_r18"}}))
+    for name in ("conv1.weight", "layer4.1.bn2.running_var"):
+        assert torch.equal(ours[f"backbone.bottom_up.body.{name}"], theirs[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_small_050", "convnext_atto", "swin_tiny_patch4_window7_224", "vit_tiny_patch16_224"]
+)
+def test_any_timm_model_gives_a_feature_pyramid(name):
+    backbone = TimmBackbone(name, ["res3", "res4", "res5"], "BN", freeze_at=2)
+    features = backbone(torch.zeros(1, 3, 64, 96))
+    assert [feature.shape[1:] for feature in features.values()] == [
+        (shape.channels, 64 // shape.stride, 96 // shape.stride) for shape in backbone.output_shape().values()
+    ]
+
+
+def test_a_head_is_reused_only_for_the_classes_it_was_trained_on(tiny, trained):
+    theirs = weights(trained.folder, "best")
+    same, notes = starting_weights(tiny({"model.weights": trained.folder}))
+    assert notes == []
+    assert all(torch.equal(same[name], theirs[name]) for name in theirs)
+    for classes in (trained.classes[::-1], trained.classes[:2]):
+        other, (note,) = starting_weights(tiny({"model.weights": trained.folder, "data.classes": classes}))
+        assert "other classes" in note
+        assert not torch.equal(other["head.cls_score.weight"], theirs["head.cls_score.weight"])
+        assert torch.equal(other["head.bbox_pred.weight"], theirs["head.bbox_pred.weight"])
+
+
+def test_our_mapper_gives_what_detectron2s_does(tiny):
+    resolved = Resolver()(
+        tiny({"model.config": "raydet/mask_rcnn_r18", "model.overrides.INPUT.MIN_SIZE_TRAIN": [64, 80, 200]})
+    )
+    for seed in range(6):
+        with seeded(seed):
+            ours = resolved.recipe.mapper(True)(resolved.datasets.train[seed])
+        with seeded(seed):
+            theirs = DatasetMapper(resolved.recipe.cfg, True)(resolved.datasets.train[seed])
+        assert ours.keys() == theirs.keys()
+        assert torch.equal(ours["image"], theirs["image"])
+        assert torch.equal(ours["instances"].gt_boxes.tensor, theirs["instances"].gt_boxes.tensor)
+        assert np.array_equal(ours["instances"].gt_masks.polygons[0], theirs["instances"].gt_masks.polygons[0])
+
+
+def test_a_jpeg_decoded_at_reduced_size_is_nearly_the_resized_image(tiny):
+    resolved = Resolver()(
+        tiny(
+            {
+                "data": {"train": [{"path": str(shared("chess/test"))}], "limit": 1},
+                "model.overrides.INPUT.RANDOM_FLIP": "none",
+            }
+        )
+    )
+    ours = resolved.recipe.mapper(True)(resolved.datasets.train[0])["image"]
+    theirs = DatasetMapper(resolved.recipe.cfg, True)(resolved.datasets.train[0])["image"]
+    assert 0 < (ours.float() - theirs.float()).abs().mean() < 1
+
+
+def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names():
+    torch.manual_seed(0)
+    plain = BottleneckBlock(8, 16, bottleneck_channels=4, norm="FrozenBN")
+    for buffer in plain.buffers():
+        buffer.uniform_(0.5, 1.5)
+    tuned, images = copy.deepcopy(plain), torch.randn(2, 8, 9, 9)
+    tuning.tune(tuned, CPU)
+    assert type(tuned.conv1) is not type(plain.conv1)
+    assert tuned.state_dict().keys() == plain.state_dict().keys()
+    outputs = [block(images) for block in (plain, tuned)]
+    torch.testing.assert_close(*outputs)
+    for output in outputs:
+        output.square().mean().backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in block.parameters()] for block in (plain, tuned)))
+
+
+@pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])
+def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
+    losses = []
+    for precision in ("fp32", "bf16"):
+        job = tiny(
+            {
+                "model.config": f"raydet/{preset}",
+                "name": precision,
+                "training": {"steps": 1, "batch_size": 2, "precision": precision},
+            }
+        )
+        losses.append(column(raydet.train(job).folder, "total_loss")[1])
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.1)
+
+
+def test_auto_precision_is_bf16_only_where_the_hardware_has_it():
+    has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    assert tuning.choose_precision("auto", CPU) == ("bf16" if has_it else "fp32")

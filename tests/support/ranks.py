@@ -1,0 +1,72 @@
+"""Real gloo process groups without Ray. Forking them from a warm server makes them start in no time."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from raydet import private
+from raydet.engine import prepare, session
+from raydet.engine.resolve import Resolver
+from raydet.errors import RaydetError
+from raydet.events import Order
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["raydet.engine.session", "wandb", "torch._dynamo"])
+
+
+def _enter(rank, size, file, call):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{file}", timedelta(minutes=5), size, rank)
+    private.set_local_process_group(dist.group.WORLD)
+    try:
+        return pickle.loads(call)()
+    finally:
+        dist.destroy_process_group()
+
+
+def on_ranks(size, call):
+    """What `call` returns on each rank."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, _CONTEXT) as pool:
+        ranks = [pool.submit(_enter, rank, size, f"{folder}/group", cloudpickle.dumps(call)) for rank in range(size)]
+        # A rank that fails takes its peers with it, and its own error is the cause.
+        for error in (rank.exception() for rank in ranks):
+            if isinstance(error, RaydetError):
+                raise error
+        return [rank.result() for rank in ranks]
+
+
+class Link:
+    """Orders a stop that takes effect after the step `stop_at`."""
+
+    def __init__(self, stop_at=None):
+        self._stop_at, self._step = stop_at, 0
+
+    def send(self, event):
+        if event.kind == "start":
+            self._step = event.step
+
+    def order(self):
+        self._step += 1
+        return Order.STOP if self._step == self._stop_at else Order.NONE
+
+    def is_preempted(self):
+        return False
+
+
+def train_on_ranks(job, size, stop_at=None):
+    """Trains or resumes a job, with loader processes, and returns its folder."""
+    job = job.model_copy(
+        update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
+    )
+    resolved = Resolver()(job)
+    work = prepare.open_run(resolved, prepare.try_out(resolved, print, with_weights=not prepare.can_resume(job)))
+    on_ranks(size, lambda: session.train(work, resolved.datasets, torch.device("cpu"), Link(stop_at)))
+    return job.folder

@@ -1,0 +1,147 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import raydet
+from raydet.cli import main
+from tests.support.jobs import ROOT, shared, tiny_job_file
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def job_file(shapes, tmp_path):
+    return tiny_job_file(shapes, tmp_path)
+
+
+def modules_after(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+
+
+def test_help_imports_neither_torch_nor_ray():
+    assert not {"torch", "ray"} & set(modules_after("from raydet.cli import main; main(['--help'])"))
+
+
+def test_a_job_is_loaded_and_a_model_is_used_without_ray(trained, shapes):
+    use = f"raydet.load_model({trained.folder!r})({str(shapes / 'images/studio_val_000.png')!r})"
+    modules = modules_after(f"import raydet; raydet.load_job({trained.folder + '/job.yaml'!r}); {use}")
+    assert "torch" in modules
+    assert "ray" not in modules
+
+
+def test_the_manual_lists_the_public_names():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in raydet.__all__ if f"raydet.{name}" not in page or not getattr(raydet, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.stesp=3", "Did you mean 'steps'"),
+        ("data.train.0.path=absent.json", "absent.json does not exist"),
+        ("scaling.workers=3", "does not divide"),
+        ("scaling={workers: 4, cpus_per_worker: 1000}", "there is room for 0"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(command, job_file, override, message):
+    status, _, error = command("train", job_file, override)
+    assert (status, error.count("\n")) == (2, 1)
+    assert message in error
+
+
+def test_check_prints_one_object_and_draws_samples(command, job_file):
+    status, output, _ = command("check", job_file, "sampling.balance=equal", "evaluation.schedule.every=3", "--json")
+    found = json.loads(output)
+    assert (status, found["train"]["images"], found["eval_steps"]) == (0, 16, [3, 6, 8])
+    assert sum(found["train"]["classes"].values()) == found["train"]["boxes"]
+    assert found["train"]["sources"]["field"] == pytest.approx({"images": 4, "share": 0.25, "sampled_share": 0.5})
+    assert Image.open(found["sheet"]).width > 1000
+    assert "Ready to train" in command("check", job_file)[1]
+
+
+@pytest.mark.parametrize(
+    ("override", "kind"), [("data.train.0.images=.", "missing_image"), ("trianing.lr=1", "bad_input")]
+)
+def test_check_exits_2_where_training_could_not_start(command, job_file, override, kind):
+    status, output, _ = command("check", job_file, override, "--json")
+    assert status == 2
+    assert kind in [problem["kind"] for problem in json.loads(output)["problems"]]
+
+
+@pytest.mark.parametrize(
+    ("folder", "preset"), [("bccd", "retinanet"), ("chess", "retinanet"), ("fruits_nuts", "mask_rcnn")]
+)
+def test_init_writes_a_job_that_trains(command, folder, preset):
+    assert command("init", shared(folder))[0] == 0
+    assert raydet.load_job("job.yaml").model.config == f"raydet/{preset}_r18"
+    quick = [
+        "model.weights=none",
+        "training={steps: 1, batch_size: 2}",
+        "data.limit=3",
+        "scaling.workers=0",
+        "wandb.mode=disabled",
+    ]
+    assert command("train", "job.yaml", *quick)[0] == 0
+    assert "already exists" in command("init", shared(folder))[2]
+
+
+def test_eval_of_a_moved_run_gives_the_scores_in_its_result(command, trained, shapes):
+    shutil.copytree(trained.folder, "moved")
+    best, final = (json.loads(command("eval", "moved", "--json", "--weights", which)[1]) for which in ("best", "final"))
+    assert best["bbox/AP"] == trained.best.value
+    assert final.items() <= trained.metrics.items()
+    other = json.loads(
+        command("eval", "moved", f"data.val=[{{path: {shapes}/field_val.json}}]", "--json", "--weights", "final")[1]
+    )
+    assert other["bbox/AP"] == trained.metrics["field/bbox/AP"]
+    assert "all: AP50" in command("eval", "moved")[1]
+    Path("moved/report.html").unlink()
+    assert command("report", "moved")[1].strip() == str(Path("moved/report.html").absolute())
+
+
+def test_predict_writes_named_detections_and_pictures_and_names_what_it_cannot_read(command, trained, shapes):
+    Path("photos/more").mkdir(parents=True)
+    for place in ("photos/a.png", "photos/more/a.png"):
+        shutil.copy(shapes / "images/studio_train_000.png", place)
+    assert command("predict", trained.folder, "photos", "--threshold", "0.2")[0] == 0
+    found = json.loads(Path("predictions/detections.json").read_text())
+    assert {(item["category_id"], item["category_name"]) for item in found} <= {
+        (1, "circle"),
+        (2, "square"),
+        (3, "triangle"),
+        (4, "cross"),
+    }
+    assert {item["image_id"] for item in found} == {0, 1}
+    assert min(item["score"] for item in found) >= 0.2
+    assert len(list(Path("predictions/images").rglob("*.jpg"))) == 2
+    Path("photos/broken.jpg").write_text("no image")
+    status, _, error = command("predict", trained.folder, "photos", "--threshold", "0.2")
+    assert (status, "broken.jpg" in error) == (2, True)
+    assert len(json.loads(Path("predictions/detections.json").read_text())) == len(found)
+
+
+def test_a_loaded_model_takes_a_path_a_pil_image_or_a_bgr_array(trained, shapes):
+    model, file = raydet.load_model(trained.folder), shapes / "images/studio_train_000.png"
+    scores = [
+        model(image)["instances"].scores for image in (file, Image.open(file), np.array(Image.open(file))[..., ::-1])
+    ]
+    assert len(scores[0])
+    assert torch.equal(scores[0], scores[1])
+    assert torch.equal(scores[0], scores[2])

@@ -1,0 +1,103 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from raydet import InputError, load_job
+from raydet.job import Schedule
+from raydet.jobfile import dump_job, known_keys
+from tests.support.jobs import ROOT
+
+CLEAN = "name: cells\nmodel:\n  config: raydet/retinanet_r18\ntraining:\n  lr: 0.001\ndata:\n  train:\n    - path: a/b.json\n"
+
+
+def load(text, *overrides):
+    Path("in").mkdir(exist_ok=True)
+    Path("in/job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_job("in/job.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("a/b", "a\\b"),
+        CLEAN + "wandb:\n",
+    ],
+    ids=["crlf", "byte-order mark", "1e-3", "backslash", "empty section"],
+)
+def test_a_file_as_people_save_it_gives_the_clean_files_job(text):
+    assert load(text) == load(CLEAN)
+
+
+def test_paths_are_relative_to_the_file_and_on_the_command_line_to_the_working_directory(tmp_path):
+    job = load(CLEAN, "data.val.0.path=v.json")
+    assert (job.data.train[0].path, job.data.val[0].path) == (f"{tmp_path}/in/a/b.json", f"{tmp_path}/v.json")
+
+
+def test_overrides_hold_yaml_values_and_reach_detectron2_keys():
+    job = load(
+        CLEAN, "scaling.workers=[1, 4]", "model.overrides.SOLVER.GAMMA=0.5", "training.steps=5", "training.epochs=2"
+    )
+    assert job.scaling.workers == (1, 4)
+    assert job.model.overrides == {"SOLVER.GAMMA": 0.5}
+    assert (job.training.steps, job.training.epochs) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        (CLEAN.replace("lr:", "stesp:"), [], "job.yaml, line 5: unknown key 'training.stesp'. Did you mean 'steps'?"),
+        (CLEAN + "steps: 4\n", [], "Did you mean 'training.steps'?"),
+        (CLEAN + "name: again\n", [], 'line 9: found duplicate key "name"'),
+        (CLEAN, ["training.steps=many"], "override: training.steps"),
+        (CLEAN, ["training.steps"], "Write KEY=VALUE"),
+        (CLEAN, ["training.batch_size=5", "scaling.workers=2"], "does not divide among 2 workers. Use 6"),
+        (CLEAN, ["evaluation.schedule={every: 1, then: [{at: 9, every: 1}, {at: 3, every: 2}]}"], "rising order"),
+        (CLEAN, ["name=../elsewhere"], "cannot be a folder's name"),
+        ("", [], "is not a job file"),
+        (CLEAN.encode("utf-16"), [], "Save it as UTF-8"),
+        ("a: " + "[" * 200 + "]" * 200, [], "nested more than"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
+            [],
+            "fewer aliases",
+        ),
+    ],
+)
+def test_a_mistake_is_named_with_its_place_and_its_fix(text, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text, *overrides)
+
+
+@pytest.mark.parametrize(
+    "file",
+    sorted([*ROOT.glob("jobs/[!r]*.yaml"), *ROOT.glob("benchmarks/jobs/*.yaml"), ROOT / "raydet/demo.yaml"]),
+    ids=lambda file: file.name,
+)
+def test_our_own_jobs_load_and_survive_being_written_out(file):
+    job = load_job(file)
+    assert load(dump_job(job)) == job
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    listed = re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/job-file.md").read_text(), re.MULTILINE)
+    keys = {key.replace("data.val.", "data.train.") for key in known_keys() if not key.endswith(".target")}
+    sections = {key.rpartition(".")[0] for key in keys}
+    assert keys - sections <= set(listed) <= keys
+
+
+@pytest.mark.parametrize(
+    ("schedule", "last", "epoch", "steps"),
+    [
+        ({"every": 10, "then": [{"at": 25, "every": 2}]}, 30, 1, [10, 20, 26, 28, 30]),
+        ({"every": 4}, 10, 1, [4, 8, 10]),
+        ({"every": 2, "start": 5}, 9, 1, [6, 8, 9]),
+        ({"unit": "epoch", "every": 2, "then": [{"at": 4, "every": 1}]}, 17, 3, [6, 12, 15, 17]),
+        ({"every": 50}, 7, 1, [7]),
+    ],
+)
+def test_a_schedule_evaluates_at_these_steps(schedule, last, epoch, steps):
+    assert [step for step in range(1, last + 1) if Schedule(**schedule).is_due(step, last, epoch)] == steps
