@@ -8,7 +8,16 @@ from raydet.job import Schedule
 from raydet.jobfile import dump_job, known_keys
 from tests.support.jobs import ROOT
 
-CLEAN = "name: cells\nmodel:\n  config: raydet/retinanet_r18\ntraining:\n  lr: 0.001\ndata:\n  train:\n    - path: a/b.json\n"
+CLEAN = """\
+name: cells
+model:
+  config: raydet/retinanet_r18
+training:
+  lr: 0.001
+data:
+  train:
+    - path: a/b.json
+"""
 
 
 def load(text, *overrides):

@@ -155,8 +155,7 @@ def drop_untrainable_images(records: Records, name: str, needs: Needs, shapes: S
     keep = np.ones(len(records), bool)
     reasons = []
     if needs.filter_empty:
-        real = ~records.objects.crowd & (records.objects.label >= 0)
-        reasons.append(("no objects", np.bincount(records.objects.image[real], minlength=len(records)) == 0))
+        reasons.append(("no objects", ~records.has_objects()))
     if shapes.visible_keypoints is not None:
         reasons.append((f"under {needs.min_keypoints} keypoints", shapes.visible_keypoints < needs.min_keypoints))
     for reason, unfit in reasons:

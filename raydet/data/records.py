@@ -149,6 +149,11 @@ class Records:
     def keep_objects(self, wanted: np.ndarray) -> Self:
         return self if wanted.all() else replace(self, objects=self.objects[wanted])
 
+    def has_objects(self) -> np.ndarray:
+        """For each image. Crowds and regions to ignore do not count."""
+        real = ~self.objects.crowd & (self.objects.label >= 0)
+        return np.bincount(self.objects.image[real], minlength=len(self)) > 0
+
     def image_classes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each (image, class) pair that occurs, once."""
         named = self.objects.label >= 0

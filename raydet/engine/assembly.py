@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.engine import CallbackHook, HookBase
 from detectron2.utils import comm
@@ -93,8 +94,9 @@ def loader_hooks(job: Job, trainer: Trainer) -> list[HookBase]:
 def validation_hook(recipe: Recipe, datasets: Datasets, processes: int, weights: Weights) -> ValidationLossHook | None:
     if not (settings := recipe.job.validation_loss):
         return None
+    records = Records.join([val.records for val in datasets.val])
     return ValidationLossHook(
-        Records.join([val.records for val in datasets.val]),
+        records if recipe.has_loss_without_objects else records.take(np.flatnonzero(records.has_objects())),
         recipe.validation_mapper(),
         settings.every,
         max_images=settings.max_images,

@@ -142,8 +142,9 @@ class Session:
             self.trainer.train(self.trainer.step, self.job.training.steps)
         except StopTraining as stop:
             return stop.reason
-        except FloatingPointError as error:
-            raise self.losses.explain(error, comm.get_rank()) from error
+        except (FloatingPointError, AssertionError, ValueError) as error:
+            self.losses.raise_if_diverged(error)
+            raise
         finally:
             self.trainer.storage.iter = self.trainer.step - 1  # what is put from here on belongs to the last step
         return None
@@ -167,7 +168,7 @@ class Session:
         self.losses.settle()
         if self.journal:
             self.journal.flush()
-        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
+        if not state.is_finite(self.model):
             raise diverged(f"the weights are not finite after step {trainer.step}")
         taken = snapshot.take(trainer) if trainer.step > self.saved_step else None
         self.saved_step = trainer.step

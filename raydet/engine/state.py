@@ -25,6 +25,10 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
+def is_finite(model: nn.Module) -> bool:
+    return bool(torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all())
+
+
 def cpu_copy(value: Any) -> Any:
     """A snapshot that training cannot change while it is being written."""
     if isinstance(value, torch.Tensor):

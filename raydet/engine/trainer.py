@@ -52,6 +52,12 @@ class Trainer(TrainerBase):
     def hooks(self) -> list[HookBase]:
         return list(self._hooks)
 
+    def train(self, start_iter: int, max_iter: int) -> None:
+        # TorchScript rewrites a function such as the focal loss after its first calls, and then rounds differently.
+        # A resumed run would make those first calls at other steps.
+        with torch.jit.optimized_execution(False):
+            super().train(start_iter, max_iter)
+
     def start_loading(self) -> None:
         self._batches = self.data_loader.batches(range(self.step + 1, self.max_iter + 1))
 

@@ -22,7 +22,7 @@ from raydet.data.loader import Mapper
 from raydet.errors import InputError, suggest
 from raydet.job import Model, Target, flatten
 from raydet.model.mapper import FastMapper
-from raydet.model.recipe import Defaults, Loading, Recipe, tasks_of
+from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
@@ -71,6 +71,7 @@ class LazyRecipe(Recipe):
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
         )
         self.tasks = tasks_of(self.needs, has_boxes)
+        self.has_loss_without_objects = _name(cfg.model._target_) != "FCOS"  # in 0.6 it fails on such an image
         self.image_format = cfg.dataloader.test.mapper.get("image_format", "BGR")
 
     def _clip_norm(self) -> float:
@@ -93,6 +94,8 @@ class LazyRecipe(Recipe):
                 # A backbone's `num_classes` is ImageNet's.
                 if key in node and count and "backbone" not in path:
                     node[key] = count
+            if _name(node.get("_target_")) in ("RetinaNetHead", "FCOSHead") and node.get("norm") == "GN":
+                node.norm = group_norm
             if semantic and "ignore_value" in node:
                 node.ignore_value = facts.ignore_label
         mapper = cfg.dataloader.train.mapper

@@ -1,5 +1,6 @@
 """What the engine needs from a detectron2 config, whether it is yacs or a LazyConfig."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Recipe(ABC):
     image_format: str
     tasks: tuple[str, ...]  # what can be scored; the model's own task comes last
     settings: dict[str, Any]  # before fitting, less what a resumed run may change
+    has_loss_without_objects = True
     oks_sigmas: Sequence[float] = ()
     job: Job
     facts: Facts
@@ -115,6 +117,11 @@ def _augmentation(target: Target) -> Any:
     if ":" not in target.target:
         target = target.model_copy(update={"target": f"detectron2.data.transforms:{target.target}"})
     return targets.call(target)
+
+
+def group_norm(channels: int) -> nn.Module:
+    """`GN` for a dense head. detectron2 0.6 tries a head's norm out on one channel, which today's torch refuses."""
+    return nn.GroupNorm(math.gcd(32, channels), channels)
 
 
 def tasks_of(needs: Needs, has_boxes: bool) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm
 from detectron2.modeling.proposal_generator import StandardRPNHead
-from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvUpsampleHead
 from torch import nn
 from torch.nn import functional
 
@@ -46,6 +46,9 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
         channels_last = known and (device.type == "cpu" or precision != "fp32")
     if channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for head in model.modules():
+            if isinstance(head, KRCNNConvDeconvUpsampleHead):  # its loss calls `.view`
+                head.score_lowres.register_forward_hook(lambda _module, _inputs, output: output.contiguous())
 
 
 def keep_freed_memory() -> None:

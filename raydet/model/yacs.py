@@ -18,7 +18,7 @@ from raydet.data.loader import Mapper
 from raydet.errors import InputError, suggest
 from raydet.job import Model, Target, flatten
 from raydet.model.mapper import FastMapper
-from raydet.model.recipe import Defaults, Loading, Recipe, tasks_of
+from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
 from raydet.model.timm_backbone import PREFIX
 
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
@@ -125,6 +125,8 @@ class YacsRecipe(Recipe):
     def build_model(self, device: torch.device) -> nn.Module:
         cfg = self.cfg.clone()
         cfg.MODEL.DEVICE = str(device)
+        if cfg.MODEL.RETINANET.NORM == "GN":
+            cfg.MODEL.RETINANET["NORM"] = group_norm
         model: nn.Module = build_model(cfg)
         return model
 

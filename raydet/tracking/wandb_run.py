@@ -170,5 +170,7 @@ class WandbRun:
         except Exception as error:
             fallback = ", so it logs offline" if self._mode == "online" else ""
             self._warn(f"wandb could not start ({one_line(error):.200}){fallback}")
+            with suppress(Exception):
+                wandb.teardown()  # its service still holds the run's id
             return None
         return run

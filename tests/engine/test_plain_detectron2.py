@@ -1,7 +1,10 @@
+import os
 import re
 import sys
 
 import torch
+from detectron2.engine import defaults
+from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data import demo
 from tests.support import wandb_files
@@ -14,9 +17,9 @@ def test_the_manuals_default_trainer_runs_on_two_ranks_without_ray(tmp_path):
     demo.draw_dataset(tmp_path / "datasets/demo", dict.fromkeys(demo.IMAGE_COUNTS, 6))
 
     def run():
-        import os
-
         os.chdir(tmp_path)
+        # Stock detectron2 gives DDP a GPU's number, even on CPUs.
+        defaults.create_ddp_model = lambda model, **options: DistributedDataParallel(model, **options)
         names = {"__name__": "__main__"}
         exec(code, names)
         storage = names["trainer"].storage

@@ -53,7 +53,7 @@ def test_a_lazy_configs_sampler_is_the_default_for_sampling(tiny):
         "from detectron2.config import LazyCall as L\n"
         "from detectron2.data.samplers import RepeatFactorTrainingSampler as S\n"
         "globals().update(model_zoo.get_config('COCO-Detection/retinanet_R_50_FPN_1x.py'))\n"
-        "factors = L(S.repeat_factors_from_category_frequency)(dataset_dicts='${dataloader.train.dataset}', repeat_thresh=0.25)\n"
+        "factors = L(S.repeat_factors_from_category_frequency)(dataset_dicts=[], repeat_thresh=0.25)\n"
         "dataloader.train.sampler = L(S)(repeat_factors=factors)\n"
     )
     assert Resolver()(tiny({"model": {"config": "mine.py"}})).job.sampling.repeat_threshold == 0.25

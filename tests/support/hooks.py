@@ -141,14 +141,13 @@ class Fail(_Hook):
 
 
 class Dawdle(_Hook):
-    """From a step on, slows the run down until a file exists, so that a test has time to act on it."""
+    """Slows a run down while it has so many workers, so that a test has time to act on it."""
 
-    def __init__(self, step, until):
-        self._step, self._until = step, Path(until)
+    def __init__(self, workers=1):
+        self._workers = workers
 
     def after_step(self):
-        if self.step >= self._step and not self._until.exists():
-            time.sleep(0.5)
+        time.sleep(0.5 if comm.get_world_size() == self._workers else 0)
 
 
 class StandStill(_Hook):

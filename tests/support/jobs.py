@@ -59,7 +59,7 @@ def tiny_job(shapes, folder, overrides):
     return raydet.load_job(tiny_job_file(shapes, folder), overrides)
 
 
-def hook(name, **arguments):
+def hook(name, /, **arguments):
     return {"target": f"tests.support.hooks:{name}", **arguments}
 
 

@@ -4,17 +4,16 @@ import multiprocessing
 import os
 import pickle
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from datetime import timedelta
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-from raydet import private
+from raydet import private, targets
 from raydet.engine import prepare, session
 from raydet.engine.resolve import Resolver
-from raydet.errors import RaydetError
 from raydet.events import Order
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -26,20 +25,21 @@ def _enter(rank, size, file, call):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{file}", timedelta(minutes=5), size, rank)
     private.set_local_process_group(dist.group.WORLD)
-    try:
-        return pickle.loads(call)()
-    finally:
-        dist.destroy_process_group()
+    outcome = pickle.loads(call)()
+    dist.destroy_process_group()
+    return outcome
 
 
 def on_ranks(size, call):
-    """What `call` returns on each rank."""
+    """What `call` returns on each rank. The first to fail takes the others with it, as under Ray Train."""
+    earlier = set(multiprocessing.active_children())
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, _CONTEXT) as pool:
         ranks = [pool.submit(_enter, rank, size, f"{folder}/group", cloudpickle.dumps(call)) for rank in range(size)]
-        # A rank that fails takes its peers with it, and its own error is the cause.
-        for error in (rank.exception() for rank in ranks):
-            if isinstance(error, RaydetError):
-                raise error
+        for rank in as_completed(ranks):
+            if rank.exception():
+                for process in set(multiprocessing.active_children()) - earlier:
+                    process.kill()
+                rank.result()
         return [rank.result() for rank in ranks]
 
 
@@ -68,5 +68,10 @@ def train_on_ranks(job, size, stop_at=None):
     )
     resolved = Resolver()(job)
     work = prepare.open_run(resolved, prepare.try_out(resolved, print, with_weights=not prepare.can_resume(job)))
-    on_ranks(size, lambda: session.train(work, resolved.datasets, torch.device("cpu"), Link(stop_at)))
+
+    def train():
+        targets.import_project(job)
+        session.train(work, resolved.datasets, torch.device("cpu"), Link(stop_at))
+
+    on_ranks(size, train)
     return job.folder

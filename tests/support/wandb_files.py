@@ -21,14 +21,7 @@ def runs(found):
 
 def history(found):
     """One dict for each call of `log`. A nested value's keys are joined with dots."""
-    return [
-        {
-            item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"])
-            for item in record["history"]["item"]
-        }
-        for record in found
-        if "history" in record
-    ]
+    return [record["history"]["item"] for record in found if "history" in record]
 
 
 def media(folder, name):

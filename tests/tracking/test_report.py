@@ -15,7 +15,8 @@ from raydet.tracking.console import printable
 NAMES = ["<script>alert(1)</script>", "=1+1", "[red]", "红细胞 $x$"]
 PROBE = """<iframe src="report.html" onload="
   const page = this.contentDocument, images = [...page.images];
-  document.body.textContent = JSON.stringify([page.scripts.length, images.length, images.filter(image => !image.naturalWidth).length])
+  const broken = images.filter(image => !image.naturalWidth);
+  document.body.textContent = JSON.stringify([page.scripts.length, images.length, broken.length])
     + page.body.textContent"></iframe>"""
 
 

@@ -29,7 +29,7 @@ def test_the_offline_files_hold_one_run_with_its_scalars_and_each_image_once(tin
     found = wandb_files.records(folder)
     (run,) = wandb_files.runs(found)
     assert (run["project"], run["tags"], run["display_name"]) == ("cells", ["a"], "run")
-    assert {item["key"]: json.loads(item["value_json"]) for item in run["config"]["update"]}["training"]["lr"] == 0.002
+    assert run["config"]["update"]["training"]["lr"] == 0.002
     history = wandb_files.history(found)
     for name in ("total_loss", "total_val_loss", "segm/AP", "score"):
         assert [(row["step"], row[name]) for row in history if name in row] == list(column(folder, name).items())

@@ -1,15 +1,19 @@
 """Averages the training losses over ranks and steps, and stops at one that is not finite."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from detectron2.utils import comm
 
-from raydet.engine import group
+from raydet.engine import group, state
 from raydet.engine.hooks.base import StepHook
 from raydet.errors import TrainingError
+
+_GRACE_SECONDS = 10
 
 
 def diverged(what: str) -> TrainingError:
@@ -17,6 +21,11 @@ def diverged(what: str) -> TrainingError:
         f"Training diverged: {what}. The last good checkpoint is kept. "
         "Lower training.lr or set training.clip_norm, and start over with --fresh."
     )
+
+
+def is_about_nan(error: Exception) -> bool:
+    """How detectron2's RPN and fvcore's GIoU loss fail on boxes that are not finite."""
+    return isinstance(error, FloatingPointError) or "bad box" in str(error)
 
 
 class LossHook(StepHook):
@@ -65,11 +74,17 @@ class LossHook(StepHook):
         if self.step % self._every == 0:
             self._window = []
 
-    def explain(self, error: FloatingPointError, rank: int) -> TrainingError:
-        """For a model that raises inside its forward pass, while the other ranks wait for its gradients."""
-        for step, losses in self._take_pending().items():
-            _require_finite(losses, step, rank)
-        return diverged(f"at step {self.trainer.step + 1} on rank {rank}, the model reports: {str(error).rstrip('.!')}")
+    def raise_if_diverged(self, error: Exception) -> None:
+        """After a NaN, many models fail in their next forward pass, before the ranks have compared their losses."""
+        rank, step = comm.get_rank(), self.trainer.step + 1
+        for earlier, losses in self._take_pending().items():
+            _require_finite(losses, earlier, rank)
+        if not state.is_finite(self.model):
+            # The rank whose loss it was knows more, so let it report first.
+            time.sleep(_GRACE_SECONDS if comm.get_world_size() > 1 else 0)
+            raise diverged(f"the weights are not finite at step {step}")
+        if is_about_nan(error):
+            raise diverged(f"at step {step} on rank {rank}, the model reports: {str(error).rstrip('.!')}")
 
     def _take_pending(self) -> dict[int, dict[str, float]]:
         pending, self._pending = self._pending, {}

@@ -12,6 +12,7 @@ from raydet import seeds
 from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine import group, state
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
+from raydet.engine.hooks.losses import is_about_nan
 from raydet.errors import TrainingError, some
 from raydet.job import ValidationLoss
 from raydet.seeds import Stream
@@ -75,8 +76,10 @@ class ValidationLossHook(StepHook):
     def _losses(self, batch: list[Sample]) -> dict[str, float]:
         try:
             losses = self.model(batch)
-        except FloatingPointError:
-            return {"proposals": math.nan}
+        except (FloatingPointError, AssertionError) as error:
+            if not is_about_nan(error):
+                raise
+            return {"boxes": math.nan}
         return {"loss": float(losses)} if isinstance(losses, torch.Tensor) else {k: float(v) for k, v in losses.items()}
 
     def _mean(self, by_batch: list[dict[str, float]]) -> dict[str, float]:

@@ -1,0 +1,15 @@
+# For KubeRay, or any cluster that runs containers. It has never been built.
+FROM debian:bookworm-slim
+
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates make python3-venv wget \
+    && rm -rf /var/lib/apt/lists/*
+
+# The build machine needs no GPU. `--build-arg CUDA=` makes an image for CPUs.
+ARG CUDA=12.9
+WORKDIR /opt/raydet
+COPY . .
+RUN CONDA_OVERRIDE_CUDA=$CUDA make env && rm -rf .bootstrap /root/.cache
+
+# KubeRay starts Ray in a login shell, which resets PATH.
+RUN echo 'export PATH=/opt/raydet/.env/bin:$PATH' > /etc/profile.d/raydet.sh
+ENV PATH=/opt/raydet/.env/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,84 @@
+"""What the benchmarks share. None of it needs Ray."""
+
+import json
+import os
+import platform
+import re
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = Path(os.environ.get("RAYDET_DATA", ROOT.parent / "shared" / "data"))
+sys.path.insert(0, str(ROOT))  # so that they also run where raydet is not installed
+
+
+def hardware():
+    from raydet import private
+
+    if torch.cuda.is_available():
+        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    kind = f"{torch.backends.cpu.get_cpu_capability()}, {'with' if private.cpu_has_bf16() else 'no'} bf16"
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()} ({kind}), torch {torch.__version__}"
+
+
+def spread(values):
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def bccd_job(config, overrides=(), side=240):
+    """BCCD at one size, with nothing downloaded."""
+    from raydet import jobfile
+    from raydet.job import Job
+
+    sets = {role: [{"path": str(DATA / "bccd"), "split": role}] for role in ("train", "val")}
+    # Without pretrained weights, the zoo's frozen norms need unit pixels and a small rate to stay finite.
+    settings = {"INPUT.MIN_SIZE_TRAIN": side, "INPUT.MIN_SIZE_TEST": side, "MODEL.PIXEL_STD": [57.4] * 3}
+    job = Job(model={"config": config, "weights": "none", "overrides": settings}, data=sets, wandb={"mode": "disabled"})
+    return jobfile.override(job, {"storage": tempfile.mkdtemp(prefix="raydet-benchmark-"), **dict(overrides)})
+
+
+def _enter(rank, size, folder, call, arguments):
+    from raydet import private
+
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(rank)
+    torch.set_num_threads(max(os.cpu_count() // size, 1))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{folder}/group", rank=rank, world_size=size)
+    private.set_local_process_group(dist.group.WORLD)
+    outcome = call(torch.device("cuda", rank) if on_gpu else torch.device("cpu"), *arguments)
+    Path(folder, f"{rank}.json").write_text(json.dumps(outcome))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(size, call, *arguments):
+    """What `call(device, *arguments)` returns in each of `size` new processes, which share the cores evenly."""
+    torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["raydet.engine.session", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(_enter, (size, folder, call, arguments), size, start_method="forkserver")
+        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(size)]
+
+
+def use_fork():
+    """Loader processes fork, as they do under train_net.py on Linux."""
+    torch.multiprocessing.set_start_method("fork", force=True)
+
+
+class NoLink:
+    def send(self, event):
+        pass
+
+    def order(self):
+        return 0
+
+    def is_preempted(self):
+        return False

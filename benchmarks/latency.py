@@ -1,0 +1,112 @@
+"""What Ray costs: the time to the first step, the gap between two trials, and the overhead of a step."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import common
+from clock_hook import Clock
+
+from raydet import jobfile
+from raydet.engine import assembly, prepare
+from raydet.engine.resolve import Resolver
+from raydet.model import tuning
+from raydet.store.result import RunResult
+
+HERE = Path(__file__).resolve().parent
+
+
+def clocked(job, command):
+    """The start, and the (step, time) of each step."""
+    clock = Path(job.storage, "clock")
+    clock.unlink(missing_ok=True)
+    hooks = [{"target": "clock_hook:Clock", "file": str(clock)}]
+    Path(job.storage, "job.yaml").write_text(
+        jobfile.dump_job(jobfile.override(job, {"hooks": hooks, "python_path": [str(HERE)]}))
+    )
+    start = time.time()
+    subprocess.run(
+        [sys.executable, *command],
+        cwd=job.storage,
+        env=os.environ | {"RAYDET_DATA": str(common.DATA)},
+        check=True,
+        capture_output=True,
+    )
+    return start, [(int(line.split()[0]), float(line.split()[1])) for line in clock.read_text().splitlines()]
+
+
+def start_up(rounds):
+    settings = {
+        "training": {"steps": 2, "batch_size": 2},
+        "scaling.workers": 2,
+        "wandb.mode": "offline",
+        "data.limit": 4,
+    }
+    job = common.bccd_job(
+        "raydet/retinanet_r18", settings | {"sweep": {"space": {"seed": [0, 1, 2]}, "scheduler": "none"}}
+    )
+    plain = [str(HERE / "plain_ray.py"), "MODE", f"{job.folder}/config.yaml", f"{job.storage}/clock"]
+    first, gaps = {"raydet": [], "plain": []}, {}
+    for mode in [*["train"] * rounds, "sweep"]:
+        for kind, command in (
+            ("raydet", ["-m", "raydet", mode, "job.yaml", "--fresh"]),
+            ("plain", [plain[0], mode, *plain[2:]]),
+        ):
+            start, steps = clocked(job, command)
+            if mode == "train":
+                first[kind].append(steps[0][1] - start)
+            else:
+                gaps[kind] = [after - before for (_, before), (step, after) in pairwise(steps) if step == 1]
+    for title, times in (("to the first step", first), ("between trials", gaps)):
+        ratio = statistics.median(times["raydet"]) / statistics.median(times["plain"])
+        both = ", ".join(f"{kind} {common.spread(own)}" for kind, own in times.items())
+        print(f"seconds {title}: {both}, ratio {ratio:.2f}")
+
+
+def bare_engine(device, job):
+    common.use_fork()
+    tuning.keep_freed_memory()
+    resolved = Resolver()(job)
+    trainer, _ = assembly.build_trainer(prepare.Work(resolved.recipe, None), resolved.datasets, device)
+    trainer.register_hooks([*assembly.loader_hooks(job, trainer), Clock(f"{job.storage}/clock")])
+    trainer.train(0, resolved.steps)
+
+
+def step_overhead(rounds):
+    """Validation and evaluation fall on the last step, which is not timed, and nor are those in which wandb starts."""
+    settings = {
+        "training": {"steps": 21, "batch_size": 8, "log_every": 5},
+        "scaling.workers": 2,
+        "wandb.mode": "offline",
+    }
+    settings |= {"random_size": {"ratio_range": [8, 8], "base": [256, 320]}, "validation_loss.max_images": 2}
+    job = common.bccd_job(
+        "raydet/retinanet_r18", settings | {"sampling": {"repeat_threshold": 0.8, "balance": True}, "data.limit": 16}
+    )
+    seconds = {"Ray and hooks": [], "bare engine": []}
+    for _ in range(rounds):
+        steps = dict(clocked(job, ["-m", "raydet", "train", "job.yaml", "--fresh"])[1])
+        seconds["Ray and hooks"].append((steps[20] - steps[10]) / 10)
+        Path(job.storage, "clock").unlink()
+        common.on_ranks(2, bare_engine, job)
+        steps = dict(tuple(map(float, line.split())) for line in Path(job.storage, "clock").read_text().splitlines())
+        seconds["bare engine"].append((steps[20] - steps[10]) / 10)
+    full, bare = (statistics.median(own) for own in seconds.values())
+    both = ", ".join(f"{kind} {common.spread(own)}" for kind, own in seconds.items())
+    print(f"seconds a step: {both}; overhead {full / bare - 1:+.1%}")
+    spent = RunResult.read(job.folder).seconds
+    print(f"by the run's own clock, hooks took {spent['hooks'] / (spent['compute'] + spent['data']):.2%} of a step")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["start", "step"])
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    print(common.hardware())
+    (start_up if options.part == "start" else step_overhead)(options.rounds)

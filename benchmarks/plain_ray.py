@@ -1,0 +1,64 @@
+"""What one writes without raydet: a TorchTrainer around detectron2's SimpleTrainer, and a Tuner around that.
+
+Usage: plain_ray.py train|sweep CONFIG.yaml CLOCK_FILE
+"""
+
+import os
+import sys
+import tempfile
+
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0"}
+
+import ray
+from ray import train, tune
+from ray.train.torch import TorchTrainer
+
+MODE, CONFIG, CLOCK = sys.argv[1:]
+BCCD = os.path.join(os.environ["RAYDET_DATA"], "bccd")
+
+
+def loop():
+    import time
+
+    import torch
+    from detectron2.config import get_cfg
+    from detectron2.data import DatasetMapper, build_detection_train_loader
+    from detectron2.engine import CallbackHook, SimpleTrainer
+    from detectron2.modeling import build_model
+
+    import raydet.model  # noqa: F401  the backbone
+    from raydet.data import readers
+    from raydet.job import Dataset
+
+    def note(trainer):
+        if torch.distributed.get_rank() == 0:
+            with open(CLOCK, "a") as log:
+                print(trainer.iter + 1, time.time(), file=log)
+
+    cfg = get_cfg()
+    cfg.merge_from_file(CONFIG)
+    records = list(readers.read(Dataset(path=BCCD, split="train"), "bccd").records)
+    loader = build_detection_train_loader(
+        records, mapper=DatasetMapper(cfg, True), total_batch_size=cfg.SOLVER.IMS_PER_BATCH, num_workers=1
+    )
+    model = torch.nn.parallel.DistributedDataParallel(build_model(cfg), broadcast_buffers=False)
+    trainer = SimpleTrainer(model, loader, torch.optim.AdamW(model.parameters()))
+    trainer.register_hooks([CallbackHook(after_step=note)])
+    trainer.train(0, cfg.SOLVER.MAX_ITER)
+
+
+def fit(config=None):
+    storage = train.RunConfig(storage_path=tempfile.mkdtemp())
+    TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=storage).fit()
+
+
+ray.init()
+if MODE == "train":
+    fit()
+else:
+    tune.Tuner(
+        tune.with_resources(fit, {"memory": 2**20}),
+        param_space={"seed": tune.grid_search([0, 1, 2])},
+        tune_config=tune.TuneConfig(max_concurrent_trials=1),
+        run_config=tune.RunConfig(storage_path=tempfile.mkdtemp()),
+    ).fit()

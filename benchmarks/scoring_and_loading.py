@@ -1,0 +1,87 @@
+"""A whole evaluation, and the loader on large photographs, each beside stock detectron2's. Needs no Ray.
+
+Usage: scoring_and_loading.py RUN    (a run of jobs/bccd.yaml, so that there are real detections to score)
+"""
+
+import contextlib
+import io
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from itertools import islice
+
+import common
+import torch
+from detectron2.data import build_detection_test_loader, build_detection_train_loader
+from detectron2.evaluation import COCOEvaluator, inference_on_dataset
+
+from raydet.data import facts
+from raydet.data.loader import TrainLoader
+from raydet.engine import assembly, prepare, state
+from raydet.engine.evaluator import Evaluator
+from raydet.engine.resolve import Resolver
+from raydet.engine.stored import StoredRun
+from raydet.engine.truth_file import publish_truth
+from raydet.model import tuning
+from raydet.store.weights import deserialise
+
+ROUNDS = 3
+
+
+def evaluate(device, folder, kind):
+    warnings.simplefilter("ignore")
+    common.use_fork()
+    run = StoredRun.open(folder)
+    recipe, datasets = run.for_scoring({})
+    work, (val,) = run.work(recipe, None), datasets.val
+    facts.register(recipe.facts, datasets)
+    if kind == "raydet":
+        tuning.keep_freed_memory()
+        model = assembly.ready_model(work, device, "fp32")
+        start = time.perf_counter()
+        ap = Evaluator(recipe, datasets.val)(model).get("bbox/AP")
+        return time.perf_counter() - start, ap
+    model, name = prepare.build_model(recipe, device), facts.val_name(val.name)
+    state.load_weights(model, deserialise(work.weights))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        publish_truth(val, name, scratch, shapes=False)
+        start = time.perf_counter()
+        scores = inference_on_dataset(model, build_detection_test_loader(recipe.cfg, name), COCOEvaluator(name))
+    return time.perf_counter() - start, scores.get("bbox", {}).get("AP")
+
+
+def load(kind):
+    settings = {"data": {"train": [{"path": str(common.DATA / "chess/valid")}]}, "training.batch_size": 4}
+    settings |= {"model.overrides.INPUT.MAX_SIZE_TRAIN": 1333, "model.overrides.DATALOADER.NUM_WORKERS": 0}
+    resolved = Resolver()(common.bccd_job("raydet/retinanet_r18", settings, side=480))
+    recipe = resolved.recipe
+    batches = iter(
+        TrainLoader(resolved.datasets.train, recipe.mapper(True), 4)
+        if kind == "raydet"
+        else build_detection_train_loader(recipe.cfg)
+    )
+    next(batches)
+    start = time.perf_counter()
+    return sum(map(len, islice(batches, 14))) / (time.perf_counter() - start)
+
+
+def main():
+    print(common.hardware())
+    seconds, rates, scores = {"stock": [], "raydet": []}, {"stock": [], "raydet": []}, {}
+    torch.set_num_threads(1)
+    for _ in range(ROUNDS):
+        for kind in seconds:
+            taken, scores[kind] = common.on_ranks(torch.cuda.device_count() or 2, evaluate, sys.argv[1], kind)[0]
+            seconds[kind].append(taken)
+            rates[kind].append(load(kind))
+    for kind in seconds:
+        print(f"{kind:7} evaluation {common.spread(seconds[kind])} s, AP {scores[kind]:.3f}")
+        print(f"{kind:7} loader {common.spread(rates[kind])} images a second")
+    print(f"evaluation x{statistics.median(seconds['stock']) / statistics.median(seconds['raydet']):.2f}")
+    print(f"loader x{statistics.median(rates['raydet']) / statistics.median(rates['stock']):.2f}")
+
+
+if __name__ == "__main__":
+    main()

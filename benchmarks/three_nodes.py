@@ -1,0 +1,197 @@
+"""`ray job submit` to a head and two nodes, with data and storage on a real S3 server; one node is taken away.
+
+`make test-cluster` runs this in namespaces of its own, so it can reach nothing else and leaves nothing behind.
+It needs root, iproute2, and seaweedfs's `weed` on the PATH. Each node has its own network, processes and /tmp, and
+cannot see the checkout, so raydet reaches it only through the job's working directory.
+"""
+
+import json
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pyarrow import fs
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+HOST, HEAD = "10.77.0.1", "10.77.0.10"
+OPTIONS = f"?endpoint_override={HOST}:8333&scheme=http&region=us-east-1"
+ENVIRONMENT = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(16),
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_failure_threshold": "8",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
+    "AWS_ACCESS_KEY_ID": "raydet",
+    "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "RAYDET_CACHE": "/tmp/cache",
+    "WANDB_ERROR_REPORTING": "false",
+    "PATH": f"{BIN}:{os.environ['PATH']}",
+}
+
+
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def wait_for(what, condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if condition():
+                return
+        time.sleep(0.5)
+    sys.exit(f"FAILED: gave up waiting for {what}")
+
+
+def expect(what, passed):
+    print(f"{'ok' if passed else 'FAILED'}: {what}", flush=True)
+    if not passed:
+        sys.exit(1)
+
+
+def start_node(number, arguments, log):
+    name, address = f"node{number}", f"10.77.0.{10 + number}"
+    shell(
+        f"ip netns add {name} && ip link add v{number} type veth peer name eth0 netns {name} && "
+        f"ip link set v{number} master bridge0 up && ip -n {name} addr add {address}/24 dev eth0 && "
+        f"ip -n {name} link set eth0 up && ip -n {name} link set lo up"
+    )
+    start = f"ray start --block --node-ip-address {address} --object-store-memory 200000000 {arguments}"
+    hide = f"mount -t tmpfs none {shlex.quote(str(ROOT / 'raydet'))} && mount -t tmpfs none /tmp && cd /tmp"
+    isolated = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", f"{hide} && exec {start}"]
+    return subprocess.Popen(["ip", "netns", "exec", name, *isolated], stdout=log, stderr=log)
+
+
+def start_s3(scratch, log):
+    keys = {"accessKey": ENVIRONMENT["AWS_ACCESS_KEY_ID"], "secretKey": ENVIRONMENT["AWS_SECRET_ACCESS_KEY"]}
+    (scratch / "s3.json").write_text(
+        json.dumps(
+            {"identities": [{"name": "raydet", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]}
+        )
+    )
+    options = [
+        f"-dir={scratch}",
+        f"-ip={HOST}",
+        "-s3",
+        f"-s3.config={scratch}/s3.json",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=40",
+    ]
+    subprocess.Popen(["weed", "server", *options], stdout=log, stderr=log)
+    store = fs.S3FileSystem(
+        endpoint_override=f"{HOST}:8333", scheme="http", region="us-east-1", allow_bucket_creation=True
+    )
+    wait_for("the S3 server", lambda: store.create_dir("bucket") or True)
+    return store
+
+
+def submit(name, script, job, *overrides):
+    command = [
+        "ray",
+        "job",
+        "submit",
+        "--submission-id",
+        name,
+        "--runtime-env",
+        "jobs/runtime-env.yaml",
+        "--working-dir",
+        ".",
+    ]
+    return subprocess.Popen([*command, "--", "python", script, job, *overrides], cwd=ROOT)
+
+
+def status(name):
+    from ray.job_submission import JobSubmissionClient
+
+    info = JobSubmissionClient().get_job_info(name)
+    return str(info.status), info.driver_exit_code
+
+
+def main():
+    if os.getpid() != 1:
+        sys.exit("Run this with `make test-cluster`, which gives it namespaces of its own.")
+    os.environ |= ENVIRONMENT | {"RAY_API_SERVER_ADDRESS": f"http://{HEAD}:8265"}
+    from raydet.data.demo import draw_dataset
+
+    scratch = Path(tempfile.mkdtemp(prefix="raydet-cluster-"))
+    print(f"The servers' logs are in {scratch}/log", flush=True)
+    log = (scratch / "log").open("w")
+    shell("mount -t tmpfs none /run && ip link set lo up && ip link add bridge0 type bridge")
+    shell(f"ip addr add {HOST}/24 dev bridge0 && ip link set bridge0 up")
+    start_node(0, "--head --num-cpus 0 --dashboard-host 0.0.0.0", log)
+    store = start_s3(scratch, log)
+    draw_dataset(scratch / "demo", {("studio", "train"): 40, ("field", "train"): 8, ("studio", "val"): 6})
+    fs.copy_files(str(scratch / "demo"), "bucket/demo", destination_filesystem=store)
+    wait_for(
+        "the head", lambda: subprocess.run(["ray", "job", "list"], capture_output=True, check=False).returncode == 0
+    )
+    nodes = [start_node(number, f"--address {HEAD}:6379 --num-cpus 1", log) for number in (1, 2)]
+    time.sleep(10)
+
+    def read(path):
+        return store.open_input_file(f"bucket/runs/{path}").read()
+
+    def on_s3(path, **more):
+        return {"path": f"s3://bucket/demo/{path}.json{OPTIONS}", **more}
+
+    data = {
+        "train": [on_s3(f"{name}_train", source=name) for name in ("studio", "field")],
+        "val": [on_s3("studio_val")],
+    }
+    shared = [f"data={json.dumps(data)}", f"storage=s3://bucket/runs{OPTIONS}", "imports=[]"]
+
+    running = submit(
+        "train",
+        "jobs/train.py",
+        "raydet/demo.yaml",
+        *shared,
+        "scaling.workers=[1,2]",
+        "checkpoint.every=20",
+        "training.steps=160",
+    )
+    wait_for("a checkpoint", lambda: json.loads(read("demo/result.json"))["step"] >= 20)
+    expect("the run started on two workers", json.loads(read("demo/result.json"))["hardware"]["workers"] == 2)
+    nodes[0].send_signal(signal.SIGKILL)
+    running.wait()
+    result = json.loads(read("demo/result.json"))
+    expect(
+        "it finished on the node that was left",
+        (result["status"], result["step"], result["hardware"]["workers"]) == ("finished", 160, 1),
+    )
+    steps = [json.loads(line)["step"] for line in read("demo/metrics.jsonl").splitlines()]
+    expect("metrics.jsonl has no step twice", steps == sorted(set(steps)))
+    offline = [
+        file
+        for file in store.get_file_info(fs.FileSelector("bucket/runs/demo/wandb", recursive=True))
+        if file.extension == "wandb"
+    ]
+    expect(
+        "both attempts' wandb files are in the bucket, with one id",
+        (len(offline), len({file.base_name for file in offline})) == (2, 1),
+    )
+    expect("its Ray job succeeded", status("train") == ("SUCCEEDED", 0))
+
+    small = ["scaling.workers=1", "training.steps=20", "sweep={space: {training.lr: [0.003, 0.001]}, rungs: [10]}"]
+    submit("sweep", "jobs/sweep.py", "jobs/sweep.yaml", *shared, *small).wait()
+    expect(
+        "the sweep succeeded and left best.yaml",
+        status("sweep") == ("SUCCEEDED", 0) and b"shapes-best" in read("shapes-sweep/best.yaml"),
+    )
+
+    submit("unshared", "jobs/train.py", "raydet/demo.yaml", *shared, "storage=/tmp/runs", "scaling.workers=1").wait()
+    expect("storage that the nodes do not share fails the job with status 2", status("unshared") == ("FAILED", 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Sweeps on real Ray Tune."""
+
+import csv
+import os
+import time
+from pathlib import Path
+
+import pytest
+from ray._private.state import actors
+
+import raydet
+from raydet import InputError, TrainingError
+from raydet.store.result import RunResult
+from tests.support import wandb_files
+from tests.support.jobs import column, differing, hook
+
+_RAYS_OWN = ("_StatsActor", "_AutoscalingCoordinatorActor", "TrainStateActor")
+
+
+def leftovers(ray):
+    for _ in range(300):
+        alive = [actor["ActorClassName"] for actor in actors().values() if actor["State"] != "DEAD"]
+        found = [name for name in alive if name not in _RAYS_OWN]
+        found += [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+        if not found:
+            break
+        time.sleep(0.2)
+    return found
+
+
+def scored(value):
+    return [hook("Scores", by_step=[[6, value], [8, value]])]
+
+
+@pytest.mark.parametrize("cluster", [True], ids=["dashboard"], indirect=True)
+def test_asha_stops_trials_fairly_and_best_yaml_trains_the_best_again(cluster, tiny):
+    # Four points, of which two repeat no image and so equal the other two. The shuffled grid starts at the good rate.
+    space = {
+        "training.lr": [1e-9, 0.005],
+        "evaluation.schedule": [{"every": 25}],
+        "sampling.repeat_threshold": [0, 0.001],
+    }
+    sweep = {"space": space, "rungs": [10, 20], "search": "grid"}
+    overrides = {"scaling.workers": 2, "training.steps": 30, "wandb.mode": "offline", "sweep": sweep}
+    result = raydet.sweep(tiny({**overrides, "validation_loss.every": 15, "evaluation.best.metric": "total_val_loss"}))
+    assert leftovers(cluster) == []
+    best, stopped = result.ranked
+    assert (best.values["training.lr"], best.status, best.step, best.evaluations) == (0.005, "finished", 30, 2)
+    assert (stopped.status, stopped.reason, stopped.step) == ("stopped", "scheduler", 10)
+    assert [(rung.step, rung.goes_on) for rung in result.rungs] == [(10, True), (20, True), (10, False)]
+    folder = Path(result.folder)
+    assert list(column(folder / best.name, "total_val_loss")) == [15, 30]  # the rungs' scores are not the trial's
+
+    assert {"model_best.pth", "model_final.pth", "report.html"} <= set(os.listdir(folder / stopped.name))
+    logged = wandb_files.records(folder / stopped.name)
+    (run,) = wandb_files.runs(logged)
+    assert run["run_group"] == "run-sweep"
+    assert run["config"]["update"]["swept"] == stopped.values
+    assert any("exit" in record for record in logged)
+    assert [row["trial"] for row in csv.DictReader((folder / "trials.csv").open())] == [best.name, stopped.name]
+    assert "Each setting" in (folder / "report.html").read_text()
+
+    again = raydet.train(raydet.load_job(folder / "best.yaml"))
+    assert again.best.value == best.score
+    assert differing(again.folder, folder / best.name) == []
+
+
+@pytest.mark.parametrize("cluster", [False], ids=["no dashboard"], indirect=True)
+class TestWithoutTheDashboard:
+    def test_an_interrupted_sweep_resumes_with_its_scores_and_outlives_a_failing_trial(self, cluster, tiny, tmp_path):
+        Path("pid").write_text(str(os.getpid()))
+        ctrl_c = hook("Signal", step=2, name="SIGINT", pid_file=str(tmp_path / "pid"), marker=str(tmp_path / "sent"))
+        in_order = [scored(9), [*scored(1), ctrl_c, hook("Dawdle", workers=2)], [hook("Fail", step=1)]]
+        sweep = {"space": {"hooks": [in_order[1], in_order[2], in_order[0]]}, "rungs": [6]}
+        job = tiny({"scaling.workers": 2, "evaluation.best.metric": "score", "sweep": sweep, "hooks": scored(0)})
+        with pytest.raises(KeyboardInterrupt):
+            raydet.sweep(job)
+        finished = Path("runs/run-sweep/trial-000/result.json")
+        written = finished.stat().st_mtime_ns
+        assert RunResult.read("runs/run-sweep/trial-001").status == "interrupted"
+        with pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
+            raydet.sweep(raydet.jobfile.override(job, {"training.lr": 0.5}))
+
+        result = raydet.sweep(job)
+        assert [(trial.status, trial.step) for trial in result.trials] == [
+            ("finished", 8),
+            ("stopped", 6),
+            ("failed", 0),
+        ]
+        assert "a mistake in a hook" in Path(result.folder, "trials.csv").read_text()
+        assert finished.stat().st_mtime_ns == written
+        assert leftovers(cluster) == []
+
+    def test_a_sweep_whose_trials_all_fail_fails(self, cluster, tiny):
+        sweep = {"space": {"training.lr": {"uniform": [0.1, 0.2]}}, "search": "optuna", "trials": 2}
+        with pytest.raises(TrainingError, match="No trial was trained to its end"):
+            raydet.sweep(tiny({"scaling.workers": 1, "hooks": [hook("Fail", step=1)], "sweep": sweep}))
+        assert Path("runs/run-sweep/trials.csv").read_text().count("failed,") == 2
