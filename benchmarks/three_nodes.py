@@ -118,6 +118,12 @@ def status(name):
     return str(info.status), info.driver_exit_code
 
 
+def node_id(address):
+    from ray.util.state import list_nodes
+
+    return next(node.node_id for node in list_nodes(f"http://{HEAD}:8265") if node.node_ip == address)
+
+
 def main():
     if os.getpid() != 1:
         sys.exit("Run this with `make test-cluster`, which gives it namespaces of its own.")
@@ -151,15 +157,8 @@ def main():
     }
     shared = [f"data={json.dumps(data)}", f"storage=s3://bucket/runs{OPTIONS}", "imports=[]"]
 
-    running = submit(
-        "train",
-        "jobs/train.py",
-        "raydet/demo.yaml",
-        *shared,
-        "scaling.workers=[1,2]",
-        "checkpoint.every=20",
-        "training.steps=160",
-    )
+    elastic = ["scaling.workers=[1,2]", "checkpoint.every=20", "training.steps=160"]
+    running = submit("train", "jobs/train.py", "raydet/demo.yaml", *shared, *elastic)
     wait_for("a checkpoint", lambda: json.loads(read("demo/result.json"))["step"] >= 20)
     expect("the run started on two workers", json.loads(read("demo/result.json"))["hardware"]["workers"] == 2)
     nodes[0].send_signal(signal.SIGKILL)
@@ -181,6 +180,20 @@ def main():
         (len(offline), len({file.base_name for file in offline})) == (2, 1),
     )
     expect("its Ray job succeeded", status("train") == ("SUCCEEDED", 0))
+
+    nodes.append(start_node(3, f"--address {HEAD}:6379 --num-cpus 1", log))
+    time.sleep(10)
+    running = submit(
+        "notice", "jobs/train.py", "raydet/demo.yaml", *shared, *elastic, "name=notice", "scaling.max_failures=0"
+    )
+    wait_for("a checkpoint", lambda: json.loads(read("notice/result.json"))["step"] >= 20)
+    shell(
+        f"ray drain-node --address {HEAD}:6379 --reason DRAIN_NODE_REASON_PREEMPTION "
+        f"--reason-message spot --deadline-remaining-seconds 3600 --node-id {node_id('10.77.0.13')}"
+    )
+    running.wait()
+    moved = json.loads(read("notice/result.json"))["hardware"]["workers"] == 1
+    expect("after a preemption notice a run moves, with no failure", moved and status("notice") == ("SUCCEEDED", 0))
 
     small = ["scaling.workers=1", "training.steps=20", "sweep={space: {training.lr: [0.003, 0.001]}, rungs: [10]}"]
     submit("sweep", "jobs/sweep.py", "jobs/sweep.yaml", *shared, *small).wait()

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raydet.imports import without_collection
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -45,4 +47,5 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'raydet' has no attribute {name!r}")
-    return getattr(import_module(f"raydet.{_HOMES[name]}"), name)
+    with without_collection():
+        return getattr(import_module(f"raydet.{_HOMES[name]}"), name)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydet.errors import TrainingError
@@ -73,7 +72,9 @@ class WorkerLink:
         return Order(self._slots.get("order", Order.NONE))
 
     def is_preempted(self) -> bool:
-        return ray.train.get_preemption_info() is not None
+        from ray.train import get_preemption_info  # the mailbox's own process need not import Ray Train
+
+        return get_preemption_info() is not None
 
     def may_go_on(self, step: int, score: float) -> bool:
         self.send(Event("rung", step, {"score": score}))

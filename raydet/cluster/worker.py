@@ -1,5 +1,6 @@
 """What each Ray Train worker runs: it joins the process group, checks what it can see, and calls the engine."""
 
+import gc
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ from raydet import paths, targets
 from raydet.cluster.mailbox import WorkerLink
 from raydet.cluster.ticket import Ticket
 from raydet.errors import InputError, RaydetError, TrainingError, one_line
+from raydet.imports import without_collection
 
 _IMAGES_LOOKED_FOR = 16
 
@@ -56,12 +58,15 @@ def as_fatal(error: Exception, rank: int) -> RaydetError | None:
 
 
 def _work(ticket: Ticket, link: WorkerLink) -> Any:
-    import torch
-    import torch.distributed as dist
+    with without_collection():
+        import torch
+        import torch.distributed as dist
 
-    from raydet.engine import assembly, session
-    from raydet.model import tuning
-    from raydet.tracking.logs import library_logs
+        from raydet.engine import assembly, session
+        from raydet.model import tuning
+        from raydet.tracking.logs import library_logs
+
+        gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
 
     job = ticket.job
     sys.path += map(os.path.abspath, ticket.relative_python_path)
@@ -128,7 +133,7 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
         host, port, size, rank == 0, timeout, master_listen_fd=listener.detach() if listener else None
     )
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    group.set_timeout(timeout)
+    group.cpu_group(timeout)
     nodes = group.from_all_ranks(context.get_node_rank())
     by_node = [[other for other in range(size) if nodes[other] == node] for node in sorted(set(nodes))]
     private.set_local_process_group(dist.new_subgroups_by_enumeration(by_node, timeout)[0])

@@ -39,7 +39,13 @@ def check_images(records: Records, name: str, problems: Problems, thorough: bool
     files = [records.file(index) for index in range(len(records))]
     present = _present(files)
     missing = [file for file, found in zip(files, present, strict=True) if not found]
-    problems.add("missing_image", name, "{n} images are missing. Set `images` to their folder", missing, fatal=True)
+    problems.add(
+        "missing_image",
+        name,
+        "{n} [image is|images are] missing. Set `images` to the right folder",
+        missing,
+        fatal=True,
+    )
 
     sizes = records.images.size.copy()
     budget = len(files) if thorough else QUICK_REMOTE_HEADERS if paths.is_remote(files[0]) else QUICK_HEADERS
@@ -63,8 +69,8 @@ def check_images(records: Records, name: str, problems: Problems, thorough: bool
                 sizes[index] = found
             elif found != (recorded := tuple(sizes[index].tolist())):
                 mismatched.append(images.size_mismatch(files[index], found, recorded))
-    problems.add("unreadable_image", name, "{n} images cannot be read", unreadable, fatal=True)
-    fix = "{n} images differ from their recorded size. Correct the annotations or the images"
+    problems.add("unreadable_image", name, "{n} [image|images] cannot be read", unreadable, fatal=True)
+    fix = "{n} [image differs from its|images differ from their] recorded size. Correct the annotations or the images"
     problems.add("size_mismatch", name, fix, mismatched, fatal=True)
     return replace(records, images=replace(records.images, size=sizes))
 
@@ -94,9 +100,9 @@ def clean_boxes(records: Records, name: str, problems: Problems) -> Records:
         inside = np.concatenate([start.clip(0, limits), end.clip(0, limits) - start.clip(0, limits)], 1)
     usable = (inside[:, 2:] > 0).all(1) & np.isfinite(objects.box).all(1)
     dropped = file_names(records, objects.image[~usable & (objects.label >= 0)])
-    problems.add("empty_box", name, "{n} boxes have no area inside their image and are dropped", dropped)
+    problems.add("empty_box", name, "{n} [box has|boxes have] no area in the image and [is|are] dropped", dropped)
     clipped = file_names(records, objects.image[overshoots & usable])
-    problems.add("clipped_box", name, "{n} boxes run past the image's edge and are clipped", clipped)
+    problems.add("clipped_box", name, "{n} [box runs|boxes run] past the image's edge and [is|are] clipped", clipped)
     if overshoots.any():
         records = replace(records, objects=replace(objects, box=np.where(overshoots[:, None], inside, objects.box)))
     return records.keep_objects(usable)
@@ -142,10 +148,12 @@ def clean_shapes(records: Records, name: str, needs: Needs, problems: Problems) 
         lacking = ~has_it & ~exempt & needed
         files = file_names(records, objects.image[lacking])
         if lacking.any() and not has_it.any():
-            message = f"the model needs {shape} labels, and none of the {{n}} objects has any. Use a model for boxes"
+            message = f"the model needs {shape} labels, and no object has any. Use a model for boxes"
             problems.add(f"no_{shape}", name, message, files, fatal=True)
         else:
-            problems.add(f"no_{shape}", name, f"{{n}} objects have no usable {shape} and are dropped", files)
+            problems.add(
+                f"no_{shape}", name, f"{{n}} [object has|objects have] no usable {shape} and [is|are] dropped", files
+            )
             keep &= ~lacking
     per_image = np.bincount(objects.image[keep], visible[keep], len(records)) if needs.keypoints else None
     return records.keep_objects(keep), Shapes(has_rle, int(lengths.max(initial=0)) // 3, per_image)
@@ -161,6 +169,6 @@ def drop_untrainable_images(records: Records, name: str, needs: Needs, shapes: S
     for reason, unfit in reasons:
         files = file_names(records, np.flatnonzero(unfit & keep))
         keep &= ~unfit
-        message = f"{{n}} images have {reason} and are left out of training; {keep.sum():,} remain"
+        message = f"{{n}} [image has|images have] {reason} and [is|are] left out of training, leaving {keep.sum():,}"
         problems.add("empty_image", name, message, files, fatal=not keep.any())
     return records.take(np.flatnonzero(keep))

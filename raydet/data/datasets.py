@@ -206,7 +206,7 @@ def _report_overlap(train: Records, val: tuple[ValSet, ...], problems: Problems,
     trained = set(identities(train))
     for item in val:
         shared = [index for index, identity in enumerate(identities(item.records)) if identity in trained]
-        message = "{n} validation images are also in the training set, which flatters their scores"
+        message = "{n} validation [image is|images are] also in the training set, which flatters the scores"
         problems.add("train_val_overlap", item.name, message, cleaning.file_names(item.records, np.array(shared)))
 
 

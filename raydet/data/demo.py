@@ -90,7 +90,7 @@ def _load(source: str, split: str) -> list[dict[str, Any]]:
     file = folder / f"{source}_{split}.json"
     if not file.exists():
         draw_dataset(folder)
-    return list(load_coco_json(str(file), str(folder), f"demo_{source}_{split}"))
+    return list(load_coco_json(str(file), str(folder), f"demo_{source}_{split}", ["area"]))
 
 
 for _source, _split in IMAGE_COUNTS:

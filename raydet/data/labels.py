@@ -54,7 +54,7 @@ def relabel(records: Records, classes: tuple[str, ...], dataset: str, problems: 
     positions = [_LEFT_OUT if label is None else label for label in positions_in(classes, records.classes)]
     labels = np.array([*positions, IGNORED], np.int32)[records.objects.label]
     left_out = [records.classes[label] for label in records.objects.label[labels == _LEFT_OUT]]
-    problems.add("unlisted_class", dataset, "{n} boxes are of classes that are not listed and are dropped", left_out)
+    problems.add("unlisted_class", dataset, "{n} [box|boxes] of unlisted classes [is|are] dropped", left_out)
     relabelled = replace(records, classes=classes, objects=replace(records.objects, label=labels))
     return relabelled.keep_objects(labels != _LEFT_OUT)
 
@@ -64,11 +64,11 @@ def report_gaps(train: Records, val: Iterable[Records], problems: Problems) -> N
     validated = {name for records in val for name in _used(records)}
     untrained = [name for name in train.classes if name not in trained]
     only_val = [name for name in untrained if name in validated]
-    problems.add("class_only_in_val", "", "{n} classes are in validation only, so they will score 0", only_val)
+    problems.add("class_only_in_val", "", "{n} [class is|classes are] in validation only, and will score 0", only_val)
     nowhere = [name for name in untrained if name not in validated]
-    problems.add("class_without_boxes", "", "{n} classes of data.classes have no box anywhere", nowhere)
+    problems.add("class_without_boxes", "", "{n} of data.classes [has|have] no box anywhere", nowhere)
     images, labels = train.image_classes()
     for number, source in enumerate(train.sources):
         own = {train.classes[label] for label in np.unique(labels[train.images.source[images] == number])}
-        message = "{n} classes are never labelled in this source, so its images teach them as background"
+        message = "{n} [class is|classes are] never labelled in this source, whose images teach [it|them] as background"
         problems.add("class_missing_in_source", source, message, sorted(trained - own))

@@ -1,5 +1,6 @@
 """What is wrong with the data: fatal faults, and changes that the user must hear about."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -23,10 +24,12 @@ class Problem:
 
 class Problems(list[Problem]):
     def add(self, kind: str, dataset: str, message: str, cases: Sequence[str], fatal: bool = False) -> None:
-        """Records a problem if it has any cases; `{n}` in the message is their number."""
+        """Records a problem if it has any cases; `{n}` in the message is their number, and `[one|many]` suits it."""
         if len(cases):
             examples = tuple(dict.fromkeys(cases))[:5]
-            text = message.replace("{n}", f"{len(cases):,}")
+            text = re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(cases) == 1 else r"\2", message).replace(
+                "{n}", f"{len(cases):,}"
+            )
             self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples))
 
 

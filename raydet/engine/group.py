@@ -1,28 +1,22 @@
 """Small messages between ranks. They travel on gloo, so on a GPU they never wait for the device."""
 
-from functools import lru_cache
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from detectron2.utils import comm
 
-
-def cpu_group() -> Any:
-    return _cpu_group_beside(dist.group.WORLD)
+_beside: dict[Any, Any] = {}  # by the default group that each accompanies
 
 
-@lru_cache(1)
-def _cpu_group_beside(world: Any) -> Any:
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_timeout)
-
-
-_timeout: Any = None
-
-
-def set_timeout(timeout: Any) -> None:
-    """For the group that `cpu_group` makes beside an NCCL one."""
-    global _timeout
-    _timeout = timeout
+def cpu_group(timeout: timedelta | None = None) -> Any:
+    """Beside NCCL, the first call makes it, and so sets its timeout."""
+    world = dist.group.WORLD
+    if dist.get_backend() == "gloo":
+        return world
+    if world not in _beside:
+        _beside[world] = dist.new_group(backend="gloo", timeout=timeout)
+    return _beside[world]
 
 
 def from_rank_zero[T](value: T) -> T:

@@ -118,9 +118,10 @@ def finished_result(resolved: Resolved, say: Say) -> RunResult | None:
     if record is None or not (saved or (result and result.step)):
         return None
     run_files.require_same(folder, record.identity, resolved.identity)
-    if saved > resolved.steps:
-        raise InputError(f"{folder} is already at step {saved}, beyond training.steps. Raise that, or use --fresh.")
-    if result is None or not _is_over(result, resolved):
+    earlier = jobfile.load_job(paths.join(folder, "job.yaml"))
+    if saved >= resolved.steps and (saved, saved) != (resolved.steps, earlier.training.steps):
+        raise InputError(f"{folder} is already at step {saved}. Raise training.steps above that, or use --fresh.")
+    if result is None or not _is_over(result, earlier, resolved):
         if result and result.status == "finished" and not saved:
             raise InputError(f"{folder} has no checkpoint to go on from. Name it in model.weights of a new run.")
         return None
@@ -129,9 +130,8 @@ def finished_result(resolved: Resolved, say: Say) -> RunResult | None:
     return result
 
 
-def _is_over(result: RunResult, resolved: Resolved) -> bool:
+def _is_over(result: RunResult, earlier: Job, resolved: Resolved) -> bool:
     if result.reason == "patience":
-        earlier = jobfile.load_job(paths.join(result.folder, "job.yaml"))
         return earlier.evaluation.best == resolved.job.evaluation.best
     return result.status == "finished" and result.step == resolved.steps
 

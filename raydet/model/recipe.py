@@ -31,7 +31,7 @@ class Defaults:
     checkpoint_every: int
     repeat_threshold: float = 0
     balance: bool = False
-    optimizer: str | None = None
+    optimizer: str | dict[str, Any] | None = None
     clip_norm: float = 0
 
 

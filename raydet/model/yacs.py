@@ -32,9 +32,10 @@ _FREE_ON_RESUME = (
 class YacsRecipe(Recipe):
     def __init__(self, path: str, model: Model, is_preset: bool) -> None:
         cfg = self.cfg = get_cfg()
-        cfg.DATALOADER.BALANCE_DATASETS = False  # Omni3D's key
         if model.setup:
             targets.call(model.setup, cfg)
+        is_omni3ds = "BALANCE_DATASETS" in cfg.DATALOADER
+        cfg.DATALOADER.setdefault("BALANCE_DATASETS", False)
         try:
             cfg.merge_from_file(path)
         except KeyError as error:
@@ -42,7 +43,9 @@ class YacsRecipe(Recipe):
         self._chosen = flatten(model.overrides)
         for key, value in self._chosen.items():
             _set(cfg, key, value)
-        balance = bool(cfg.DATALOADER.pop("BALANCE_DATASETS"))  # stock detectron2 could not read it back
+        balance = bool(cfg.DATALOADER.BALANCE_DATASETS)
+        if not is_omni3ds:
+            del cfg.DATALOADER["BALANCE_DATASETS"]  # stock detectron2 could not read it back
         _refuse_what_cannot_work(cfg)
         self._is_preset = is_preset
         self.settings = {key: value for key, value in flatten(cfg).items() if not key.startswith(_FREE_ON_RESUME)}
@@ -62,7 +65,7 @@ class YacsRecipe(Recipe):
             checkpoint_every=solver.CHECKPOINT_PERIOD,
             repeat_threshold=loader.REPEAT_THRESHOLD if _SAMPLERS[1] == loader.SAMPLER_TRAIN else 0,
             balance=balance,
-            optimizer="adamw" if is_preset else "sgd",
+            optimizer={"target": "adamw", "betas": [0.9, 0.99]} if is_preset else "sgd",
             clip_norm=clip_norm,
         )
         self.loading = Loading(

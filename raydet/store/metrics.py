@@ -19,6 +19,10 @@ def read_metrics(folder: str) -> list[Row]:
         raise documents.Damaged(f"{path} is damaged. Remove the line that is not JSON.") from None
 
 
+def _is_score(name: str) -> bool:
+    return "/AP" in name or "/AR" in name
+
+
 class MetricsLog:
     """Object stores cannot append, so the file is written whole. Rows after `step` belong to a lost attempt."""
 
@@ -33,6 +37,8 @@ class MetricsLog:
     def add(self, row: Row) -> None:
         earlier = json.loads(self._lines.get(row["step"], b"{}"))
         self._lines[row["step"]] = documents.encode(earlier | row) + b"\n"
+        if any(map(_is_score, row)):  # an evaluation replaces the last one whole, as its data may have changed
+            self.latest = {name: value for name, value in self.latest.items() if not _is_score(name)}
         self.latest |= row
 
     def content(self) -> bytes:

@@ -73,7 +73,7 @@ def test_a_finished_run_is_left_alone_extended_or_set_aside(tiny, capsys):
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
-        ({"training.lr": 0.1}, "training.lr was 0.002 and is now 0.1"),
+        ({"training.lr": 0.1}, "training.lr was 0.003 and is now 0.1"),
         ({"data.limit": 3}, "the training data was '16 images"),
         ({"data.classes": ["square", "circle"]}, "the classes was"),
         ({"model.overrides.SOLVER.WEIGHT_DECAY": 0.5}, "SOLVER.WEIGHT_DECAY was 0.05 and is now 0.5"),
@@ -125,7 +125,7 @@ def test_scores_use_an_edited_validation_file(tiny, shapes, tmp_path):
         lambda content: content.update(annotations=[a for a in content["annotations"] if a["category_id"] == 1]),
     )
     result = raydet.train(tiny({**val, "training.steps": 4}))
-    assert [name for name in rows(result.folder)[-1] if "AP-" in name] == ["bbox/AP-circle"]
+    assert [name for name in result.metrics if "AP-" in name] == ["bbox/AP-circle"]
     assert result.best.step == 4
 
 

@@ -1,7 +1,8 @@
-"""A model whose loss is a plain mean over its images."""
+"""A model whose loss is a plain mean over its images, and which always predicts one box."""
 
 import torch
 from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Boxes, Instances
 from torch import nn
 
 
@@ -12,5 +13,12 @@ class Toy(nn.Module):
         self.scale = nn.Parameter(torch.ones(3))
 
     def forward(self, samples):
+        if not self.training:
+            found = {
+                "pred_boxes": Boxes(torch.tensor([[0.0, 0, 60, 60]])),
+                "scores": torch.ones(1),
+                "pred_classes": torch.zeros(1),
+            }
+            return [{"instances": Instances((128, 128), **found)} for _ in samples]
         colours = torch.stack([sample["image"].float().mean((1, 2)) for sample in samples]) / 255
         return {"loss": (self.scale * colours).square().mean()}

@@ -8,6 +8,7 @@ from detectron2.utils import comm
 from raydet.engine import group
 from raydet.engine.hooks.base import StepHook, StopTraining
 from raydet.engine.hooks.best import BestHook
+from raydet.errors import TrainingError
 from raydet.events import Link
 
 
@@ -34,7 +35,9 @@ class RungHook(StepHook):
             return
         scheduled = self.fresh_scalar(self._metric)
         scores = self._measure() if scheduled is None else {self._metric: scheduled}
-        score = scores.get(self._metric, float("nan"))
+        if self._metric not in scores:
+            raise TrainingError(f"There is no {self._metric} at the rung of step {self.step}. Put it at every rung.")
+        score = scores[self._metric]
         self._stopped = not group.from_rank_zero(comm.is_main_process() and self._link.may_go_on(self.step, score))
         if self._stopped and scheduled is None:
             # This has turned out to be the last step, which is always evaluated.
