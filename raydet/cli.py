@@ -1,5 +1,6 @@
 """The `raydet` command: arguments in, one library call, result out. Heavy imports wait until a command needs them."""
 
+import io
 import json
 import os
 import shlex
@@ -157,6 +158,8 @@ def report(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 2 on bad input, 130 when interrupted, and 1 on anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not end a run at an ASCII terminal
     try:
         app(arguments, prog_name="raydet")
     except (RaydetError, OSError) as error:

@@ -26,7 +26,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(word.lower(), by_lower_case, n=1)
     if nearest:
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
-    return f"Known: {some(by_lower_case.values(), 20)}."
+    return f"Known: {some(by_lower_case.values(), 20) or 'none'}."
 
 
 def some(items: Iterable[object], most: int = 3) -> str:

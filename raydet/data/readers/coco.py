@@ -108,7 +108,7 @@ def normal_id(value: Any) -> int | str:
 
 
 def _field(item: dict[str, Any], key: str, kind: str, path: str) -> Any:
-    if item.get(key) is None:
+    if item.get(key) in (None, ""):
         raise InputError(f"{path}: the {kind} {item!r:.100} has no `{key}`. Add it.")
     return item[key]
 
