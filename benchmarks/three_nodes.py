@@ -17,7 +17,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pyarrow import fs
+from raydet import paths
+from raydet.data.demo import draw_dataset
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -89,11 +90,8 @@ def start_s3(scratch, log):
         "-volume.max=40",
     ]
     subprocess.Popen(["weed", "server", *options], stdout=log, stderr=log)
-    store = fs.S3FileSystem(
-        endpoint_override=f"{HOST}:8333", scheme="http", region="us-east-1", allow_bucket_creation=True
-    )
+    store, _ = paths.locate(f"s3://bucket{OPTIONS}&allow_bucket_creation=true")
     wait_for("the S3 server", lambda: store.create_dir("bucket") or True)
-    return store
 
 
 def submit(name, script, job, *overrides):
@@ -128,7 +126,6 @@ def main():
     if os.getpid() != 1:
         sys.exit("Run this with `make test-cluster`, which gives it namespaces of its own.")
     os.environ |= ENVIRONMENT | {"RAY_API_SERVER_ADDRESS": f"http://{HEAD}:8265"}
-    from raydet.data.demo import draw_dataset
 
     scratch = Path(tempfile.mkdtemp(prefix="raydet-cluster-"))
     print(f"The servers' logs are in {scratch}/log", flush=True)
@@ -136,9 +133,10 @@ def main():
     shell("mount -t tmpfs none /run && ip link set lo up && ip link add bridge0 type bridge")
     shell(f"ip addr add {HOST}/24 dev bridge0 && ip link set bridge0 up")
     start_node(0, "--head --num-cpus 0 --dashboard-host 0.0.0.0", log)
-    store = start_s3(scratch, log)
+    start_s3(scratch, log)
     draw_dataset(scratch / "demo", {("studio", "train"): 40, ("field", "train"): 8, ("studio", "val"): 6})
-    fs.copy_files(str(scratch / "demo"), "bucket/demo", destination_filesystem=store)
+    for name in paths.listing(str(scratch / "demo"), recursive=True):
+        paths.write_bytes(f"s3://bucket/demo/{name}{OPTIONS}", (scratch / "demo" / name).read_bytes())
     wait_for(
         "the head", lambda: subprocess.run(["ray", "job", "list"], capture_output=True, check=False).returncode == 0
     )
@@ -146,7 +144,7 @@ def main():
     time.sleep(10)
 
     def read(path):
-        return store.open_input_file(f"bucket/runs/{path}").read()
+        return paths.read_bytes(f"s3://bucket/runs/{path}{OPTIONS}")
 
     def on_s3(path, **more):
         return {"path": f"s3://bucket/demo/{path}.json{OPTIONS}", **more}
@@ -170,14 +168,10 @@ def main():
     )
     steps = [json.loads(line)["step"] for line in read("demo/metrics.jsonl").splitlines()]
     expect("metrics.jsonl has no step twice", steps == sorted(set(steps)))
-    offline = [
-        file
-        for file in store.get_file_info(fs.FileSelector("bucket/runs/demo/wandb", recursive=True))
-        if file.extension == "wandb"
-    ]
+    offline = [name for name in paths.listing(f"s3://bucket/runs/demo{OPTIONS}", True) if name.endswith(".wandb")]
     expect(
         "both attempts' wandb files are in the bucket, with one id",
-        (len(offline), len({file.base_name for file in offline})) == (2, 1),
+        (len(offline), len(set(map(paths.name, offline)))) == (2, 1),
     )
     expect("its Ray job succeeded", status("train") == ("SUCCEEDED", 0))
 

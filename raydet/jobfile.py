@@ -31,7 +31,9 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
         raise InputError(f"{path} is not a job file: it should hold keys such as `model:` and `data:`.")
     here = os.getcwd()
     folder = paths.parent(paths.join(here, path))
-    tree = _anchor({key: value for key, value in tree.items() if value is not None or key not in Job.model_fields}, "", folder)
+    tree = _anchor(
+        {key: value for key, value in tree.items() if value is not None or key not in Job.model_fields}, "", folder
+    )
     tree.setdefault("name", paths.stem(path))
     tree.setdefault("storage", paths.join(here, "runs"))
     tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))

@@ -31,7 +31,8 @@ def find(target: Target) -> Callable[..., Any]:
 def call(target: Target, *arguments: Any, **offered: Any) -> Any:
     """Calls the target with its own arguments, and with those of `offered` that it has a parameter for."""
     function = find(target)
-    wanted = {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
+    parameters = inspect.signature(function).parameters
+    wanted = {name: value for name, value in offered.items() if name in parameters}
     with blame(f"'{target.target}' failed"):
         return function(*arguments, **wanted | target.arguments)
 

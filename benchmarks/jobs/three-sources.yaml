@@ -3,7 +3,7 @@ name: three-sources
 model:
   config: raydet/retinanet_r18
   overrides: {INPUT.MIN_SIZE_TRAIN: 224, INPUT.MAX_SIZE_TRAIN: 320, INPUT.MIN_SIZE_TEST: 224, INPUT.MAX_SIZE_TEST: 320}
-training: {steps: 200, batch_size: 6}
+training: {steps: 150, batch_size: 6}
 data:
   train:
     - {path: ../../../shared/data/bccd, split: train, source: bccd}

@@ -118,7 +118,8 @@ class Supervisor:
                 if workers == self._most or self._ticket.task != "train" or not self._slots()["started"]:
                     continue
                 scouts = scouts or stack.enter_context(Scouts(self._resources, self._most - workers))
-                if scouts.placed() and time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING:
+                is_due = time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING
+                if is_due and scouts.placed() and self._slots()["started"]:
                     self._say("There is room for more workers, so the run saves and grows.")
                     mailbox.order.remote(name, Order.REGROUP)
                     break
@@ -131,4 +132,5 @@ def _cause(error: Exception) -> str:
     for rank, failure in failures.items():
         if not isinstance(failure, RuntimeError) or "actor died" in str(failure):
             return f"rank {rank} died"
-    return " ".join(str(next(iter(failures.values()), error)).split())[:300]
+    cause = " ".join(str(next(iter(failures.values()), error)).split())
+    return "one lost touch with the others" if "gloo/transport" in cause else cause[:300]

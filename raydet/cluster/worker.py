@@ -38,6 +38,10 @@ def run_worker(config: dict[str, Ticket]) -> Any:
         raise RuntimeError(one_line(error)) from None  # its own class could make the controller import torch
     finally:
         link.close()
+        with suppress(
+            ray.exceptions.RayError
+        ):  # or the room that this worker is about to free would look like a new node
+            ray.get(ticket.mailbox.put.remote(ticket.job.name, "started", False))
 
 
 def as_fatal(error: Exception, rank: int) -> RaydetError | None:

@@ -1,9 +1,11 @@
 """What the engine needs from a detectron2 config, whether it is yacs or a LazyConfig."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,10 +74,21 @@ class Recipe(ABC):
         return optimizer
 
     def mapper(self, is_train: bool) -> Mapper:
-        if target := self.job.data.mapper:
-            mapper: Mapper = targets.call(target, self.cfg, is_train=is_train)
-            return mapper
-        return self._mapper(is_train)
+        if not (target := self.job.data.mapper):
+            return self._mapper(is_train)
+        maker = targets.find(target)
+        parameters = inspect.signature(maker).parameters
+        if inspect.isfunction(maker) and not {"cfg", "config"} & {*parameters}:
+            # It is the mapper itself. It cannot be told when it is scoring, so it is for training alone.
+            return partial(maker, **target.arguments) if is_train else self._mapper(is_train)
+        # detectron2 calls the flag `is_train`, and other projects have their own names for it.
+        flags = [name for name in ("is_train", "is_training", "training", "train") if name in parameters]
+        flags += ["is_train" for parameter in parameters.values() if parameter.kind == parameter.VAR_KEYWORD]
+        if not flags and not is_train:
+            return self._mapper(is_train)
+        with targets.blame(f"'{target.target}' failed"):
+            mapper: Mapper = maker(self.cfg, **dict.fromkeys(flags[:1], is_train) | target.arguments)
+        return mapper
 
     def validation_mapper(self) -> Mapper:
         """Keeps the labels, as in training, but with validation's augmentations: by default a plain resize."""

@@ -96,3 +96,10 @@ class TestWithoutTheDashboard:
         with pytest.raises(TrainingError, match="No trial was trained to its end"):
             raydet.sweep(tiny({"scaling.workers": 1, "hooks": [hook("Fail", step=1)], "sweep": sweep}))
         assert Path("runs/run-sweep/trials.csv").read_text().count("failed,") == 2
+
+    def test_a_spent_time_budget_starts_nothing_and_more_time_goes_on(self, cluster, tiny):
+        sweep = {"space": {"seed": [1, 2]}, "scheduler": "none", "time_budget_minutes": 1e-9}
+        with pytest.raises(TrainingError, match="No trial"):
+            raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep}))
+        result = raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep | {"time_budget_minutes": 60}}))
+        assert [trial.status for trial in result.trials] == ["finished"] * 2

@@ -228,7 +228,7 @@ def test_the_moving_average_is_what_is_exported(tiny):
         ({"model": {"config": "Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5.yaml", "weights": "none"}}, "on GPUs only"),
         ({"imports": ["absent_module"]}, "'absent_module' cannot be imported"),
         ({"hooks": [hook("Fail", stpe=1)]}, "does not take these arguments"),
-        ({"data.mapper": "json:loads"}, "'json:loads' failed"),
+        ({"data.mapper": "json:loads"}, "the mapper fails on"),
         ({"data.val": [], "validation_loss.every": 2}, "needs validation data"),
         ({"evaluation.best.metric": "bbox/mAP"}, "Did you mean 'bbox/AP'"),
         ({"model.config": "raydet/mask_rcnn_r18", "model.overrides.MODEL.KEYPOINT_ON": True}, "needs keypoints labels"),

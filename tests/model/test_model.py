@@ -155,3 +155,12 @@ def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
 def test_auto_precision_is_bf16_only_where_the_hardware_has_it():
     has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     assert tuning.choose_precision("auto", CPU) == ("bf16" if has_it else "fp32")
+
+
+@pytest.mark.parametrize("name", ["PassesItOn", "with_another_flag", "without_a_flag", "the_mapper_itself"])
+def test_evaluation_never_gets_the_training_form_of_a_users_mapper(tiny, name):
+    resolved = Resolver()(tiny({"data.mapper": f"tests.support.mappers:{name}"}))
+    has_labels = [
+        "instances" in resolved.recipe.mapper(is_train)(resolved.datasets.train[0]) for is_train in (True, False)
+    ]
+    assert has_labels == [True, False]
