@@ -2,6 +2,7 @@ PYTHON := .env/bin/python
 READY := .env/.ready
 # A checkout of https://github.com/facebookresearch/detectron2, for `make test-main`.
 DETECTRON2 ?= ../detectron2
+HEADERS := $(CURDIR)/.env/include
 
 .PHONY: env demo weights test lint test-main test-cluster
 
@@ -35,7 +36,8 @@ lint: $(READY)
 test-main: $(READY)
 	test -d $(DETECTRON2) || git clone --depth 1 https://github.com/facebookresearch/detectron2 $(DETECTRON2)
 	$(PYTHON) -m venv --system-site-packages .env-main
-	CC=gcc CXX=g++ .env-main/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed $(DETECTRON2)
+	CC=gcc CXX=g++ CPATH=$(HEADERS):$(HEADERS)/torch/csrc/api/include LIBRARY_PATH=$(CURDIR)/.env/lib \
+		.env-main/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed $(DETECTRON2)
 	.env-main/bin/python -m pytest $(ARGS)
 
 # A head and two nodes in network namespaces, with a real S3 server. Needs root, iproute2 and seaweedfs.

@@ -110,9 +110,8 @@ class Supervisor:
                     ),
                 ),
             )
-            fitting: Background[Any] = Background(
-                trainer.fit
-            )  # on the main thread, it would take over Ctrl-C and not save
+            # On the main thread, `fit` would take over Ctrl-C and not save.
+            fitting: Background[Any] = Background(trainer.fit)
             scouts, started = None, time.monotonic()
             while not fitting.wait(1):
                 if workers == self._most or self._ticket.task != "train" or not self._slots()["started"]:

@@ -22,6 +22,7 @@ class ScalarReader:
             self._seen[name] = fresh[0][1]
             every_step = len({iteration for _, iteration in fresh}) >= storage.iter - self._last_read
             for value, iteration in reversed(fresh[:1] if every_step else fresh):
-                rows[int(iteration) + 1][name] = value
+                # In `after_train`, detectron2's iteration is one past the last.
+                rows[min(int(iteration), storage.iter) + 1][name] = value
         self._last_read = storage.iter
         return dict(sorted(rows.items()))

@@ -78,15 +78,9 @@ class Session:
             self.journal = JournalHook(
                 self.recorder.metrics, self.link, [self.wandb.flush, self.recorder.refresh_metrics]
             )
-        first = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses, *measuring]
-        return [
-            *first,
-            *own,
-            *deciding,
-            self.wandb,
-            self.journal,
-            CheckpointHook(job.checkpoint.every, control, self._save),
-        ]
+        stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses]
+        recording = [self.wandb, self.journal, CheckpointHook(job.checkpoint.every, control, self._save)]
+        return [*stepping, *measuring, *own, *deciding, *recording]
 
     def _scoring_hooks(self) -> tuple[list[Any], list[Any]]:
         """Those that put scores, and those that act on them. The user's own hooks go between."""
@@ -121,9 +115,8 @@ class Session:
             snapshot.restore(trainer, self.checkpoints.read(self.resume_from))
         if self.best:
             self.best.best = group.from_rank_zero(self.recorder.stored_best(self.best.basis) if self.recorder else None)
-        snapshot.hook_states(
-            trainer, shared=False
-        )  # a state that cannot be saved fails now, not at the first checkpoint
+        # A state that cannot be saved fails now, not at the first checkpoint.
+        snapshot.hook_states(trainer, shared=False)
         self.link.send(Event("start", trainer.step, self.hardware))
         try:
             reason = self._train()
@@ -138,6 +131,7 @@ class Session:
 
     def _train(self) -> str | None:
         """Returns why it ended early, if it did."""
+        assert self.job.training.steps
         try:
             self.trainer.train(self.trainer.step, self.job.training.steps)
         except StopTraining as stop:

@@ -76,7 +76,7 @@ def best_f1(hits: np.ndarray, false: np.ndarray, boxes: np.ndarray) -> tuple[flo
 def _worst(scored: Scored, threshold: float, missed: np.ndarray, false: np.ndarray) -> list[dict[str, Any]]:
     records, errors = scored.scorer.val.records, missed + false
     entries = []
-    for image in np.argsort(-errors, kind="stable")[: min(_WORST_IMAGES, np.count_nonzero(errors))].tolist():
+    for image in np.argsort(-errors, kind="stable")[: min(_WORST_IMAGES, int(np.count_nonzero(errors)))].tolist():
         picture = read_image(records.file(image))
         truth = drawing.true(records, image, with_masks=bool(scored.detections.masks))
         sides = {"truth": truth, "prediction": drawing.predicted(scored.detections, image, threshold)}
