@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, ROIAlign
 from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvUpsampleHead
 from torch import nn
 from torch.nn import functional
 
 from raydet import private
+from raydet.model import winograd
+from raydet.model.roi_align import TunedRoiAlign
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _KNOWN_PACKAGES = ("torch", "torchvision", "detectron2", "timm", "raydet")
@@ -33,17 +35,19 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 
 def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channels_last: bool | str = "auto") -> None:
-    for name, module in list(model.named_modules()):
-        if type(module) is nn.SyncBatchNorm and device.type == "cpu":
-            model.set_submodule(name, _naive(module))
-        elif type(module) is Conv2d and type(module.norm) is FrozenBatchNorm2d:
-            module.__class__ = FoldedConv2d
-        elif precision != "fp32" and _predicts_boxes(module):
-            module.register_forward_hook(lambda _module, _inputs, outputs: _as_fp32(outputs))
     if channels_last == "auto":
         # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
         known = all(type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES for module in model.modules())
         channels_last = known and (device.type == "cpu" or precision != "fp32")
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.SyncBatchNorm and device.type == "cpu":
+            model.set_submodule(name, _naive(module))
+        elif type(module) is ROIAlign:
+            module.__class__ = TunedRoiAlign
+        elif type(module) in (Conv2d, nn.Conv2d):
+            _tune_convolution(module, may_use_winograd=bool(channels_last) and device.type == "cpu")
+        elif precision != "fp32" and _predicts_boxes(module):
+            module.register_forward_hook(lambda _module, _inputs, outputs: _as_fp32(outputs))
     if channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for head in model.modules():
@@ -59,15 +63,27 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-class FoldedConv2d(Conv2d):
-    """Applies its frozen BatchNorm to the small kernel instead of the large output."""
+def _tune_convolution(layer: Any, may_use_winograd: bool) -> None:
+    norm, uses_winograd = getattr(layer, "norm", None), may_use_winograd and winograd.suits(layer)
+    if uses_winograd or type(norm) is FrozenBatchNorm2d:
+        layer.__class__ = TunedConv2d
+        layer.norm, layer.activation, layer.uses_winograd = norm, getattr(layer, "activation", None), uses_winograd
+
+
+class TunedConv2d(Conv2d):
+    """Applies a frozen BatchNorm to the small kernel instead of the large output, and may use Winograd's method."""
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        norm = self.norm
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias - (norm.running_mean if self.bias is None else norm.running_mean - self.bias) * scale
-        kernel = self.weight * scale[:, None, None, None]
-        features = functional.conv2d(images, kernel, shift, self.stride, self.padding, self.dilation, self.groups)
+        norm, kernel, bias = self.norm, self.weight, self.bias
+        if type(norm) is FrozenBatchNorm2d:
+            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            bias = norm.bias - (norm.running_mean if bias is None else norm.running_mean - bias) * scale
+            norm, kernel = None, kernel * scale[:, None, None, None]
+        if self.uses_winograd and winograd.pays_off(images):
+            features = winograd.convolve(images, kernel, bias)
+        else:
+            features = functional.conv2d(images, kernel, bias, self.stride, self.padding, self.dilation, self.groups)
+        features = features if norm is None else norm(features)
         return self.activation(features) if self.activation else features  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,3 @@
-import copy
 from pathlib import Path
 
 import numpy as np
@@ -6,16 +5,13 @@ import pytest
 import timm
 import torch
 from detectron2.data import DatasetMapper
-from detectron2.modeling.backbone.resnet import BottleneckBlock
 
-import raydet
 from raydet.engine import prepare
 from raydet.engine.resolve import Resolver
-from raydet.model import tuning
 from raydet.model.timm_backbone import TimmBackbone
 from raydet.seeds import seeded
 from raydet.store.weights import deserialise
-from tests.support.jobs import column, shared, weights
+from tests.support.jobs import shared, weights
 
 CPU = torch.device("cpu")
 
@@ -119,42 +115,6 @@ def test_a_jpeg_decoded_at_reduced_size_is_nearly_the_resized_image(tiny):
     ours = resolved.recipe.mapper(True)(resolved.datasets.train[0])["image"]
     theirs = DatasetMapper(resolved.recipe.cfg, True)(resolved.datasets.train[0])["image"]
     assert 0 < (ours.float() - theirs.float()).abs().mean() < 1
-
-
-def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names():
-    torch.manual_seed(0)
-    plain = BottleneckBlock(8, 16, bottleneck_channels=4, norm="FrozenBN")
-    for buffer in plain.buffers():
-        buffer.uniform_(0.5, 1.5)
-    tuned, images = copy.deepcopy(plain), torch.randn(2, 8, 9, 9)
-    tuning.tune(tuned, CPU)
-    assert type(tuned.conv1) is not type(plain.conv1)
-    assert tuned.state_dict().keys() == plain.state_dict().keys()
-    outputs = [block(images) for block in (plain, tuned)]
-    torch.testing.assert_close(*outputs)
-    for output in outputs:
-        output.square().mean().backward()
-    torch.testing.assert_close(*([parameter.grad for parameter in block.parameters()] for block in (plain, tuned)))
-
-
-@pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])
-def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
-    losses = []
-    for precision in ("fp32", "bf16"):
-        job = tiny(
-            {
-                "model.config": f"raydet/{preset}",
-                "name": precision,
-                "training": {"steps": 1, "batch_size": 2, "precision": precision},
-            }
-        )
-        losses.append(column(raydet.train(job).folder, "total_loss")[1])
-    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.1)
-
-
-def test_auto_precision_is_bf16_only_where_the_hardware_has_it():
-    has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    assert tuning.choose_precision("auto", CPU) == ("bf16" if has_it else "fp32")
 
 
 @pytest.mark.parametrize("name", ["PassesItOn", "with_another_flag", "without_a_flag", "the_mapper_itself"])

@@ -1,0 +1,98 @@
+"""The faster forms compute what torch's, torchvision's and detectron2's own do."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from detectron2.layers import ROIAlign
+from detectron2.modeling.backbone.resnet import BottleneckBlock
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import raydet
+from raydet.model import tuning, winograd
+from raydet.model.roi_align import TunedRoiAlign
+from tests.support.jobs import column
+
+CPU = torch.device("cpu")
+SIDES = st.integers(1, 13)
+
+
+def assert_same_outputs_and_gradients(ours, theirs, our_leaves, their_leaves):
+    upstream = torch.randn_like(theirs)
+    found = (ours, *torch.autograd.grad(ours, our_leaves, upstream))
+    for value, expected in zip(found, (theirs, *torch.autograd.grad(theirs, their_leaves, upstream)), strict=True):
+        torch.testing.assert_close(value, expected, rtol=0, atol=1e-4 * max(expected.abs().max().item(), 1))
+
+
+@pytest.mark.parametrize("norm", ["FrozenBN", "GN"])
+def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names(norm):
+    torch.manual_seed(0)
+    block = BottleneckBlock(8, 128, bottleneck_channels=128, norm=norm)
+    plain = nn.Sequential(block, nn.Conv2d(128, 128, 3, padding=1), nn.Conv2d(128, 128, 3, stride=2, padding=1))
+    for buffer in plain.buffers():
+        buffer.uniform_(0.5, 1.5)
+    for name, parameter in plain.named_parameters():
+        if name.endswith("norm.bias"):
+            parameter.data.fill_(10)  # away from ReLU's corner, where rounding would switch a gradient off
+    if norm == "FrozenBN":
+        for layer in (block.conv1, block.conv2, block.conv3):
+            layer.norm.bias.fill_(50)
+    tuned, images = copy.deepcopy(plain), torch.randn(2, 8, 25, 23)
+    tuning.tune(tuned, CPU)
+    assert tuned[0].conv2.uses_winograd and tuned[1].uses_winograd and winograd.pays_off(images)
+    assert tuned.state_dict().keys() == plain.state_dict().keys()
+    assert_same_outputs_and_gradients(tuned(images), plain(images), [*tuned.parameters()], [*plain.parameters()])
+
+
+@given(st.integers(1, 3), SIDES, SIDES, st.booleans())
+def test_winograds_convolution_is_torchs(count, height, width, has_bias):
+    torch.manual_seed(0)
+    shapes = [(count, 5, height, width), (7, 5, 3, 3), (7,)][: 2 + has_bias]
+    leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    images, kernel, bias = [*leaves, None][:3]
+    expected = functional.conv2d(images, kernel, bias, padding=1)
+    assert_same_outputs_and_gradients(winograd.convolve(images, kernel, bias), expected, leaves, leaves)
+
+
+@given(SIDES, SIDES, st.sampled_from([1, (3, 2), (7, 7)]), st.integers(0, 3), st.booleans(), st.integers(0, 99))
+def test_our_roi_align_is_torchvisions(height, width, size, sampling_ratio, aligned, seed):
+    """Boxes may be empty, tiny, or partly or wholly outside the image."""
+    torch.manual_seed(seed)
+    features = torch.randn(2, 3, height, width, requires_grad=True)
+    corners, sides = torch.rand(9, 2) * 60 - 15, torch.rand(9, 2) ** 2 * 70 * (torch.rand(9, 2) > 0.1)
+    rois = torch.cat([torch.randint(2, (9, 1)), corners, corners + sides], 1)
+    ours, theirs = (kind(size, 0.25, sampling_ratio, aligned)(features, rois) for kind in (TunedRoiAlign, ROIAlign))
+    assert_same_outputs_and_gradients(ours, theirs, features, features)
+
+
+def test_boxes_are_not_rounded_to_bf16_before_pooling():
+    features = torch.zeros(1, 1, 1, 1024)
+    features[..., 1001] = 1  # bf16 has no number between 1000 and 1004
+    pooler = nn.ModuleList([ROIAlign(1, 1.0, 1)])
+    tuning.tune(pooler, CPU, "bf16")
+    pooled = pooler[0](features.bfloat16(), torch.tensor([[0.0, 1001, 0, 1002, 1]]))
+    assert (pooled.item(), pooled.dtype) == (1, torch.bfloat16)
+
+
+@pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])
+def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
+    losses = []
+    for precision in ("fp32", "bf16"):
+        job = tiny(
+            {
+                "model.config": f"raydet/{preset}",
+                "name": precision,
+                "training": {"steps": 1, "batch_size": 2, "precision": precision},
+            }
+        )
+        losses.append(column(raydet.train(job).folder, "total_loss")[1])
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.1)
+
+
+def test_auto_precision_is_bf16_only_where_the_hardware_has_it():
+    has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    assert tuning.choose_precision("auto", CPU) == ("bf16" if has_it else "fp32")
