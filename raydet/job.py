@@ -255,6 +255,7 @@ class Sweep(Section):
     trials: Count | None = None
     time_budget_minutes: Positive | None = None
     concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
+    reuse_workers: bool = True
 
 
 class Job(Section):

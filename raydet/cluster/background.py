@@ -22,7 +22,7 @@ class Background[T]:
         except BaseException as error:
             self._future.set_exception(error)
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float | None) -> bool:
         """Whether it has ended."""
         self._thread.join(seconds)
         return self._future.done()

@@ -18,12 +18,19 @@ POLL_SECONDS = 0.2
 class Mailbox:
     def __init__(self) -> None:
         self._events: list[tuple[str, Event]] = []
-        self._slots: dict[str, dict[Any, Any]] = defaultdict(dict)  # by run: `order`, `error`, a verdict by its step
+        self._slots: dict[str, dict[Any, Any]] = defaultdict(dict)  # by run, such as `order`, or a verdict by its step
 
     def exchange(self, run: str, events: list[Event]) -> dict[Any, Any]:
         self._events += [(run, event) for event in events]
         self._slots[run]["started"] = self._slots[run].get("started") or any(event.kind == "start" for event in events)
         return self._slots[run]
+
+    def get(self, run: str, slot: Any) -> Any:
+        return self._slots[run].get(slot)
+
+    def offer(self, run: str, slot: Any, value: Any) -> Any:
+        """The first offer stands, and is returned."""
+        return self._slots[run].setdefault(slot, value)
 
     def put(self, run: str, slot: Any, value: Any) -> None:
         self._slots[run][slot] = value

@@ -1,21 +1,18 @@
 """Runs one job on Ray Train, again and again from its last checkpoint, until it ends or keeps failing."""
 
-import tempfile
 import time
 from contextlib import ExitStack
 from typing import Any
 
 import ray
 import ray.train
-from ray.train.backend import Backend, BackendConfig
 
-from raydet.cluster.background import Background
 from raydet.cluster.capacity import worker_range
 from raydet.cluster.connect import use_our_train_settings
-from raydet.cluster.private import DataParallelTrainer
+from raydet.cluster.crew import Crew
+from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.scouts import Scouts
 from raydet.cluster.ticket import Ticket
-from raydet.cluster.worker import run_worker
 from raydet.errors import TrainingError
 from raydet.events import Event, Order
 from raydet.store.checkpoints import Checkpoints
@@ -24,23 +21,11 @@ _SETTLE_SECONDS = 3  # how long an elastic run waits for all of its workers befo
 _LEAST_SECONDS_BEFORE_GROWING = 30
 
 
-class _SharedGpus(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see the node's other GPUs
-
-
-class _Backend(BackendConfig):
-    """The workers make their process group themselves."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
-
-
 class Supervisor:
-    """Ray's own retries are off: they would repeat a NaN, and count failures over the whole run."""
+    """`crew` comes in as the workers of an earlier trial, if any, and is left as those of the last attempt."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket, self._scaling = ticket, ticket.job.scaling
+    def __init__(self, ticket: Ticket, crew: Crew | None = None) -> None:
+        self._ticket, self._scaling, self.crew = ticket, ticket.job.scaling, crew
         self._fewest, self._most = worker_range(ticket.job)
         self._resources = {"CPU": float(self._scaling.cpus_per_worker)} | (
             {"GPU": 1.0} if self._scaling.gpus_per_worker else {}
@@ -50,10 +35,10 @@ class Supervisor:
         """What rank 0 returned, or `interrupted` if the run was told to stop while it had no workers."""
         use_our_train_settings()
         checkpoints, failures = Checkpoints(self._ticket.job.folder), 0
-        while workers := self._wait_for_room():
+        while crew := self._inherit() or self._hire():
             saved = checkpoints.names()[:1]
             try:
-                outcome = self._attempt(workers)
+                outcome = self._attempt(crew)
             except ray.train.TrainingFailedError as error:
                 if fatal := self._slots().get("error"):
                     raise fatal from None
@@ -75,6 +60,19 @@ class Supervisor:
     def _say(self, text: str) -> None:
         self._slots(Event.note(text))
 
+    def _inherit(self) -> Crew | None:
+        if self.crew and not (self.crew.size == self._most and self.crew.take(self._ticket)):
+            self.crew.dismiss()
+            self.crew = None
+        return self.crew
+
+    def _hire(self) -> Crew | None:
+        if workers := self._wait_for_room():
+            mailbox, name = self._ticket.mailbox, self._ticket.job.name
+            ray.get([mailbox.order.remote(name, Order.NONE), mailbox.put.remote(name, "started", False)])
+            self.crew = Crew(self._ticket, workers, self._resources)
+        return self.crew
+
     def _wait_for_room(self) -> int:
         deadline, announced = time.monotonic() + self._scaling.timeout_minutes * 60, False
         with Scouts(self._resources, self._most) as scouts:
@@ -91,38 +89,24 @@ class Supervisor:
                     self._say(f"Waiting for room for {self._fewest} workers; there is room for {placed}.")
         return 0
 
-    def _attempt(self, workers: int) -> Any:
-        mailbox, name = self._ticket.mailbox, self._ticket.job.name
-        ray.get([mailbox.order.remote(name, Order.NONE), mailbox.put.remote(name, "started", False)])
-        api: Any = ray.train  # mypy sees the classes of Train V1
+    def _attempt(self, crew: Crew) -> Any:
         with ExitStack() as stack:
-            trainer = DataParallelTrainer(
-                run_worker,
-                train_loop_config={"ticket": self._ticket},
-                backend_config=_Backend(),
-                scaling_config=api.ScalingConfig(
-                    num_workers=workers, use_gpu="GPU" in self._resources, resources_per_worker=self._resources
-                ),
-                run_config=api.RunConfig(
-                    storage_path=stack.enter_context(tempfile.TemporaryDirectory(prefix="raydet-")),  # stays unused
-                    failure_config=api.FailureConfig(
-                        max_failures=0, controller_failure_limit=0, max_preemption_failures=0
-                    ),
-                ),
-            )
-            # On the main thread, `fit` would take over Ctrl-C and not save.
-            fitting: Background[Any] = Background(trainer.fit)
-            scouts, started = None, time.monotonic()
-            while not fitting.wait(1):
-                if workers == self._most or self._ticket.task != "train" or not self._slots()["started"]:
+            scouts, started, is_growing = None, time.monotonic(), False
+            while not crew.wait(POLL_SECONDS):
+                if (
+                    is_growing
+                    or crew.size == self._most
+                    or self._ticket.task != "train"
+                    or not self._slots()["started"]
+                ):
                     continue
-                scouts = scouts or stack.enter_context(Scouts(self._resources, self._most - workers))
+                scouts = scouts or stack.enter_context(Scouts(self._resources, self._most - crew.size))
                 is_due = time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING
                 if is_due and scouts.placed() and self._slots()["started"]:
+                    is_growing = True
                     self._say("There is room for more workers, so the run saves and grows.")
-                    mailbox.order.remote(name, Order.REGROUP)
-                    break
-            return fitting.result().return_value
+                    self._ticket.mailbox.order.remote(self._ticket.job.name, Order.REGROUP)
+            return crew.result()
 
 
 def _cause(error: Exception) -> str:

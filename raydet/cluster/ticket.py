@@ -19,6 +19,7 @@ class Ticket:
     datasets: Any  # a reference, so that a node holds one copy of the arrays
     mailbox: Any
     relative_python_path: tuple[str, ...]  # for nodes that have unpacked the working directory elsewhere
+    keeps_workers: bool = False  # for the next trial of a sweep
 
     @classmethod
     def of(cls, task: Literal["train", "evaluate"], work: Any, datasets: Any, mailbox: Any) -> Self:

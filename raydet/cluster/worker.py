@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -16,17 +17,54 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from raydet import paths, targets
-from raydet.cluster.mailbox import WorkerLink
+from raydet.cluster.mailbox import POLL_SECONDS, WorkerLink
 from raydet.cluster.ticket import Ticket
 from raydet.errors import InputError, RaydetError, TrainingError, one_line
 from raydet.imports import without_collection
 
 _IMAGES_LOOKED_FOR = 16
+_WAIT_FOR_A_TRIAL_SECONDS = 30
 
 
 def run_worker(config: dict[str, Ticket]) -> Any:
-    ticket = config["ticket"]
+    with without_collection():
+        import torch.distributed as dist
+
+        import raydet.engine.session  # noqa: F401
+
+        gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
+
+    ticket: Ticket | None = config["ticket"]
     rank = ray.train.get_context().get_world_rank()
+    while ticket:
+        outcome = _serve(ticket, rank)
+        stays = ticket.keeps_workers and outcome in ("finished", "stopped")
+        ticket = _next_ticket(ticket, rank, outcome) if stays else None
+    dist.destroy_process_group()
+    return outcome
+
+
+def _next_ticket(done: Ticket, rank: int, outcome: str) -> Ticket | None:
+    """crew.py has the protocol."""
+    import torch
+
+    from raydet.engine import group
+
+    mailbox, name = done.mailbox, done.job.name
+    gc.collect()  # the trainer and its hooks refer to each other
+    torch.cuda.empty_cache()
+    following = None
+    if rank == 0:
+        ray.get(mailbox.put.remote(name, "outcome", outcome))
+        deadline = time.monotonic() + _WAIT_FOR_A_TRIAL_SECONDS
+        while ray.get(mailbox.get.remote(name, "next")) is None and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+        following = ray.get(mailbox.offer.remote(name, "next", False))
+    following = group.from_rank_zero(following)
+    return ray.get(mailbox.get.remote(following, "ticket")) if following else None
+
+
+def _serve(ticket: Ticket, rank: int) -> Any:
     link = WorkerLink(ticket.mailbox, ticket.job.name, rank == 0)
     try:
         return _work(ticket, link)
@@ -38,9 +76,8 @@ def run_worker(config: dict[str, Ticket]) -> Any:
         raise RuntimeError(one_line(error)) from None  # its own class could make the controller import torch
     finally:
         link.close()
-        with suppress(
-            ray.exceptions.RayError
-        ):  # or the room that this worker is about to free would look like a new node
+        # Or the room that this worker is about to free would look like a new node.
+        with suppress(ray.exceptions.RayError):
             ray.get(ticket.mailbox.put.remote(ticket.job.name, "started", False))
 
 
@@ -62,15 +99,11 @@ def as_fatal(error: Exception, rank: int) -> RaydetError | None:
 
 
 def _work(ticket: Ticket, link: WorkerLink) -> Any:
-    with without_collection():
-        import torch
-        import torch.distributed as dist
+    import torch
 
-        from raydet.engine import assembly, session
-        from raydet.model import tuning
-        from raydet.tracking.logs import library_logs
-
-        gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
+    from raydet.engine import assembly, session
+    from raydet.model import tuning
+    from raydet.tracking.logs import library_logs
 
     job = ticket.job
     sys.path += map(os.path.abspath, ticket.relative_python_path)
@@ -89,14 +122,13 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
 
         device = get_device()
         torch.cuda.set_device(device)
-    _join_process_group("nccl" if device.type == "cuda" else "gloo", timedelta(minutes=job.scaling.timeout_minutes))
+    if not torch.distributed.is_initialized():
+        timeout = timedelta(minutes=job.scaling.timeout_minutes)
+        _join_process_group("nccl" if device.type == "cuda" else "gloo", timeout)
     with library_logs():
         if ticket.task == "train":
-            outcome: Any = session.train(work, datasets, device, link)
-        else:
-            outcome = assembly.evaluate(work, datasets, device)
-    dist.destroy_process_group()
-    return outcome
+            return session.train(work, datasets, device, link)
+        return assembly.evaluate(work, datasets, device)
 
 
 def _node() -> str:

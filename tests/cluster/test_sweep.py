@@ -97,9 +97,16 @@ class TestWithoutTheDashboard:
             raydet.sweep(tiny({"scaling.workers": 1, "hooks": [hook("Fail", step=1)], "sweep": sweep}))
         assert Path("runs/run-sweep/trials.csv").read_text().count("failed,") == 2
 
-    def test_a_spent_time_budget_starts_nothing_and_more_time_goes_on(self, cluster, tiny):
-        sweep = {"space": {"seed": [1, 2]}, "scheduler": "none", "time_budget_minutes": 1e-9}
+    def test_a_spent_time_budget_starts_nothing_and_more_time_goes_on_with_one_set_of_workers(self, cluster, tiny):
+        sweep = {"space": {"seed": [1, 2]}, "scheduler": "none", "time_budget_minutes": 1e-9, "concurrency": 1}
         with pytest.raises(TrainingError, match="No trial"):
             raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep}))
+        before = set(actors())
         result = raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep | {"time_budget_minutes": 60}}))
         assert [trial.status for trial in result.trials] == ["finished"] * 2
+        started = [actor["ActorClassName"] for key, actor in actors().items() if key not in before]
+        assert started.count("RayTrainWorker") == 1
+        assert leftovers(cluster) == []
+        second = result.trials[1]
+        alone = raydet.train(tiny({"scaling": {"workers": 0, "cpus_per_worker": 1}, **second.values}))
+        assert differing(alone.folder, Path(result.folder, second.name)) == []

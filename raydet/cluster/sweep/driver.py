@@ -139,18 +139,21 @@ def _tune(trials: "Trials", concurrency: int, mailbox: Any) -> None:
     import ray
     from ray import tune
 
-    from raydet.cluster.sweep.trial import run_trial
+    from raydet.cluster.sweep.trial import TrialRunner
     from raydet.cluster.sweep.trials import TrialSearcher
 
     # A supervisor takes no CPU from the workers, and stays on this node, where a lost spot node cannot take it.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    runner = tune.with_parameters(TrialRunner, mailbox=mailbox)
     with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
         tune.Tuner(
-            tune.with_resources(tune.with_parameters(run_trial, mailbox=mailbox), tune.PlacementGroupFactory([here])),
+            tune.with_resources(runner, tune.PlacementGroupFactory([here])),
             tune_config=tune.TuneConfig(
                 search_alg=TrialSearcher(trials), num_samples=-1, max_concurrent_trials=concurrency, reuse_actors=True
             ),
-            run_config=tune.RunConfig(storage_path=scratch, verbose=0),
+            run_config=tune.RunConfig(
+                storage_path=scratch, verbose=0, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
+            ),
         ).fit()
 
 

@@ -10,6 +10,7 @@ from ray.tune.search import Searcher
 
 from raydet import jobfile, paths
 from raydet.cluster.capacity import Capacity, place
+from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.sweep.plan import SweepPlan, job_key
 from raydet.cluster.sweep.referee import Referee
 from raydet.cluster.sweep.search import Proposer, Values
@@ -21,6 +22,7 @@ from raydet.store.ledger import SweepResult, Trial
 from raydet.store.result import RunResult
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
+_DISMISSAL_SECONDS = 60
 
 
 class Trials:
@@ -35,6 +37,7 @@ class Trials:
         self._unfinished = [trial for trial in ledger.trials if not trial.is_over]
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
         self._running: dict[str, Trial] = {}
+        self._with_workers: list[str] = []  # ended trials whose workers may be waiting for another
         self._clock = time.monotonic()
         self.is_stopping = False
         self.ended: list[Trial] = []
@@ -103,6 +106,7 @@ class Trials:
         if id(resolved.datasets) not in self._shared:
             self._shared[id(resolved.datasets)] = ray.put(resolved.datasets)
         ticket = Ticket.of("train", work, self._shared[id(resolved.datasets)], self._mailbox)
+        ticket = replace(ticket, keeps_workers=self._plan.settings.reuse_workers)
         ray.get(self._mailbox.put.remote(trial.name, "ticket", ticket))
         return True
 
@@ -118,9 +122,19 @@ class Trials:
             if result.best:
                 trial.score, trial.best_step = result.best.value, result.best.step
             self.ended.append(trial)
+            self._with_workers.append(name)
             self.save()
         for values in [trial.values, *(values for values, twin in self._twins if twin is trial)]:
             self._proposer.tell(values, trial.score if trial.is_over else None)
+
+    def dismiss_workers(self) -> None:
+        """Once no trial is to come. Tune ends by killing its actors, which could strand their workers' resources."""
+        mailbox, deadline = self._mailbox, time.monotonic() + _DISMISSAL_SECONDS
+        while self._with_workers:
+            name = self._with_workers.pop()
+            is_leaving = not ray.get(mailbox.offer.remote(name, "next", False))
+            while is_leaving and ray.get(mailbox.get.remote(name, "outcome")) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
 
     def hear(self, name: str, event: Event) -> None:
         with self.lock:
@@ -172,12 +186,16 @@ class TrialSearcher(Searcher):
         super().__init__()
         self._trials: Trials = trials
         self._names: dict[str, str] = {}
+        self._is_finished = False
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         return True
 
     def suggest(self, trial_id: str) -> Any:
         trial = self._trials.open_next()
+        if trial == Searcher.FINISHED:
+            self._is_finished = True
+            self._trials.dismiss_workers()
         if not isinstance(trial, Trial):
             return trial
         self._names[trial_id] = trial.name
@@ -186,6 +204,8 @@ class TrialSearcher(Searcher):
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         failure = "Its supervisor died; the sweep's log.txt has more." if error or not result else result["cause"]
         self._trials.close(self._names.pop(trial_id), failure or None)
+        if self._is_finished:
+            self._trials.dismiss_workers()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its searcher now and then. The ledger is the state.
