@@ -34,10 +34,10 @@ def evaluate(device, folder, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
     run = StoredRun.open(folder)
-    recipe, datasets = run.for_scoring({})
+    recipe, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
     work, (val,) = run.work(recipe, None), datasets.val
     facts.register(recipe.facts, datasets)
-    if kind == "raydet":
+    if kind != "stock":
         tuning.keep_freed_memory()
         model = assembly.ready_model(work, device, "fp32")
         start = time.perf_counter()
@@ -69,18 +69,22 @@ def load(kind):
 
 def main():
     print(common.hardware())
-    seconds, rates, scores = {"stock": [], "raydet": []}, {"stock": [], "raydet": []}, {}
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    seconds, scores = {kind: [] for kind in ("stock", "fp32", tuning.choose_precision("auto", device))}, {}
+    rates = {"stock": [], "raydet": []}
     torch.set_num_threads(1)
     for _ in range(ROUNDS):
-        for kind in seconds:
+        for kind, own in seconds.items():
             taken, scores[kind] = common.on_ranks(torch.cuda.device_count() or 2, evaluate, sys.argv[1], kind)[0]
-            seconds[kind].append(taken)
-            rates[kind].append(load(kind))
-    for kind in seconds:
-        print(f"{kind:7} evaluation {common.spread(seconds[kind])} s, AP {scores[kind]:.3f}")
-        print(f"{kind:7} loader {common.spread(rates[kind])} images a second")
-    print(f"evaluation x{statistics.median(seconds['stock']) / statistics.median(seconds['raydet']):.2f}")
-    print(f"loader x{statistics.median(rates['raydet']) / statistics.median(rates['stock']):.2f}")
+            own.append(taken)
+        for kind, own in rates.items():
+            own.append(load(kind))
+    for kind, own in seconds.items():
+        ratio = statistics.median(seconds["stock"]) / statistics.median(own)
+        print(f"evaluation, {kind}: {common.spread(own)} s, x{ratio:.2f}, AP {scores[kind]:.3f}")
+    for kind, own in rates.items():
+        ratio = statistics.median(own) / statistics.median(rates["stock"])
+        print(f"loader, {kind}: {common.spread(own)} images a second, x{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Range = Annotated[tuple[Count, Count], AfterValidator(_rising)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, _expects("auto, true or false")]
@@ -104,7 +105,7 @@ class Training(Section):
     epochs: Positive | None = None
     batch_size: Count | None = None
     lr: Positive | None = None
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Precision = "auto"
     accumulate: Count = 1
     ema: Share | None = None
     optimizer: Target | None = None
@@ -218,6 +219,7 @@ class Evaluation(Section):
     best: Best = Best()
     evaluator: Target | None = None
     batch_size: Count = 4
+    precision: Precision = "fp32"
     frequency_bounds: Range = (10, 100)
 
 

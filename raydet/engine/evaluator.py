@@ -21,6 +21,7 @@ from raydet.data.scoring import Detections, Scored, Scorer, frequency_groups
 from raydet.engine import group
 from raydet.engine.segmentation import segmentation_evaluators
 from raydet.engine.truth_file import publish_truth
+from raydet.model import tuning
 from raydet.model.recipe import Recipe
 
 
@@ -54,7 +55,8 @@ class Evaluator:
             evaluator.reset()
         with torch.no_grad():
             for request, batch in self._batches(val):
-                outputs = model(batch)
+                with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
+                    outputs = model(batch)
                 for evaluator in others:
                     evaluator.process(batch, outputs)
                 for index, output in zip(request.images, outputs, strict=True) if self._tasks else ():

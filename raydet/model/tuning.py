@@ -2,13 +2,15 @@
 
 import ctypes
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, ROIAlign
+from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 from detectron2.modeling.proposal_generator import StandardRPNHead
-from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvUpsampleHead
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvUpsampleHead, MaskRCNNConvUpsampleHead
 from torch import nn
 from torch.nn import functional
 
@@ -34,6 +36,18 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
 
 
+@contextmanager
+def inferring_in(precision: str, model: nn.Module) -> Iterator[None]:
+    """Boxes, masks and keypoints are still decoded in fp32. The model is left as it was."""
+    device = next(model.parameters()).device
+    precision = choose_precision(precision, device)
+    with ExitStack() as stack:
+        for layer in _last_layers(model) if precision != "fp32" else ():
+            stack.enter_context(layer.register_forward_hook(_outputs_in_fp32))
+        with autocast(precision, device):
+            yield
+
+
 def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channels_last: bool | str = "auto") -> None:
     if channels_last == "auto":
         # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
@@ -47,7 +61,7 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
         elif type(module) in (Conv2d, nn.Conv2d):
             _tune_convolution(module, may_use_winograd=bool(channels_last) and device.type == "cpu")
         elif precision != "fp32" and _predicts_boxes(module):
-            module.register_forward_hook(lambda _module, _inputs, outputs: _as_fp32(outputs))
+            module.register_forward_hook(_outputs_in_fp32)
     if channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for head in model.modules():
@@ -65,7 +79,8 @@ def keep_freed_memory() -> None:
 
 def _tune_convolution(layer: Any, may_use_winograd: bool) -> None:
     norm, uses_winograd = getattr(layer, "norm", None), may_use_winograd and winograd.suits(layer)
-    if uses_winograd or type(norm) is FrozenBatchNorm2d:
+    is_strided = layer.stride[1] > 1 and layer.padding_mode == "zeros"
+    if uses_winograd or is_strided or type(norm) is FrozenBatchNorm2d:
         layer.__class__ = TunedConv2d
         layer.norm, layer.activation, layer.uses_winograd = norm, getattr(layer, "activation", None), uses_winograd
 
@@ -79,10 +94,16 @@ class TunedConv2d(Conv2d):
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             bias = norm.bias - (norm.running_mean if bias is None else norm.running_mean - bias) * scale
             norm, kernel = None, kernel * scale[:, None, None, None]
+        geometry = (self.stride, self.padding, self.dilation, self.groups)
         if self.uses_winograd and winograd.pays_off(images):
             features = winograd.convolve(images, kernel, bias)
+        elif images.is_cpu and torch.is_autocast_enabled("cpu") and images.shape[-1] < self.stride[1]:
+            # For a map narrower than the stride, as P6 can be, oneDNN 3.7's bf16 kernel gradient is stray memory.
+            with torch.autocast("cpu", enabled=False):
+                features = functional.conv2d(images.float(), kernel, bias, *geometry)
+            features = features.to(torch.get_autocast_dtype("cpu"))
         else:
-            features = functional.conv2d(images, kernel, bias, self.stride, self.padding, self.dilation, self.groups)
+            features = functional.conv2d(images, kernel, bias, *geometry)
         features = features if norm is None else norm(features)
         return self.activation(features) if self.activation else features  # type: ignore[no-any-return]
 
@@ -97,6 +118,20 @@ def _naive(norm: nn.SyncBatchNorm) -> nn.Module:
 def _predicts_boxes(module: nn.Module) -> bool:
     dense_head = hasattr(module, "cls_score") and hasattr(module, "bbox_pred")
     return dense_head or isinstance(module, StandardRPNHead | FastRCNNOutputLayers)
+
+
+def _last_layers(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if _predicts_boxes(module):
+            yield module
+        elif isinstance(module, MaskRCNNConvUpsampleHead | SemSegFPNHead):
+            yield module.predictor
+        elif isinstance(module, KRCNNConvDeconvUpsampleHead):
+            yield module.score_lowres
+
+
+def _outputs_in_fp32(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    return _as_fp32(outputs)
 
 
 def _as_fp32(outputs: Any) -> Any:

@@ -16,6 +16,7 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from PIL import Image, ImageDraw
 
 import raydet
+from raydet.model import tuning
 from raydet.model.configs import ZOO
 from tests.support.jobs import ROOT, column, edit_json, rows, shared
 from tests.support.ranks import train_on_ranks
@@ -122,10 +123,15 @@ def test_each_family_trains_is_scored_and_predicts(tiny, shapes, request, config
     assert all(math.isfinite(result.metrics[name]) for name in ("total_loss", "total_val_loss", metric))
     assert (data == "scenes") == (result.metrics.get("sem_seg/mIoU", 0) > 0)
     shutil.move(result.folder, "moved")
-    output = raydet.load_model("moved")(shapes / "images/studio_val_000.png")
+    predictor = raydet.load_model("moved")
+    output = predictor(shapes / "images/studio_val_000.png")
     assert (
         output["sem_seg"].shape == (3, 128, 128) if data == "scenes" else output["instances"].image_size == (128, 128)
     )
+    with tuning.inferring_in("bf16", predictor.model):
+        output = predictor(shapes / "images/studio_val_000.png")
+    fields = [output.get("sem_seg"), *(output["instances"].get_fields().values() if "instances" in output else ())]
+    assert torch.bfloat16 not in [getattr(field, "tensor", field).dtype for field in fields if field is not None]
 
 
 def test_sync_batchnorm_trains_on_two_cpu_ranks(tiny):

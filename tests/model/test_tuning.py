@@ -78,6 +78,21 @@ def test_boxes_are_not_rounded_to_bf16_before_pooling():
     assert (pooled.item(), pooled.dtype) == (1, torch.bfloat16)
 
 
+@given(st.sampled_from([3, 7]), st.integers(2, 4), SIDES, st.integers(1, 4))
+def test_bf16_gradients_are_right_for_maps_narrower_than_the_stride(kernel, stride, height, width):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(32, 32, kernel, stride, kernel // 2))
+    tuned, images = copy.deepcopy(plain), torch.randn(2, 32, height, width)
+    tuning.tune(tuned, CPU, "bf16")
+    with tuning.autocast("bf16", CPU):
+        features = tuned(images)
+    assert features.dtype == torch.bfloat16
+    features.sum().backward()
+    plain(images).sum().backward()
+    expected = plain[0].weight.grad
+    torch.testing.assert_close(tuned[0].weight.grad, expected, rtol=0, atol=0.02 * expected.abs().max().item())
+
+
 @pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])
 def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
     losses = []
@@ -91,6 +106,12 @@ def test_bf16_gives_nearly_fp32s_first_loss(tiny, preset):
         )
         losses.append(column(raydet.train(job).folder, "total_loss")[1])
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.1)
+
+
+def test_scoring_in_bf16_gives_nearly_fp32s_ap(trained):
+    exact, quick = (raydet.evaluate(trained.folder, {"evaluation.precision": kind}) for kind in ("fp32", "bf16"))
+    assert exact["bbox/AP"] == trained.best.value
+    assert exact["bbox/AP"] != quick["bbox/AP"] == pytest.approx(exact["bbox/AP"], abs=2)
 
 
 def test_auto_precision_is_bf16_only_where_the_hardware_has_it():

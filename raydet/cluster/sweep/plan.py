@@ -115,8 +115,10 @@ class SweepPlan:
 
 def job_key(resolved: Resolved, values: Values) -> str:
     """The same for jobs that train and score alike, such as two thresholds that repeat no image."""
-    settings = resolved.job.model_dump(mode="json", include={"training", "validation_loss", "evaluation", "hooks"})
-    settings["evaluation"]["schedule"] = resolved.eval_steps
+    sections = {"training", "validation_loss", "evaluation", "hooks"}
+    # Without defaults, so that a key which a later release adds leaves the stored ones valid.
+    settings = resolved.job.model_dump(mode="json", include=sections, exclude_defaults=True)
+    settings.setdefault("evaluation", {})["schedule"] = resolved.eval_steps
     identity = {key: value for key, value in resolved.identity.items() if not key.startswith("sampling.")}
     others = {key: value for key, value in values.items() if not key.startswith(("sampling", "evaluation", "training"))}
     described = json.dumps([settings, identity, others, resolved.datasets.val_fingerprint], sort_keys=True, default=str)
