@@ -142,7 +142,9 @@ def predict(
     with logs.quiet():
         model = raydet.load_model(run, weights and weights.value)
         count, unreadable = predicting.predict(model, files, out, threshold, draw)
-    Screen().say(f"{count:,} detections in {len(files) - len(unreadable):,} images: {out / 'detections.json'}")
+    read = len(files) - len(unreadable)
+    found = f"{count:,} detection{'s' * (count != 1)} in {read:,} image{'s' * (read != 1)}"
+    Screen().say(f"{found}: {out / 'detections.json'}")
     if unreadable:
         raise InputError("\n".join(unreadable))
 
