@@ -1,7 +1,9 @@
-"""Notes when rank 0 has done each step."""
+"""Notes when rank 0 has done each step, and what the processes around the workers use meanwhile."""
 
 import time
+from pathlib import Path
 
+import psutil
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
@@ -18,3 +20,21 @@ class Clock(HookBase):
     def after_step(self):
         if comm.is_main_process():
             note(self._file, self.trainer.iter + 1)
+
+
+class Bystanders(HookBase):
+    """Writes how many cores were kept busy between two steps by the children of `parent`, less workers and loaders."""
+
+    def __init__(self, file, parent, first, last):
+        self._file, self._parent, self._first, self._last = file, parent, first, last
+
+    def after_step(self):
+        step = self.trainer.iter + 1
+        if comm.is_main_process() and step == self._first:
+            title, family = psutil.Process().cmdline(), psutil.Process(self._parent).children(recursive=True)
+            self._others = [process for process in family if process.is_running() and process.cmdline() != title]
+            for process in self._others:
+                process.cpu_percent()  # starts its clock
+        if comm.is_main_process() and step == self._last:
+            percent = sum(process.cpu_percent() for process in self._others if process.is_running())
+            Path(self._file).write_text(str(percent / 100))

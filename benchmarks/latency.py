@@ -21,11 +21,11 @@ from raydet.store.result import RunResult
 HERE = Path(__file__).resolve().parent
 
 
-def clocked(job, command):
+def clocked(job, command, *other_hooks):
     """The start, and the (step, time) of each step."""
     clock = Path(job.storage, "clock")
     clock.unlink(missing_ok=True)
-    hooks = [{"target": "clock_hook:Clock", "file": str(clock)}]
+    hooks = [{"target": "clock_hook:Clock", "file": str(clock)}, *other_hooks]
     Path(job.storage, "job.yaml").write_text(
         jobfile.dump_job(jobfile.override(job, {"hooks": hooks, "python_path": [str(HERE)]}))
     )
@@ -89,8 +89,12 @@ def step_overhead(rounds):
         "raydet/retinanet_r18", settings | {"sampling": {"repeat_threshold": 0.8, "balance": True}, "data.limit": 16}
     )
     seconds = {"Ray and hooks": [], "bare engine": []}
+    cores, cores_file = [], Path(job.storage, "cores")
+    # It looks at the processes before the first timed step and after the last.
+    watch = {"target": "clock_hook:Bystanders", "file": str(cores_file), "parent": os.getpid(), "first": 9, "last": 20}
     for _ in range(rounds):
-        steps = dict(clocked(job, ["-m", "raydet", "train", "job.yaml", "--fresh"])[1])
+        steps = dict(clocked(job, ["-m", "raydet", "train", "job.yaml", "--fresh"], watch)[1])
+        cores.append(float(cores_file.read_text()))
         seconds["Ray and hooks"].append((steps[20] - steps[10]) / 10)
         Path(job.storage, "clock").unlink()
         common.on_ranks(2, bare_engine, job)
@@ -99,6 +103,7 @@ def step_overhead(rounds):
     full, bare = (statistics.median(own) for own in seconds.values())
     both = ", ".join(f"{kind} {common.spread(own)}" for kind, own in seconds.items())
     print(f"seconds a step: {both}; overhead {full / bare - 1:+.1%}")
+    print(f"cores used by the driver, wandb and Ray's own processes: {common.spread(cores)}")
     spent = RunResult.read(job.folder).seconds
     print(f"by the run's own clock, hooks took {spent['hooks'] / (spent['compute'] + spent['data']):.2%} of a step")
 

@@ -61,7 +61,8 @@ class Crew:
         """Whether the workers are done with their ticket."""
         if self._fitting.wait(seconds):
             return True
-        self._outcome = ray.get(self._ticket.mailbox.get.remote(self._ticket.job.name, "outcome"))
+        if self._ticket.keeps_workers:  # others never fill the slot, and asking takes CPU time from them
+            self._outcome = ray.get(self._ticket.mailbox.get.remote(self._ticket.job.name, "outcome"))
         return self._outcome is not None
 
     def result(self) -> Any:
