@@ -2,8 +2,11 @@
 
 import ctypes
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from raydet.model.roi_align import TunedRoiAlign
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _KNOWN_PACKAGES = ("torch", "torchvision", "detectron2", "timm", "raydet")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_ZEN_5_FAMILY = 26
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
@@ -59,7 +63,7 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
         elif type(module) is ROIAlign:
             module.__class__ = TunedRoiAlign
         elif type(module) in (Conv2d, nn.Conv2d):
-            _tune_convolution(module, may_use_winograd=bool(channels_last) and device.type == "cpu")
+            _tune_convolution(module, may_choose_method=bool(channels_last) and device.type == "cpu")
         elif precision != "fp32" and _predicts_boxes(module):
             module.register_forward_hook(_outputs_in_fp32)
     if channels_last:
@@ -77,16 +81,36 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _tune_convolution(layer: Any, may_use_winograd: bool) -> None:
-    norm, uses_winograd = getattr(layer, "norm", None), may_use_winograd and winograd.suits(layer)
+@cache
+def matrix_products_are_slow() -> bool:
+    """From Zen 5 on, MKL's fp32 products run at a third of the rate of oneDNN's convolutions.
+
+    It is asked, not timed, because a resumed run must make the same choice.
+    """
+    cpuinfo = Path("/proc/cpuinfo")
+    return bool(torch.backends.mkl.is_available()) and cpuinfo.exists() and is_zen_5(cpuinfo.read_text())
+
+
+def is_zen_5(cpuinfo: str) -> bool:
+    """Or a later one."""
+    family = re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", cpuinfo)
+    return family is not None and int(family[1]) >= _ZEN_5_FAMILY
+
+
+def _tune_convolution(layer: Any, may_choose_method: bool) -> None:
+    norm, is_slow = getattr(layer, "norm", None), matrix_products_are_slow()
+    is_plain = may_choose_method and layer.padding_mode == "zeros"
+    uses_winograd = is_plain and not is_slow and winograd.suits(layer)
+    avoids_product = is_plain and is_slow and layer.kernel_size == layer.stride == (1, 1)
     is_strided = layer.stride[1] > 1 and layer.padding_mode == "zeros"
-    if uses_winograd or is_strided or type(norm) is FrozenBatchNorm2d:
+    if uses_winograd or avoids_product or is_strided or type(norm) is FrozenBatchNorm2d:
         layer.__class__ = TunedConv2d
-        layer.norm, layer.activation, layer.uses_winograd = norm, getattr(layer, "activation", None), uses_winograd
+        layer.norm, layer.activation = norm, getattr(layer, "activation", None)
+        layer.uses_winograd, layer.avoids_product = uses_winograd, avoids_product
 
 
 class TunedConv2d(Conv2d):
-    """Applies a frozen BatchNorm to the small kernel instead of the large output, and may use Winograd's method."""
+    """Applies a frozen BatchNorm to the small kernel instead of the large output, and picks the CPU's faster method."""
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         norm, kernel, bias = self.norm, self.weight, self.bias
@@ -94,7 +118,9 @@ class TunedConv2d(Conv2d):
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             bias = norm.bias - (norm.running_mean if bias is None else norm.running_mean - bias) * scale
             norm, kernel = None, kernel * scale[:, None, None, None]
-        geometry = (self.stride, self.padding, self.dilation, self.groups)
+        # On one thread, torch runs a 1x1 convolution as a matrix product unless it is dilated, which is harmless.
+        is_dilated = self.avoids_product and not torch.is_autocast_enabled("cpu") and not torch.jit.is_tracing()
+        geometry = (self.stride, self.padding, (2, 2) if is_dilated else self.dilation, self.groups)
         if self.uses_winograd and winograd.pays_off(images):
             features = winograd.convolve(images, kernel, bias)
         elif images.is_cpu and torch.is_autocast_enabled("cpu") and images.shape[-1] < self.stride[1]:

@@ -1,6 +1,6 @@
 """3x3 convolutions with a quarter of the multiplications: Winograd's F(4x4, 3x3), from Lavin and Gray (2016).
 
-A CPU's fp32 convolution already runs at the rate of a matrix product, so only less arithmetic makes it faster.
+On most CPUs an fp32 convolution runs at the rate of a matrix product, so only less arithmetic makes it faster.
 The result differs from a direct convolution's by about 1e-5 of its largest value.
 """
 

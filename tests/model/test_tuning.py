@@ -28,8 +28,10 @@ def assert_same_outputs_and_gradients(ours, theirs, our_leaves, their_leaves):
         torch.testing.assert_close(value, expected, rtol=0, atol=1e-4 * max(expected.abs().max().item(), 1))
 
 
+@pytest.mark.parametrize("is_slow", [False, True])
 @pytest.mark.parametrize("norm", ["FrozenBN", "GN"])
-def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names(norm):
+def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names(norm, is_slow, monkeypatch):
+    monkeypatch.setattr(tuning, "matrix_products_are_slow", lambda: is_slow)
     torch.manual_seed(0)
     block = BottleneckBlock(8, 128, bottleneck_channels=128, norm=norm)
     plain = nn.Sequential(block, nn.Conv2d(128, 128, 3, padding=1), nn.Conv2d(128, 128, 3, stride=2, padding=1))
@@ -43,9 +45,37 @@ def test_tuning_changes_neither_outputs_nor_gradients_nor_the_saved_names(norm):
             layer.norm.bias.fill_(50)
     tuned, images = copy.deepcopy(plain), torch.randn(2, 8, 25, 23)
     tuning.tune(tuned, CPU)
-    assert tuned[0].conv2.uses_winograd and tuned[1].uses_winograd and winograd.pays_off(images)
+    assert all(getattr(layer, "uses_winograd", False) != is_slow for layer in (tuned[0].conv2, tuned[1]))
+    assert winograd.pays_off(images)
     assert tuned.state_dict().keys() == plain.state_dict().keys()
     assert_same_outputs_and_gradients(tuned(images), plain(images), [*tuned.parameters()], [*plain.parameters()])
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_where_matrix_products_are_slow_a_1x1_convolution_goes_to_onednn(monkeypatch):
+    monkeypatch.setattr(tuning, "matrix_products_are_slow", lambda: True)
+    layers, threads = nn.Sequential(nn.Conv2d(8, 8, 1)), torch.get_num_threads()
+    tuning.tune(layers, CPU)
+    torch.set_num_threads(1)
+    try:
+        with torch.autograd.profiler.profile() as profile:
+            layers(torch.randn(2, 8, 5, 5))
+    finally:
+        torch.set_num_threads(threads)
+    assert "aten::mkldnn_convolution" in {event.name for event in profile.function_events}
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "expected"),
+    [
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\n", True),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 25\n", False),
+        ("vendor_id\t: GenuineIntel\ncpu family\t: 26\n", False),
+        ("CPU implementer\t: 0x41\nCPU architecture: 8\n", False),
+    ],
+)
+def test_zen_5_is_told_from_other_cpus(cpuinfo, expected):
+    assert tuning.is_zen_5(f"processor\t: 0\n{cpuinfo}") == expected
 
 
 @given(st.integers(1, 3), SIDES, SIDES, st.booleans())
