@@ -8,8 +8,9 @@ import torch
 from detectron2.engine import HookBase
 from throughput import MODELS
 
-from raydet.engine import prepare, session
-from raydet.engine.resolve import Resolver
+from raydet.engine import session
+from raydet.engine.spec import RunSpec
+from raydet.preflight.resolve import Resolver
 
 STEPS = 20
 
@@ -29,7 +30,7 @@ class Count(HookBase):
 def count(device, job):
     common.use_fork()
     resolved = Resolver()(job)
-    running = session.Session(prepare.Work(resolved.recipe, None), resolved.datasets, device, common.NoLink())
+    running = session.Session(RunSpec(resolved.recipe, None), resolved.datasets, device, common.NoLink())
     running.trainer.register_hooks([Count()])
     running.run()
     calls, values = Counter(), Counter()

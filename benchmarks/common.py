@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))  # so that they also run where raydet is not insta
 
 
 def hardware():
-    from raydet import private
+    from raydet.utils import private
 
     if torch.cuda.is_available():
         return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
@@ -34,8 +34,8 @@ def spread(values):
 
 def bccd_job(config, overrides=(), side=240):
     """BCCD at one size, with nothing downloaded."""
-    from raydet import jobfile
-    from raydet.job import Job
+    from raydet.job import jobfile
+    from raydet.job.schema import Job
 
     sets = {role: [{"path": str(DATA / "bccd"), "split": role}] for role in ("train", "val")}
     # Without pretrained weights, the zoo's frozen norms need unit pixels and a small rate to stay finite.
@@ -45,7 +45,7 @@ def bccd_job(config, overrides=(), side=240):
 
 
 def _enter(rank, size, folder, call, arguments):
-    from raydet import private
+    from raydet.utils import private
 
     on_gpu = torch.cuda.is_available()
     if on_gpu:

@@ -104,7 +104,7 @@ def measure(kind, file, images, masks):
     from raydet.cluster import connect
     from raydet.data import datasets
     from raydet.data.cleaning import Needs
-    from raydet.job import Data
+    from raydet.job.schema import Data
 
     with tempfile.TemporaryDirectory() as folder:
         if kind == "stock":

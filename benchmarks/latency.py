@@ -12,10 +12,11 @@ from pathlib import Path
 import common
 from clock_hook import Clock
 
-from raydet import jobfile
-from raydet.engine import assembly, prepare
-from raydet.engine.resolve import Resolver
+from raydet.engine import assembly
+from raydet.engine.spec import RunSpec
+from raydet.job import jobfile
 from raydet.model import tuning
+from raydet.preflight.resolve import Resolver
 from raydet.store.result import RunResult
 
 HERE = Path(__file__).resolve().parent
@@ -72,7 +73,7 @@ def bare_engine(device, job):
     common.use_fork()
     tuning.keep_freed_memory()
     resolved = Resolver()(job)
-    trainer, _ = assembly.build_trainer(prepare.Work(resolved.recipe, None), resolved.datasets, device)
+    trainer, _ = assembly.build_trainer(RunSpec(resolved.recipe, None), resolved.datasets, device)
     trainer.register_hooks([*assembly.loader_hooks(job, trainer), Clock(f"{job.storage}/clock")])
     trainer.train(0, resolved.steps)
 

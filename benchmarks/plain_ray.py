@@ -28,7 +28,7 @@ def loop():
 
     import raydet.model  # noqa: F401  the backbone
     from raydet.data import readers
-    from raydet.job import Dataset
+    from raydet.job.schema import Dataset
 
     def note(trainer):
         if torch.distributed.get_rank() == 0:

@@ -17,14 +17,14 @@ import torch
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
-from raydet.data import facts
+from raydet.data import metadata
 from raydet.data.loader import TrainLoader
-from raydet.engine import assembly, prepare, state
-from raydet.engine.evaluator import Evaluator
-from raydet.engine.resolve import Resolver
-from raydet.engine.stored import StoredRun
-from raydet.engine.truth_file import publish_truth
-from raydet.model import tuning
+from raydet.evaluation.evaluator import Evaluator
+from raydet.evaluation.truth_file import publish_truth
+from raydet.inference.saved_run import SavedRun
+from raydet.model import state, tuning
+from raydet.model.build import build_model, ready_model
+from raydet.preflight.resolve import Resolver
 from raydet.store.weights import deserialise
 
 ROUNDS = 3
@@ -33,17 +33,17 @@ ROUNDS = 3
 def evaluate(device, folder, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
-    run = StoredRun.open(folder)
+    run = SavedRun.open(folder)
     recipe, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
     work, (val,) = run.work(recipe, None), datasets.val
-    facts.register(recipe.facts, datasets)
+    metadata.register(recipe.data_metadata, datasets)
     if kind != "stock":
         tuning.keep_freed_memory()
-        model = assembly.ready_model(work, device, "fp32")
+        model = ready_model(recipe, work.weights, device, "fp32")
         start = time.perf_counter()
         ap = Evaluator(recipe, datasets.val)(model).get("bbox/AP")
         return time.perf_counter() - start, ap
-    model, name = prepare.build_model(recipe, device), facts.val_name(val.name)
+    model, name = build_model(recipe, device), metadata.val_name(val.name)
     state.load_weights(model, deserialise(work.weights))
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         publish_truth(val, name, scratch, shapes=False)

@@ -16,10 +16,12 @@ from detectron2.engine import AMPTrainer, CallbackHook, SimpleTrainer
 from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet.engine import assembly, prepare
+from raydet.engine import assembly
 from raydet.engine.hooks.losses import LossHook
-from raydet.engine.resolve import Resolver
+from raydet.engine.spec import RunSpec
 from raydet.model import tuning
+from raydet.model.build import build_model
+from raydet.preflight.resolve import Resolver
 
 MODELS = {
     "raydet/retinanet_r18": 4,  # images for each worker
@@ -53,10 +55,10 @@ def measure(device, job, kind):
 
     if kind.startswith("raydet"):
         tuning.keep_freed_memory()
-        trainer, _ = assembly.build_trainer(prepare.Work(recipe, None), resolved.datasets, device)
+        trainer, _ = assembly.build_trainer(RunSpec(recipe, None), resolved.datasets, device)
         trainer.register_hooks([LossHook(job.training.log_every, lambda step: False)])
     else:
-        model = prepare.build_model(recipe, device).train()
+        model = build_model(recipe, device).train()
         loader = build_detection_train_loader(recipe.cfg)
         if kind == "stock":
             shared = DistributedDataParallel(model, broadcast_buffers=False)

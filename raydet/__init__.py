@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raydet.imports import without_collection
+from raydet.utils.imports import without_collection
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "InputError": "errors",
-    "Job": "job",
-    "RaydetError": "errors",
+    "InputError": "utils.errors",
+    "Job": "job.schema",
+    "RaydetError": "utils.errors",
     "RunResult": "store.result",
-    "SweepResult": "store.ledger",
-    "TrainingError": "errors",
-    "evaluate": "cluster.commands",
-    "load_job": "jobfile",
-    "load_model": "engine.predictor",
-    "sweep": "cluster.commands",
-    "train": "cluster.commands",
+    "SweepResult": "store.sweep",
+    "TrainingError": "utils.errors",
+    "evaluate": "api",
+    "load_job": "job.jobfile",
+    "load_model": "inference.predictor",
+    "sweep": "api",
+    "train": "api",
 }
 __all__ = [
     "InputError",
@@ -35,13 +35,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydet.cluster.commands import evaluate, sweep, train
-    from raydet.engine.predictor import load_model
-    from raydet.errors import InputError, RaydetError, TrainingError
-    from raydet.job import Job
-    from raydet.jobfile import load_job
-    from raydet.store.ledger import SweepResult
+    from raydet.api import evaluate, sweep, train
+    from raydet.inference.predictor import load_model
+    from raydet.job.jobfile import load_job
+    from raydet.job.schema import Job
     from raydet.store.result import RunResult
+    from raydet.store.sweep import SweepResult
+    from raydet.utils.errors import InputError, RaydetError, TrainingError
 
 
 def __getattr__(name: str) -> Any:

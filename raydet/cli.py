@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import raydet
-from raydet.errors import InputError, RaydetError
+from raydet.utils.errors import InputError, RaydetError
 
 app = typer.Typer(
     help="Train detectron2 models on Ray.",
@@ -83,7 +83,7 @@ def check(
     ] = None,
 ) -> None:
     """Find problems in the job and its data, without training or Ray."""
-    from raydet.engine import check as checking
+    from raydet.preflight import check as checking
     from raydet.tracking import logs
     from raydet.tracking.console import Screen
 
@@ -134,7 +134,7 @@ def predict(
     draw: Annotated[bool, typer.Option(help="Also write each image with its detections.")] = True,
 ) -> None:
     """Write detections in COCO's format, and drawn images."""
-    from raydet.engine import predict as predicting
+    from raydet.inference import predict as predicting
     from raydet.tracking import logs
     from raydet.tracking.console import Screen
 
@@ -152,8 +152,8 @@ def predict(
 @app.command()
 def report(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run or a sweep.")]) -> None:
     """Write report.html, one page that opens offline."""
-    from raydet import paths
     from raydet.tracking.report import write_report
+    from raydet.utils import paths
 
     print(write_report(paths.join(os.getcwd(), run)))
 

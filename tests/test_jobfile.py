@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from raydet import InputError, load_job
-from raydet.job import Schedule
-from raydet.jobfile import dump_job, known_keys
+from raydet.job.jobfile import dump_job, known_keys
+from raydet.job.schema import Schedule
 from tests.support.jobs import ROOT
 
 CLEAN = """\

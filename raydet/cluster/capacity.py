@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from raydet import jobfile
-from raydet.errors import InputError
-from raydet.job import Job
+from raydet.job import jobfile
+from raydet.job.schema import Job
+from raydet.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from raydet import paths
-from raydet.errors import InputError, one_line
-from raydet.job import Job
+from raydet.job.schema import Job
+from raydet.utils import paths
+from raydet.utils.errors import InputError, one_line
 
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first means loopback only
 _TRAIN = {

@@ -9,18 +9,20 @@ import torch
 from raydet.cluster.background import Background, stop_requests
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, session
-from raydet.engine.prepare import Work
-from raydet.events import Event, Order
+from raydet.engine.spec import RunSpec
 from raydet.model import tuning
+from raydet.tracking.events import Event, Order
 
 Task = Literal["train", "evaluate"]
 SAVING = "Saving before stopping. Press Ctrl-C again to stop at once."
 
 
-def launch(task: Task, work: Work, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]) -> Any:
+def launch(
+    task: Task, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
+) -> Any:
     """Returns what rank 0 did. `check` is called often, and raises if the run may not go on."""
-    if work.recipe.job.scaling.workers == 0:
-        return _in_this_process(task, work, datasets, show, check)
+    if spec.recipe.job.scaling.workers == 0:
+        return _in_this_process(task, spec, datasets, show, check)
     import ray
 
     from raydet.cluster.mailbox import POLL_SECONDS, open_mailbox
@@ -28,7 +30,7 @@ def launch(task: Task, work: Work, datasets: Datasets, show: Callable[[Event], N
     from raydet.cluster.ticket import Ticket
 
     with open_mailbox() as mailbox, stop_requests() as stop:
-        ticket = Ticket.of(task, work, ray.put(datasets), mailbox)
+        ticket = Ticket.of(task, spec, ray.put(datasets), mailbox)
         running, has_ended, is_stopping = Background(Supervisor(ticket).run), False, False
         while not has_ended:
             has_ended = running.wait(POLL_SECONDS)
@@ -63,16 +65,16 @@ class _DirectLink:
 
 
 def _in_this_process(
-    task: Task, work: Work, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
+    task: Task, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
 ) -> Any:
-    scaling, threads = work.recipe.job.scaling, torch.get_num_threads()
+    scaling, threads = spec.recipe.job.scaling, torch.get_num_threads()
     device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
     torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
     try:
         if task == "evaluate":
-            return assembly.evaluate(work, datasets, device)
+            return assembly.evaluate(spec, datasets, device)
         with stop_requests() as stop:
-            return session.train(work, datasets, device, _DirectLink(show, check, stop))
+            return session.train(spec, datasets, device, _DirectLink(show, check, stop))
     finally:
         torch.set_num_threads(threads)

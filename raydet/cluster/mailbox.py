@@ -9,8 +9,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raydet.errors import TrainingError
-from raydet.events import Event, Order
+from raydet.tracking.events import Event, Order
+from raydet.utils.errors import TrainingError
 
 POLL_SECONDS = 0.2
 

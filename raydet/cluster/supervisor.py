@@ -13,9 +13,9 @@ from raydet.cluster.crew import Crew
 from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.scouts import Scouts
 from raydet.cluster.ticket import Ticket
-from raydet.errors import TrainingError
-from raydet.events import Event, Order
 from raydet.store.checkpoints import Checkpoints
+from raydet.tracking.events import Event, Order
+from raydet.utils.errors import TrainingError
 
 _SETTLE_SECONDS = 3  # how long an elastic run waits for all of its workers before it starts with fewer
 _LEAST_SECONDS_BEFORE_GROWING = 30

@@ -16,11 +16,12 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
-from raydet import paths, targets
 from raydet.cluster.mailbox import POLL_SECONDS, WorkerLink
 from raydet.cluster.ticket import Ticket
-from raydet.errors import InputError, RaydetError, TrainingError, one_line
-from raydet.imports import without_collection
+from raydet.job import targets
+from raydet.utils import paths
+from raydet.utils.errors import InputError, RaydetError, TrainingError, one_line
+from raydet.utils.imports import without_collection
 
 _IMAGES_LOOKED_FOR = 16
 _WAIT_FOR_A_TRIAL_SECONDS = 30
@@ -48,7 +49,7 @@ def _next_ticket(done: Ticket, rank: int, outcome: str) -> Ticket | None:
     """crew.py has the protocol."""
     import torch
 
-    from raydet.engine import group
+    from raydet.utils import distributed
 
     mailbox, name = done.mailbox, done.job.name
     gc.collect()  # the trainer and its hooks refer to each other
@@ -60,7 +61,7 @@ def _next_ticket(done: Ticket, rank: int, outcome: str) -> Ticket | None:
         while ray.get(mailbox.get.remote(name, "next")) is None and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 4)
         following = ray.get(mailbox.offer.remote(name, "next", False))
-    following = group.from_rank_zero(following)
+    following = distributed.from_rank_zero(following)
     return ray.get(mailbox.get.remote(following, "ticket")) if following else None
 
 
@@ -109,10 +110,10 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
     sys.path += map(os.path.abspath, ticket.relative_python_path)
     try:
         targets.import_project(job)
-        work, datasets = pickle.loads(ray.get(ticket.work)), ray.get(ticket.datasets)
+        spec, datasets = pickle.loads(ray.get(ticket.spec)), ray.get(ticket.datasets)
     except (InputError, ImportError) as error:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
-    _require_shared_files(ticket, work.run_id, datasets)
+    _require_shared_files(ticket, spec.run_id, datasets)
 
     torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
@@ -127,8 +128,8 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
         _join_process_group("nccl" if device.type == "cuda" else "gloo", timeout)
     with library_logs():
         if ticket.task == "train":
-            return session.train(work, datasets, device, link)
-        return assembly.evaluate(work, datasets, device)
+            return session.train(spec, datasets, device, link)
+        return assembly.evaluate(spec, datasets, device)
 
 
 def _node() -> str:
@@ -155,8 +156,7 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
     """The rendezvous listens on the node's own address alone, so a local run stays on loopback."""
     import torch.distributed as dist
 
-    from raydet import private
-    from raydet.engine import group
+    from raydet.utils import distributed, private
 
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -169,7 +169,7 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
         host, port, size, rank == 0, timeout, master_listen_fd=listener.detach() if listener else None
     )
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    group.cpu_group(timeout)
-    nodes = group.from_all_ranks(context.get_node_rank())
+    distributed.cpu_group(timeout)
+    nodes = distributed.from_all_ranks(context.get_node_rank())
     by_node = [[other for other in range(size) if nodes[other] == node] for node in sorted(set(nodes))]
     private.set_local_process_group(dist.new_subgroups_by_enumeration(by_node, timeout)[0])

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raydet import paths
 from raydet.data import images
 from raydet.data.problems import Problems
 from raydet.data.records import Records
-from raydet.errors import InputError
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 # Training looks at the headers of this many images of each set; `raydet check` decodes them all.
 QUICK_HEADERS, QUICK_REMOTE_HEADERS = 2000, 32

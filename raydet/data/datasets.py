@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from raydet import paths
 from raydet.data import cleaning, labels, readers
 from raydet.data.cleaning import Needs, Shapes
 from raydet.data.problems import Problem, Problems
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
-from raydet.errors import InputError
-from raydet.job import Data, Dataset
+from raydet.job.schema import Data, Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 @dataclass(frozen=True)

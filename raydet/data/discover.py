@@ -2,11 +2,11 @@
 
 import re
 
-from raydet import paths
 from raydet.data import readers
 from raydet.data.readers import voc, yolo
-from raydet.errors import InputError
-from raydet.job import Data, Dataset
+from raydet.job.schema import Data, Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 _HOLDOUT = 0.2
 _VAL_NAMES = ("val", "valid", "validation", "test")  # a test set is used only where there is no other

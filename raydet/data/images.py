@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from raydet import paths
-from raydet.errors import InputError
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".pgm")
 MAX_PIXELS = 150_000_000

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydet.data.problems import Problems
 from raydet.data.records import IGNORED, Records
-from raydet.errors import InputError, suggest
+from raydet.utils.errors import InputError, suggest
 
 _LEFT_OUT = -2
 

@@ -16,16 +16,16 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch.utils.data import DataLoader, Dataset
 
-from raydet import paths
 from raydet.data import sampling
 from raydet.data.images import read_image
 from raydet.data.plan import BatchPlan, share_out
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.records import Records
 from raydet.data.resize import letterbox
-from raydet.errors import InputError
-from raydet.job import Balance
-from raydet.seeds import seeded
+from raydet.job.schema import Balance
+from raydet.utils import paths
+from raydet.utils.errors import InputError
+from raydet.utils.seeds import seeded
 
 Sample = dict[str, Any]
 Mapper = Callable[[Sample], Sample]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydet import seeds
-from raydet.job import RandomSize
-from raydet.seeds import Stream
+from raydet.job.schema import RandomSize
+from raydet.utils import seeds
+from raydet.utils.seeds import Stream
 
 
 class BatchPlan:

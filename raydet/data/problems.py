@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from raydet.errors import InputError, some
+from raydet.utils.errors import InputError, some
 
 
 @dataclass(frozen=True)

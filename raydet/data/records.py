@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from raydet import paths
+from raydet.utils import paths
 
 IGNORED = -1  # the label of a region to ignore
 

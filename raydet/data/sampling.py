@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from raydet.data.records import Records
-from raydet.errors import InputError, some
-from raydet.job import Balance
+from raydet.job.schema import Balance
+from raydet.utils.errors import InputError, some
 
 # A pass is held in memory as indices.
 MAX_PASS_LENGTH = 200_000_000

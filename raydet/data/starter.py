@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from raydet import paths
 from raydet.data import datasets as loading
 from raydet.data import sampling
 from raydet.data.cleaning import Needs
 from raydet.data.datasets import Datasets
 from raydet.data.discover import discover
-from raydet.errors import InputError
-from raydet.job import Dataset
+from raydet.job.schema import Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 _BATCH = 8
 _EPOCHS = 25

@@ -7,37 +7,27 @@ import numpy as np
 import torch
 from detectron2.engine import CallbackHook, HookBase
 from detectron2.utils import comm
-from torch import nn
 
-from raydet.data import facts
+from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.loader import TrainLoader
 from raydet.data.records import Records
-from raydet.engine import state
-from raydet.engine.evaluator import Evaluator
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
-from raydet.engine.prepare import Work, build_model
+from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
-from raydet.job import Job
+from raydet.evaluation.evaluator import Evaluator
+from raydet.job.schema import Job
 from raydet.model import tuning
+from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
-from raydet.store.weights import deserialise
 
 
-def ready_model(work: Work, device: torch.device, precision: str) -> nn.Module:
-    model = build_model(work.recipe, device)
-    if work.weights:
-        state.load_weights(model, deserialise(work.weights))
-    tuning.tune(model, device, precision, work.recipe.job.training.channels_last)
-    return model
-
-
-def build_trainer(work: Work, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
+def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
     """The trainer, and a description of what it runs on."""
-    recipe, job = work.recipe, work.recipe.job
+    recipe, job = spec.recipe, spec.recipe.job
     precision = tuning.choose_precision(job.training.precision, device)
-    model = ready_model(work, device, precision)
+    model = ready_model(recipe, spec.weights, device, precision)
     optimizer = recipe.build_optimizer(model)
     trainer = Trainer(
         model,
@@ -70,7 +60,7 @@ def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> T
         aspect_ratio_grouping=recipe.loading.aspect_ratio_grouping,
         seed=job.seed,
         num_workers=loader_processes(recipe, device),
-        ignore_label=recipe.facts.ignore_label,
+        ignore_label=recipe.data_metadata.ignore_label,
     )
     # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
     most = job.scaling.workers[1] if isinstance(job.scaling.workers, tuple) else comm.get_world_size()
@@ -106,10 +96,10 @@ def validation_hook(recipe: Recipe, datasets: Datasets, processes: int, weights:
     )
 
 
-def evaluate(work: Work, datasets: Datasets, device: torch.device) -> dict[str, float]:
+def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> dict[str, float]:
     """A worker's part of `raydet eval`. Rank 0 gets the scores."""
-    recipe = work.recipe
-    facts.register(recipe.facts, datasets)
+    recipe = spec.recipe
+    metadata.register(recipe.data_metadata, datasets)
     # Laid out as in training, since the layout decides the order in which a convolution adds.
-    model = ready_model(work, device, tuning.choose_precision(recipe.job.training.precision, device))
+    model = ready_model(recipe, spec.weights, device, tuning.choose_precision(recipe.job.training.precision, device))
     return Evaluator(recipe, datasets.val, loader_processes(recipe, device, scoring=True))(model)

@@ -8,49 +8,51 @@ import torch
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from raydet import targets
-from raydet.data import facts
+from raydet.data import metadata
 from raydet.data.datasets import Datasets
-from raydet.engine import assembly, group, snapshot, state
-from raydet.engine.evaluator import Evaluator
+from raydet.engine import assembly, checkpoint_state
 from raydet.engine.hooks import BestHook, EvaluationHook, StopTraining, WandbHook
 from raydet.engine.hooks.base import Weights
 from raydet.engine.hooks.checkpoint import CheckpointHook
 from raydet.engine.hooks.control import ControlHook
 from raydet.engine.hooks.ema import EmaHook
-from raydet.engine.hooks.journal import JournalHook
 from raydet.engine.hooks.losses import LossHook, diverged
+from raydet.engine.hooks.metrics import MetricsHook
 from raydet.engine.hooks.predictions import PredictionsHook
 from raydet.engine.hooks.rungs import RungHook
-from raydet.engine.prepare import Work
-from raydet.engine.recorder import Recorder
-from raydet.engine.resolve import epoch_steps, is_loss
-from raydet.errors import InputError
-from raydet.events import Event, Link
+from raydet.engine.run_writer import RunWriter
+from raydet.engine.spec import RunSpec
+from raydet.evaluation.analysis import write_analysis
+from raydet.evaluation.evaluator import Evaluator
+from raydet.job import targets
+from raydet.job.schema import is_loss
+from raydet.model import state
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.result import BestScore, Status
-from raydet.tracking.analysis import write_analysis
+from raydet.tracking.events import Event, Link
+from raydet.utils import distributed
+from raydet.utils.errors import InputError
 
 _STATUS: dict[str | None, Status] = {None: "finished", "interrupted": "interrupted", "regroup": "running"}
 
 
-def train(work: Work, datasets: Datasets, device: torch.device, link: Link) -> Status:
+def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> Status:
     """Every rank calls this. `running` means that the run is saved and wants other workers."""
-    facts.register(work.recipe.facts, datasets)
-    return Session(work, datasets, device, link).run()
+    metadata.register(spec.recipe.data_metadata, datasets)
+    return Session(spec, datasets, device, link).run()
 
 
 class Session:
-    def __init__(self, work: Work, datasets: Datasets, device: torch.device, link: Link) -> None:
-        self.work, self.datasets, self.link, self.job = work, datasets, link, work.recipe.job
-        self.trainer, self.hardware = assembly.build_trainer(work, datasets, device)
+    def __init__(self, spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> None:
+        self.spec, self.datasets, self.link, self.job = spec, datasets, link, spec.recipe.job
+        self.trainer, self.hardware = assembly.build_trainer(spec, datasets, device)
         self.model = state.unwrapped(self.trainer.model)
         self.checkpoints = Checkpoints(self.job.folder)
-        self.resume_from = group.from_rank_zero(
+        self.resume_from = distributed.from_rank_zero(
             self.checkpoints.newest_sound(self._say) if comm.is_main_process() else None
         )
         self.saved_step = step_of(self.resume_from) if self.resume_from else 0
-        self.recorder = Recorder(self.job, list(datasets.classes), self.saved_step) if comm.is_main_process() else None
+        self.writer = RunWriter(self.job, list(datasets.classes), self.saved_step) if comm.is_main_process() else None
         self.weights: Weights = nullcontext
         self.evaluator: Evaluator | None = None
         self.evaluation: EvaluationHook | None = None
@@ -65,36 +67,36 @@ class Session:
         if job.training.ema:
             ema = EmaHook(self.model, job.training.ema)
             self.weights = ema.applied
-        self.wandb = _RunWandbHook(self.work, self._say)
+        self.wandb = _RunWandbHook(self.spec, self._say)
         control = ControlHook(self.link, job.checkpoint.every_minutes * 60)
         measuring, deciding = self._scoring_hooks() if self.datasets.val else ([], [])
         scheduled: list[Any] = [hook for hook in measuring + deciding if hasattr(hook, "is_due")]
         self.losses = LossHook(job.training.log_every, lambda step: any(hook.is_due(step) for hook in scheduled))
-        own = [targets.call(target, cfg=self.work.recipe.cfg) for target in job.hooks]
+        own = [targets.call(target, cfg=self.spec.recipe.cfg) for target in job.hooks]
         if wrong := [target for target, hook in zip(job.hooks, own, strict=True) if not isinstance(hook, HookBase)]:
             raise InputError(f"hooks: '{wrong[0].target}' does not give a detectron2 HookBase. Derive it from that.")
-        self.journal = None
-        if self.recorder:
-            self.journal = JournalHook(
-                self.recorder.metrics, self.link, [self.wandb.flush, self.recorder.refresh_metrics]
+        self.metrics_hook = None
+        if self.writer:
+            self.metrics_hook = MetricsHook(
+                self.writer.metrics, self.link, [self.wandb.flush, self.writer.refresh_metrics]
             )
         stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses]
-        recording = [self.wandb, self.journal, CheckpointHook(job.checkpoint.every, control, self._save)]
+        recording = [self.wandb, self.metrics_hook, CheckpointHook(job.checkpoint.every, control, self._save)]
         return [*stepping, *measuring, *own, *deciding, *recording]
 
     def _scoring_hooks(self) -> tuple[list[Any], list[Any]]:
         """Those that put scores, and those that act on them. The user's own hooks go between."""
         job, settings = self.job, self.job.evaluation
         assert settings.schedule and settings.best.metric and settings.best.mode
-        processes = assembly.loader_processes(self.work.recipe, self.trainer.device, scoring=True)
-        self.evaluator = Evaluator(self.work.recipe, self.datasets.val, processes)
+        processes = assembly.loader_processes(self.spec.recipe, self.trainer.device, scoring=True)
+        self.evaluator = Evaluator(self.spec.recipe, self.datasets.val, processes)
         self.evaluation = EvaluationHook(
             settings.schedule,
             partial(self.evaluator, self.model),
-            epoch_steps=epoch_steps(job, self.datasets),
+            epoch_steps=job.epoch_steps(len(self.datasets.train)),
             weights=self.weights,
         )
-        validation = assembly.validation_hook(self.work.recipe, self.datasets, processes, self.weights)
+        validation = assembly.validation_hook(self.spec.recipe, self.datasets, processes, self.weights)
         metric = settings.best.metric
         source = validation if validation and is_loss(metric) else self.evaluation
         self.best = BestHook(
@@ -106,17 +108,19 @@ class Session:
             basis=self.datasets.val_fingerprint,
         )
         predictions = PredictionsHook(self.evaluation, self.evaluator, self.wandb.run, job.wandb.images)
-        rungs = RungHook(self.work.rungs, metric, source.measure, self.link, self.best) if self.work.rungs else None
+        rungs = RungHook(self.spec.rungs, metric, source.measure, self.link, self.best) if self.spec.rungs else None
         return [validation, self.evaluation, predictions], [self.best, rungs]
 
     def run(self) -> Status:
         trainer, failed = self.trainer, True
         if self.resume_from:
-            snapshot.restore(trainer, self.checkpoints.read(self.resume_from))
+            checkpoint_state.restore(trainer, self.checkpoints.read(self.resume_from))
         if self.best:
-            self.best.best = group.from_rank_zero(self.recorder.stored_best(self.best.basis) if self.recorder else None)
+            self.best.best = distributed.from_rank_zero(
+                self.writer.stored_best(self.best.basis) if self.writer else None
+            )
         # A state that cannot be saved fails now, not at the first checkpoint.
-        snapshot.hook_states(trainer, shared=False)
+        checkpoint_state.hook_states(trainer, shared=False)
         self.link.send(Event("start", trainer.step, self.hardware))
         try:
             reason = self._train()
@@ -124,8 +128,8 @@ class Session:
             self._finish(status, reason if status == "stopped" else None)
             failed = False
         finally:
-            if self.recorder:
-                self.recorder.close()
+            if self.writer:
+                self.writer.close()
             self.wandb.finish(failed)
         return status
 
@@ -145,29 +149,29 @@ class Session:
 
     def _finish(self, status: Status, reason: str | None) -> None:
         self.losses.settle()
-        if status in ("finished", "stopped") and self.recorder:
-            self.recorder.save_weights("final", self._exported(), step=self.trainer.step)
+        if status in ("finished", "stopped") and self.writer:
+            self.writer.save_weights("final", self._exported(), step=self.trainer.step)
         self._save(status=status, reason=reason)
-        if self.recorder and self.evaluator and self.evaluation and self.best and is_loss(self.best.metric):
+        if self.writer and self.evaluator and self.evaluation and self.best and is_loss(self.best.metric):
             # The best validation loss need not fall on a step that has detections.
-            self.recorder.wait()
+            self.writer.wait()
             write_analysis(self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
-        if self.recorder:
-            self.recorder.wait()
+        if self.writer:
+            self.writer.wait()
             if status in ("finished", "stopped") and self.wandb.run and self.job.wandb.log_model:
                 self.wandb.run.log_model()
 
     def _save(self, **changes: Any) -> None:
         trainer = self.trainer
         self.losses.settle()
-        if self.journal:
-            self.journal.flush()
+        if self.metrics_hook:
+            self.metrics_hook.flush()
         if not state.is_finite(self.model):
             raise diverged(f"the weights are not finite after step {trainer.step}")
-        taken = snapshot.take(trainer) if trainer.step > self.saved_step else None
+        taken = checkpoint_state.take(trainer) if trainer.step > self.saved_step else None
         self.saved_step = trainer.step
-        if self.recorder and self.wandb.run:
-            self.recorder.save(
+        if self.writer and self.wandb.run:
+            self.writer.save(
                 taken,
                 self.wandb.run.upload_offline_files,
                 step=trainer.step,
@@ -179,9 +183,9 @@ class Session:
             )
 
     def _save_best(self, best: BestScore) -> None:
-        if self.recorder and self.best and self.evaluator and self.evaluation:
+        if self.writer and self.best and self.evaluator and self.evaluation:
             analyse = partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
-            self.recorder.save_best(self._exported(), best, self.best.basis, analyse)
+            self.writer.save_best(self._exported(), best, self.best.basis, analyse)
 
     def _exported(self) -> dict[str, Any]:
         with self.weights():
@@ -189,14 +193,14 @@ class Session:
 
 
 class _RunWandbHook(WandbHook):
-    """The journal flushes it and the session finishes it, once the last checkpoint is written."""
+    """MetricsHook flushes it and the session finishes it, once the last checkpoint is written."""
 
-    def __init__(self, work: Work, say: Any) -> None:
-        job = work.recipe.job
-        config = job.as_dict() | work.wandb_config
-        super().__init__(job.folder, name=job.name, run_id=work.run_id, config=config, period=2**62, **dict(job.wandb))
+    def __init__(self, spec: RunSpec, say: Any) -> None:
+        job = spec.recipe.job
+        config = job.as_dict() | spec.wandb_config
+        super().__init__(job.folder, name=job.name, run_id=spec.run_id, config=config, period=2**62, **dict(job.wandb))
         if self.run:
-            self.run.say, self.run.key = say, work.wandb_key
+            self.run.say, self.run.key = say, spec.wandb_key
 
     def after_train(self) -> None:
         pass

@@ -12,11 +12,10 @@ from detectron2.utils import comm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet import seeds
 from raydet.data.loader import Sample, TrainLoader
-from raydet.engine import state
-from raydet.model import tuning
-from raydet.seeds import Stream
+from raydet.model import state, tuning
+from raydet.utils import seeds
+from raydet.utils.seeds import Stream
 
 
 class Trainer(TrainerBase):

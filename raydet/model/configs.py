@@ -4,14 +4,14 @@ from pathlib import Path
 
 import detectron2
 
-from raydet import paths
-from raydet.errors import InputError, suggest
-from raydet.job import Job
+from raydet.job.schema import Job
+from raydet.job.targets import blame
 from raydet.model import PRESETS
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
-from raydet.targets import blame
+from raydet.utils import paths
+from raydet.utils.errors import InputError, suggest
 
 # Found by its path, because detectron2.model_zoo needs pkg_resources, which setuptools has dropped.
 ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"

@@ -15,14 +15,14 @@ from detectron2.solver import LRMultiplier
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-from raydet import targets
 from raydet.data.cleaning import Needs
-from raydet.data.facts import TRAIN_NAME
 from raydet.data.loader import Mapper
-from raydet.errors import InputError, suggest
-from raydet.job import Model, Target, flatten
+from raydet.data.metadata import TRAIN_NAME
+from raydet.job import targets
+from raydet.job.schema import Model, Target, flatten
 from raydet.model.mapper import FastMapper
 from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
+from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
@@ -81,14 +81,14 @@ class LazyRecipe(Recipe):
 
     def _fit(self) -> None:
         # `lr_multiplier` is a function of the share of the run that is done, so it scales by itself.
-        cfg, training, facts = self.cfg, self.job.training, self.facts
+        cfg, training, data_metadata = self.cfg, self.job.training, self.data_metadata
         cfg.train.max_iter, cfg.train.output_dir = training.steps, self.job.folder
         cfg.optimizer.lr, cfg.dataloader.train.total_batch_size = training.lr, training.batch_size
         for path, node in _nodes(cfg.model):
             semantic = "sem_seg_head" in path
             counts = {
-                "num_classes": len(facts.stuff_classes if semantic else facts.classes),
-                "num_keypoints": facts.keypoints,
+                "num_classes": len(data_metadata.stuff_classes if semantic else data_metadata.classes),
+                "num_keypoints": data_metadata.keypoints,
             }
             for key, count in counts.items():
                 # A backbone's `num_classes` is ImageNet's.
@@ -97,11 +97,11 @@ class LazyRecipe(Recipe):
             if _name(node.get("_target_")) in ("RetinaNetHead", "FCOSHead") and node.get("norm") == "GN":
                 node.norm = group_norm
             if semantic and "ignore_value" in node:
-                node.ignore_value = facts.ignore_label
+                node.ignore_value = data_metadata.ignore_label
         mapper = cfg.dataloader.train.mapper
         if "use_instance_mask" in mapper and not self.needs.masks:
             mapper.use_instance_mask = mapper.recompute_boxes = False
-        if facts.has_rle and mapper.get("use_instance_mask"):
+        if data_metadata.has_rle and mapper.get("use_instance_mask"):
             mapper.instance_mask_format = "bitmask"
 
     def build_model(self, device: torch.device) -> nn.Module:

@@ -12,11 +12,11 @@ import torch
 from detectron2.data import transforms
 from torch import nn
 
-from raydet import targets
 from raydet.data.cleaning import Needs
-from raydet.data.facts import Facts
 from raydet.data.loader import Mapper
-from raydet.job import Job, Target
+from raydet.data.metadata import DataMetadata
+from raydet.job import targets
+from raydet.job.schema import Job, Target
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ class Recipe(ABC):
     has_loss_without_objects = True
     oks_sigmas: Sequence[float] = ()
     job: Job
-    facts: Facts
+    data_metadata: DataMetadata
 
-    def fit(self, job: Job, facts: Facts) -> None:
+    def fit(self, job: Job, data_metadata: DataMetadata) -> None:
         """Writes the resolved job and the data's classes into the config."""
-        self.job, self.facts = job, facts
-        if self.needs.keypoints and not self.oks_sigmas and facts.keypoints != 17:
-            self.oks_sigmas = [0.05] * facts.keypoints  # COCO's own are for its 17 human joints
+        self.job, self.data_metadata = job, data_metadata
+        if self.needs.keypoints and not self.oks_sigmas and data_metadata.keypoints != 17:
+            self.oks_sigmas = [0.05] * data_metadata.keypoints  # COCO's own are for its 17 human joints
         self._fit()
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -18,7 +18,7 @@ from timm.layers import convert_sync_batchnorm, freeze_batch_norm_2d
 from torch import nn
 from torch.nn import functional
 
-from raydet.errors import InputError
+from raydet.utils.errors import InputError
 
 PREFIX = "timm/"
 STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}

@@ -17,9 +17,9 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvU
 from torch import nn
 from torch.nn import functional
 
-from raydet import private
 from raydet.model import winograd
 from raydet.model.roi_align import TunedRoiAlign
+from raydet.utils import private
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _KNOWN_PACKAGES = ("torch", "torchvision", "detectron2", "timm", "raydet")

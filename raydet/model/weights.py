@@ -8,11 +8,11 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from raydet import paths
-from raydet.errors import InputError, one_line, some
+from raydet.job.targets import blame
 from raydet.model.timm_backbone import TimmBackbone, create_features
 from raydet.store.weights import weights_file
-from raydet.targets import blame
+from raydet.utils import paths
+from raydet.utils.errors import InputError, one_line, some
 
 _TIMM = "timm://"
 _DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")

@@ -11,15 +11,16 @@ from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import nn
 
-from raydet import paths, targets, yamlio
 from raydet.data.cleaning import Needs
-from raydet.data.facts import TRAIN_NAME, val_name
 from raydet.data.loader import Mapper
-from raydet.errors import InputError, suggest
-from raydet.job import Model, Target, flatten
+from raydet.data.metadata import TRAIN_NAME, val_name
+from raydet.job import targets
+from raydet.job.schema import Model, Target, flatten
 from raydet.model.mapper import FastMapper
 from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
 from raydet.model.timm_backbone import PREFIX
+from raydet.utils import paths, yamlio
+from raydet.utils.errors import InputError, suggest
 
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}
@@ -90,28 +91,30 @@ class YacsRecipe(Recipe):
         return str(self.cfg.MODEL.WEIGHTS)
 
     def _fit(self) -> None:
-        cfg, job, facts = self.cfg, self.job, self.facts
+        cfg, job, data_metadata = self.cfg, self.job, self.data_metadata
         self._scale_schedule(job.training.steps or cfg.SOLVER.MAX_ITER)
         cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = job.training.batch_size, job.training.lr
         cfg.SOLVER.REFERENCE_WORLD_SIZE = 0
-        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(map(val_name, facts.val_names))
+        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(map(val_name, data_metadata.val_names))
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
-        cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if facts.val_names else "model_final.pth")
+        cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if data_metadata.val_names else "model_final.pth")
         for key in flatten(cfg.MODEL, "MODEL"):
             if key.endswith(".NUM_CLASSES"):
-                classes = facts.stuff_classes if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES" else facts.classes
+                classes = (
+                    data_metadata.stuff_classes if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES" else data_metadata.classes
+                )
                 if classes:
                     _set(cfg, key, len(classes))
         if self.needs.semantic:
-            cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = facts.ignore_label
+            cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = data_metadata.ignore_label
         if self.needs.keypoints:
-            cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = facts.keypoints
+            cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = data_metadata.keypoints
             cfg.TEST.KEYPOINT_OKS_SIGMAS = list(self.oks_sigmas)
         if "FED_LOSS_NUM_CLASSES" in cfg.MODEL.ROI_BOX_HEAD:
             head = cfg.MODEL.ROI_BOX_HEAD
-            head.FED_LOSS_NUM_CLASSES = min(head.FED_LOSS_NUM_CLASSES, len(facts.classes))
-        if facts.has_rle:
+            head.FED_LOSS_NUM_CLASSES = min(head.FED_LOSS_NUM_CLASSES, len(data_metadata.classes))
+        if data_metadata.has_rle:
             cfg.INPUT.MASK_FORMAT = "bitmask"
 
     def _scale_schedule(self, steps: int) -> None:

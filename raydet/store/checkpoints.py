@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from raydet import paths
 from raydet.store import documents
 from raydet.store.documents import Damaged
 from raydet.store.weights import deserialise, serialise
+from raydet.utils import paths
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]+")

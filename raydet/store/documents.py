@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
-from raydet import paths
-from raydet.errors import InputError
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 def encode(value: Any, indent: int | None = None) -> bytes:

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 import filelock
 
-from raydet import paths
-from raydet.errors import InputError, TrainingError
+from raydet.utils import paths
+from raydet.utils.errors import InputError, TrainingError
 
 RENEW_SECONDS = 4.0
 _MISSED_RENEWALS = 5

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from raydet import paths
 from raydet.store import documents
+from raydet.utils import paths
 
 Row = dict[str, Any]
 

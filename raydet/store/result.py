@@ -7,8 +7,8 @@ from importlib.metadata import version
 from typing import Any, Literal, Self
 
 import raydet
-from raydet import paths
 from raydet.store import documents
+from raydet.utils import paths
 
 FORMAT_VERSION = 1
 ANALYSIS_VERSION = 1  # of analysis.json, which the report reads beside it

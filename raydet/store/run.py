@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from itertools import count
 from typing import Any, Self
 
-from raydet import paths
-from raydet.errors import InputError, some
 from raydet.store import documents
+from raydet.utils import paths
+from raydet.utils.errors import InputError, some
 
 FORMAT_VERSION = 1
 

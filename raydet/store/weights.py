@@ -3,9 +3,9 @@
 import io
 from typing import Any
 
-from raydet import paths
-from raydet.errors import InputError, one_line
 from raydet.store import documents
+from raydet.utils import paths
+from raydet.utils.errors import InputError, one_line
 
 FORMAT_VERSION = 1
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from raydet.errors import TrainingError
+from raydet.utils.errors import TrainingError
 
 
 class BackgroundWriter:

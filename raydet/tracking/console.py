@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raydet import paths
-from raydet.job import Job
-from raydet.store.ledger import SweepResult, as_text
+from raydet.job.schema import Job
 from raydet.store.result import RunResult
+from raydet.store.sweep import SweepResult, as_text
+from raydet.utils import paths
 
 _ROWS = 40
 _LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck

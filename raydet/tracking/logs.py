@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from raydet import paths
+from raydet.utils import paths
 
 # With the dashboard off, Ray Train says this every second. Trials stop themselves, so we do not need its cleaner.
 _NOISE = "State API may be temporarily unavailable"

@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raydet.events import Event
 from raydet.tracking.console import Screen, duration, printable
+from raydet.tracking.events import Event
 
 _PLAIN_SECONDS = 10
 

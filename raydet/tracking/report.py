@@ -5,15 +5,15 @@ from typing import Any
 
 import jinja2
 
-from raydet import paths
-from raydet.errors import InputError
 from raydet.store import documents
-from raydet.store.ledger import SweepResult, as_text
 from raydet.store.metrics import Row, read_metrics
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.run import RunRecord
+from raydet.store.sweep import SweepResult, as_text
 from raydet.tracking import charts
 from raydet.tracking.console import duration, printable
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 _MOST_POINTS = 1000
 _MOST_BARS = 24

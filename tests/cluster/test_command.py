@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from raydet import jobfile
+from raydet.job import jobfile
 from raydet.store.checkpoints import Checkpoints
 from tests.support.jobs import ALL_FIVE, differing, rows
 from tests.support.ranks import train_on_ranks

@@ -10,6 +10,7 @@ from ray._private.state import actors
 
 import raydet
 from raydet import InputError, TrainingError
+from raydet.job import jobfile
 from raydet.store.result import RunResult
 from tests.support import wandb_files
 from tests.support.jobs import column, differing, hook
@@ -79,7 +80,7 @@ class TestWithoutTheDashboard:
         written = finished.stat().st_mtime_ns
         assert RunResult.read("runs/run-sweep/trial-001").status == "interrupted"
         with pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
-            raydet.sweep(raydet.jobfile.override(job, {"training.lr": 0.5}))
+            raydet.sweep(jobfile.override(job, {"training.lr": 0.5}))
 
         result = raydet.sweep(job)
         assert [(trial.status, trial.step) for trial in result.trials] == [

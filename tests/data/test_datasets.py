@@ -9,7 +9,7 @@ from raydet.data import datasets
 from raydet.data.cleaning import Needs
 from raydet.data.discover import discover
 from raydet.data.images import read_image
-from raydet.job import Data
+from raydet.job.schema import Data
 from tests.support.jobs import edit_json, shared, write_coco
 
 BOX = (2, 2, 10, 10)

@@ -13,7 +13,7 @@ from raydet.data import readers, sampling
 from raydet.data.plan import BatchPlan, draw_sizes, share_out
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.resize import letterbox
-from raydet.job import Dataset, RandomSize
+from raydet.job.schema import Dataset, RandomSize
 from tests.support.jobs import shared
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from raydet.data import readers
 from raydet.data.datasets import ValSet
-from raydet.data.scoring import Detections, Scored, Scorer, frequency_groups
-from raydet.job import Dataset
-from raydet.tracking.analysis import analyse
+from raydet.evaluation.analysis import analyse
+from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
+from raydet.job.schema import Dataset
 from tests.support.jobs import edit_json, shared, write_coco
 
 

@@ -6,11 +6,11 @@ import timm
 import torch
 from detectron2.data import DatasetMapper
 
-from raydet.engine import prepare
-from raydet.engine.resolve import Resolver
 from raydet.model.timm_backbone import TimmBackbone
-from raydet.seeds import seeded
+from raydet.preflight.resolve import Resolver
+from raydet.preflight.try_out import try_out
 from raydet.store.weights import deserialise
+from raydet.utils.seeds import seeded
 from tests.support.jobs import shared, weights
 
 CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 def starting_weights(job):
     notes = []
-    return deserialise(prepare.try_out(Resolver()(job), notes.append).weights), notes
+    return deserialise(try_out(Resolver()(job), notes.append).weights), notes
 
 
 def test_steps_scale_warm_up_and_decay(tiny):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import raydet
-from raydet.store.ledger import SweepResult
 from raydet.store.result import RunResult
+from raydet.store.sweep import SweepResult
 from raydet.tracking.report import write_report
 from tests.support.jobs import ROOT, rows
 

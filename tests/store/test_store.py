@@ -10,10 +10,10 @@ import torch
 
 from raydet import InputError
 from raydet.store.checkpoints import Checkpoints
-from raydet.store.ledger import SweepResult, Trial
 from raydet.store.lock import Lease, LeaseLost, exclusive
 from raydet.store.metrics import MetricsLog
 from raydet.store.result import RunResult
+from raydet.store.sweep import SweepResult, Trial
 
 
 @pytest.fixture(params=["", "file://"], ids=["path", "uri"])

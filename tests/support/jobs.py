@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import raydet
-from raydet import yamlio
+from raydet.utils import yamlio
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"

@@ -11,10 +11,13 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from raydet import private, targets
-from raydet.engine import prepare, session
-from raydet.engine.resolve import Resolver
-from raydet.events import Order
+from raydet.engine import session
+from raydet.job import targets
+from raydet.preflight import run_folder
+from raydet.preflight.resolve import Resolver
+from raydet.preflight.try_out import try_out
+from raydet.tracking.events import Order
+from raydet.utils import private
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["raydet.engine.session", "wandb", "torch._dynamo"])
@@ -67,11 +70,11 @@ def train_on_ranks(job, size, stop_at=None):
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
     resolved = Resolver()(job)
-    work = prepare.open_run(resolved, prepare.try_out(resolved, print, with_weights=not prepare.can_resume(job)))
+    spec = run_folder.open_run(resolved, try_out(resolved, print, with_weights=not run_folder.can_resume(job)))
 
     def train():
         targets.import_project(job)
-        session.train(work, resolved.datasets, torch.device("cpu"), Link(stop_at))
+        session.train(spec, resolved.datasets, torch.device("cpu"), Link(stop_at))
 
     on_ranks(size, train)
     return job.folder

@@ -10,8 +10,8 @@ from PIL import Image
 
 import raydet
 from raydet.engine.hooks import put_images
-from raydet.job import Wandb
-from raydet.tracking import wandb_run
+from raydet.job.schema import Wandb
+from raydet.tracking.loggers import wandb_run
 from tests.support import wandb_files
 from tests.support.jobs import column, hook
 from tests.support.ranks import train_on_ranks

@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from raydet import paths
 from raydet.cluster import connect
 from raydet.cluster.background import Background, stop_requests
 from raydet.cluster.capacity import Capacity, place, worker_range
 from raydet.cluster.launch import SAVING
-from raydet.engine import prepare
-from raydet.errors import Interrupted, TrainingError
-from raydet.job import Job
+from raydet.job.schema import Job
+from raydet.preflight import run_folder
 from raydet.store import run as run_files
-from raydet.store.ledger import SweepResult, as_text
 from raydet.store.lock import exclusive
+from raydet.store.sweep import SweepResult, as_text
 from raydet.tracking import logs
 from raydet.tracking.console import Screen, steps_text, trial_table
 from raydet.tracking.progress import live
+from raydet.utils import paths
+from raydet.utils.errors import Interrupted, TrainingError
 
 if TYPE_CHECKING:
     from raydet.cluster.sweep.plan import SweepPlan
@@ -42,39 +42,39 @@ def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, sc
         proposer = make_proposer(plan.search, plan.space, job.seed, plan.mode)
         referee = Referee(scheduler, plan.rungs, plan.settings.reduction_factor, plan.mode)
         check = stack.enter_context(exclusive(plan.folder))
-        ledger = _open_ledger(plan, fresh)
+        state = _open_state(plan, fresh)
         if connect.will_be_local():
             _concurrency(plan, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
         stack.enter_context(connect.connected())
         concurrency = _concurrency(plan, Capacity.of_the_cluster())
         if fresh and (old := run_files.set_aside(plan.folder)):
             screen.say(f"The old sweep is now {old}")
-        _describe(plan, ledger, concurrency, screen)
-        ledger.write()
+        _describe(plan, state, concurrency, screen)
+        state.write()
         stack.enter_context(logs.log_to(plan.folder))
         mailbox = stack.enter_context(open_mailbox())
-        trials = Trials(plan, ledger, proposer, referee, mailbox)
+        trials = Trials(plan, state, proposer, referee, mailbox)
         was_interrupted = _run_trials(trials, plan, concurrency, mailbox, screen, check)
-        ledger.status = "interrupted" if was_interrupted else "finished" if ledger.best else "failed"
+        state.status = "interrupted" if was_interrupted else "finished" if state.best else "failed"
         trials.save()
         if was_interrupted:
             raise Interrupted
         trials.write_best_job()
-        _write_reports(ledger)
-    screen.sweep(ledger)
-    if not ledger.best:
+        _write_reports(state)
+    screen.sweep(state)
+    if not state.best:
         raise TrainingError(f"No trial was trained to its end. {paths.join(plan.folder, 'trials.csv')} says why.")
-    return ledger
+    return state
 
 
-def _open_ledger(plan: "SweepPlan", fresh: bool) -> SweepResult:
+def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
     if not fresh:
         run_files.require_ours(plan.folder, "sweep.json")
-        ledger = SweepResult.read(plan.folder)
-        if ledger and (ledger.rungs or any(trial.step for trial in ledger.trials)):
-            run_files.require_same(plan.folder, ledger.identity, plan.identity)
-            ledger.status = "running"
-            return ledger
+        state = SweepResult.read(plan.folder)
+        if state and (state.rungs or any(trial.step for trial in state.trials)):
+            run_files.require_same(plan.folder, state.identity, plan.identity)
+            state.status = "running"
+            return state
     return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
 
 
@@ -89,14 +89,14 @@ def _concurrency(plan: "SweepPlan", capacity: Capacity) -> int:
     return min(counts) if wanted == "auto" else wanted if capacity.can_grow else min(wanted, *counts)
 
 
-def _describe(plan: "SweepPlan", ledger: SweepResult, concurrency: int, screen: Screen) -> None:
+def _describe(plan: "SweepPlan", state: SweepResult, concurrency: int, screen: Screen) -> None:
     search = plan.search if isinstance(plan.search, str) else type(plan.search).__name__
     screen.say(f"{paths.name(plan.folder)}: {search} search over {', '.join(plan.space)}", "bold")
     compared = f", compared at {steps_text(plan.rungs)}" if plan.rungs else ""
     screen.say(f"{concurrency} trial{'s' * (concurrency > 1)} at a time, ranked by {plan.metric}{compared}")
-    if done := sum(trial.is_over for trial in ledger.trials):
+    if done := sum(trial.is_over for trial in state.trials):
         screen.say(f"Resuming: {done} of the trials so far have ended.")
-    prepare.warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+    run_folder.warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
 
 
 def _run_trials(
@@ -107,10 +107,10 @@ def _run_trials(
 
     from raydet.cluster.mailbox import POLL_SECONDS
 
-    ledger, budget = trials.ledger, (plan.settings.time_budget_minutes or float("inf")) * 60
+    state, budget = trials.state, (plan.settings.time_budget_minutes or float("inf")) * 60
 
     def render() -> Any:
-        return trial_table(ledger, sorted(ledger.ranked, key=lambda trial: trial.status != "running")[:15])
+        return trial_table(state, sorted(state.ranked, key=lambda trial: trial.status != "running")[:15])
 
     if trials.seconds > budget:
         trials.stop()
@@ -124,7 +124,7 @@ def _run_trials(
                     screen.warn(f"{name}: {event.data['text']}")
             while trials.ended:
                 trial = trials.ended.pop(0)
-                score = "" if trial.score is None else f", {ledger.metric} {trial.score:.2f}"
+                score = "" if trial.score is None else f", {state.metric} {trial.score:.2f}"
                 if not redraws:
                     screen.say(f"{trial.name} {trial.status} at step {trial.step}{score}: {as_text(trial.values)}")
             check()
@@ -157,11 +157,11 @@ def _tune(trials: "Trials", concurrency: int, mailbox: Any) -> None:
         ).fit()
 
 
-def _write_reports(ledger: SweepResult) -> None:
+def _write_reports(state: SweepResult) -> None:
     """At the end, so that drawing them delays no trial."""
     from raydet.tracking.report import write_report
 
-    for folder in (paths.join(ledger.folder, trial.name) for trial in ledger.trials if trial.is_over):
+    for folder in (paths.join(state.folder, trial.name) for trial in state.trials if trial.is_over):
         if not paths.is_file(paths.join(folder, "report.html")):
             write_report(folder)
-    write_report(ledger.folder)
+    write_report(state.folder)

@@ -5,14 +5,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from raydet import jobfile, paths
 from raydet.cluster.sweep import space as spaces
 from raydet.cluster.sweep.search import Values
-from raydet.engine import prepare
-from raydet.engine.resolve import Resolved, Resolver
-from raydet.errors import InputError
-from raydet.job import Job, Sweep
-from raydet.store.ledger import as_text
+from raydet.job import jobfile
+from raydet.job.schema import Job, Sweep
+from raydet.preflight.resolve import Resolved, Resolver
+from raydet.preflight.try_out import try_out
+from raydet.store.sweep import as_text
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
 # Keys that change neither what is built nor whether it can be, so one try-out serves all their values.
@@ -70,7 +71,7 @@ class SweepPlan:
             if built not in tried:
                 tried.add(built)
                 try:
-                    prepare.try_out(resolved, self.notes.append)
+                    try_out(resolved, self.notes.append)
                 except InputError as error:
                     raise _blamed(error, values) from None
 

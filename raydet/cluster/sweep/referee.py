@@ -12,8 +12,8 @@ from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBas
 
 from raydet.cluster import private
 from raydet.cluster.sweep.search import SCORE
-from raydet.errors import InputError
-from raydet.store.ledger import Rung
+from raydet.store.sweep import Rung
+from raydet.utils.errors import InputError
 
 _CLOCK = "rung_time"
 

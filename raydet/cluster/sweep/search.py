@@ -13,7 +13,7 @@ from ray.tune.search.sample import Categorical
 
 from raydet.cluster.sweep import space as spaces
 from raydet.cluster.sweep.space import Space
-from raydet.errors import InputError
+from raydet.utils.errors import InputError
 
 Values = dict[str, Any]
 SCORE = "score"

@@ -8,7 +8,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search.sample import Categorical, Domain, Float, Integer
 
-from raydet.errors import InputError, suggest
+from raydet.utils.errors import InputError, suggest
 
 Space = dict[str, Domain]
 MAX_GRID = 10_000

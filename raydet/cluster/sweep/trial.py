@@ -7,7 +7,7 @@ from ray.tune import Trainable
 
 from raydet.cluster.crew import Crew
 from raydet.cluster.supervisor import Supervisor
-from raydet.errors import RaydetError
+from raydet.utils.errors import RaydetError
 
 
 class TrialRunner(Trainable):

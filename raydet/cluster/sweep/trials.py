@@ -1,4 +1,4 @@
-"""Opens and closes trials as Tune asks for them, and keeps the ledger."""
+"""Opens and closes trials as Tune asks for them, and keeps sweep.json."""
 
 import threading
 import time
@@ -8,18 +8,20 @@ from typing import Any
 import ray
 from ray.tune.search import Searcher
 
-from raydet import jobfile, paths
 from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.sweep.plan import SweepPlan, job_key
 from raydet.cluster.sweep.referee import Referee
 from raydet.cluster.sweep.search import Proposer, Values
 from raydet.cluster.ticket import Ticket
-from raydet.engine import prepare
-from raydet.errors import RaydetError, TrainingError
-from raydet.events import Event, Order
-from raydet.store.ledger import SweepResult, Trial
+from raydet.job import jobfile
+from raydet.preflight import run_folder
+from raydet.preflight.try_out import try_out
 from raydet.store.result import RunResult
+from raydet.store.sweep import SweepResult, Trial
+from raydet.tracking.events import Event, Order
+from raydet.utils import paths
+from raydet.utils.errors import RaydetError, TrainingError
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
 _DISMISSAL_SECONDS = 60
@@ -28,13 +30,11 @@ _DISMISSAL_SECONDS = 60
 class Trials:
     """Tune's thread opens and closes trials while the main thread passes on their events, so both take `lock`."""
 
-    def __init__(
-        self, plan: SweepPlan, ledger: SweepResult, proposer: Proposer, referee: Referee, mailbox: Any
-    ) -> None:
-        self._plan, self.ledger, self._proposer, self._referee, self._mailbox = plan, ledger, proposer, referee, mailbox
+    def __init__(self, plan: SweepPlan, state: SweepResult, proposer: Proposer, referee: Referee, mailbox: Any) -> None:
+        self._plan, self.state, self._proposer, self._referee, self._mailbox = plan, state, proposer, referee, mailbox
         self._capacity = Capacity.of_the_cluster()
         self._shared: dict[int, Any] = {}  # each set of datasets goes to the object store once
-        self._unfinished = [trial for trial in ledger.trials if not trial.is_over]
+        self._unfinished = [trial for trial in state.trials if not trial.is_over]
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
         self._running: dict[str, Trial] = {}
         self._with_workers: list[str] = []  # ended trials whose workers may be waiting for another
@@ -42,8 +42,8 @@ class Trials:
         self.is_stopping = False
         self.ended: list[Trial] = []
         self.lock = threading.RLock()
-        referee.replay(ledger.rungs)
-        for trial in ledger.trials:
+        referee.replay(state.rungs)
+        for trial in state.trials:
             if trial.is_over:
                 proposer.tell(trial.values, trial.score)
 
@@ -62,7 +62,7 @@ class Trials:
                 self.close(trial.name, None)
             except RaydetError as error:
                 self.close(trial.name, str(error))
-        is_waiting = self._running and not self._proposer.is_exhausted and len(self.ledger.trials) < self._plan.trials
+        is_waiting = self._running and not self._proposer.is_exhausted and len(self.state.trials) < self._plan.trials
         return None if is_waiting and not self.is_stopping else Searcher.FINISHED
 
     def _next(self) -> Trial | None:
@@ -70,7 +70,7 @@ class Trials:
             return None
         if self._unfinished:
             return self._unfinished.pop(0)
-        trials, repeats = self.ledger.trials, 0
+        trials, repeats = self.state.trials, 0
         while len(trials) < self._plan.trials and (values := self._proposer.propose()) is not None:
             twin = next((trial for trial in trials if trial.values == values), None)
             key = twin.key if twin else self._key(values)
@@ -97,22 +97,24 @@ class Trials:
         """False if its folder shows that it has already ended."""
         resolved = self._plan.resolve(trial.values, trial.name)
         earlier = RunResult.read(resolved.job.folder)
-        if (earlier and earlier.status == "stopped") or prepare.finished_result(resolved, print):
+        if (earlier and earlier.status == "stopped") or run_folder.finished_result(resolved, print):
             return False
         resolved = resolved.on(place(resolved.job, self._capacity, shared=True))
-        start = prepare.try_out(resolved, print, with_weights=not prepare.can_resume(resolved.job))
+        start = try_out(resolved, print, with_weights=not run_folder.can_resume(resolved.job))
         start.require_device(resolved.job)
-        work = replace(prepare.open_run(resolved, start), rungs=self._plan.rungs, wandb_config={"swept": trial.values})
+        spec = replace(
+            run_folder.open_run(resolved, start), rungs=self._plan.rungs, wandb_config={"swept": trial.values}
+        )
         if id(resolved.datasets) not in self._shared:
             self._shared[id(resolved.datasets)] = ray.put(resolved.datasets)
-        ticket = Ticket.of("train", work, self._shared[id(resolved.datasets)], self._mailbox)
+        ticket = Ticket.of("train", spec, self._shared[id(resolved.datasets)], self._mailbox)
         ticket = replace(ticket, keeps_workers=self._plan.settings.reuse_workers)
         ray.get(self._mailbox.put.remote(trial.name, "ticket", ticket))
         return True
 
     def close(self, name: str, failure: str | None) -> None:
-        folder = paths.join(self.ledger.folder, name)
-        prepare.record_failure(folder, KeyboardInterrupt() if failure is None else TrainingError(failure))
+        folder = paths.join(self.state.folder, name)
+        run_folder.record_failure(folder, KeyboardInterrupt() if failure is None else TrainingError(failure))
         result = RunResult.read(folder) or RunResult(folder, "failed")
         with self.lock:
             trial = self._running.pop(name)
@@ -142,13 +144,13 @@ class Trials:
             if trial is None or event.kind == "note":
                 return
             trial.step = event.step
-            score = event.data.get(self.ledger.metric)
-            if score is not None and (trial.score is None or (score > trial.score) == (self.ledger.mode == "max")):
+            score = event.data.get(self.state.metric)
+            if score is not None and (trial.score is None or (score > trial.score) == (self.state.mode == "max")):
                 trial.score, trial.best_step = score, event.step
             if event.kind == "rung":
                 rung = self._referee.decide(name, event.step, event.data["score"])
-                if rung not in self.ledger.rungs:
-                    self.ledger.rungs.append(rung)
+                if rung not in self.state.rungs:
+                    self.state.rungs.append(rung)
                     self.save()
                 self._mailbox.put.remote(name, event.step, rung.goes_on)
 
@@ -162,21 +164,21 @@ class Trials:
     @property
     def seconds(self) -> float:
         """Over all the commands that have run this sweep."""
-        return self.ledger.seconds + time.monotonic() - self._clock
+        return self.state.seconds + time.monotonic() - self._clock
 
     def save(self) -> None:
         with self.lock:
-            self.ledger.seconds, self._clock = self.seconds, time.monotonic()
-            self.ledger.write()
+            self.state.seconds, self._clock = self.seconds, time.monotonic()
+            self.state.write()
 
     def write_best_job(self) -> None:
-        if best := self.ledger.best:
+        if best := self.state.best:
             base = self._plan.job
-            job = jobfile.load_job(paths.join(self.ledger.folder, best.name, "job.yaml"))
+            job = jobfile.load_job(paths.join(self.state.folder, best.name, "job.yaml"))
             job = jobfile.override(
                 job, {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group}
             )
-            paths.write_bytes(paths.join(self.ledger.folder, "best.yaml"), jobfile.dump_job(job).encode())
+            paths.write_bytes(paths.join(self.state.folder, "best.yaml"), jobfile.dump_job(job).encode())
 
 
 class TrialSearcher(Searcher):
@@ -208,7 +210,7 @@ class TrialSearcher(Searcher):
             self._trials.dismiss_workers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its searcher now and then. The ledger is the state.
+        return {}  # Tune pickles its searcher now and then. sweep.json is the state.
 
     def save(self, checkpoint_path: str) -> None:
         paths.write_bytes(checkpoint_path, b"")

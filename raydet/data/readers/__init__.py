@@ -1,10 +1,10 @@
 """One reader for each annotation format, chosen by the path unless the job names one."""
 
-from raydet import paths
 from raydet.data.readers import coco, voc, yolo
 from raydet.data.readers.annotations import Annotations
-from raydet.errors import InputError, some
-from raydet.job import Dataset
+from raydet.job.schema import Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError, some
 
 _BY_SUFFIX = {".json": "coco", ".yaml": "yolo", ".yml": "yolo", ".data": "yolo"}
 

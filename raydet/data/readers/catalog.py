@@ -7,12 +7,12 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from raydet import paths
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED, Records, RecordsBuilder
-from raydet.errors import InputError, suggest
-from raydet.job import Dataset
-from raydet.targets import blame
+from raydet.job.schema import Dataset
+from raydet.job.targets import blame
+from raydet.utils import paths
+from raydet.utils.errors import InputError, suggest
 
 _FILE_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
 

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from raydet import paths
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED, Blobs, Objects, RecordsBuilder
-from raydet.errors import InputError
-from raydet.job import Dataset
+from raydet.job.schema import Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 Id = int | float | str
 Box = tuple[float, float, float, float]

@@ -4,12 +4,12 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from raydet import paths
 from raydet.data.images import IMAGE_SUFFIXES
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import RecordsBuilder
-from raydet.errors import InputError, suggest
-from raydet.job import Dataset
+from raydet.job.schema import Dataset
+from raydet.utils import paths
+from raydet.utils.errors import InputError, suggest
 
 _SPLITS = "ImageSets/Main"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from raydet import paths, yamlio
 from raydet.data.images import IMAGE_SUFFIXES, upright_size
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import RecordsBuilder
-from raydet.errors import InputError, suggest
-from raydet.job import Dataset
+from raydet.job.schema import Dataset
+from raydet.utils import paths, yamlio
+from raydet.utils.errors import InputError, suggest
 
 # Labels are shares of the image. A missing image gets this size, so that `check` can still count its boxes.
 _NOMINAL_SIZE = (1000, 1000)

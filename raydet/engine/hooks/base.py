@@ -7,8 +7,8 @@ from detectron2.engine import HookBase
 from detectron2.utils.events import EventStorage
 from torch import nn
 
-from raydet.engine import state
-from raydet.seeds import seeded
+from raydet.model import state
+from raydet.utils.seeds import seeded
 
 # Puts other weights into the model for a block, such as their moving average.
 Weights = Callable[[], AbstractContextManager[object]]

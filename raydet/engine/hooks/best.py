@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from raydet.engine.hooks.base import StepHook, StopTraining
-from raydet.errors import TrainingError, suggest
 from raydet.store.result import BestScore
+from raydet.utils.errors import TrainingError, suggest
 
 
 class BestHook(StepHook):

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
-from raydet.engine import group
 from raydet.engine.hooks.base import StepHook, StopTraining
-from raydet.events import Event, Link, Order
+from raydet.tracking.events import Event, Link, Order
+from raydet.utils import distributed
 
 _PREEMPTION_POLL_SECONDS = 5
 
@@ -30,7 +30,7 @@ class ControlHook(StepHook):
         elapsed = [now - last >= period for last, period in zip(self._last, self._periods, strict=True)]
         self._message = torch.tensor([self._link.order(), *elapsed])
         if comm.get_world_size() > 1:
-            self._broadcast = dist.broadcast(self._message, src=0, group=group.cpu_group(), async_op=True)
+            self._broadcast = dist.broadcast(self._message, src=0, group=distributed.cpu_group(), async_op=True)
 
     def after_step(self) -> None:
         if comm.get_world_size() > 1:

@@ -6,9 +6,9 @@ from typing import Any
 
 from detectron2.evaluation.testing import flatten_results_dict
 
-from raydet.engine import group
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
-from raydet.job import Schedule
+from raydet.job.schema import Schedule
+from raydet.utils import distributed
 
 
 class EvaluationHook(StepHook):
@@ -47,7 +47,7 @@ class EvaluationHook(StepHook):
         self.measured_at = self.step
         with self.measuring(self._weights), scratch_storage(self.step):
             scores = flatten_results_dict(self._evaluate() or {})
-        return group.from_rank_zero({name: float(value) for name, value in scores.items()})
+        return distributed.from_rank_zero({name: float(value) for name, value in scores.items()})
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count}

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from detectron2.utils import comm
 
-from raydet.engine import group, state
 from raydet.engine.hooks.base import StepHook
-from raydet.errors import TrainingError
+from raydet.model import state
+from raydet.utils import distributed
+from raydet.utils.errors import TrainingError
 
 _GRACE_SECONDS = 10
 
@@ -54,7 +55,7 @@ class LossHook(StepHook):
         """Every rank calls this together."""
         if not self._pending:
             return
-        ranks = group.from_all_ranks(self._take_pending())
+        ranks = distributed.from_all_ranks(self._take_pending())
         for step in ranks[0]:
             means: dict[str, float] = defaultdict(float)
             for rank, by_step in enumerate(ranks):

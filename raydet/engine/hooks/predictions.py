@@ -1,9 +1,9 @@
 """Shows each evaluation in wandb: the same few images with their overlays, and AP by class."""
 
-from raydet.engine.evaluator import Evaluator
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.hooks.evaluation import EvaluationHook
-from raydet.tracking.wandb_run import WandbRun
+from raydet.evaluation.evaluator import Evaluator
+from raydet.tracking.loggers.wandb_run import WandbRun
 
 
 class PredictionsHook(StepHook):

@@ -5,9 +5,9 @@ from detectron2.utils import comm
 
 from raydet.data.loader import TrainLoader
 from raydet.data.plan import draw_sizes
-from raydet.engine import group
 from raydet.engine.hooks.base import StepHook
-from raydet.job import RandomSize
+from raydet.job.schema import RandomSize
+from raydet.utils import distributed
 
 
 class RandomSizeHook(StepHook):
@@ -26,4 +26,4 @@ class RandomSizeHook(StepHook):
 
     def before_train(self) -> None:
         drawn = draw_sizes(self._settings, self._seed, self.trainer.max_iter) if comm.is_main_process() else np.empty(0)
-        self._loader.use_sizes(group.from_rank_zero(drawn), self._settings.interval)
+        self._loader.use_sizes(distributed.from_rank_zero(drawn), self._settings.interval)

@@ -5,11 +5,11 @@ from typing import Any
 
 from detectron2.utils import comm
 
-from raydet.engine import group
 from raydet.engine.hooks.base import StepHook, StopTraining
 from raydet.engine.hooks.best import BestHook
-from raydet.errors import TrainingError
-from raydet.events import Link
+from raydet.tracking.events import Link
+from raydet.utils import distributed
+from raydet.utils.errors import TrainingError
 
 
 class RungHook(StepHook):
@@ -38,7 +38,9 @@ class RungHook(StepHook):
         if self._metric not in scores:
             raise TrainingError(f"There is no {self._metric} at the rung of step {self.step}. Put it at every rung.")
         score = scores[self._metric]
-        self._stopped = not group.from_rank_zero(comm.is_main_process() and self._link.may_go_on(self.step, score))
+        self._stopped = not distributed.from_rank_zero(
+            comm.is_main_process() and self._link.may_go_on(self.step, score)
+        )
         if self._stopped and scheduled is None:
             # This has turned out to be the last step, which is always evaluated.
             self.trainer.storage.put_scalars(**scores, smoothing_hint=False)

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from detectron2.utils import comm
 
-from raydet import seeds
 from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
-from raydet.engine import group, state
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
 from raydet.engine.hooks.losses import is_about_nan
-from raydet.errors import TrainingError, some
-from raydet.job import ValidationLoss
-from raydet.seeds import Stream
+from raydet.job.schema import ValidationLoss
+from raydet.model import state
+from raydet.utils import distributed, seeds
+from raydet.utils.errors import TrainingError, some
+from raydet.utils.seeds import Stream
 
 
 class ValidationLossHook(StepHook):
@@ -70,7 +70,7 @@ class ValidationLossHook(StepHook):
                 state.load_rank_state(self.model, shared, exactly=True)
                 seeds.seed_all(request.seeds[0], state.device_of(self.model))
                 own[number] = self._losses(batch)
-        gathered = {number: losses for part in group.from_all_ranks(own) for number, losses in part.items()}
+        gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
         return self._mean([gathered[number] for number in range(count)])
 
     def _losses(self, batch: list[Sample]) -> dict[str, float]:

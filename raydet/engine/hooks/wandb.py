@@ -10,11 +10,11 @@ import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
 
-from raydet import private
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.scalars import ScalarReader
-from raydet.job import Wandb
-from raydet.tracking.wandb_run import Picture, WandbRun
+from raydet.job.schema import Wandb
+from raydet.tracking.loggers.wandb_run import Picture, WandbRun
+from raydet.utils import private
 
 # A storage has a buffer only while a hook empties it.
 _buffers: WeakKeyDictionary[EventStorage, list[tuple[int, str, list[Picture]]]] = WeakKeyDictionary()

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from raydet import jobfile, paths, targets
 from raydet.data import datasets as loading
-from raydet.data import facts, sampling
+from raydet.data import metadata, sampling
 from raydet.data.datasets import Datasets
-from raydet.data.facts import Facts
+from raydet.data.metadata import DataMetadata
 from raydet.data.problems import raise_fatal
-from raydet.errors import InputError, suggest
-from raydet.job import Job, flatten
+from raydet.job import jobfile, targets
+from raydet.job.schema import Job, flatten, is_loss
 from raydet.model.configs import open_recipe
 from raydet.model.recipe import Recipe
+from raydet.utils import paths
+from raydet.utils.errors import InputError, suggest
 
 _BOX_SCORES = (
     "AP",
@@ -55,12 +56,12 @@ class Resolved:
     def on(self, placed: Job) -> "Resolved":
         """With the workers of `placed`."""
         job = self.job.model_copy(update={"scaling": placed.scaling})
-        self.recipe.fit(job, self.recipe.facts)
+        self.recipe.fit(job, self.recipe.data_metadata)
         return replace(self, job=job)
 
     @property
     def eval_steps(self) -> list[int]:
-        schedule, epoch = self.job.evaluation.schedule, epoch_steps(self.job, self.datasets)
+        schedule, epoch = self.job.evaluation.schedule, self.job.epoch_steps(len(self.datasets.train))
         return [step for step in range(1, self.steps + 1) if schedule and schedule.is_due(step, self.steps, epoch)]
 
     @property
@@ -77,11 +78,6 @@ class Resolved:
             "the training data": f"{len(self.datasets.train)} images, checksum {self.datasets.train_fingerprint}",
             **self.recipe.settings,
         }
-
-
-def epoch_steps(job: Job, datasets: Datasets) -> int:
-    assert job.training.batch_size
-    return math.ceil(len(datasets.train) / job.training.batch_size)
 
 
 class Resolver:
@@ -110,8 +106,8 @@ class Resolver:
         job = jobfile.override(job, _unset_values(job, recipe, datasets))
         if recipe.needs.semantic and not datasets.metadata.get("stuff_classes"):
             raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
-        recipe.fit(job, Facts.of(datasets))
-        facts.register(recipe.facts, datasets)
+        recipe.fit(job, DataMetadata.of(datasets))
+        metadata.register(recipe.data_metadata, datasets)
         _check_scoring(job, recipe, datasets)
         weights = sampling.image_weights(
             datasets.train, job.sampling.repeat_threshold or 0, job.sampling.balance or False
@@ -153,10 +149,6 @@ def _unset_values(job: Job, recipe: Recipe, datasets: Datasets) -> dict[str, Any
     return {
         key: value for key, value in values.items() if not any(f"{name}.".startswith(f"{key}.") for name in present)
     }
-
-
-def is_loss(metric: str) -> bool:
-    return metric == "total_val_loss" or metric.startswith("val_loss")
 
 
 def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:

@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from raydet import paths
 from raydet.store import documents
+from raydet.utils import paths
 
 FORMAT_VERSION = 1
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds")

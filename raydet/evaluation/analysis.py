@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from raydet import paths
 from raydet.data.images import read_image
-from raydet.data.scoring import Scored
+from raydet.evaluation import drawing
+from raydet.evaluation.scoring import Scored
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
-from raydet.tracking import drawing
+from raydet.utils import paths
 
 _CLASSES_SHOWN = 20
 _WORST_IMAGES = 6

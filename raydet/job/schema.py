@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from raydet import paths
+from raydet.utils import paths
 
 FORMAT_VERSION = 1
 
@@ -302,9 +302,19 @@ class Job(Section):
     def folder(self) -> str:
         return paths.join(self.storage, self.name)
 
+    def epoch_steps(self, images: int) -> int:
+        """The steps in an epoch over so many training images, once the batch size is known."""
+        assert self.training.batch_size
+        return math.ceil(images / self.training.batch_size)
+
     def as_dict(self) -> dict[str, Any]:
         """Plain values, as a job file would hold them."""
         return self.model_dump(mode="json", exclude_none=True)
+
+
+def is_loss(metric: str) -> bool:
+    """Whether the metric is a validation loss."""
+    return metric == "total_val_loss" or metric.startswith("val_loss")
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raydet import paths
 from raydet.data.images import read_image
-from raydet.data.scoring import Scored
-from raydet.tracking import drawing
+from raydet.evaluation import drawing
+from raydet.evaluation.scoring import Scored
+from raydet.utils import paths
 
 _LONGEST_SIDE = 800
 _MASK_THRESHOLD = 0.5  # wandb's slider filters boxes alone

@@ -8,14 +8,14 @@ from detectron2.evaluation import COCOPanopticEvaluator, DatasetEvaluator
 from PIL import Image
 
 from raydet.data.datasets import ValSet
-from raydet.data.facts import Facts
-from raydet.engine import group
-from raydet.errors import InputError
+from raydet.data.metadata import DataMetadata
+from raydet.utils import distributed
+from raydet.utils.errors import InputError
 
 
-def segmentation_evaluators(val: ValSet, catalog_name: str, facts: Facts) -> list[DatasetEvaluator]:
-    evaluators: list[DatasetEvaluator] = [SemanticEvaluator(val, facts)]
-    if facts.classes and "panoptic_json" in val.metadata and find_spec("panopticapi"):
+def segmentation_evaluators(val: ValSet, catalog_name: str, data_metadata: DataMetadata) -> list[DatasetEvaluator]:
+    evaluators: list[DatasetEvaluator] = [SemanticEvaluator(val, data_metadata)]
+    if data_metadata.classes and "panoptic_json" in val.metadata and find_spec("panopticapi"):
         evaluators.append(COCOPanopticEvaluator(catalog_name))
     return evaluators
 
@@ -23,8 +23,8 @@ def segmentation_evaluators(val: ValSet, catalog_name: str, facts: Facts) -> lis
 class SemanticEvaluator(DatasetEvaluator):
     """As in detectron2, mIoU is the mean over the classes that the labels hold."""
 
-    def __init__(self, val: ValSet, facts: Facts) -> None:
-        self._classes, self._ignored = facts.stuff_classes, facts.ignore_label
+    def __init__(self, val: ValSet, data_metadata: DataMetadata) -> None:
+        self._classes, self._ignored = data_metadata.stuff_classes, data_metadata.ignore_label
         fields = map(val.records.images.extra.fields, range(len(val.records)))
         self._label_files = {own["image_id"]: own["sem_seg_file_name"] for own in fields}
 
@@ -44,7 +44,7 @@ class SemanticEvaluator(DatasetEvaluator):
             self._confusion += np.bincount(pairs, minlength=count**2).reshape(count, count)
 
     def evaluate(self) -> dict[str, Any]:
-        confusion = np.sum(group.from_all_ranks(self._confusion), axis=0)
+        confusion = np.sum(distributed.from_all_ranks(self._confusion), axis=0)
         hits, truth = confusion.diagonal(), confusion.sum(1)
         present = np.flatnonzero(truth)
         iou = 100 * hits[present] / (truth + confusion.sum(0) - hits)[present]

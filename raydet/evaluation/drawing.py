@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from pycocotools import mask as rle
 
 from raydet.data.records import Records
-from raydet.data.scoring import Detections, as_rle
+from raydet.evaluation.scoring import Detections, as_rle
 
 _CELL = 384
 

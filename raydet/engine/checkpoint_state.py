@@ -8,16 +8,17 @@ import torch
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from raydet.engine import group, state
 from raydet.engine.trainer import Trainer
-from raydet.errors import TrainingError
+from raydet.model import state
 from raydet.store.weights import deserialise, serialise
+from raydet.utils import distributed
+from raydet.utils.errors import TrainingError
 
 
 def take(trainer: Trainer) -> dict[str, Any] | None:
     """Every rank calls this; rank 0 gets the snapshot."""
     model = state.unwrapped(trainer.model)
-    ranks = group.to_rank_zero({"model": state.rank_state(model), "hooks": hook_states(trainer, shared=False)})
+    ranks = distributed.to_rank_zero({"model": state.rank_state(model), "hooks": hook_states(trainer, shared=False)})
     if not comm.is_main_process():
         return None
     shared = {

@@ -4,26 +4,27 @@ import os
 from dataclasses import dataclass, replace
 from typing import Self
 
-from raydet import jobfile, paths, targets
 from raydet.data import datasets as loading
-from raydet.data import facts
+from raydet.data import metadata
 from raydet.data.datasets import Datasets
-from raydet.data.facts import Facts
+from raydet.data.metadata import DataMetadata
 from raydet.data.problems import raise_fatal
-from raydet.engine.prepare import Work
-from raydet.errors import InputError
-from raydet.job import Job
+from raydet.engine.spec import RunSpec
+from raydet.job import jobfile, targets
+from raydet.job.schema import Job
 from raydet.model.configs import open_recipe
 from raydet.model.recipe import Recipe
 from raydet.store import weights
 from raydet.store.run import RunRecord
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class StoredRun:
+class SavedRun:
     folder: str
     job: Job  # with the folder's own copy of the config
-    facts: Facts
+    data_metadata: DataMetadata
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -36,18 +37,18 @@ class StoredRun:
         changes = {"model.config": _local_config(folder, record.config), "python_path": [*job.python_path, os.getcwd()]}
         if record.config == "config.yaml":
             changes["model.overrides"] = {}  # type: ignore[assignment]
-        return cls(folder, jobfile.override(job, changes), Facts(**record.facts))
+        return cls(folder, jobfile.override(job, changes), DataMetadata(**record.facts))
 
     def recipe(self) -> Recipe:
         targets.import_project(self.job)
         recipe = open_recipe(self.job)
-        recipe.fit(self.job, self.facts)
-        facts.register(self.facts)
+        recipe.fit(self.job, self.data_metadata)
+        metadata.register(self.data_metadata)
         return recipe
 
-    def work(self, recipe: Recipe, which: str | None) -> Work:
+    def spec(self, recipe: Recipe, which: str | None) -> RunSpec:
         state, _ = weights.read_weights(weights.weights_file(self.folder, which))
-        return Work(recipe, bytes(weights.serialise(state)))
+        return RunSpec(recipe, bytes(weights.serialise(state)))
 
     def for_scoring(self, overrides: jobfile.Overrides) -> tuple[Recipe, Datasets]:
         """The run's model, and the data that `overrides` names or else its own validation sets."""
@@ -59,12 +60,14 @@ class StoredRun:
         held_out = [dataset for dataset in job.data.train if dataset.holdout and job.data.val == self.job.data.val]
         if not job.data.val and not held_out:
             raise InputError(f"{self.folder} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
-        data = job.data.model_copy(update={"train": tuple(held_out), "classes": tuple(self.facts.classes) or None})
+        data = job.data.model_copy(
+            update={"train": tuple(held_out), "classes": tuple(self.data_metadata.classes) or None}
+        )
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
         recipe = replace(self, job=job.model_copy(update={"training": training})).recipe()
         datasets = loading.load(data, recipe.needs)
         raise_fatal(datasets.problems)
-        recipe.fit(recipe.job, replace(self.facts, val_names=[val.name for val in datasets.val]))
+        recipe.fit(recipe.job, replace(self.data_metadata, val_names=[val.name for val in datasets.val]))
         return recipe, datasets
 
 

@@ -13,7 +13,7 @@ _STORED_METADATA = ("keypoint_names", "keypoint_flip_map", "stuff_classes", "ign
 
 
 @dataclass(frozen=True)
-class Facts:
+class DataMetadata:
     """Plain values, kept in the run folder so that the model can be built again without the data."""
 
     classes: list[str]
@@ -51,11 +51,11 @@ def val_name(name: str) -> str:
     return f"{name}@raydet-val"
 
 
-def register(facts: Facts, datasets: Datasets | None = None) -> None:
+def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> None:
     """Puts the sets in the catalogs, in the run's label space, for code that looks up `cfg.DATASETS`."""
     # Federated loss sorts these by an id that counts from 1.
-    counts = [{"id": label, "image_count": count} for label, count in enumerate(facts.images_per_class, 1)]
-    shared = facts.metadata | {"thing_classes": facts.classes, "class_image_count": counts}
+    counts = [{"id": label, "image_count": count} for label, count in enumerate(data_metadata.images_per_class, 1)]
+    shared = data_metadata.metadata | {"thing_classes": data_metadata.classes, "class_image_count": counts}
     _replace(TRAIN_NAME, lambda: list(datasets.train) if datasets else [], shared)
     for val in datasets.val if datasets else ():
         _replace(val_name(val.name), lambda val=val: list(val.records), val.metadata | shared)  # type: ignore[misc]

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet.engine import group
-from raydet.errors import InputError, some
+from raydet.utils import distributed
+from raydet.utils.errors import InputError, some
 
 RankState = dict[str, dict[str, Any]]  # by module, then by attribute
 
@@ -71,7 +71,7 @@ def as_on_rank_zero(model: nn.Module) -> Iterator[RankState]:
     """For the block, every rank has rank 0's model. Then each gets its own back, with its train and eval modes."""
     own = rank_state(model)
     modes = [(module, module.training) for module in model.modules()]
-    shared = group.from_rank_zero(own)
+    shared = distributed.from_rank_zero(own)
     load_rank_state(model, shared, exactly=True)
     try:
         yield shared

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
-from raydet.errors import InputError
+from raydet.utils.errors import InputError
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 32

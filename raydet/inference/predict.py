@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raydet import paths
 from raydet.data.images import IMAGE_SUFFIXES, read_image
-from raydet.data.scoring import Detections
-from raydet.engine.predictor import Predictor
-from raydet.errors import InputError
+from raydet.evaluation import drawing
+from raydet.evaluation.scoring import Detections
+from raydet.inference.predictor import Predictor
 from raydet.store import documents
-from raydet.tracking import drawing
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 def find_images(places: Sequence[str], out: Path) -> list[str]:

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from raydet import paths
-from raydet.job import Job
+from raydet.job.schema import Job
 from raydet.store import weights
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.metrics import MetricsLog
 from raydet.store.result import BestScore, RunResult
 from raydet.store.writer import BackgroundWriter
+from raydet.utils import paths
 
 _METRICS_SECONDS = 5
 
 
-class Recorder:
+class RunWriter:
     def __init__(self, job: Job, classes: list[str], step: int) -> None:
         self._folder, self._keep, self._classes = job.folder, job.checkpoint.keep, classes
         self._writer = BackgroundWriter(job.folder)

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from raydet import paths, yamlio
-from raydet.errors import InputError, suggest
-from raydet.job import Job
+from raydet.job.schema import Job
+from raydet.utils import paths, yamlio
+from raydet.utils.errors import InputError, suggest
 
 Overrides = Iterable[str] | Mapping[str, Any]
 

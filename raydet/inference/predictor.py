@@ -10,21 +10,21 @@ from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import Image
 
 from raydet.data.images import read_image, upright_size
-from raydet.engine.assembly import ready_model
-from raydet.engine.stored import StoredRun
-from raydet.errors import InputError
+from raydet.inference.saved_run import SavedRun
+from raydet.model.build import ready_model
+from raydet.utils.errors import InputError
 
 
 class Predictor:
     """Call it as detectron2's `DefaultPredictor`: with a BGR array, or else with a path or a PIL image."""
 
-    def __init__(self, run: StoredRun, weights: str | None, device: torch.device) -> None:
+    def __init__(self, run: SavedRun, weights: str | None, device: torch.device) -> None:
         self._recipe = run.recipe()
         self._mapper: Any = self._recipe.mapper(is_train=False)
-        self.model = ready_model(run.work(self._recipe, weights), device, "fp32").eval()
-        self.classes = list(run.facts.classes)
-        self.class_ids = list(run.facts.class_ids)  # as the training data's file numbers them
-        self.stuff_classes = run.facts.stuff_classes
+        self.model = ready_model(self._recipe, run.spec(self._recipe, weights).weights, device, "fp32").eval()
+        self.classes = list(run.data_metadata.classes)
+        self.class_ids = list(run.data_metadata.class_ids)  # as the training data's file numbers them
+        self.stuff_classes = run.data_metadata.stuff_classes
 
     @torch.no_grad()
     def __call__(
@@ -67,5 +67,5 @@ class Predictor:
 def load_model(run: str | os.PathLike[str], weights: str | None = None, device: str | None = None) -> Predictor:
     """The model of a run folder. `weights` is `best` or `final`; the device is by default a GPU if there is one."""
     return Predictor(
-        StoredRun.open(run), weights, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        SavedRun.open(run), weights, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     )

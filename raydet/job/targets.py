@@ -6,11 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
-from raydet.errors import InputError, RaydetError, one_line
-from raydet.job import Job, Target
+from raydet.job.schema import Job, Target
+from raydet.utils.errors import InputError, RaydetError, one_line
+
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 def import_project(job: Job) -> None:
@@ -47,6 +50,6 @@ def blame(what: str) -> Iterator[None]:
     except Exception as error:
         frames = extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix))]
-        own = [frame for frame in own if not frame.filename.startswith(__file__.removesuffix("targets.py"))]
+        own = [frame for frame in own if not frame.filename.startswith(_PACKAGE)]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         raise InputError(f"{what}: {one_line(error)}{where}") from error

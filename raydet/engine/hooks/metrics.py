@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.scalars import ScalarReader
-from raydet.events import Event, Link
 from raydet.store.metrics import MetricsLog, Row
+from raydet.tracking.events import Event, Link
 
 _PROGRESS_SECONDS = 0.25
 
 
-class JournalHook(StepHook):
+class MetricsHook(StepHook):
     """For rank 0. A step is logged when its losses have been settled; `followers` are then called."""
 
     def __init__(self, log: MetricsLog, link: Link, followers: Sequence[Callable[[], None]]) -> None:

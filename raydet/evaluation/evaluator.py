@@ -13,16 +13,16 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import nn
 
-from raydet import targets
-from raydet.data import facts
+from raydet.data import metadata
 from raydet.data.datasets import ValSet
 from raydet.data.loader import Request, Sample, load_batches
-from raydet.data.scoring import Detections, Scored, Scorer, frequency_groups
-from raydet.engine import group
-from raydet.engine.segmentation import segmentation_evaluators
-from raydet.engine.truth_file import publish_truth
+from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
+from raydet.evaluation.segmentation import segmentation_evaluators
+from raydet.evaluation.truth_file import publish_truth
+from raydet.job import targets
 from raydet.model import tuning
 from raydet.model.recipe import Recipe
+from raydet.utils import distributed
 
 
 class Evaluator:
@@ -61,7 +61,7 @@ class Evaluator:
                     evaluator.process(batch, outputs)
                 for index, output in zip(request.images, outputs, strict=True) if self._tasks else ():
                     found[index] = Detections.of(output["instances"], index)
-        gathered = {index: part for rank in group.to_rank_zero(found) for index, part in rank.items()}
+        gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
         scores = {}
         if self._tasks and comm.is_main_process():
             scored = Scored(self._scorer(val), Detections.join([gathered[index] for index in sorted(gathered)]))
@@ -87,13 +87,15 @@ class Evaluator:
     def _scorer(self, val: ValSet) -> Scorer:
         if val.name not in self._scorers:
             recipe = self._recipe
-            groups = frequency_groups(np.array(recipe.facts.images_per_class), recipe.job.evaluation.frequency_bounds)
+            groups = frequency_groups(
+                np.array(recipe.data_metadata.images_per_class), recipe.job.evaluation.frequency_bounds
+            )
             self._scorers[val.name] = Scorer(val, self._tasks, groups, recipe.oks_sigmas)
         return self._scorers[val.name]
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
-        recipe, name = self._recipe, facts.val_name(val.name)
-        evaluators = segmentation_evaluators(val, name, recipe.facts) if "sem_seg" in recipe.tasks else []
+        recipe, name = self._recipe, metadata.val_name(val.name)
+        evaluators = segmentation_evaluators(val, name, recipe.data_metadata) if "sem_seg" in recipe.tasks else []
         if target := recipe.job.evaluation.evaluator:
             folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
             publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})

@@ -6,7 +6,7 @@ import os
 from detectron2.data import MetadataCatalog
 
 from raydet.data.datasets import ValSet
-from raydet.data.scoring import coco_annotations
+from raydet.evaluation.scoring import coco_annotations
 
 
 def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> None:

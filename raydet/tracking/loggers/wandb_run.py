@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from requests.utils import get_netrc_auth
 
-from raydet import paths
-from raydet.data.scoring import Scored
-from raydet.errors import one_line
-from raydet.job import Wandb
+from raydet.evaluation.scoring import Scored
+from raydet.job.schema import Wandb
 from raydet.store.weights import weights_file
-from raydet.tracking import overlays
+from raydet.tracking.loggers import wandb_overlays
+from raydet.utils import paths
+from raydet.utils.errors import one_line
 
 START_SECONDS, FINISH_SECONDS = 30, 60
 _BACKLOG = 2000
@@ -77,7 +77,7 @@ class WandbRun:
         self._submit(log)
 
     def log_evaluation(self, step: int, sets: Sequence[Scored], scores: Mapping[str, float], images: int) -> None:
-        self._submit(lambda run: run.log({**overlays.evaluation_media(sets, scores, images), "step": step}))
+        self._submit(lambda run: run.log({**wandb_overlays.evaluation_media(sets, scores, images), "step": step}))
 
     def log_model(self) -> None:
         def log(run: Any) -> None:

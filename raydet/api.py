@@ -5,22 +5,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from raydet import jobfile
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.launch import launch
-from raydet.engine import prepare
-from raydet.engine.resolve import Resolver
-from raydet.engine.stored import StoredRun
-from raydet.errors import Interrupted
-from raydet.job import Job
-from raydet.store.ledger import SweepResult
+from raydet.inference.saved_run import SavedRun
+from raydet.job import jobfile
+from raydet.job.schema import Job
+from raydet.preflight import run_folder
+from raydet.preflight.resolve import Resolver
+from raydet.preflight.try_out import try_out
 from raydet.store.lock import LeaseLost, exclusive
 from raydet.store.result import RunResult
 from raydet.store.run import set_aside
+from raydet.store.sweep import SweepResult
 from raydet.tracking import logs
 from raydet.tracking.console import Screen
 from raydet.tracking.progress import RunProgress, live
+from raydet.utils.errors import Interrupted
 
 
 def train(job: Job, *, fresh: bool = False) -> RunResult:
@@ -34,31 +35,31 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
         resolved = Resolver()(job)
         check = stack.enter_context(exclusive(job.folder))
-        if not fresh and (result := prepare.finished_result(resolved, screen.warn)):
+        if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
             screen.result(result)
             return result
         notes: list[str] = []
-        start = prepare.try_out(resolved, notes.append, with_weights=fresh or not prepare.can_resume(job))
+        start = try_out(resolved, notes.append, with_weights=fresh or not run_folder.can_resume(job))
         resolved = resolved.on(stack.enter_context(_room_for(resolved.job)))
         start.require_device(resolved.job)
 
-        prepare.describe(resolved, screen, notes)
+        run_folder.describe(resolved, screen, notes)
         if fresh and (old := set_aside(job.folder)):
             screen.say(f"The old run is now {old}")
-        work = prepare.open_run(resolved, start)
+        spec = run_folder.open_run(resolved, start)
         stack.enter_context(logs.log_to(job.folder))
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
         try:
             with live(screen, progress.render, wanted=not in_process) as progress.redraws:
-                if launch("train", work, resolved.datasets, progress, check) == "interrupted":
+                if launch("train", spec, resolved.datasets, progress, check) == "interrupted":
                     screen.say("Saved. The same command resumes.")
                     raise Interrupted
         except BaseException as error:
             if not isinstance(error, LeaseLost):
-                prepare.record_failure(job.folder, error)
+                run_folder.record_failure(job.folder, error)
             raise
-        result = prepare.conclude(job.folder)
+        result = run_folder.conclude(job.folder)
     screen.result(result)
     return result
 
@@ -87,15 +88,15 @@ def evaluate(
     """Scores a run's `best` or `final` weights, on its own validation sets unless `overrides` names others."""
     screen = Screen(stderr=True)
     with logs.quiet():
-        stored = StoredRun.open(run)
+        stored = SavedRun.open(run)
         recipe, datasets = stored.for_scoring(overrides)
-        work = stored.work(recipe, weights)
+        spec = stored.spec(recipe, weights)
         for problem in datasets.problems:
             screen.warn(str(problem))
         batch = {"training.batch_size": None}  # any number of workers can score
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
-            recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.facts)
-            return dict(launch("evaluate", work, datasets, RunProgress(screen, 0, None), lambda: None))
+            recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)
+            return dict(launch("evaluate", spec, datasets, RunProgress(screen, 0, None), lambda: None))
 
 
 @contextmanager

@@ -4,15 +4,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raydet import jobfile, paths
 from raydet.data import sampling
 from raydet.data.loader import TrainLoader
 from raydet.data.plan import draw_sizes
 from raydet.data.problems import Problem
-from raydet.engine.prepare import try_out
-from raydet.engine.resolve import Resolved, Resolver
-from raydet.errors import InputError
-from raydet.tracking import drawing
+from raydet.evaluation import drawing
+from raydet.job import jobfile
+from raydet.preflight.resolve import Resolved, Resolver
+from raydet.preflight.try_out import try_out
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 _SHEET_IMAGES = 12
 
@@ -74,7 +75,7 @@ def _write_sheet(resolved: Resolved, file: Path) -> str:
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
     samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]
-    pictures = [drawing.draw_sample(sample, recipe.image_format, recipe.facts.classes) for sample in samples]
+    pictures = [drawing.draw_sample(sample, recipe.image_format, recipe.data_metadata.classes) for sample in samples]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         drawing.sheet(pictures).save(file)

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from raydet.errors import InputError
+from raydet.utils.errors import InputError
 
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20

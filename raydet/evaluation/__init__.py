@@ -1,0 +1,1 @@
+"""Inference over a validation set, scoring, and error analysis."""

@@ -1,0 +1,1 @@
+"""A saved run as a predictor or an exported model. It imports no trainer."""

@@ -1,0 +1,1 @@
+"""The job as frozen models, reading and overriding it, and the user's `module:name` targets."""

@@ -1,0 +1,27 @@
+"""Builds a recipe's model, the same way on the driver, on the workers and for prediction."""
+
+import torch
+from torch import nn
+
+from raydet.job.targets import blame
+from raydet.model import state, tuning
+from raydet.model.recipe import Recipe
+from raydet.store.weights import deserialise
+from raydet.utils import seeds
+from raydet.utils.seeds import Stream
+
+
+def build_model(recipe: Recipe, device: torch.device) -> nn.Module:
+    """The model as its config describes it, with random weights that depend on the job's seed alone."""
+    (seed,) = seeds.derive(recipe.job.seed, Stream.WEIGHTS)
+    with seeds.seeded(seed, device), blame(f"the model of {recipe.job.model.config} cannot be built"):
+        return recipe.build_model(device)
+
+
+def ready_model(recipe: Recipe, weights: bytes | None, device: torch.device, precision: str) -> nn.Module:
+    """The model with serialised `weights` in it, tuned for its device."""
+    model = build_model(recipe, device)
+    if weights:
+        state.load_weights(model, deserialise(weights))
+    tuning.tune(model, device, precision, recipe.job.training.channels_last)
+    return model

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, paths, seeds, YAML, and messages between ranks."""
