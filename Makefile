@@ -2,9 +2,14 @@ PYTHON := .env/bin/python
 READY := .env/.ready
 # A checkout of https://github.com/facebookresearch/detectron2, for `make test-main`.
 DETECTRON2 ?= ../detectron2
+# Where `make test-projects` keeps other people's sources, and the commits that it was run on.
+PROJECTS ?= $(CURDIR)/.projects
+SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 ShoufaChen/DiffusionDet@1efb36d \
+	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
+	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40
 HEADERS := $(CURDIR)/.env/include
 
-.PHONY: env demo weights test lint test-main test-cluster
+.PHONY: env demo weights test lint test-main test-cluster test-projects
 
 env: $(READY)
 
@@ -39,6 +44,14 @@ test-main: $(READY)
 	CC=gcc CXX=g++ CPATH=$(HEADERS):$(HEADERS)/torch/csrc/api/include LIBRARY_PATH=$(CURDIR)/.env/lib \
 		.env-main/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed $(DETECTRON2)
 	.env-main/bin/python -m pytest $(ARGS)
+
+test-projects: $(READY)
+	for source in $(SOURCES); do \
+		repository=$${source%@*}; folder=$(PROJECTS)/$${repository#*/}; \
+		test -d $$folder || { git clone --filter=blob:none https://github.com/$$repository $$folder \
+			&& git -C $$folder checkout --quiet $${source#*@}; } || exit 1; \
+	done
+	RAYDET_PROJECTS=$(PROJECTS) $(PYTHON) -m pytest tests/projects $(ARGS)
 
 # A head and two nodes in network namespaces, with a real S3 server. Needs root, iproute2 and seaweedfs.
 test-cluster: $(READY)

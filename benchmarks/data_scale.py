@@ -103,7 +103,7 @@ def measure(kind, file, images, masks):
 
     from raydet.cluster import connect
     from raydet.data import datasets
-    from raydet.data.cleaning import Needs
+    from raydet.data.needs import Needs
     from raydet.job.schema import Data
 
     with tempfile.TemporaryDirectory() as folder:

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "utils.errors",
     "Job": "job.schema",
+    "Logger": "tracking.loggers.base",
     "RaydetError": "utils.errors",
     "RunResult": "store.result",
     "SweepResult": "store.sweep",
@@ -23,6 +24,7 @@ _HOMES = {
 __all__ = [
     "InputError",
     "Job",
+    "Logger",
     "RaydetError",
     "RunResult",
     "SweepResult",
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from raydet.job.schema import Job
     from raydet.store.result import RunResult
     from raydet.store.sweep import SweepResult
+    from raydet.tracking.loggers.base import Logger
     from raydet.utils.errors import InputError, RaydetError, TrainingError
 
 

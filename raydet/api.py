@@ -8,7 +8,8 @@ from typing import Any
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.launch import launch
-from raydet.inference.saved_run import SavedRun
+from raydet.engine.spec import RunSpec
+from raydet.inference.sources import open_model
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.preflight import run_folder
@@ -21,6 +22,7 @@ from raydet.store.sweep import SweepResult
 from raydet.tracking import logs
 from raydet.tracking.console import Screen
 from raydet.tracking.progress import RunProgress, live
+from raydet.utils import revisions
 from raydet.utils.errors import Interrupted
 
 
@@ -33,21 +35,21 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
     connect.require_lasting_storage(job)
     in_process = job.scaling.workers == 0
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
-        resolved = Resolver()(job)
+        resolved = Resolver(revision=revisions.CURRENT if fresh else run_folder.revision_of(job.folder))(job)
         check = stack.enter_context(exclusive(job.folder))
         if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
             screen.result(result)
             return result
         notes: list[str] = []
-        start = try_out(resolved, notes.append, with_weights=fresh or not run_folder.can_resume(job))
+        tried = try_out(resolved, notes.append, with_weights=fresh or not run_folder.can_resume(job))
         resolved = resolved.on(stack.enter_context(_room_for(resolved.job)))
-        start.require_device(resolved.job)
+        tried.require_device(resolved.job)
 
         run_folder.describe(resolved, screen, notes)
         if fresh and (old := set_aside(job.folder)):
             screen.say(f"The old run is now {old}")
-        spec = run_folder.open_run(resolved, start)
+        spec = run_folder.open_run(resolved, tried)
         stack.enter_context(logs.log_to(job.folder))
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
         try:
@@ -83,14 +85,17 @@ def sweep(
 
 
 def evaluate(
-    run: str | os.PathLike[str], overrides: jobfile.Overrides = (), weights: str | None = None
+    run: str | os.PathLike[str] | Job, overrides: jobfile.Overrides = (), weights: str | None = None
 ) -> dict[str, float]:
-    """Scores a run's `best` or `final` weights, on its own validation sets unless `overrides` names others."""
+    """Scores a run's `best` or `final` weights, or the starting weights of a job or a job file.
+
+    The validation sets are the run's or the job's own, unless `overrides` names others. Returns the scores by name.
+    """
     screen = Screen(stderr=True)
     with logs.quiet():
-        stored = SavedRun.open(run)
-        recipe, datasets = stored.for_scoring(overrides)
-        spec = stored.spec(recipe, weights)
+        opened = open_model(run, weights, screen.warn, overrides, for_scoring=True)
+        recipe, datasets, spec = opened.recipe, opened.datasets, RunSpec(opened.recipe, opened.weights)
+        assert datasets
         for problem in datasets.problems:
             screen.warn(str(problem))
         batch = {"training.batch_size": None}  # any number of workers can score

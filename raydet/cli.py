@@ -29,7 +29,7 @@ class Weights(StrEnum):
 
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB.yaml")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a job file for its starting weights.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="A dotted key of the job file, with a YAML value.")
 ]

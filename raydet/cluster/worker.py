@@ -113,6 +113,7 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
         spec, datasets = pickle.loads(ray.get(ticket.spec)), ray.get(ticket.datasets)
     except (InputError, ImportError) as error:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
+    os.environ.update(spec.environment)
     _require_shared_files(ticket, spec.run_id, datasets)
 
     torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raydet.data import images
+from raydet.data.needs import Needs
 from raydet.data.problems import Problems
 from raydet.data.records import Records
 from raydet.utils import paths
@@ -17,17 +18,6 @@ from raydet.utils.errors import InputError
 QUICK_HEADERS, QUICK_REMOTE_HEADERS = 2000, 32
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
 _OVERSHOOT = 1.0
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What the model requires of its data."""
-
-    masks: bool = False
-    keypoints: bool = False
-    min_keypoints: int = 0
-    semantic: bool = False
-    filter_empty: bool = True
 
 
 def file_names(records: Records, indices: np.ndarray) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from raydet.data import cleaning, labels, readers
-from raydet.data.cleaning import Needs, Shapes
+from raydet.data.cleaning import Shapes
+from raydet.data.needs import Needs
 from raydet.data.problems import Problem, Problems
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
@@ -39,6 +40,7 @@ class Datasets:
     counts: tuple[dict[str, Any], ...]  # each set as its files state it
     train_fingerprint: str
     val_fingerprint: str
+    classes_by_id: tuple[str, ...] = ()  # all that the first file declares, in the order that stock detectron2 uses
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -112,6 +114,7 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
         counts=tuple(counts),
         train_fingerprint=joined.fingerprint(),
         val_fingerprint="-".join(item.records.fingerprint() for item in val_sets),
+        classes_by_id=_classes_by_id(first),
     )
 
 
@@ -159,6 +162,13 @@ def _hold_out(item: _Set, share: float) -> tuple[_Set, _Set]:
 def _labels_by_id(item: _Set, classes: tuple[str, ...]) -> dict[int | str, int]:
     pairs = zip(item.annotations.class_ids, labels.positions_in(classes, item.records.classes), strict=False)
     return {own: label for own, label in pairs if label is not None}
+
+
+def _classes_by_id(item: _Set) -> tuple[str, ...]:
+    pairs = zip(item.annotations.class_ids, item.records.classes, strict=False)
+    if item.annotations.is_in_model_order:
+        return tuple(name for _, name in pairs)
+    return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
 
 
 def _val_set(item: _Set, records: Records) -> ValSet:

@@ -10,9 +10,9 @@ import numpy as np
 
 from raydet.data import datasets as loading
 from raydet.data import sampling
-from raydet.data.cleaning import Needs
 from raydet.data.datasets import Datasets
 from raydet.data.discover import discover
+from raydet.data.needs import Needs
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError

@@ -18,16 +18,18 @@ from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.schema import Job
-from raydet.model import tuning
 from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
+from raydet.utils import revisions
 
 
 def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
     """The trainer, and a description of what it runs on."""
     recipe, job = spec.recipe, spec.recipe.job
-    precision = tuning.choose_precision(job.training.precision, device)
-    model = ready_model(recipe, spec.weights, device, precision)
+    model = ready_model(recipe, spec.weights, device)
+    precision = recipe.precision(model, device)
+    if recipe.cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
     optimizer = recipe.build_optimizer(model)
     trainer = Trainer(
         model,
@@ -38,6 +40,7 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         precision=precision,
         clip_norm=job.training.clip_norm or 0,
         cfg=recipe.cfg,
+        reduces_after_backward=recipe.has_reentrant_checkpoints,
     )
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return trainer, {
@@ -93,6 +96,7 @@ def validation_hook(recipe: Recipe, datasets: Datasets, processes: int, weights:
         batch_size=settings.batch_size,
         num_workers=processes,
         weights=weights,
+        own_count=recipe.revision > revisions.FIRST,
     )
 
 
@@ -101,5 +105,5 @@ def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> dict[st
     recipe = spec.recipe
     metadata.register(recipe.data_metadata, datasets)
     # Laid out as in training, since the layout decides the order in which a convolution adds.
-    model = ready_model(recipe, spec.weights, device, tuning.choose_precision(recipe.job.training.precision, device))
-    return Evaluator(recipe, datasets.val, loader_processes(recipe, device, scoring=True))(model)
+    model = ready_model(recipe, spec.weights, device)
+    return Evaluator(recipe, datasets.val, loader_processes(recipe, device, scoring=True))(model, is_final=True)

@@ -18,7 +18,8 @@ from raydet.utils.errors import TrainingError
 def take(trainer: Trainer) -> dict[str, Any] | None:
     """Every rank calls this; rank 0 gets the snapshot."""
     model = state.unwrapped(trainer.model)
-    ranks = distributed.to_rank_zero({"model": state.rank_state(model), "hooks": hook_states(trainer, shared=False)})
+    own = state.changed_since(trainer.attributes_as_built, model)
+    ranks = distributed.to_rank_zero({"model": own, "hooks": hook_states(trainer, shared=False)})
     if not comm.is_main_process():
         return None
     shared = {
@@ -39,7 +40,11 @@ def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
     trainer.seconds.update(snapshot["seconds"])
     state.load_weights(model, snapshot["model"])
     state.load_rank_state(model, own["model"])
+    trainer.schedule.move_to(max(trainer.step - 1, 0))
+    rates = [group["lr"] for group in trainer.optimizer.param_groups]
     trainer.optimizer.load_state_dict(snapshot["optimizer"])
+    for group, lr in zip(trainer.optimizer.param_groups, rates, strict=True):
+        group["lr"] = lr  # today's schedule decides, as the run may have been made longer
     # A fused optimizer walks a parameter and its moments through memory together, whatever their strides say.
     for parameter, moments in trainer.optimizer.state.items():
         for name, moment in moments.items():

@@ -11,13 +11,16 @@ from detectron2.utils import comm
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, checkpoint_state
-from raydet.engine.hooks import BestHook, EvaluationHook, StopTraining, WandbHook
+from raydet.engine.dry_run import dry_run
+from raydet.engine.hooks import BestHook, EvaluationHook, StopTraining
 from raydet.engine.hooks.base import Weights
 from raydet.engine.hooks.checkpoint import CheckpointHook
 from raydet.engine.hooks.control import ControlHook
 from raydet.engine.hooks.ema import EmaHook
+from raydet.engine.hooks.loggers import LoggersHook
 from raydet.engine.hooks.losses import LossHook, diverged
 from raydet.engine.hooks.metrics import MetricsHook
+from raydet.engine.hooks.precise_bn import PreciseBnHook
 from raydet.engine.hooks.predictions import PredictionsHook
 from raydet.engine.hooks.rungs import RungHook
 from raydet.engine.run_writer import RunWriter
@@ -26,7 +29,9 @@ from raydet.evaluation.analysis import write_analysis
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job import targets
 from raydet.job.schema import is_loss
+from raydet.job.targets import hooks_mention
 from raydet.model import state
+from raydet.model.build import ready_model
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.result import BestScore, Status
 from raydet.tracking.events import Event, Link
@@ -39,6 +44,9 @@ _STATUS: dict[str | None, Status] = {None: "finished", "interrupted": "interrupt
 def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> Status:
     """Every rank calls this. `running` means that the run is saved and wants other workers."""
     metadata.register(spec.recipe.data_metadata, datasets)
+    if spec.needs_dry_run:
+        for note in dry_run(spec.recipe, datasets, ready_model(spec.recipe, spec.weights, device)).notes:
+            link.send(Event.note(note))
     return Session(spec, datasets, device, link).run()
 
 
@@ -67,7 +75,11 @@ class Session:
         if job.training.ema:
             ema = EmaHook(self.model, job.training.ema)
             self.weights = ema.applied
-        self.wandb = _RunWandbHook(self.spec, self._say)
+        self.precise_bn = None
+        if batches := self.spec.recipe.precise_bn_steps:
+            self.precise_bn = PreciseBnHook(batches, self.weights, self._scores_at)
+            self.weights = self.precise_bn.applied
+        self.wandb = LoggersHook(self.spec, self.saved_step, self._say)
         control = ControlHook(self.link, job.checkpoint.every_minutes * 60)
         measuring, deciding = self._scoring_hooks() if self.datasets.val else ([], [])
         scheduled: list[Any] = [hook for hook in measuring + deciding if hasattr(hook, "is_due")]
@@ -80,9 +92,16 @@ class Session:
             self.metrics_hook = MetricsHook(
                 self.writer.metrics, self.link, [self.wandb.flush, self.writer.refresh_metrics]
             )
-        stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses]
+        stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses, self.precise_bn]
         recording = [self.wandb, self.metrics_hook, CheckpointHook(job.checkpoint.every, control, self._save)]
         return [*stepping, *measuring, *own, *deciding, *recording]
+
+    def _scores_at(self, step: int) -> bool:
+        return step in self.spec.rungs or bool(self.evaluation and self.evaluation.is_due(step))
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self.evaluator
+        return self.evaluator(self.model, is_final=self.trainer.step == self.trainer.max_iter)
 
     def _scoring_hooks(self) -> tuple[list[Any], list[Any]]:
         """Those that put scores, and those that act on them. The user's own hooks go between."""
@@ -92,7 +111,7 @@ class Session:
         self.evaluator = Evaluator(self.spec.recipe, self.datasets.val, processes)
         self.evaluation = EvaluationHook(
             settings.schedule,
-            partial(self.evaluator, self.model),
+            self._evaluate,
             epoch_steps=job.epoch_steps(len(self.datasets.train)),
             weights=self.weights,
         )
@@ -104,7 +123,7 @@ class Session:
             self._save_best,
             settings.best.mode,
             settings.best.patience,
-            is_expected=(lambda step: step == self.trainer.max_iter) if job.hooks else source.is_due,
+            is_expected=(lambda step: step == self.trainer.max_iter) if hooks_mention(job, metric) else source.is_due,
             basis=self.datasets.val_fingerprint,
         )
         predictions = PredictionsHook(self.evaluation, self.evaluator, self.wandb.run, job.wandb.images)
@@ -190,17 +209,3 @@ class Session:
     def _exported(self) -> dict[str, Any]:
         with self.weights():
             return dict(state.cpu_copy(self.model.state_dict()))
-
-
-class _RunWandbHook(WandbHook):
-    """MetricsHook flushes it and the session finishes it, once the last checkpoint is written."""
-
-    def __init__(self, spec: RunSpec, say: Any) -> None:
-        job = spec.recipe.job
-        config = job.as_dict() | spec.wandb_config
-        super().__init__(job.folder, name=job.name, run_id=spec.run_id, config=config, period=2**62, **dict(job.wandb))
-        if self.run:
-            self.run.say, self.run.key = say, spec.wandb_key
-
-    def after_train(self) -> None:
-        pass

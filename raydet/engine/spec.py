@@ -14,4 +14,6 @@ class RunSpec:
     run_id: str = ""
     rungs: tuple[int, ...] = ()
     wandb_config: dict[str, object] = field(default_factory=dict)
+    needs_dry_run: bool = False  # where the driver could not run the model
+    environment: dict[str, str] = field(default_factory=dict, repr=False)  # the driver's settings for the trackers
     wandb_key: str | None = field(default=None, repr=False)

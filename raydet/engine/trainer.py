@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
 from raydet.model import state, tuning
-from raydet.utils import seeds
+from raydet.model.schedule import Schedule
+from raydet.utils import distributed, seeds
 from raydet.utils.seeds import Stream
 
 
@@ -32,12 +33,17 @@ class Trainer(TrainerBase):
         precision: str = "fp32",
         clip_norm: float = 0,
         cfg: Any = None,
+        reduces_after_backward: bool = False,
     ) -> None:
         super().__init__()
         self.device = state.device_of(model)
         self.model = _distributed(model.train(), self.device)
         self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
         self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.schedule = Schedule(scheduler, optimizer)
+        self.attributes_as_built = state.attributes(model)
+        # DDP overlaps its all-reduce with the backward pass, which reentrant gradient checkpoints do not allow.
+        self._reduces_after_backward = reduces_after_backward and comm.get_world_size() > 1
         self.step = 0
         self.losses: dict[str, torch.Tensor] = {}
         self.input_size = (0, 0)
@@ -75,10 +81,7 @@ class Trainer(TrainerBase):
     def before_step(self) -> None:
         (seed,) = seeds.derive(self._seed, Stream.STEP, self.iter + 1, comm.get_rank())
         seeds.seed_all(seed, self.device)
-        # The learning rate is a function of the step, so the schedule has no state to lose.
-        self.scheduler.last_epoch = self.iter
-        for group, lr in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
-            group["lr"] = lr
+        self.schedule.move_to(self.iter)
         with self.timed("hooks"):
             super().before_step()
 
@@ -121,13 +124,15 @@ class Trainer(TrainerBase):
         pieces = self.data_loader.pieces
         for piece in pieces:
             samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
-            with self._gradient_sync(piece is pieces[-1]):
+            with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward):
                 with tuning.autocast(self._precision, self.device):
                     losses = self.model(samples)
                 losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
                 self.grad_scaler.scale(sum(losses.values()) * piece.weight).backward()
             for name, loss in losses.items():
                 self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * piece.weight
+        if self._reduces_after_backward:
+            distributed.average_gradients(self._trained)
         for hook in self._hooks:
             if hasattr(hook, "after_backward"):  # not in 0.6
                 hook.after_backward()

@@ -1,5 +1,6 @@
 """Runs a model over the validation sets, on all ranks, and scores it on rank 0."""
 
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,9 +21,12 @@ from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_grou
 from raydet.evaluation.segmentation import segmentation_evaluators
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
+from raydet.job.schema import Target
 from raydet.model import tuning
+from raydet.model.outputs import completed, require_fitting_head
 from raydet.model.recipe import Recipe
 from raydet.utils import distributed
+from raydet.utils.errors import InputError
 
 
 class Evaluator:
@@ -36,11 +40,21 @@ class Evaluator:
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
         self.latest: list[Scored] = []  # on rank 0
 
-    def __call__(self, model: nn.Module) -> dict[str, float]:
-        """Rank 0 gets the mean over the sets, and with several sets each one's scores under its name too."""
-        self.latest = []
+    def __call__(self, model: nn.Module, is_final: bool = False) -> dict[str, float]:
+        """Rank 0 gets the mean over the sets, and with several sets each one's scores under its name too.
+
+        The final evaluation of a config with TEST.AUG adds scores such as `bbox_TTA/AP`.
+        """
         model.eval()
-        by_set = {val.name: self._evaluate(model, val) for val in self._sets}
+        size, augmented = self._recipe.scoring_batch_size(model), {}
+        if is_final and self._recipe.has_test_augmentation:
+            scores = self._scores(self._recipe.with_test_augmentation(model).eval(), 1)
+            augmented = {re.sub(r"\b(bbox|segm|sem_seg)/", r"\1_TTA/", name, count=1): scores[name] for name in scores}
+        return augmented | self._scores(model, size)
+
+    def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
+        self.latest = []
+        by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
         by_metric = defaultdict(list)
         for scores in by_set.values():
             for name, value in scores.items():
@@ -48,15 +62,16 @@ class Evaluator:
         means = {name: fmean(values) for name, values in by_metric.items()}
         return means | (flatten_results_dict(by_set) if len(by_set) > 1 else {})  # type: ignore[no-any-return]
 
-    def _evaluate(self, model: nn.Module, val: ValSet) -> dict[str, float]:
+    def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> dict[str, float]:
         others = self._other_evaluators(val)
         found = {}
         for evaluator in others:
             evaluator.reset()
         with torch.no_grad():
-            for request, batch in self._batches(val):
+            for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
                     outputs = model(batch)
+                outputs = [self._checked(output) for output in outputs]
                 for evaluator in others:
                     evaluator.process(batch, outputs)
                 for index, output in zip(request.images, outputs, strict=True) if self._tasks else ():
@@ -69,17 +84,26 @@ class Evaluator:
             scores = scored.scorer.score(scored.detections)
         for evaluator in others:
             results = flatten_results_dict(evaluator.evaluate() or {})
-            scores |= {
-                name: float(value) for name, value in results.items() if isinstance(value, float | int | np.number)
-            }
+            for name, value in results.items():
+                is_about_missing_boxes = name.startswith("bbox/") and self._tasks == ["segm"]
+                # With no detections yet, COCOEvaluator gives NaN where our score is 0.
+                is_news = isinstance(value, float | int | np.number) and (np.isfinite(value) or name not in scores)
+                if is_news and not is_about_missing_boxes:
+                    scores[name] = float(value)
         return scores
 
-    def _batches(self, val: ValSet) -> Iterator[tuple[Request, list[Sample]]]:
+    def _checked(self, output: Any) -> Any:
+        if not self._tasks:
+            return output
+        instances, classes = completed(output["instances"]), len(self._recipe.data_metadata.classes)
+        require_fitting_head(instances, classes)
+        return output | {"instances": instances}
+
+    def _batches(self, val: ValSet, most: int) -> Iterator[tuple[Request, list[Sample]]]:
         """Only images of one size share a batch: padding to a neighbour's size would change an image's detections."""
         by_size = defaultdict(list)
         for index, size in enumerate(val.records.images.size.tolist()):
             by_size[tuple(size)].append(index)
-        most = self._recipe.job.evaluation.batch_size
         batches = [same[start : start + most] for same in by_size.values() for start in range(0, len(same), most)]
         requests = [Request(images, images) for images in batches[comm.get_rank() :: comm.get_world_size()]]
         return zip(requests, load_batches(val.records, self._mapper, requests, self._processes), strict=True)
@@ -96,9 +120,16 @@ class Evaluator:
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
         recipe, name = self._recipe, metadata.val_name(val.name)
         evaluators = segmentation_evaluators(val, name, recipe.data_metadata) if "sem_seg" in recipe.tasks else []
-        if target := recipe.job.evaluation.evaluator:
+        if (target := recipe.job.evaluation.evaluator) or recipe.has_evaluator:
             folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
             publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
-            own: Any = targets.call(target, recipe.cfg, name, output_folder=folder, output_dir=folder)
+            own = _call(target, recipe, name, folder) if target else recipe.build_evaluator(name, folder)
             evaluators.append(DatasetEvaluators(own) if isinstance(own, list | tuple) else own)
         return evaluators
+
+
+def _call(target: Target, recipe: Recipe, dataset_name: str, folder: str) -> Any:
+    try:
+        return targets.call(target, recipe.cfg, dataset_name, output_folder=folder, output_dir=folder)
+    except InputError as error:
+        raise InputError(f"evaluation.evaluator is called as f(cfg, dataset_name), and {error}") from error

@@ -11,6 +11,7 @@ from pycocotools import mask as rle
 from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
 from raydet.data.records import Records
+from raydet.model.outputs import completed
 
 FREQUENCY_GROUPS = ("r", "c", "f")
 
@@ -26,13 +27,13 @@ class Detections:
     @classmethod
     def of(cls, instances: Any, image: int) -> Self:
         """From the `Instances` that a detectron2 model returns."""
-        instances = instances.to("cpu")
+        instances = completed(instances).to("cpu")
         boxes = instances.pred_boxes.tensor.float().numpy().copy()
         boxes[:, 2:] -= boxes[:, :2]
         columns = [np.full(len(boxes), image), boxes, instances.scores.float().numpy(), instances.pred_classes.numpy()]
         masks, keypoints = [], []
         if instances.has("pred_masks") and len(boxes):
-            encoded = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in instances.pred_masks.numpy()]
+            encoded = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in (instances.pred_masks > 0.5).numpy()]
             masks = [_as_text(mask) for mask in encoded]
         if instances.has("pred_keypoints"):
             keypoints = [(points - (0.5, 0.5, 0)).ravel().tolist() for points in instances.pred_keypoints.numpy()]

@@ -10,21 +10,24 @@ from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import Image
 
 from raydet.data.images import read_image, upright_size
-from raydet.inference.saved_run import SavedRun
+from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.model.build import ready_model
+from raydet.model.mapper import FastMapper
+from raydet.model.outputs import completed
+from raydet.tracking.console import Screen
 from raydet.utils.errors import InputError
 
 
 class Predictor:
     """Call it as detectron2's `DefaultPredictor`: with a BGR array, or else with a path or a PIL image."""
 
-    def __init__(self, run: SavedRun, weights: str | None, device: torch.device) -> None:
-        self._recipe = run.recipe()
+    def __init__(self, opened: OpenedModel, device: torch.device) -> None:
+        self._recipe, data_metadata = opened.recipe, opened.recipe.data_metadata
         self._mapper: Any = self._recipe.mapper(is_train=False)
-        self.model = ready_model(self._recipe, run.spec(self._recipe, weights).weights, device, "fp32").eval()
-        self.classes = list(run.data_metadata.classes)
-        self.class_ids = list(run.data_metadata.class_ids)  # as the training data's file numbers them
-        self.stuff_classes = run.data_metadata.stuff_classes
+        self.model = ready_model(self._recipe, opened.weights, device, "fp32").eval()
+        self.classes = list(data_metadata.classes)
+        self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
+        self.stuff_classes = data_metadata.stuff_classes
 
     @torch.no_grad()
     def __call__(
@@ -33,12 +36,13 @@ class Predictor:
         """The model's outputs, such as `instances`, less the detections that score under `threshold`."""
         (output,) = self.model([self._sample(image)])
         if "instances" in output:
-            output["instances"] = output["instances"][output["instances"].scores >= threshold]
+            instances = completed(output["instances"])
+            output["instances"] = instances[instances.scores >= threshold] if len(instances) else instances
         return dict(output)
 
     def _sample(self, image: str | os.PathLike[str] | np.ndarray | Image.Image) -> dict[str, Any]:
         if isinstance(image, str | os.PathLike):
-            if self._recipe.job.data.mapper:  # it may do more than resize
+            if type(self._mapper) is not FastMapper:  # it may do more than resize
                 height, width = upright_size(os.fspath(image))
                 record = {
                     "file_name": os.fspath(image),
@@ -56,7 +60,7 @@ class Predictor:
                 )
             image = Image.fromarray(image[..., ::-1])
         pixels = transforms.AugInput(convert_PIL_to_numpy(image.convert("RGB"), self._recipe.image_format))
-        transforms.AugmentationList(self._recipe.test_augmentations())(pixels)
+        transforms.AugmentationList(self._recipe.scoring_augmentations())(pixels)
         return {
             "image": torch.from_numpy(pixels.image.transpose(2, 0, 1).copy()),
             "height": image.height,
@@ -64,8 +68,10 @@ class Predictor:
         }
 
 
-def load_model(run: str | os.PathLike[str], weights: str | None = None, device: str | None = None) -> Predictor:
-    """The model of a run folder. `weights` is `best` or `final`; the device is by default a GPU if there is one."""
-    return Predictor(
-        SavedRun.open(run), weights, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    )
+def load_model(run: Source, weights: str | None = None, device: str | None = None) -> Predictor:
+    """The model of a run folder, or a job's model with its starting weights.
+
+    `weights` is a run's `best` or `final`. The device is by default a GPU if there is one.
+    """
+    opened = open_model(run, weights, Screen(stderr=True).warn)
+    return Predictor(opened, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))

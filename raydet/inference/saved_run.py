@@ -9,7 +9,6 @@ from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
 from raydet.data.problems import raise_fatal
-from raydet.engine.spec import RunSpec
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
 from raydet.model.configs import open_recipe
@@ -25,6 +24,7 @@ class SavedRun:
     folder: str
     job: Job  # with the folder's own copy of the config
     data_metadata: DataMetadata
+    record: RunRecord
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -37,18 +37,19 @@ class SavedRun:
         changes = {"model.config": _local_config(folder, record.config), "python_path": [*job.python_path, os.getcwd()]}
         if record.config == "config.yaml":
             changes["model.overrides"] = {}  # type: ignore[assignment]
-        return cls(folder, jobfile.override(job, changes), DataMetadata(**record.facts))
+        return cls(folder, jobfile.override(job, changes), DataMetadata(**record.facts), record)
 
     def recipe(self) -> Recipe:
         targets.import_project(self.job)
-        recipe = open_recipe(self.job)
+        recipe = open_recipe(self.job, self.record.revision)
+        recipe.score_as(self.record.tasks or recipe.tasks)
         recipe.fit(self.job, self.data_metadata)
         metadata.register(self.data_metadata)
         return recipe
 
-    def spec(self, recipe: Recipe, which: str | None) -> RunSpec:
+    def weights(self, which: str | None) -> bytes:
         state, _ = weights.read_weights(weights.weights_file(self.folder, which))
-        return RunSpec(recipe, bytes(weights.serialise(state)))
+        return bytes(weights.serialise(state))
 
     def for_scoring(self, overrides: jobfile.Overrides) -> tuple[Recipe, Datasets]:
         """The run's model, and the data that `overrides` names or else its own validation sets."""

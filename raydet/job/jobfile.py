@@ -69,7 +69,7 @@ def _as_mapping(overrides: Overrides) -> Mapping[str, Any]:
 def _anchor(value: Any, key: str, folder: str) -> Any:
     """A copy of `value`, which stands at `key`, with its relative paths placed below `folder`."""
     if isinstance(value, BaseModel):
-        value = value.model_dump(mode="json", exclude_none=True)
+        value = value.model_dump(mode="json", exclude_none=True, exclude_unset=True)
     if isinstance(value, dict):
         return {name: _anchor(item, f"{key}.{name}".lstrip("."), folder) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -81,8 +81,10 @@ def _anchor(value: Any, key: str, folder: str) -> Any:
     path = paths.join(folder, os.path.expanduser(text.replace("\\", "/")))
     if key == "model.config":  # presets and zoo names are not paths
         return path if paths.is_file(path) else text
-    if key == "model.weights" and text.lower() == "none":
-        return "none"
+    if key == "model.weights" and text.lower() in ("none", "zoo"):
+        return text.lower()
+    if key == "loggers.tracking_uri" and text.startswith("sqlite:///") and not paths.is_remote(folder):
+        return f"sqlite:///{paths.join(folder, text.removeprefix('sqlite:///'))}"
     if key in ("data.train", "data.val") and ("/" in text or "." in text) and os.path.exists(path):
         return {"path": path}
     return path if _PATH_KEYS.fullmatch(key) else text

@@ -15,6 +15,8 @@ from pydantic import (
     Field,
     ValidationError,
     WrapValidator,
+    field_serializer,
+    field_validator,
     model_validator,
 )
 
@@ -95,9 +97,25 @@ class Target(BaseModel):
 
 class Model(Section):
     config: str
-    setup: Target | None = None
+    setup: Target | tuple[Target, ...] | None = None
+    trainer: Target | None = None
     weights: str | None = None
     overrides: dict[str, Any] = {}
+
+    @field_validator("setup", mode="plain")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Target | tuple[Target, ...] | None:
+        """A list of one is the same job as that one alone."""
+        listed = tuple(map(Target.model_validate, value if isinstance(value, list | tuple) else [value]))
+        return listed[0] if len(listed) == 1 else listed or None
+
+    @field_serializer("setup")
+    def _as_written(self, value: Any) -> Any:
+        return [target.model_dump() for target in value] if isinstance(value, tuple) else value and value.model_dump()
+
+    @property
+    def setups(self) -> tuple[Target, ...]:
+        return (self.setup,) if isinstance(self.setup, Target) else self.setup or ()
 
 
 class Training(Section):
@@ -109,6 +127,7 @@ class Training(Section):
     accumulate: Count = 1
     ema: Share | None = None
     optimizer: Target | None = None
+    scheduler: Target | None = None
     clip_norm: Annotated[float, Field(ge=0)] | None = None
     channels_last: Switch = "auto"
     log_every: Count = 10
@@ -149,6 +168,8 @@ class Data(Section):
     val: Annotated[tuple[Dataset, ...], _OneOrMore] = ()
     classes: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     mapper: Target | None = None
+    train_mapper: Target | None = None
+    test_mapper: Target | None = None
     limit: Count | None = None
 
     @model_validator(mode="after")
@@ -277,6 +298,7 @@ class Job(Section):
     hooks: Annotated[tuple[Target, ...], _OneOrMore] = ()
     checkpoint: Checkpoint = Checkpoint()
     wandb: Wandb = Wandb()
+    loggers: Annotated[tuple[Target, ...], _OneOrMore] = (Target(target="tensorboard"),)
     scaling: Scaling = Scaling()
     sweep: Sweep | None = None
 
@@ -309,7 +331,16 @@ class Job(Section):
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, as a job file would hold them."""
-        return self.model_dump(mode="json", exclude_none=True)
+        tree = self.model_dump(mode="json", exclude_none=True)
+        # These have a default for programs that read them, but where they are unset something else may decide.
+        for section, values, key in (
+            (self, tree, "seed"),
+            (self.evaluation, tree["evaluation"], "batch_size"),
+            (self.wandb, tree["wandb"], "project"),
+        ):
+            if key not in section.model_fields_set:
+                del values[key]
+        return tree
 
 
 def is_loss(metric: str) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,10 +35,33 @@ def find(target: Target) -> Callable[..., Any]:
 def call(target: Target, *arguments: Any, **offered: Any) -> Any:
     """Calls the target with its own arguments, and with those of `offered` that it has a parameter for."""
     function = find(target)
-    parameters = inspect.signature(function).parameters
-    wanted = {name: value for name, value in offered.items() if name in parameters}
+    wanted = accepted_by(function, offered)
     with blame(f"'{target.target}' failed"):
         return function(*arguments, **wanted | target.arguments)
+
+
+def accepted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the offered keyword arguments that the function has a parameter for."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def source_of(code: Any) -> str:
+    """The text of a function, class or module, or nothing where Python does not have it."""
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return ""
+
+
+def hooks_text(job: Job) -> str:
+    """The source of the modules that the job's hooks come from, and the arguments that it gives them."""
+    return "\n".join(f"{source_of(inspect.getmodule(find(hook)))} {hook.arguments}" for hook in job.hooks)
+
+
+def hooks_mention(job: Job, metric: str) -> bool:
+    """Whether a hook may put this scalar at some later step: each word of its name is in their text."""
+    return bool(job.hooks) and set(re.findall(r"\w+", metric)) <= set(re.findall(r"\w+", hooks_text(job)))
 
 
 @contextmanager

@@ -11,17 +11,17 @@ from raydet.utils import seeds
 from raydet.utils.seeds import Stream
 
 
-def build_model(recipe: Recipe, device: torch.device) -> nn.Module:
+def build_model(recipe: Recipe, device: torch.device, may_download: bool = False) -> nn.Module:
     """The model as its config describes it, with random weights that depend on the job's seed alone."""
     (seed,) = seeds.derive(recipe.job.seed, Stream.WEIGHTS)
     with seeds.seeded(seed, device), blame(f"the model of {recipe.job.model.config} cannot be built"):
-        return recipe.build_model(device)
+        return recipe.build_model(device, may_download)
 
 
-def ready_model(recipe: Recipe, weights: bytes | None, device: torch.device, precision: str) -> nn.Module:
-    """The model with serialised `weights` in it, tuned for its device."""
+def ready_model(recipe: Recipe, weights: bytes | None, device: torch.device, precision: str | None = None) -> nn.Module:
+    """The model with serialised `weights` in it, tuned for its device and for `precision`, by default training's."""
     model = build_model(recipe, device)
     if weights:
         state.load_weights(model, deserialise(weights))
-    tuning.tune(model, device, precision, recipe.job.training.channels_last)
+    tuning.tune(model, device, precision or recipe.precision(model, device), recipe.job.training.channels_last)
     return model

@@ -11,30 +11,45 @@ import torch
 from detectron2.config import LazyConfig, instantiate
 from detectron2.data import DatasetMapper
 from detectron2.data.detection_utils import create_keypoint_hflip_indices
-from detectron2.solver import LRMultiplier
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-from raydet.data.cleaning import Needs
 from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME
+from raydet.data.needs import Needs
 from raydet.job import targets
-from raydet.job.schema import Model, Target, flatten
+from raydet.job.schema import Job, Target, flatten
 from raydet.model.mapper import FastMapper
-from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
+from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
+from raydet.utils import revisions
 from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
 
 
+_PLAIN_EVALUATOR = {"_target_", "dataset_name", "output_dir"}
+# The keys of `train` that raydet follows, or that a key of the job replaces.
+_HONOURED = tuple(
+    f"train.{name}"
+    for name in (
+        *("max_iter", "init_checkpoint", "output_dir", "eval_period", "log_period", "checkpointer.", "device", "seed"),
+        *("amp.enabled", "clip_grad.", "cudnn_benchmark", "ddp.find_unused_parameters"),
+    )
+)
+
+
 class LazyRecipe(Recipe):
-    def __init__(self, path: str, model: Model) -> None:
+    def __init__(self, path: str, job: Job, revision: int) -> None:
+        super().__init__(job, revision)
+        model = job.model
+        if model.trainer:
+            raise InputError("model.trainer is for .yaml configs. A LazyConfig names its own parts: remove the key.")
         cfg = self.cfg = LazyConfig.load(path)
         if missing := [name for name in _SECTIONS if OmegaConf.select(cfg, name) is None]:
             raise InputError(f"{path} does not define {', '.join(missing)}. A LazyConfig for training needs them.")
-        if model.setup:
-            targets.call(model.setup, cfg)
+        for setup in model.setups:
+            targets.call(setup, cfg)
         chosen = flatten(model.overrides)
         for key, value in chosen.items():
             _set(cfg, key, value)
@@ -54,6 +69,7 @@ class LazyRecipe(Recipe):
             checkpoint_every=OmegaConf.select(cfg, "train.checkpointer.period", default=0),
             repeat_threshold=_repeat_threshold(loader.get("sampler")),
             clip_norm=self._clip_norm(),
+            seed=max(cfg.train.get("seed") or 0, 0) if revision > revisions.FIRST else 0,
         )
         processes_are_chosen = "dataloader.train.num_workers" in chosen
         self.loading = Loading(
@@ -69,10 +85,44 @@ class LazyRecipe(Recipe):
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             semantic="sem_seg_head" in parts,
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
+            revision=revision,
         )
         self.tasks = tasks_of(self.needs, has_boxes)
         self.has_loss_without_objects = _name(cfg.model._target_) != "FCOS"  # in 0.6 it fails on such an image
         self.image_format = cfg.dataloader.test.mapper.get("image_format", "BGR")
+
+        if revision > revisions.FIRST:
+            self._read_script_settings(chosen)
+
+    def _read_script_settings(self, chosen: dict[str, Any]) -> None:
+        """What detectron2's `lazyconfig_train_net.py` acts on."""
+        cfg = self.cfg
+        self.amp = OmegaConf.select(cfg, "train.amp.enabled") or (False if "train.amp.enabled" in chosen else None)
+        self.cudnn_benchmark = bool(cfg.train.get("cudnn_benchmark"))
+        evaluator = cfg.dataloader.get("evaluator")
+        # raydet's own scores are a plain COCOEvaluator's, and come sooner.
+        is_plain = isinstance(evaluator, DictConfig) and _name(evaluator.get("_target_")) == "COCOEvaluator"
+        self.has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
+        target = cfg.model._target_
+        module = target if isinstance(target, str) else target.__module__
+        self.has_foreign_architecture = not module.startswith(("detectron2.", "raydet."))
+
+    def unhonoured(self) -> list[str]:
+        settings = flatten(_describe(OmegaConf.to_container(self.cfg.train)), "train")
+        unused = [
+            key
+            for key, value in settings.items()
+            if value and not key.startswith(_HONOURED) and settings.get(f"{key.rpartition('.')[0]}.enabled", True)
+        ]
+        return [f"The config sets keys that nothing reads, so they have no effect: {', '.join(unused)}."] * bool(unused)
+
+    def build_evaluator(self, dataset_name: str, folder: str) -> Any:
+        settings = copy.deepcopy(self.cfg).dataloader.evaluator
+        for _, node in _nodes(settings):
+            for key, value in (("dataset_name", dataset_name), ("output_dir", folder)):
+                if key in node.keys():  # noqa: SIM118 (`in` would resolve the value)
+                    node[key] = value
+        return instantiate(settings)
 
     def _clip_norm(self) -> float:
         """Where detrex keeps it."""
@@ -104,7 +154,7 @@ class LazyRecipe(Recipe):
         if data_metadata.has_rle and mapper.get("use_instance_mask"):
             mapper.instance_mask_format = "bitmask"
 
-    def build_model(self, device: torch.device) -> nn.Module:
+    def build_model(self, device: torch.device, may_download: bool = False) -> nn.Module:
         model: nn.Module = instantiate(self.cfg.model)
         return model.to(device)
 
@@ -112,7 +162,7 @@ class LazyRecipe(Recipe):
         settings = copy.deepcopy(self.cfg).optimizer
         settings.params.model = model
         if built_in:
-            settings._target_ = torch.optim.SGD if built_in.target == "sgd" else torch.optim.AdamW
+            settings._target_ = OPTIMIZERS[built_in.target]
             for key in ("betas",) if built_in.target == "sgd" else ("momentum", "nesterov"):
                 settings.pop(key, None)
             settings.update(built_in.arguments)
@@ -124,8 +174,13 @@ class LazyRecipe(Recipe):
             group.update({key: tuple(value) for key, value in group.items() if isinstance(value, ListConfig)})
         return optimizer
 
-    def build_schedule(self, optimizer: torch.optim.Optimizer) -> Any:
-        return LRMultiplier(optimizer, instantiate(self.cfg.lr_multiplier), self.cfg.train.max_iter)
+    def _schedule(self, optimizer: torch.optim.Optimizer) -> Any:
+        settings, steps = copy.deepcopy(self.cfg).lr_multiplier, self.cfg.train.max_iter
+        is_chosen = "lr_multiplier.warmup_length" in flatten(self.job.model.overrides)
+        if self.revision > revisions.FIRST and settings.get("warmup_length") and not is_chosen:
+            least = shortest_warm_up(settings.warmup_length * self.defaults.steps, steps) / steps
+            settings.warmup_length = max(settings.warmup_length, least)
+        return instantiate(settings)
 
     def _mapper(self, is_train: bool) -> Mapper:
         settings = copy.deepcopy(self.cfg).dataloader["train" if is_train else "test"].mapper

@@ -4,19 +4,24 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from detectron2.data import transforms
+from detectron2.data import DatasetMapper, transforms
 from torch import nn
 
-from raydet.data.cleaning import Needs
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
+from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, Target
+from raydet.model import schedule, tuning
+from raydet.utils import revisions
+
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Defaults:
     balance: bool = False
     optimizer: str | dict[str, Any] | None = None
     clip_norm: float = 0
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,44 @@ class Recipe(ABC):
     settings: dict[str, Any]  # before fitting, less what a resumed run may change
     has_loss_without_objects = True
     oks_sigmas: Sequence[float] = ()
-    job: Job
+    amp: bool | None = None  # whether the config asks for mixed precision; None where it does not say
+    cudnn_benchmark = False
+    precise_bn_steps = 0
+    has_test_augmentation = False
+    has_evaluator = False  # of the config's own, or of its trainer class
+    has_foreign_architecture = False
+    has_reentrant_checkpoints = False  # found by trying a step
     data_metadata: DataMetadata
+
+    def __init__(self, job: Job, revision: int) -> None:
+        self.job, self.revision = job, revision
+
+    def score_as(self, tasks: Sequence[str]) -> None:
+        """Takes the tasks from what the model was seen to return, and asks of the data what they need."""
+        self.tasks = tuple(tasks)
+        has_objects = self.tasks != ("sem_seg",)
+        self.needs = replace(
+            self.needs,
+            masks=self.needs.masks or "segm" in tasks,
+            semantic="sem_seg" in tasks,
+            filter_empty=self.needs.filter_empty and has_objects,
+        )
+
+    def precision(self, model: nn.Module, device: torch.device) -> str:
+        """What `training.precision` comes to for this model on this device."""
+        wanted = self.job.training.precision
+        if wanted == "auto" and self.revision > revisions.FIRST:
+            is_foreign = bool(tuning.foreign_layers(model))
+            if self.amp is False or (is_foreign and not self.amp):
+                return "fp32"
+            if is_foreign and device.type == "cuda":
+                return "fp16"  # as detectron2's AMPTrainer
+        return tuning.choose_precision(wanted, device)
+
+    def scoring_batch_size(self, model: nn.Module) -> int:
+        """A project's model has only ever been scored one image at a time, and may count on that."""
+        is_chosen = "batch_size" in self.job.evaluation.model_fields_set or self.revision == revisions.FIRST
+        return self.job.evaluation.batch_size if is_chosen or not tuning.foreign_layers(model) else 1
 
     def fit(self, job: Job, data_metadata: DataMetadata) -> None:
         """Writes the resolved job and the data's classes into the config."""
@@ -68,33 +110,49 @@ class Recipe(ABC):
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         target = self.job.training.optimizer
-        if target is None or target.target in ("sgd", "adamw"):
+        if target is None or target.target in OPTIMIZERS:
             return self._optimizer(model, target)
         optimizer: torch.optim.Optimizer = targets.call(target, self.cfg, model)
         return optimizer
 
+    def build_schedule(self, optimizer: torch.optim.Optimizer) -> Any:
+        target = self.job.training.scheduler
+        scheduler = targets.call(target, self.cfg, optimizer) if target else self._schedule(optimizer)
+        return schedule.checked(scheduler, optimizer, self.job.training.steps or 1)
+
     def mapper(self, is_train: bool) -> Mapper:
-        if not (target := self.job.data.mapper):
+        """The job's mapper for this side, else the one for both sides, else the trainer class's or the config's."""
+        data = self.job.data
+        one_sided = data.train_mapper if is_train else data.test_mapper
+        if not (target := one_sided or data.mapper):
             return self._mapper(is_train)
+        may_score = is_train or bool(one_sided)
         maker = targets.find(target)
         parameters = inspect.signature(maker).parameters
         if inspect.isfunction(maker) and not {"cfg", "config"} & {*parameters}:
             # It is the mapper itself. It cannot be told when it is scoring, so it is for training alone.
-            return partial(maker, **target.arguments) if is_train else self._mapper(is_train)
+            return partial(maker, **target.arguments) if may_score else self._mapper(is_train)
         # detectron2 calls the flag `is_train`, and other projects have their own names for it.
         flags = [name for name in ("is_train", "is_training", "training", "train") if name in parameters]
         flags += ["is_train" for parameter in parameters.values() if parameter.kind == parameter.VAR_KEYWORD]
-        if not flags and not is_train:
+        if not flags and not may_score:
             return self._mapper(is_train)
         with targets.blame(f"'{target.target}' failed"):
             mapper: Mapper = maker(self.cfg, **dict.fromkeys(flags[:1], is_train) | target.arguments)
         return mapper
 
+    def scoring_augmentations(self) -> list[Any]:
+        """Those of the mapper that scores, where it shows them, and otherwise the config's."""
+        mapper = self.mapper(is_train=False)
+        if self.revision > revisions.FIRST and isinstance(mapper, DatasetMapper):
+            return list(mapper.augmentations.augs)
+        return self.test_augmentations()
+
     def validation_mapper(self) -> Mapper:
         """Keeps the labels, as in training, but with validation's augmentations: by default a plain resize."""
         mapper: Any = self.mapper(is_train=True)
         listed = self.job.validation_loss.augmentations if self.job.validation_loss else None
-        chosen = self.test_augmentations() if listed is None else [_augmentation(target) for target in listed]
+        chosen = self.scoring_augmentations() if listed is None else [_augmentation(target) for target in listed]
         # These are the names under which DatasetMapper and the mappers of detectron2's projects keep theirs.
         for name in ("augmentations", "augmentation", "tfm_gens"):
             if hasattr(mapper, name):
@@ -102,11 +160,28 @@ class Recipe(ABC):
                 setattr(mapper, name, chosen if is_list else transforms.AugmentationList(chosen))
         return mapper  # type: ignore[no-any-return]
 
-    @abstractmethod
-    def build_model(self, device: torch.device) -> nn.Module: ...
+    def recording_reads(self) -> AbstractContextManager[None]:
+        """Notes which of the config's keys are read during a block, for `unhonoured`."""
+        return nullcontext()
+
+    def with_test_augmentation(self, model: nn.Module) -> nn.Module:
+        """The model, wrapped as TEST.AUG asks."""
+        return model
 
     @abstractmethod
-    def build_schedule(self, optimizer: torch.optim.Optimizer) -> Any: ...
+    def unhonoured(self) -> list[str]:
+        """Once the job has been tried out: sentences on what the project's own script would do, and raydet does not."""
+
+    @abstractmethod
+    def build_evaluator(self, dataset_name: str, folder: str) -> Any:
+        """Where `has_evaluator` is set. It may write to `folder`."""
+
+    @abstractmethod
+    def build_model(self, device: torch.device, may_download: bool = False) -> nn.Module:
+        """With `may_download`, a backbone that fetches its own pretrained weights does so."""
+
+    @abstractmethod
+    def _schedule(self, optimizer: torch.optim.Optimizer) -> Any: ...
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
@@ -135,6 +210,11 @@ def _augmentation(target: Target) -> Any:
 def group_norm(channels: int) -> nn.Module:
     """`GN` for a dense head. detectron2 0.6 tries a head's norm out on one channel, which today's torch refuses."""
     return nn.GroupNorm(math.gcd(32, channels), channels)
+
+
+def shortest_warm_up(own_steps: float, steps: int) -> float:
+    """What scaling a long schedule down to `steps` must leave of its warm-up."""
+    return min(own_steps, steps / 10)
 
 
 def tasks_of(needs: Needs, has_boxes: bool) -> tuple[str, ...]:

@@ -49,6 +49,29 @@ def rank_state(model: nn.Module) -> RankState:
     return {path: cpu_copy(state) for path, module in model.named_modules() if (state := _own_state(module))}
 
 
+def attributes(model: nn.Module) -> RankState:
+    """The part of `rank_state` that no `state_dict` holds: what the model's code set, until training changes it."""
+    saved = model.state_dict().keys()
+    return {
+        path: {name: value for name, value in own.items() if f"{path}.{name}".lstrip(".") not in saved}
+        for path, own in rank_state(model).items()
+    }
+
+
+def changed_since(built: RankState, model: nn.Module) -> RankState:
+    """`rank_state`, less the `attributes` that still have their first value, so that new code may give them another."""
+
+    def is_unchanged(first: Any, now: Any) -> bool:
+        if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
+            return torch.equal(first, now)
+        return type(first) is type(now) and bool(first == now)
+
+    return {
+        path: {name: value for name, value in own.items() if not is_unchanged(built.get(path, {}).get(name), value)}
+        for path, own in rank_state(model).items()
+    }
+
+
 @torch.no_grad()
 def load_rank_state(model: nn.Module, state: RankState, exactly: bool = False) -> None:
     """With `exactly`, attributes that the model has gained since are removed."""

@@ -36,6 +36,12 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return "bf16" if private.cpu_has_bf16() else "fp32"
 
 
+def foreign_layers(model: nn.Module) -> list[str]:
+    """The names of the model's classes that come from neither raydet, detectron2 nor the libraries below them."""
+    kinds = dict.fromkeys(type(module) for module in model.modules())
+    return [kind.__name__ for kind in kinds if kind.__module__.partition(".")[0] not in _KNOWN_PACKAGES]
+
+
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
 
@@ -55,8 +61,7 @@ def inferring_in(precision: str, model: nn.Module) -> Iterator[None]:
 def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channels_last: bool | str = "auto") -> None:
     if channels_last == "auto":
         # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
-        known = all(type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES for module in model.modules())
-        channels_last = known and (device.type == "cpu" or precision != "fp32")
+        channels_last = not foreign_layers(model) and (device.type == "cpu" or precision != "fp32")
     for name, module in list(model.named_modules()):
         if type(module) is nn.SyncBatchNorm and device.type == "cpu":
             model.set_submodule(name, _naive(module))

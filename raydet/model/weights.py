@@ -1,6 +1,9 @@
 """A model's starting weights: timm's, detectron2's, or those of an earlier run."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +11,12 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
+from raydet.data import labels
 from raydet.job.targets import blame
+from raydet.model import zoo
+from raydet.model.class_rows import class_axes
+from raydet.model.configs import find_config
+from raydet.model.recipe import Recipe
 from raydet.model.timm_backbone import TimmBackbone, create_features
 from raydet.store.weights import weights_file
 from raydet.utils import paths
@@ -16,47 +24,103 @@ from raydet.utils.errors import InputError, one_line, some
 
 _TIMM = "timm://"
 _DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")
-# The layers whose outputs are classes, in detectron2's heads.
-_CLASS_LAYERS = ("cls_score", "box_predictor", "mask_head.predictor")
 
 
-def load_starting_weights(model: nn.Module, source: str, classes: list[str]) -> list[str]:
-    """Returns what the user should hear about it."""
+@dataclass
+class Loaded:
+    """What loading the starting weights found."""
+
+    notes: list[str] = field(default_factory=list)  # what the user should hear
+    head_size: int | None = None  # the number of classes that the checkpoint's head has
+    head_classes: list[str] | None = None  # and their names, in its order, where they are known
+
+
+def load_starting_weights(model: nn.Module, recipe: Recipe, classes_by_id: Sequence[str] = ()) -> Loaded:
+    """Loads `model.weights`. Each class gets the head's rows of its own name, wherever those can be told.
+
+    `classes_by_id` are those of the annotation file, in the order that a head trained on it by detectron2 has.
+    """
+    source = str(recipe.job.model.weights)
+    if source == "zoo":
+        source = zoo.checkpoint_url(find_config(recipe.job.model.config))
     if source == "none":
-        return []
+        return Loaded()
     if source.startswith(_TIMM):
-        return _load_timm(model, source)
-    before = {
-        name: value.clone() for name, value in model.state_dict().items() if any(map(name.__contains__, _CLASS_LAYERS))
-    }
-    loader = _Loader(model)
+        return Loaded(_load_timm(model, source))
+    loaded = Loaded()
+    loader = _Loader(model, partial(_match_classes, model, recipe, source, classes_by_id, loaded))
     with blame(f"model.weights: {source} cannot be loaded"):
-        extras = loader.load(_local_file(source))
+        loader.load(_local_file(source))
     report = loader.report
     skipped = [name for name, *_ in report.incorrect_shapes]
-    unloaded = {*skipped, *report.missing_keys}
-    if unloaded >= {name for name, _ in model.named_parameters()}:
+    if {*skipped, *report.missing_keys} >= {name for name, _ in model.named_parameters()}:
         raise InputError(f"model.weights: no layer of {source} fits this model. Use weights of the same architecture.")
-
-    notes = []
-    trained_on = extras.get("raydet", {}).get("classes")
-    if trained_on is not None and trained_on != classes:
-        model.load_state_dict(before, strict=False)
-        skipped = [name for name in skipped if name not in before]
-        notes.append(f"{source} was trained on other classes ({some(trained_on)}), so the class layers start anew.")
-    elif trained_on is None and any("cls_score" in name and name not in unloaded for name in before):
-        notes.append(f"{source} does not name its classes. Its head has as many as yours, and is used for them.")
     if skipped:
-        notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
+        loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
     if absent := [name for name in report.missing_keys if "bottom_up" in name and name.endswith(".weight")]:
-        notes.append(f"{source} lacks backbone layers, which start anew: {some(_layers(absent))}.")
-    return notes
+        loaded.notes.append(f"{source} lacks backbone layers, which start anew: {some(_layers(absent))}.")
+    return loaded
+
+
+def _match_classes(
+    model: nn.Module, recipe: Recipe, source: str, by_id: Sequence[str], loaded: Loaded, checkpoint: dict[str, Any]
+) -> None:
+    """Rewrites the checkpoint's class layers to this model's classes."""
+    ours, classes = model.state_dict(), recipe.data_metadata.classes
+    theirs = checkpoint["model"] = {name.removeprefix("module."): value for name, value in checkpoint["model"].items()}
+    names = checkpoint.get("raydet", {}).get("classes") or zoo.classes_of_set(zoo.trained_on(source) or "")
+    if names == classes:
+        loaded.head_size, loaded.head_classes = len(classes), classes
+    if names == classes or not classes or all(name.startswith("backbone.") for name in ours.keys() & theirs.keys()):
+        return
+    axes = {name: axis for name, axis in class_axes(recipe, model).items() if name in theirs}
+    counts = {name: axis.class_count(theirs[name].shape, ours[name].shape) for name, axis in axes.items()}
+    if not (count := next(filter(None, counts.values()), None)):
+        if names and not axes:
+            loaded.notes.append(f"{source} was trained on other classes ({some(names)}), and is loaded as it is.")
+        return
+    loaded.head_size = count
+    if not names or len(names) != count:
+        names, basis = _presumed_classes(count, recipe, by_id)
+        if not names:
+            return  # its layers are reported as being of another size
+        loaded.notes.append(f"{source} does not name its classes. Its rows are taken as {basis}: {some(names)}.")
+    loaded.head_classes = list(names)
+    sources = labels.positions_in(names, classes)
+    new = [name for name, position in zip(classes, sources, strict=True) if position is None]
+    for name, axis in axes.items():
+        fits = counts[name] == count and len(new) < len(classes)
+        theirs[name] = axis.carry(torch.as_tensor(theirs[name]), ours[name], sources, count) if fits else ours[name]
+    if len(new) == len(classes):
+        loaded.notes.append(f"{source} was trained on other classes ({some(names)}), so the class layers start anew.")
+    elif new:
+        kept = f"{len(classes) - len(new)} of {len(classes)} classes keep their rows in {source}, matched by name"
+        loaded.notes.append(f"{kept}. These start anew: {some(new, 8)}.")
+
+
+def _presumed_classes(count: int, recipe: Recipe, by_id: Sequence[str]) -> tuple[Sequence[str] | None, str]:
+    """The names of a nameless head's classes, and the grounds for them."""
+    classes = recipe.data_metadata.classes
+    used = [name for name, label in zip(by_id, labels.positions_in(classes, by_id), strict=True) if label is not None]
+    config_set = next(iter(recipe.defaults.train_sets), "")
+    candidates = [
+        (by_id, "the annotation file's classes in the order of their ids, as detectron2 does"),
+        (used, "your classes in the order of their ids in the annotation file, as detectron2 does"),
+        (classes if any(recipe.data_metadata.images_per_class) or recipe.job.data.val else (), "your classes in order"),
+        (zoo.classes_of_set(config_set) or (), f"the classes of the config's {config_set}"),
+    ]
+    return next(((names, basis) for names, basis in candidates if len(names) == count), (None, ""))
 
 
 class _Loader(DetectionCheckpointer):
-    """Keeps what did not fit, which its parent only logs."""
+    """Lets `adapt` change the checkpoint first, and keeps what did not fit, which its parent only logs."""
+
+    def __init__(self, model: nn.Module, adapt: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__(model)
+        self._adapt = adapt
 
     def _load_model(self, checkpoint: Any) -> Any:
+        self._adapt(checkpoint)
         self.report = super()._load_model(checkpoint)
         return self.report
 

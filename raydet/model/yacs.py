@@ -1,29 +1,41 @@
 """A yacs config: detectron2's .yaml files, and our presets."""
 
+import math
 import os
+import re
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data.detection_utils import build_augmentation
-from detectron2.modeling import BACKBONE_REGISTRY, build_model
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNNWithTTA, build_model
 from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import nn
 
-from raydet.data.cleaning import Needs
 from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME, val_name
+from raydet.data.needs import Needs
+from raydet.data.readers.omni3d import Omni3dFilter
 from raydet.job import targets
-from raydet.job.schema import Model, Target, flatten
+from raydet.job.schema import Job, Target, flatten
+from raydet.model import PRESETS, config_reads, zoo
 from raydet.model.mapper import FastMapper
-from raydet.model.recipe import Defaults, Loading, Recipe, group_norm, tasks_of
+from raydet.model.project_trainer import ProjectTrainer
+from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
 from raydet.model.timm_backbone import PREFIX
-from raydet.utils import paths, yamlio
+from raydet.utils import paths, revisions, yamlio
 from raydet.utils.errors import InputError, suggest
 
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}
+_CLASS_COUNT = re.compile(r"(NUM|N)_(CLASS|CLASSES|THING_CLASSES|CATEGORIES)")
+# Keys that many projects add in the same way, and that raydet honours without a setup function.
+_COMMON_KEYS = {"OPTIMIZER": "SGD", "BACKBONE_MULTIPLIER": 1.0}
+_REPLACED_BY_THE_JOB = ("VERSION", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATASETS.TRAIN", "DATASETS.TEST")
 _FREE_ON_RESUME = (
     *("SOLVER.MAX_ITER", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP", "DATALOADER.NUM_WORKERS", "DATASETS.", "TEST."),
     *("MODEL.DEVICE", "MODEL.WEIGHTS", "OUTPUT_DIR", "VIS_PERIOD"),
@@ -31,26 +43,49 @@ _FREE_ON_RESUME = (
 
 
 class YacsRecipe(Recipe):
-    def __init__(self, path: str, model: Model, is_preset: bool) -> None:
+    def __init__(self, path: str, job: Job, revision: int) -> None:
+        super().__init__(job, revision)
+        self._is_preset = Path(path).parent == PRESETS
+        self._project = ProjectTrainer(job.model.trainer)
+        self._chosen = flatten(job.model.overrides)
+        self._stated = {*flatten(CfgNode.load_yaml_with_base(path, allow_unsafe=True)), *self._chosen}
+        self._reads: set[str] = set()
+        balance = self._load(path)
+        self.settings = {key: value for key, value in flatten(self.cfg).items() if not key.startswith(_FREE_ON_RESUME)}
+        with self.recording_reads():
+            _refuse_what_cannot_work(self.cfg)
+            self._read_settings(balance)
+            if revision > revisions.FIRST:
+                self._read_script_settings()
+
+    def _load(self, path: str) -> bool:
+        """Returns Omni3D's BALANCE_DATASETS, which any config may set."""
         cfg = self.cfg = get_cfg()
-        if model.setup:
-            targets.call(model.setup, cfg)
+        for setup in self.job.model.setups:
+            targets.call(setup, cfg)
+        for name, value in _COMMON_KEYS.items():
+            if f"SOLVER.{name}" in self._stated:
+                cfg.SOLVER.setdefault(name, value)
+        # A setup function may also change one of detectron2's own keys.
+        defaults = flatten(cfg.clone()) | flatten(get_cfg())
         is_omni3ds = "BALANCE_DATASETS" in cfg.DATALOADER
         cfg.DATALOADER.setdefault("BALANCE_DATASETS", False)
         try:
             cfg.merge_from_file(path)
         except KeyError as error:
             raise InputError(f"{path}: {error.args[0]}. Name the function that adds it in model.setup.") from None
-        self._chosen = flatten(model.overrides)
         for key, value in self._chosen.items():
             _set(cfg, key, value)
         balance = bool(cfg.DATALOADER.BALANCE_DATASETS)
         if not is_omni3ds:
             del cfg.DATALOADER["BALANCE_DATASETS"]  # stock detectron2 could not read it back
-        _refuse_what_cannot_work(cfg)
-        self._is_preset = is_preset
-        self.settings = {key: value for key, value in flatten(cfg).items() if not key.startswith(_FREE_ON_RESUME)}
+        self._changed = {
+            key: value for key, value in flatten(cfg.clone()).items() if _plain(value) != _plain(defaults.get(key))
+        }
+        return balance
 
+    def _read_settings(self, balance: bool) -> None:
+        cfg, is_preset = self.cfg, self._is_preset
         solver, loader, architecture = cfg.SOLVER, cfg.DATALOADER, cfg.MODEL.META_ARCHITECTURE
         clip_norm = 5.0 if is_preset and not solver.CLIP_GRADIENTS.ENABLED else 0.0
         if solver.CLIP_GRADIENTS.ENABLED and solver.CLIP_GRADIENTS.CLIP_TYPE == "full_model":  # DETR's convention
@@ -66,7 +101,8 @@ class YacsRecipe(Recipe):
             checkpoint_every=solver.CHECKPOINT_PERIOD,
             repeat_threshold=loader.REPEAT_THRESHOLD if _SAMPLERS[1] == loader.SAMPLER_TRAIN else 0,
             balance=balance,
-            optimizer={"target": "adamw", "betas": [0.9, 0.99]} if is_preset else "sgd",
+            optimizer=self._default_optimizer(),
+            seed=cfg.SEED if cfg.SEED >= 0 and self.revision > revisions.FIRST else 0,
             clip_norm=clip_norm,
         )
         self.loading = Loading(
@@ -79,9 +115,53 @@ class YacsRecipe(Recipe):
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             semantic=architecture in ("SemanticSegmentor", "PanopticFPN"),
             filter_empty=loader.FILTER_EMPTY_ANNOTATIONS and has_boxes,
+            revision=self.revision,
         )
         self.tasks = tasks_of(self.needs, has_boxes)
         self.image_format, self.oks_sigmas = cfg.INPUT.FORMAT, list(cfg.TEST.KEYPOINT_OKS_SIGMAS)
+
+    def _read_script_settings(self) -> None:
+        """What detectron2's `train_net.py` and `DefaultTrainer` act on."""
+        cfg = self.cfg
+        self.amp = cfg.SOLVER.AMP.ENABLED or (False if "SOLVER.AMP.ENABLED" in self._stated else None)
+        self.cudnn_benchmark, self.has_test_augmentation = cfg.CUDNN_BENCHMARK, cfg.TEST.AUG.ENABLED
+        self.precise_bn_steps = cfg.TEST.PRECISE_BN.NUM_ITER if cfg.TEST.PRECISE_BN.ENABLED else 0
+        self.needs = replace(self.needs, omni3d=Omni3dFilter.of_config(cfg.DATASETS))
+        self.has_evaluator = self._project.overrides("build_evaluator")
+        name = cfg.MODEL.META_ARCHITECTURE
+        package = META_ARCH_REGISTRY.get(name).__module__.partition(".")[0] if name in META_ARCH_REGISTRY else ""
+        self.has_foreign_architecture = package not in ("detectron2", "raydet") or self._project.overrides(
+            "build_model"
+        )
+
+    def _default_optimizer(self) -> str | dict[str, Any] | None:
+        if self.job.training.optimizer or self._project.overrides("build_optimizer"):
+            return None
+        if self.revision == revisions.FIRST or "OPTIMIZER" not in self.cfg.SOLVER:
+            return {"target": "adamw", "betas": [0.9, 0.99]} if self._is_preset else "sgd"
+        if (name := str(self.cfg.SOLVER.OPTIMIZER)).lower() not in OPTIMIZERS:
+            raise InputError(
+                f"SOLVER.OPTIMIZER is '{name}', and raydet builds SGD, ADAM and ADAMW. "
+                "Name the project's class in model.trainer, or its function in training.optimizer."
+            )
+        return name.lower()
+
+    def recording_reads(self) -> AbstractContextManager[None]:
+        return config_reads.recording(self.cfg, self._reads)
+
+    def unhonoured(self) -> list[str]:
+        changed = [
+            key
+            for key, value in self._changed.items()
+            if key not in _REPLACED_BY_THE_JOB and (key in self._chosen or (key, _plain(value)) not in _base_values())
+        ]
+        notes = self._project.unhonoured(changed)
+        if "SOLVER.REFERENCE_WORLD_SIZE" in changed:
+            changed.remove("SOLVER.REFERENCE_WORLD_SIZE")
+            notes.append("SOLVER.REFERENCE_WORLD_SIZE is not used: the batch and the rate are the same on any workers.")
+        if unread := config_reads.unread(changed, self._reads):
+            notes.append(f"The config sets keys that nothing reads, so they have no effect: {', '.join(unread)}.")
+        return notes
 
     def _default_weights(self) -> str:
         """A preset that is given another timm backbone starts from that one's weights."""
@@ -91,6 +171,11 @@ class YacsRecipe(Recipe):
         return str(self.cfg.MODEL.WEIGHTS)
 
     def _fit(self) -> None:
+        with self.recording_reads():
+            self._fit_to_job()
+        self._fit_to_data()
+
+    def _fit_to_job(self) -> None:
         cfg, job, data_metadata = self.cfg, self.job, self.data_metadata
         self._scale_schedule(job.training.steps or cfg.SOLVER.MAX_ITER)
         cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = job.training.batch_size, job.training.lr
@@ -99,13 +184,23 @@ class YacsRecipe(Recipe):
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
         cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if data_metadata.val_names else "model_final.pth")
-        for key in flatten(cfg.MODEL, "MODEL"):
-            if key.endswith(".NUM_CLASSES"):
-                classes = (
-                    data_metadata.stuff_classes if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES" else data_metadata.classes
-                )
-                if classes:
-                    _set(cfg, key, len(classes))
+
+    def _class_count(self, key: str) -> int:
+        """What a key that counts classes should be, and 0 for any other key."""
+        things, stuff = len(self.data_metadata.classes), len(self.data_metadata.stuff_classes)
+        name = key.rpartition(".")[2]
+        if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES":  # Mask2Former's instance models count their classes here
+            return things if self.has_foreign_architecture and not self.needs.semantic else stuff
+        if self.revision == revisions.FIRST:
+            return things if key.startswith("MODEL.") and name == "NUM_CLASSES" else 0
+        return things if _CLASS_COUNT.fullmatch(name) else 0
+
+    def _fit_to_data(self) -> None:
+        cfg, data_metadata = self.cfg, self.data_metadata
+        for key, value in flatten(cfg).items():
+            if type(value) is int and (count := self._class_count(key)):
+                *sections, name = key.split(".")
+                reduce(dict.__getitem__, sections, cfg)[name] = count  # not a read
         if self.needs.semantic:
             cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = data_metadata.ignore_label
         if self.needs.keypoints:
@@ -125,18 +220,25 @@ class YacsRecipe(Recipe):
             scaled = {round(step * ratio) for step in solver.STEPS}
             solver.STEPS = tuple(sorted(step for step in scaled if 0 < step < steps))
         if "SOLVER.WARMUP_ITERS" not in self._chosen and solver.WARMUP_ITERS:
-            solver.WARMUP_ITERS = max(round(solver.WARMUP_ITERS * ratio), 1)
+            keeps_some = self.revision > revisions.FIRST and not self._is_preset
+            least = math.ceil(shortest_warm_up(solver.WARMUP_ITERS, steps)) if keeps_some else 1
+            solver.WARMUP_ITERS = max(round(solver.WARMUP_ITERS * ratio), least)
         solver.MAX_ITER, solver.WARMUP_ITERS = steps, min(solver.WARMUP_ITERS, steps - 1)
 
-    def build_model(self, device: torch.device) -> nn.Module:
+    def build_model(self, device: torch.device, may_download: bool = False) -> nn.Module:
         cfg = self.cfg.clone()
         cfg.MODEL.DEVICE = str(device)
+        # Some backbones take an empty MODEL.WEIGHTS as the sign to fetch ImageNet's.
+        cfg.MODEL.WEIGHTS = "" if may_download else cfg.MODEL.WEIGHTS or "none"
         if cfg.MODEL.RETINANET.NORM == "GN":
             cfg.MODEL.RETINANET["NORM"] = group_norm
-        model: nn.Module = build_model(cfg)
+        is_own = self._project.overrides("build_model")
+        model: nn.Module = self._project.call("build_model", cfg) if is_own else build_model(cfg)
         return model
 
     def _optimizer(self, model: nn.Module, built_in: Target | None) -> torch.optim.Optimizer:
+        if not built_in and self._project.overrides("build_optimizer"):
+            return self._project.call("build_optimizer", self.cfg, model)  # type: ignore[no-any-return]
         solver = self.cfg.SOLVER
         name, arguments = (built_in.target, built_in.arguments) if built_in else ("sgd", {})
         groups = get_default_optimizer_params(
@@ -146,23 +248,64 @@ class YacsRecipe(Recipe):
             bias_lr_factor=solver.BIAS_LR_FACTOR,
             weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
         )
+        if self.revision > revisions.FIRST and (multiplier := solver.get("BACKBONE_MULTIPLIER", 1)) != 1:
+            groups = _with_backbone_rate(groups, model, solver.BASE_LR, multiplier)
         settings = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
         if name == "sgd":
             settings |= {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
-        optimizer = maybe_add_gradient_clipping(self.cfg, _OPTIMIZERS[name])
+        optimizer = maybe_add_gradient_clipping(self.cfg, OPTIMIZERS[name])
         return optimizer(groups, **settings | arguments)  # type: ignore[no-any-return]
 
-    def build_schedule(self, optimizer: torch.optim.Optimizer) -> Any:
+    def _schedule(self, optimizer: torch.optim.Optimizer) -> Any:
+        if self._project.overrides("build_lr_scheduler"):
+            return self._project.call("build_lr_scheduler", self.cfg, optimizer)
         return build_lr_scheduler(self.cfg, optimizer)
 
     def _mapper(self, is_train: bool) -> Mapper:
-        return FastMapper(self.cfg, is_train)
+        return self._project.mapper(self.cfg, is_train) or FastMapper(self.cfg, is_train)
+
+    def build_evaluator(self, dataset_name: str, folder: str) -> Any:
+        cfg = self.cfg.clone()
+        cfg.OUTPUT_DIR = folder
+        return self._project.call("build_evaluator", cfg, dataset_name, output_folder=folder, output_dir=folder)
+
+    def with_test_augmentation(self, model: nn.Module) -> nn.Module:
+        if self._project.overrides("test_with_TTA"):
+            return self._project.with_test_augmentation(self.cfg, model)
+        wrapped: nn.Module = GeneralizedRCNNWithTTA(self.cfg, model)
+        return wrapped
 
     def test_augmentations(self) -> list[Any]:
         return list(build_augmentation(self.cfg, is_train=False))
 
     def files(self) -> dict[str, bytes]:
         return {"config.yaml": self.cfg.dump().encode()}
+
+
+def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multiplier: float) -> list[dict[str, Any]]:
+    """As in DETR's family, the backbone is every parameter with `backbone` in its name."""
+    in_backbone = {parameter for name, parameter in model.named_parameters() if "backbone" in name}
+    split = []
+    for group in groups:
+        for is_backbone in (True, False):
+            if members := [parameter for parameter in group["params"] if (parameter in in_backbone) == is_backbone]:
+                split.append(
+                    group | {"params": members, "lr": group.get("lr", lr) * (multiplier if is_backbone else 1)}
+                )
+    return split
+
+
+def _plain(value: Any) -> str:
+    """Equal for values that yacs takes as equal: a tuple, a list, and either written as text."""
+    return re.sub(r",?[)\]]", "]", re.sub(r"[\s'\"]", "", str(value)).replace("(", "["))
+
+
+@cache
+def _base_values() -> set[tuple[str, str]]:
+    """What detectron2's base configs and our presets set for heads that a config built on them may not use."""
+    files = [*zoo.ZOO.glob("Base-*.yaml"), *PRESETS.glob("*.yaml")]
+    stated = (flatten(CfgNode.load_yaml_with_base(str(file), allow_unsafe=True)) for file in files)
+    return {(key, _plain(value)) for values in stated for key, value in values.items()}
 
 
 def _set(cfg: CfgNode, key: str, value: Any) -> None:

@@ -30,7 +30,10 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
     written = None
     if all(problem.severity != "error" for problem in problems):
         try:
-            try_out(resolved, lambda note: None, with_weights="://" not in str(resolved.job.model.weights))
+            notes: list[str] = []
+            weights = str(resolved.job.model.weights)
+            try_out(resolved, notes.append, with_weights="://" not in weights and weights != "zoo")
+            problems += [Problem("model", "warning", "", 1, note) for note in notes]
             folder = Path("." if paths.is_remote(job.storage) else job.storage)
             written = _write_sheet(resolved, sheet or folder / f"{job.name}-samples.jpg")
         except InputError as error:

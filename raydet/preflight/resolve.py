@@ -1,43 +1,34 @@
 """Fills in what a job leaves unset, and checks it against its config and its data. Needs no Ray."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from raydet.data import datasets as loading
 from raydet.data import metadata, sampling
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
 from raydet.data.problems import raise_fatal
+from raydet.engine.dry_run import let_everything_through
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten, is_loss
 from raydet.model.configs import open_recipe
+from raydet.model.outputs import tasks_in
 from raydet.model.recipe import Recipe
-from raydet.utils import paths
-from raydet.utils.errors import InputError, suggest
+from raydet.preflight.metric import check_metric
+from raydet.tracking.loggers import wandb_run
+from raydet.utils import paths, revisions
+from raydet.utils.errors import InputError
+from raydet.utils.seeds import seeded
 
-_BOX_SCORES = (
-    "AP",
-    "AP50",
-    "AP75",
-    "APs",
-    "APm",
-    "APl",
-    "APr",
-    "APc",
-    "APf",
-    "AR1",
-    "AR10",
-    "AR100",
-    "ARs",
-    "ARm",
-    "ARl",
-)
 _IDENTITY = (
     *("seed", "model.setup", "data.mapper", "sampling.repeat_threshold", "sampling.balance", "random_size"),
     *("training.batch_size", "training.lr", "training.ema", "training.optimizer", "training.clip_norm"),
+    *("model.trainer", "training.scheduler", "data.train_mapper"),
 )
 
 
@@ -83,8 +74,9 @@ class Resolved:
 class Resolver:
     """Reads each distinct `data` section once, however many jobs it resolves."""
 
-    def __init__(self, thorough: bool = False) -> None:
-        self._thorough = thorough
+    def __init__(self, thorough: bool = False, revision: int = revisions.CURRENT, for_training: bool = True) -> None:
+        self._thorough, self._revision, self._for_training = thorough, revision, for_training
+        self._tasks: dict[str, tuple[str, ...] | None] = {}
         self._read: dict[str, Datasets] = {}
 
     def __call__(self, job: Job) -> Resolved:
@@ -94,25 +86,39 @@ class Resolver:
 
     def despite_problems(self, job: Job) -> Resolved:
         targets.import_project(job)
-        recipe = open_recipe(job)
-        if not job.data.train:
+        recipe = open_recipe(job, self._revision)
+        if recipe.has_foreign_architecture:
+            if repr(job.model) not in self._tasks:
+                self._tasks[repr(job.model)] = _tasks_of_the_model(recipe)
+            recipe.score_as(self._tasks[repr(job.model)] or recipe.tasks)
+        if not job.data.train and self._for_training:
             job = _with_the_configs_data(job, recipe)
         key = repr((job.data, recipe.needs))
         if key not in self._read:
             self._read[key] = loading.load(job.data, recipe.needs, self._thorough)
         datasets = self._read[key]
-        if not len(datasets.train):
+        if not len(datasets.train) and self._for_training:
             raise_fatal(datasets.problems)
-        job = jobfile.override(job, _unset_values(job, recipe, datasets))
+        job = jobfile.override(job, unset_values(job, recipe, datasets))
         if recipe.needs.semantic and not datasets.metadata.get("stuff_classes"):
             raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
         recipe.fit(job, DataMetadata.of(datasets))
         metadata.register(recipe.data_metadata, datasets)
         _check_scoring(job, recipe, datasets)
-        weights = sampling.image_weights(
-            datasets.train, job.sampling.repeat_threshold or 0, job.sampling.balance or False
-        )
+        settings = (job.sampling.repeat_threshold or 0, job.sampling.balance or False)
+        weights = sampling.image_weights(datasets.train, *settings) if self._for_training else np.ones(0)
         return Resolved(job, recipe, datasets, weights)
+
+
+def _tasks_of_the_model(recipe: Recipe) -> tuple[str, ...] | None:
+    """From its output for an image of noise. None where it needs real data or a GPU: the dry run then tells."""
+    with suppress(Exception), seeded(0), torch.no_grad():
+        model = recipe.build_model(torch.device("cpu")).eval()
+        let_everything_through(model)
+        return tasks_in(
+            model([{"image": torch.randint(256, (3, 256, 256), dtype=torch.uint8), "height": 256, "width": 256}])[0]
+        )
+    return None
 
 
 def _with_the_configs_data(job: Job, recipe: Recipe) -> Job:
@@ -122,13 +128,16 @@ def _with_the_configs_data(job: Job, recipe: Recipe) -> Job:
     return jobfile.override(job, {"data.train": [{"catalog": name} for name in recipe.defaults.train_sets], **val})
 
 
-def _unset_values(job: Job, recipe: Recipe, datasets: Datasets) -> dict[str, Any]:
+def unset_values(job: Job, recipe: Recipe, datasets: Datasets | None) -> dict[str, Any]:
+    """The config's value for each key that the job leaves unset, as overrides."""
     defaults, training = recipe.defaults, job.training
     batch_size = training.batch_size or defaults.batch_size
     steps = training.steps or defaults.steps
-    if training.epochs:
+    if training.epochs and datasets and len(datasets.train):
         steps = math.ceil(round(training.epochs * math.ceil(len(datasets.train) / batch_size), 6))
     values: dict[str, Any] = {
+        "seed": defaults.seed,
+        "wandb.project": wandb_run.default_project() if recipe.revision > revisions.FIRST else job.wandb.project,
         "model.weights": defaults.weights or "none",
         "training.steps": steps,
         "training.batch_size": batch_size,
@@ -139,7 +148,7 @@ def _unset_values(job: Job, recipe: Recipe, datasets: Datasets) -> dict[str, Any
         "sampling.balance": defaults.balance,
         "checkpoint.every": defaults.checkpoint_every or None,
     }
-    if datasets.val:
+    if datasets and datasets.val:
         task = recipe.tasks[-1]
         metric = job.evaluation.best.metric or (f"{task}/mIoU" if task == "sem_seg" else f"{task}/AP")
         values["evaluation.schedule"] = {"every": defaults.eval_every or steps}
@@ -162,17 +171,11 @@ def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:
             raise InputError(f"{section} needs validation data. Add data.val, or `holdout: 0.2` to a training set.")
         return
     for val in datasets.val:
-        if "bbox" in recipe.tasks and not val.records.boxes_per_class().any():
+        if recipe.tasks != ("sem_seg",) and not val.records.boxes_per_class().any():
             raise InputError(
                 f"The validation set '{val.name}' has no objects to score. Remove it, or raise data.limit."
             )
     metric = str(best.metric)
-    if is_loss(metric):
-        if not job.validation_loss:
-            raise InputError(f"evaluation.best.metric is {metric}, so add a `validation_loss` section.")
-    elif not job.evaluation.evaluator and not job.hooks and not recipe.needs.semantic:
-        scores = [*_BOX_SCORES, "AR", "AR300", *(f"AP-{name}" for name in datasets.classes)]
-        sets = ["", *(f"{val.name}/" for val in datasets.val if len(datasets.val) > 1)]
-        known = [f"{prefix}{task}/{score}" for prefix in sets for task in recipe.tasks for score in scores]
-        if metric not in known:
-            raise InputError(f"evaluation.best.metric '{metric}' is not scored. {suggest(metric, known)}")
+    if is_loss(metric) and not job.validation_loss:
+        raise InputError(f"evaluation.best.metric is {metric}, so add a `validation_loss` section.")
+    check_metric(recipe, datasets)

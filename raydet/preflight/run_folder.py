@@ -15,9 +15,16 @@ from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
 from raydet.tracking.console import Screen
-from raydet.tracking.loggers import wandb_run
-from raydet.utils import paths
+from raydet.tracking.loggers import tracker_environment, wandb_run
+from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError
+
+
+def revision_of(folder: str) -> int:
+    """The rules of the run in this folder, or today's if it has not saved a step."""
+    record, result = RunRecord.read(folder), RunResult.read(folder)
+    has_begun = Checkpoints(folder).newest_step() or (result and result.step)
+    return record.revision if record and has_begun else revisions.CURRENT
 
 
 def can_resume(job: Job) -> bool:
@@ -36,9 +43,18 @@ def warn_of(resolved: Resolved, screen: Screen, notes: list[str]) -> None:
     job = resolved.job
     for warning in [*resolved.datasets.problems, *notes]:
         screen.warn(str(warning))
-    if wandb_run.choose_mode(job.wandb, wandb_run.api_key()) == "offline":
-        cause = "" if job.wandb.mode == "offline" or wandb_run.api_key() else ", as there is no login"
+    if resolved.recipe.revision < revisions.CURRENT:
+        screen.warn(
+            "This began under an earlier release, and keeps its defaults, its reading of the data and its pixel "
+            "scaling. A new run could differ: docs/run-folder.md says how."
+        )
+    if wandb_run.choose_mode(job.wandb, _wandb_key(job)) == "offline":
+        cause = "" if job.wandb.mode == "offline" or _wandb_key(job) else ", as there is no login"
         screen.say(f"wandb logs offline{cause}. `wandb sync` can send the run's wandb folder later.")
+
+
+def _wandb_key(job: Job) -> str | None:
+    return wandb_run.api_key() if job.wandb.mode in ("auto", "online") else None
 
 
 def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult | None:
@@ -85,6 +101,8 @@ def open_run(resolved: Resolved, tried: TryOut) -> RunSpec:
         sampling=sampling.summarise(resolved.datasets.train, resolved.weights),
         identity=resolved.identity,
         validation=resolved.datasets.val_fingerprint,
+        revision=recipe.revision,
+        tasks=list(recipe.tasks),
     )
     try:
         record.write(folder)
@@ -100,7 +118,11 @@ def open_run(resolved: Resolved, tried: TryOut) -> RunSpec:
         ).write()
     except OSError as error:
         raise InputError(f"storage: {folder} cannot be written to: {error}") from None
-    return RunSpec(recipe, tried.weights, record.id, wandb_key=wandb_run.api_key())
+    key = _wandb_key(job)
+    environment = tracker_environment() | ({"WANDB_BASE_URL": wandb_run.base_url()} if key else {})
+    return RunSpec(
+        recipe, tried.weights, record.id, needs_dry_run=tried.needs_dry_run, environment=environment, wandb_key=key
+    )
 
 
 def record_failure(folder: str, error: BaseException) -> None:

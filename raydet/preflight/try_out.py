@@ -1,23 +1,34 @@
 """Builds and runs every part of a job once on the driver, so that a mistake is reported before workers start."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from detectron2.layers import DeformConv, ModulatedDeformConv
+from torch import nn
 
 from raydet.data import metadata
-from raydet.data.loader import Request, load_batches
+from raydet.engine.dry_run import DryRun, dry_run
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.model import state
+from raydet.model import state, tuning
 from raydet.model.build import build_model
+from raydet.model.recipe import Recipe
 from raydet.model.weights import load_starting_weights
+from raydet.preflight.metric import check_metric
 from raydet.preflight.resolve import Resolved
 from raydet.store.weights import serialise
-from raydet.utils.errors import InputError
+from raydet.tracking.loggers import build_logger
+from raydet.utils import revisions
+from raydet.utils.errors import InputError, some
+
+_CPU = torch.device("cpu")
+_NEEDS_WORKERS = re.compile(
+    r"cuda|\bgpus?\b|\bcpus?\b|nvidia|process group|not implemented|allocate memory", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -26,36 +37,84 @@ class TryOut:
 
     weights: bytes | None
     needs_gpu: bool
+    needs_dry_run: bool = False  # on the workers, as the driver could not run the model
 
     def require_device(self, job: Job) -> None:
         if self.needs_gpu and not job.scaling.gpus_per_worker:
             raise InputError(f"{job.model.config} has deformable convolutions, which detectron2 trains on GPUs only.")
 
 
-def try_out(resolved: Resolved, say: Callable[[str], None], with_weights: bool = True) -> TryOut:
-    """Builds every part once, so that a mistake in any of them is reported now."""
+def try_out(
+    resolved: Resolved, say: Callable[[str], None], with_weights: bool = True, skip_if_stock: bool = False
+) -> TryOut:
+    """Builds every part, takes a step and predicts. `say` hears what the user should know.
+
+    With `skip_if_stock`, a model that has no layers of the user's own is only built.
+    """
     job, recipe, datasets = resolved.job, resolved.recipe, resolved.datasets
     metadata.register(recipe.data_metadata, datasets)
-    model = build_model(recipe, torch.device("cpu"))
-    with blame("the optimizer or its schedule cannot be built"):
-        recipe.build_schedule(recipe.build_optimizer(model))
-    mappers = [(datasets.train, lambda: recipe.mapper(True))]
-    mappers += [(val.records, lambda: recipe.mapper(False)) for val in datasets.val[:1]]
-    mappers += [(val.records, recipe.validation_mapper) for val in datasets.val[:1] if job.validation_loss]
-    for records, mapper in mappers:
-        with blame(f"the mapper fails on {records.file(0)}"):
-            next(load_batches(records, mapper(), [Request([0], [0])]))
+    _check_hooks_and_loggers(job)
+    with recipe.recording_reads():
+        model = starting_model(recipe, say) if with_weights else build_model(recipe, _CPU)
+    if with_weights:
+        for note in load_starting_weights(model, recipe, datasets.classes_by_id).notes:
+            say(note)
+    weights = bytes(serialise(state.cpu_copy(model.state_dict()))) if with_weights else None
+    needs_gpu = any(isinstance(module, DeformConv | ModulatedDeformConv) for module in model.modules())
+    if skip_if_stock and not tuning.foreign_layers(model):
+        return TryOut(weights, needs_gpu)
+    _explain_precision(recipe, model, say)
+    with recipe.recording_reads():
+        found = _dry_run_here(resolved, model)
+    for note in [*(found.notes if found else ()), *recipe.unhonoured()]:
+        say(note)
+    if found:
+        check_metric(recipe, datasets, found.scalars)
+    return TryOut(weights, needs_gpu, needs_dry_run=found is None)
+
+
+def starting_model(recipe: Recipe, say: Callable[[str], None]) -> nn.Module:
+    """Where the config names no weights, its backbone may fetch its own, as it would under the project's script."""
+    if recipe.job.model.weights != "none" or recipe.defaults.weights or recipe.revision == revisions.FIRST:
+        return build_model(recipe, _CPU)
+    try:
+        return build_model(recipe, _CPU, may_download=True)
+    except InputError as error:
+        model = build_model(recipe, _CPU)
+        say(f"The backbone could not fetch its own pretrained weights, so it starts from random ones: {error}")
+        return model
+
+
+def _check_hooks_and_loggers(job: Job) -> None:
     for target in job.hooks:
         signature = inspect.signature(targets.find(target))
         with blame(f"hooks: '{target.target}' does not take these arguments"):
             signature.bind(**({"cfg": None} if "cfg" in signature.parameters else {}) | target.arguments)
-    if job.evaluation.evaluator:
-        targets.find(job.evaluation.evaluator)
-    for note in (
-        load_starting_weights(model, str(job.model.weights), recipe.data_metadata.classes) if with_weights else ()
-    ):
-        say(note)
-    return TryOut(
-        bytes(serialise(state.cpu_copy(model.state_dict()))) if with_weights else None,
-        needs_gpu=any(isinstance(module, DeformConv | ModulatedDeformConv) for module in model.modules()),
-    )
+    for target in job.loggers:
+        build_logger(target)
+
+
+def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], None]) -> None:
+    foreign = tuning.foreign_layers(model)
+    if foreign and recipe.job.training.precision == "auto" and recipe.revision > revisions.FIRST:
+        choice = "on: mixed precision, where the hardware has it" if recipe.amp else "off: fp32"
+        say(
+            f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
+            f"AMP, which is {choice}."
+        )
+
+
+def _dry_run_here(resolved: Resolved, model: nn.Module) -> DryRun | None:
+    """None where the model needs what only the workers have."""
+    recipe = resolved.recipe
+    tuning.tune(model, _CPU, "fp32", recipe.job.training.channels_last)
+    try:
+        return dry_run(recipe, resolved.datasets, model)
+    except InputError as error:
+        cause = error.__cause__
+        if not cause or not (isinstance(cause, NotImplementedError) or _NEEDS_WORKERS.search(str(cause))):
+            raise
+    with blame("the optimizer or its schedule cannot be built"):
+        recipe.build_schedule(recipe.build_optimizer(model))
+    recipe.mapper(is_train=True)  # so that the keys which it reads are known
+    return None

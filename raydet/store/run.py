@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any, Self
 
 from raydet.store import documents
-from raydet.utils import paths
+from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError, some
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class RunRecord:
     sampling: dict[str, Any]
     identity: dict[str, Any]  # what a resume may not change
     validation: str  # a fingerprint of the validation sets
+    revision: int = revisions.FIRST  # format 1 has neither this field nor those below
+    tasks: list[str] | None = None  # what the model's outputs are scored as
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

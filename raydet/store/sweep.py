@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from raydet.store import documents
-from raydet.utils import paths
+from raydet.utils import paths, revisions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds")
 
 
@@ -56,6 +56,11 @@ class SweepResult:
     seconds: float = 0
     trials: list[Trial] = field(default_factory=list)
     rungs: list[Rung] = field(default_factory=list)  # in the order in which they were decided
+    revision: int = revisions.FIRST  # of all its trials; format 1 does not have it
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.rungs) or any(trial.step for trial in self.trials)
 
     @property
     def ranked(self) -> list[Trial]:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
@@ -34,3 +35,14 @@ def from_all_ranks[T](value: T) -> list[T]:
 def to_rank_zero[T](value: T) -> list[T]:
     """Empty on the other ranks."""
     return list(comm.gather(value, 0, cpu_group())) if comm.get_world_size() > 1 else [value]
+
+
+def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
+    """Over the ranks, in one message. As under DDP, a parameter that no rank used keeps no gradient."""
+    parts = [torch.zeros_like(own) if own.grad is None else own.grad for own in parameters]
+    used = parts[0].new_tensor([own.grad is not None for own in parameters])
+    message = torch.cat([used, *(part.flatten() for part in parts)])
+    dist.all_reduce(message)
+    used, *means = (message / dist.get_world_size()).split([len(parts), *(part.numel() for part in parts)])
+    for own, part, mean, is_used in zip(parameters, parts, means, used.tolist(), strict=True):
+        own.grad = part.copy_(mean.view(part.shape)) if is_used else None

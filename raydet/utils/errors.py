@@ -38,3 +38,8 @@ def some(items: Iterable[object], most: int = 3) -> str:
 
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def is_about_nan(error: BaseException) -> bool:
+    """How detectron2's RPN and fvcore's GIoU loss fail on boxes that are not finite."""
+    return isinstance(error, FloatingPointError) or "bad box" in str(error)

@@ -1,5 +1,7 @@
-"""Every use of a private name of detectron2 or torch, so that an upgrade has one place to look."""
+"""Every use of a private name of detectron2, torch or wandb, so that an upgrade has one place to look."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,3 +24,47 @@ def take_images(storage: EventStorage) -> list[tuple[str, Any, int]]:
 def cpu_has_bf16() -> bool:
     """In hardware: torch also emulates bf16, many times slower than fp32."""
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def mappers_in(dataset: Any) -> list[Any]:
+    """The function that one of detectron2's `MapDataset`s applies, or nothing for another kind of dataset."""
+    function = getattr(dataset, "_map_func", None)
+    return [] if function is None else [getattr(function, "_obj", function)]
+
+
+def inner_dataset(wrapper: Any) -> Any:
+    """What a loader, or one of detectron2's wrappers, draws from. None for the innermost."""
+    return getattr(wrapper, "dataset", getattr(wrapper, "_dataset", None))
+
+
+@contextmanager
+def without_running_count(module: Any) -> Iterator[None]:
+    """For the block, a dense detector divides its losses by the batch's own positives, not by their moving average."""
+    with ExitStack() as stack:
+        if hasattr(module, "_ema_update"):
+            update = module._ema_update
+            module._ema_update = lambda name, value, initial, momentum=0: update(name, value, initial, 0)
+            stack.callback(delattr, module, "_ema_update")
+        if hasattr(module, "loss_normalizer_momentum"):  # as in projects that copied an older RetinaNet
+            stack.callback(setattr, module, "loss_normalizer_momentum", module.loss_normalizer_momentum)
+            module.loss_normalizer_momentum = 0
+        yield
+
+
+def wandb_host() -> str:
+    """The server in wandb's settings. The public `wandb.setup` would also start a service process."""
+    from wandb.sdk import wandb_setup
+
+    return str(wandb_setup.singleton().settings.base_url)
+
+
+def wandb_login(host: str) -> str | None:
+    """The API key that wandb has for a server. The public `wandb.login` would also rewrite the user's settings."""
+    from wandb.errors import Error
+    from wandb.sdk.lib import wbauth
+
+    try:
+        login = wbauth.authenticate_session(host=host, source="raydet", prompt=False, update_session=False)
+    except Error:  # a malformed key
+        return None
+    return getattr(login, "api_key", None)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from raydet import InputError
 from raydet.data import datasets, readers
-from raydet.data.cleaning import Needs
+from raydet.data.needs import Needs
 from raydet.job.schema import Data, Dataset
 from tests.support.jobs import edit_json, shared, write_coco
 

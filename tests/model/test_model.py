@@ -18,13 +18,13 @@ CPU = torch.device("cpu")
 
 def starting_weights(job):
     notes = []
-    return deserialise(try_out(Resolver()(job), notes.append).weights), notes
+    return deserialise(try_out(Resolver()(job), notes.append).weights), [n for n in notes if "nothing reads" not in n]
 
 
 def test_steps_scale_warm_up_and_decay(tiny):
     model = {"config": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
     solver = Resolver()(tiny({"model": model, "training.steps": 900})).recipe.cfg.SOLVER
-    assert (solver.WARMUP_ITERS, solver.STEPS, solver.MAX_ITER) == (10, (600, 800), 900)
+    assert (solver.WARMUP_ITERS, solver.STEPS, solver.MAX_ITER) == (90, (600, 800), 900)
     chosen = tiny({"model": model | {"overrides": {"SOLVER.STEPS": [700]}}, "training.steps": 900})
     assert Resolver()(chosen).recipe.cfg.SOLVER.STEPS == (700,)
 
@@ -76,15 +76,19 @@ def test_any_timm_model_gives_a_feature_pyramid(name):
     ]
 
 
-def test_a_head_is_reused_only_for_the_classes_it_was_trained_on(tiny, trained):
+def test_a_runs_head_is_carried_over_by_class_name(tiny, trained):
     theirs = weights(trained.folder, "best")
     same, notes = starting_weights(tiny({"model.weights": trained.folder}))
     assert notes == []
     assert all(torch.equal(same[name], theirs[name]) for name in theirs)
-    for classes in (trained.classes[::-1], trained.classes[:2]):
-        other, (note,) = starting_weights(tiny({"model.weights": trained.folder, "data.classes": classes}))
-        assert "other classes" in note
-        assert not torch.equal(other["head.cls_score.weight"], theirs["head.cls_score.weight"])
+    for classes in (trained.classes[::-1], [trained.classes[2], "owl"]):
+        other, notes = starting_weights(tiny({"model.weights": trained.folder, "data.classes": classes}))
+        by_class = other["head.cls_score.weight"].unflatten(0, (-1, len(classes)))
+        before = theirs["head.cls_score.weight"].unflatten(0, (-1, 4))
+        for label, name in enumerate(classes):
+            kept = [old for row, old in enumerate(trained.classes) if torch.equal(by_class[:, label], before[:, row])]
+            assert kept == ([] if name == "owl" else [name])
+        assert ("start anew: owl" in "".join(notes)) == ("owl" in classes)
         assert torch.equal(other["head.bbox_pred.weight"], theirs["head.bbox_pred.weight"])
 
 

@@ -69,7 +69,7 @@ def train_on_ranks(job, size, stop_at=None):
     job = job.model_copy(
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
-    resolved = Resolver()(job)
+    resolved = Resolver(revision=run_folder.revision_of(job.folder))(job)
     spec = run_folder.open_run(resolved, try_out(resolved, print, with_weights=not run_folder.can_resume(job)))
 
     def train():

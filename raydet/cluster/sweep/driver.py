@@ -38,7 +38,7 @@ def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, sc
         from raydet.cluster.sweep.search import make_proposer
         from raydet.cluster.sweep.trials import Trials
 
-        plan = SweepPlan(job, space, searcher, scheduler is not None)
+        plan = SweepPlan(job, space, searcher, scheduler is not None, fresh)
         proposer = make_proposer(plan.search, plan.space, job.seed, plan.mode)
         referee = Referee(scheduler, plan.rungs, plan.settings.reduction_factor, plan.mode)
         check = stack.enter_context(exclusive(plan.folder))
@@ -71,11 +71,12 @@ def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
     if not fresh:
         run_files.require_ours(plan.folder, "sweep.json")
         state = SweepResult.read(plan.folder)
-        if state and (state.rungs or any(trial.step for trial in state.trials)):
+        if state and state.has_begun:
             run_files.require_same(plan.folder, state.identity, plan.identity)
+            plan.require_same_trials(state)
             state.status = "running"
             return state
-    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
+    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, revision=plan.revision)
 
 
 def _concurrency(plan: "SweepPlan", capacity: Capacity) -> int:

@@ -11,8 +11,9 @@ from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
 from raydet.preflight.resolve import Resolved, Resolver
 from raydet.preflight.try_out import try_out
-from raydet.store.sweep import as_text
-from raydet.utils import paths
+from raydet.store.run import RunRecord, require_same
+from raydet.store.sweep import SweepResult, as_text
+from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
@@ -30,7 +31,9 @@ _PLAIN = (
 
 
 class SweepPlan:
-    def __init__(self, job: Job, extra_space: Mapping[str, Any], searcher: Any, has_scheduler: bool) -> None:
+    def __init__(
+        self, job: Job, extra_space: Mapping[str, Any], searcher: Any, has_scheduler: bool, fresh: bool = False
+    ) -> None:
         self.settings = settings = job.sweep or Sweep()
         self.folder = paths.join(job.storage, f"{job.name}-sweep")
         self.job = job.model_copy(update={"sweep": None})
@@ -39,7 +42,9 @@ class SweepPlan:
         self.trials = settings.trials or (
             spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
         )
-        self._resolver = Resolver()
+        earlier = None if fresh else SweepResult.read(self.folder)
+        self.revision = earlier.revision if earlier and earlier.has_begun else revisions.CURRENT
+        self._resolver = Resolver(revision=self.revision)
         self.notes: list[str] = []
         self.jobs: list[Job] = []
         self._check()
@@ -112,6 +117,17 @@ class SweepPlan:
             datasets = self.first.datasets
             identity["the data's checksum"] = f"{datasets.train_fingerprint}-{datasets.val_fingerprint}"
         return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
+
+    def require_same_trials(self, state: SweepResult) -> None:
+        """Refuses to resume if a trial's own values no longer give the data and the settings that it ran with."""
+        for trial in state.trials:
+            if trial.step and (record := RunRecord.read(paths.join(self.folder, trial.name))):
+                now = self.resolve(trial.values, trial.name)
+                require_same(
+                    self.folder,
+                    record.identity | {"the validation data": record.validation},
+                    now.identity | {"the validation data": now.datasets.val_fingerprint},
+                )
 
 
 def job_key(resolved: Resolved, values: Values) -> str:

@@ -100,7 +100,10 @@ class Trials:
         if (earlier and earlier.status == "stopped") or run_folder.finished_result(resolved, print):
             return False
         resolved = resolved.on(place(resolved.job, self._capacity, shared=True))
-        start = try_out(resolved, print, with_weights=not run_folder.can_resume(resolved.job))
+        # The plan has tried these settings out. Only a project's own parts can have been switched off by that.
+        recipe = resolved.recipe
+        is_stock = not (recipe.has_evaluator or recipe.has_test_augmentation)
+        start = try_out(resolved, print, with_weights=not run_folder.can_resume(resolved.job), skip_if_stock=is_stock)
         start.require_device(resolved.job)
         spec = replace(
             run_folder.open_run(resolved, start), rungs=self._plan.rungs, wandb_config={"swept": trial.values}

@@ -15,3 +15,5 @@ class Annotations:
     lvis: bool = False
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class name
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
+
+    is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids

@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from raydet.engine.hooks.base import StepHook
 from raydet.model import state
 from raydet.utils import distributed
-from raydet.utils.errors import TrainingError
+from raydet.utils.errors import TrainingError, is_about_nan
 
 _GRACE_SECONDS = 10
 
@@ -22,11 +22,6 @@ def diverged(what: str) -> TrainingError:
         f"Training diverged: {what}. The last good checkpoint is kept. "
         "Lower training.lr or set training.clip_norm, and start over with --fresh."
     )
-
-
-def is_about_nan(error: Exception) -> bool:
-    """How detectron2's RPN and fvcore's GIoU loss fail on boxes that are not finite."""
-    return isinstance(error, FloatingPointError) or "bad box" in str(error)
 
 
 class LossHook(StepHook):

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,18 +11,25 @@ from detectron2.utils import comm
 
 from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
-from raydet.engine.hooks.losses import is_about_nan
 from raydet.job.schema import ValidationLoss
 from raydet.model import state
-from raydet.utils import distributed, seeds
-from raydet.utils.errors import TrainingError, some
+from raydet.utils import distributed, private, seeds
+from raydet.utils.errors import TrainingError, is_about_nan, some
 from raydet.utils.seeds import Stream
+
+
+@dataclass(frozen=True)
+class _BatchLosses:
+    losses: dict[str, float]
+    divisor: float  # what the model divided its sums by
+    count: float  # of the images, or of the positive anchors; the divisor is 1 where there are none
 
 
 class ValidationLossHook(StepHook):
     """Puts `val_<loss>` and `total_val_loss` every `every` steps and at the last, and leaves training as it was.
 
     `mapper` must keep the labels, as a training mapper does. One checkpoint gives one value on any number of ranks.
+    A loss that training divides by a running count of positives is divided by these images' own count.
     """
 
     activity = "validation"
@@ -36,7 +44,9 @@ class ValidationLossHook(StepHook):
         batch_size: int = 4,
         num_workers: int = 0,
         weights: Weights = nullcontext,
+        own_count: bool = True,
     ) -> None:
+        self._own_count = own_count
         self._every = ValidationLoss(every=every, max_images=max_images, batch_size=batch_size).every
         if not len(dataset):
             raise ValueError("The validation set is empty.")
@@ -61,7 +71,7 @@ class ValidationLossHook(StepHook):
         numbers = range(comm.get_rank(), math.ceil(count / ranks) * ranks, ranks)
         requests = [self._requests[number % count] for number in numbers]
         own = {}
-        with self.measuring(self._weights) as shared, scratch_storage(self.step), torch.no_grad():
+        with self.measuring(self._weights) as shared, torch.no_grad():
             for module in self.model.train().modules():
                 if hasattr(module, "running_mean"):
                     module.eval()
@@ -73,22 +83,33 @@ class ValidationLossHook(StepHook):
         gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
         return self._mean([gathered[number] for number in range(count)])
 
-    def _losses(self, batch: list[Sample]) -> dict[str, float]:
+    def _losses(self, batch: list[Sample]) -> _BatchLosses:
+        modules = list(self.model.modules()) if self._own_count else []
         try:
-            losses = self.model(batch)
+            with ExitStack() as stack, scratch_storage(self.step) as storage:
+                for module in modules:
+                    stack.enter_context(private.without_running_count(module))
+                losses = self.model(batch)
         except (FloatingPointError, AssertionError) as error:
             if not is_about_nan(error):
                 raise
-            return {"boxes": math.nan}
-        return {"loss": float(losses)} if isinstance(losses, torch.Tensor) else {k: float(v) for k, v in losses.items()}
+            losses = {"boxes": math.nan}
+        losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
+        values = {name: float(loss) for name, loss in losses.items()}
+        counted = storage.latest().get("num_pos_anchors")
+        # Only a one-stage model's losses are all divided by the count.
+        if modules and hasattr(self.model, "loss_normalizer"):
+            divisor = float(self.model.loss_normalizer)  # type: ignore[arg-type]
+            return _BatchLosses(values, divisor, counted[0] * len(batch) if counted else divisor)
+        return _BatchLosses(values, len(batch), len(batch))
 
-    def _mean(self, by_batch: list[dict[str, float]]) -> dict[str, float]:
-        images = sum(len(request.images) for request in self._requests)
+    def _mean(self, by_batch: list[_BatchLosses]) -> dict[str, float]:
+        total = max(sum(batch.count for batch in by_batch), 1)
         means: dict[str, float] = defaultdict(float)
-        for request, losses in zip(self._requests, by_batch, strict=True):
-            for name, value in losses.items():
+        for request, batch in zip(self._requests, by_batch, strict=True):
+            for name, value in batch.losses.items():
                 if not math.isfinite(value):
                     files = some((self._dataset[index].get("file_name", index) for index in request.images), 8)
                     raise TrainingError(f"val_{name} is {value} at step {self.step}, on {files}. Check their labels.")
-                means[f"val_{name}"] += value * len(request.images) / images
+                means[f"val_{name}"] += value * batch.divisor / total
         return {**means, "total_val_loss": sum(means.values())}

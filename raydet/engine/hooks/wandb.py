@@ -13,7 +13,8 @@ from detectron2.utils.events import EventStorage, get_event_storage
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.scalars import ScalarReader
 from raydet.job.schema import Wandb
-from raydet.tracking.loggers.wandb_run import Picture, WandbRun
+from raydet.tracking.loggers.base import Logger, Picture
+from raydet.tracking.loggers.wandb_run import WandbRun
 from raydet.utils import private
 
 # A storage has a buffer only while a hook empties it.
@@ -63,6 +64,7 @@ class WandbHook(StepHook):
         self._period = period
         checked = Wandb(**settings)
         self.run = WandbRun(checked, folder, name, run_id, config or {}) if comm.is_main_process() else None
+        self._loggers: list[Logger] = [self.run] if self.run else []
 
     def before_train(self) -> None:
         self._scalars = ScalarReader(self.trainer.start_iter)
@@ -80,14 +82,15 @@ class WandbHook(StepHook):
 
     def finish(self, failed: bool) -> None:
         self.flush()
-        if self.run:
-            self.run.finish(failed)
+        for logger in self._loggers:
+            logger.finish(failed)
 
     def flush(self) -> None:
         self._log_images()
         if self.run:
             for step, scalars in self._scalars.read(self.trainer.storage).items():
-                self.run.log(step, scalars)
+                for logger in self._loggers:
+                    logger.log_scalars(step, scalars)
 
     def _log_images(self) -> None:
         storage = self.trainer.storage
@@ -100,4 +103,5 @@ class WandbHook(StepHook):
             pixels = pixels.float() * 255 if pixels.is_floating_point() else pixels
             entries.append((iteration + 1, name, [Picture(_as_bytes(pixels.permute(1, 2, 0).numpy()), name)]))
         for step, key, pictures in entries:
-            self.run.log_pictures(step, key, pictures)
+            for logger in self._loggers:
+                logger.log_images(step, key, pictures)

@@ -6,34 +6,33 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from requests.utils import get_netrc_auth
 
 from raydet.evaluation.scoring import Scored
 from raydet.job.schema import Wandb
 from raydet.store.weights import weights_file
 from raydet.tracking.loggers import wandb_overlays
-from raydet.utils import paths
+from raydet.tracking.loggers.base import Logger, Picture, RunInfo
+from raydet.utils import paths, private
 from raydet.utils.errors import one_line
 
 START_SECONDS, FINISH_SECONDS = 30, 60
 _BACKLOG = 2000
 
 
-@dataclass(frozen=True)
-class Picture:
-    pixels: np.ndarray  # RGB
-    caption: str
+def base_url() -> str:
+    """The server that wandb would use here: WANDB_BASE_URL, or the one that `wandb login --host` chose."""
+    return os.environ.get("WANDB_BASE_URL") or private.wandb_host()
 
 
 def api_key() -> str | None:
-    """Where `wandb login` and its users keep it."""
-    login = get_netrc_auth(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
-    return os.environ.get("WANDB_API_KEY") or (login[1] if login else None)
+    """The key of this machine's login, as wandb itself finds it. Nothing is sent or written."""
+    return os.environ.get("WANDB_API_KEY") or private.wandb_login(base_url())
+
+
+def default_project() -> str:
+    return os.environ.get("WANDB_PROJECT") or Wandb().project
 
 
 def choose_mode(settings: Wandb, key: str | None) -> str:
@@ -42,7 +41,7 @@ def choose_mode(settings: Wandb, key: str | None) -> str:
     return "offline" if wanted == "dryrun" or (wanted == "online" and not key) else wanted
 
 
-class WandbRun:
+class WandbRun(Logger):
     """Points are logged against our own `step`, because wandb's counter drops those that a resumed run logs again."""
 
     def __init__(
@@ -57,16 +56,17 @@ class WandbRun:
         self.say: Callable[[str], None] = logging.getLogger(__name__).warning
         self.key: str | None = None
 
-    def start(self) -> None:
-        self.key = self.key or api_key()
+    def start(self, run: RunInfo | None = None) -> None:
+        if self._settings.mode != "disabled":
+            self.key = self.key or api_key()
         self._mode = choose_mode(self._settings, self.key)
         if self._mode != "disabled":
             self._thread.start()
 
-    def log(self, step: int, scalars: Mapping[str, Any]) -> None:
+    def log_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         self._submit(lambda run: run.log({**scalars, "step": step}))
 
-    def log_pictures(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
+    def log_images(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
         def log(run: Any) -> None:
             import wandb
             from PIL import Image
@@ -147,6 +147,7 @@ class WandbRun:
             online = self._mode == "online"
             settings = wandb.Settings(
                 api_key=self.key if online else None,
+                base_url=base_url(),
                 console="off",
                 silent=True,
                 symlink=False,
@@ -156,7 +157,8 @@ class WandbRun:
                 x_transaction_log_flush_interval=0.5,  # or a killed run keeps nothing
             )
             run = wandb.init(
-                **self._settings.model_dump(include={"project", "entity", "group", "tags"}),
+                **self._settings.model_dump(include={"entity", "group", "tags"}),
+                project=self._settings.project if "project" in self._settings.model_fields_set else default_project(),
                 name=self._name,
                 id=self._id,
                 dir=self._local,

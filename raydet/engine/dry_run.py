@@ -1,0 +1,141 @@
+"""One training step, one prediction and one evaluation of a model that is then thrown away."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+from raydet.data.datasets import Datasets
+from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.records import Records
+from raydet.evaluation.evaluator import Evaluator
+from raydet.job.targets import blame
+from raydet.model import outputs, state
+from raydet.model.recipe import Recipe
+from raydet.utils.errors import InputError, is_about_nan
+from raydet.utils.seeds import seeded
+
+_IMAGES = 2  # BatchNorm needs more than one
+
+
+@dataclass
+class DryRun:
+    """What was learnt. What could not be used is also switched off in the recipe."""
+
+    notes: list[str] = field(default_factory=list)
+    scalars: set[str] = field(default_factory=set)  # the names that training and evaluation put
+
+
+def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
+    """Changes `model`, and leaves the random generators alone. In a process group, every rank calls this together."""
+    found = DryRun()
+    with seeded(0, state.device_of(model)), EventStorage() as storage:
+        let_everything_through(model)
+        # Predicting comes first, as a step on so few images may leave weights that are not finite.
+        _predict(recipe, datasets, model)
+        if datasets.val:
+            _evaluate(recipe, datasets, model, found)
+        if len(datasets.train):
+            _train(recipe, datasets.train, model, found)
+        found.scalars |= set(storage.histories())
+    return found
+
+
+def let_everything_through(model: nn.Module) -> None:
+    """Lowers the score thresholds, under which an untrained model would predict nothing to look at."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if type(value) is float and re.search(r"(score|cls|conf\w*)_thresh", name):
+                setattr(module, name, 0.0)
+
+
+def _load(records: Records, mapper: Any, images: list[int]) -> list[Sample]:
+    with blame(f"the mapper fails on {records.file(images[0])}"):
+        return next(load_batches(records, mapper, [Request(images, images)]))
+
+
+def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) -> None:
+    labels = records.objects.label
+    with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
+    batch = _load(records, recipe.mapper(is_train=True), [with_last_class, (with_last_class + 1) % len(records)])
+    with blame("the optimizer or its schedule cannot be built"):
+        optimizer = recipe.build_optimizer(model)
+        recipe.build_schedule(optimizer)
+    what = f"a training step fails on {records.file(with_last_class)}, with {len(records.classes)} classes"
+    with blame(what):
+        try:
+            losses = model.train()(batch)
+        except (FloatingPointError, AssertionError) as error:
+            if is_about_nan(error):  # training itself reports that, with the step and the loss
+                return
+            raise
+        losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
+        total = sum(losses.values())
+        recipe.has_reentrant_checkpoints = _has_reentrant_checkpoints(total)
+        total.backward()
+        optimizer.step()
+    found.scalars |= {*losses, "total_loss", "lr", "images_per_second"}
+    if recipe.job.validation_loss:
+        found.scalars |= {"total_val_loss", *(f"val_{name}" for name in losses)}
+
+
+def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:
+    """torch's and fairscale's reentrant gradient checkpoints each leave a node of this name in the graph."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if "Checkpoint" in node.name():
+                return True
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
+    records = datasets.val[0].records if datasets.val else datasets.train
+    batch = _load(records, recipe.mapper(is_train=False), [0])
+    if not datasets.val and recipe.has_foreign_architecture:
+        return  # nothing is scored, so the model need not be able to predict
+    with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
+        (output,) = model.eval()(batch)
+    if "instances" in output:
+        outputs.require_fitting_head(outputs.completed(output["instances"]), len(records.classes))
+    if recipe.has_foreign_architecture and (tasks := outputs.tasks_in(output)) and tasks != recipe.tasks:
+        metric = str(recipe.job.evaluation.best.metric)
+        if any(f"{task}/" in metric for task in set(recipe.tasks) - set(tasks)):
+            raise InputError(f"The model is scored as {', '.join(tasks)}. Set evaluation.best.metric={tasks[-1]}/AP.")
+        recipe.tasks = tasks
+
+
+def _evaluate(recipe: Recipe, datasets: Datasets, model: nn.Module, found: DryRun) -> None:
+    if recipe.job.validation_loss:
+        _load(datasets.val[0].records, recipe.validation_mapper(), [0])
+    few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
+
+    def score(is_final: bool = False) -> None:
+        with blame("the evaluation fails"):
+            found.scalars |= set(Evaluator(recipe, few)(model, is_final))
+
+    if recipe.job.evaluation.evaluator:
+        score()
+    elif recipe.has_evaluator:
+        try:
+            score()
+        except InputError as error:
+            recipe.has_evaluator = False
+            found.notes.append(f"The project's evaluator is not used, and the scores are raydet's own, since {error}")
+    if recipe.has_test_augmentation:
+        try:
+            score(is_final=True)
+        except InputError as error:
+            recipe.has_test_augmentation = False
+            found.notes.append(f"TEST.AUG is not used, since with it {error}")
+
+
+def _with_objects(records: Records) -> Records:
+    """The first few images, preferring those that have objects."""
+    return records.take(np.sort(np.argsort(~records.has_objects(), kind="stable")[:_IMAGES]))

@@ -1,0 +1,123 @@
+"""The model to score, predict with or export: a run's trained weights, or a job's starting weights."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from detectron2.data import MetadataCatalog
+
+from raydet.data import metadata
+from raydet.data.datasets import Datasets
+from raydet.data.metadata import DataMetadata
+from raydet.engine.dry_run import dry_run
+from raydet.inference.saved_run import SavedRun
+from raydet.job import jobfile, targets
+from raydet.job.schema import Job
+from raydet.model import state, zoo
+from raydet.model.build import build_model, ready_model
+from raydet.model.configs import open_recipe
+from raydet.model.recipe import Recipe
+from raydet.model.weights import Loaded, load_starting_weights
+from raydet.preflight.resolve import Resolver, unset_values
+from raydet.store.weights import serialise
+from raydet.utils import paths
+from raydet.utils.errors import InputError
+
+Source = str | os.PathLike[str] | Job
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """A fitted recipe with serialised weights, and its data where that was read."""
+
+    recipe: Recipe
+    weights: bytes
+    datasets: Datasets | None = None
+
+
+def is_job(source: Source) -> bool:
+    """Whether it is a job or a job file, and not a run folder."""
+    if isinstance(source, Job):
+        return True
+    return paths.suffix(os.fspath(source)) in (".yaml", ".yml") and not paths.is_folder(os.fspath(source))
+
+
+def open_model(
+    source: Source,
+    which: str | None,
+    say: Callable[[str], None],
+    overrides: jobfile.Overrides = (),
+    for_scoring: bool = False,
+) -> OpenedModel:
+    """`which` chooses between a run's `best` and `final` weights. `say` hears what the user should know."""
+    if isinstance(source, Job) or is_job(source):
+        if which:
+            raise InputError(f"A job has no {which} weights, only its starting ones. Name the run's folder instead.")
+        job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
+        opened = _from_job(jobfile.make_absolute(job), for_scoring, say)
+    else:
+        run = SavedRun.open(source)
+        recipe, datasets = run.for_scoring(overrides) if for_scoring else (run.recipe(), None)
+        opened = OpenedModel(recipe, run.weights(which), datasets)
+    recipe, datasets = opened.recipe, opened.datasets
+    if for_scoring and datasets and (recipe.has_evaluator or recipe.has_test_augmentation):
+        metadata.register(recipe.data_metadata, datasets)
+        without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
+        model = ready_model(recipe, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        for note in dry_run(recipe, without_training, model).notes:
+            say(note)
+    return opened
+
+
+def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> OpenedModel:
+    targets.import_project(job)
+    if for_scoring and not job.data.val and not any(dataset.holdout for dataset in job.data.train):
+        own_sets = () if job.data.train else open_recipe(job).defaults.val_sets
+        if not own_sets:
+            raise InputError("The job has no validation data. Name some: 'data.val=[{path: val.json}]'")
+        job = jobfile.override(job, {"data.val": [{"catalog": name} for name in own_sets]})
+    opened, loaded = _with_data(job) if job.data.train or job.data.val else _without_data(job)
+    if opened.recipe.job.model.weights == "none" or loaded.head_size is None:
+        say("The starting weights hold no trained head, so the detections mean nothing. Set model.weights.")
+    for note in loaded.notes:
+        say(note)
+    return opened
+
+
+def _load(recipe: Recipe, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
+    model = build_model(recipe, torch.device("cpu"))
+    loaded = load_starting_weights(model, recipe, datasets.classes_by_id if datasets else ())
+    return OpenedModel(recipe, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
+
+
+def _with_data(job: Job) -> tuple[OpenedModel, Loaded]:
+    resolved = Resolver(for_training=False)(job)
+    opened, loaded = _load(resolved.recipe, resolved.datasets)
+    classes, head = resolved.datasets.classes, loaded.head_classes or []
+    if not job.data.classes and set(classes) < set(head):
+        # A softmax over fewer classes would give other scores than the model gave when it was trained.
+        return _with_data(jobfile.override(job, {"data.classes": head}))
+    return opened, loaded
+
+
+def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
+    """The model keeps its pretrained classes. A first load finds out what they are."""
+
+    def load(classes: list[str]) -> tuple[OpenedModel, Loaded]:
+        recipe = open_recipe(job)
+        config_set = next(iter(recipe.defaults.train_sets), "")
+        known = MetadataCatalog.get(config_set).as_dict() if config_set else {}
+        by_label = {label: own for own, label in known.get("thing_dataset_id_to_contiguous_id", {}).items()}
+        ids = [
+            by_label.get(label, label) if zoo.classes_of_set(config_set) == classes else label
+            for label in range(len(classes))
+        ]
+        described = {key: known[key] for key in metadata.STORED_METADATA if key in known}
+        data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described)
+        recipe.fit(jobfile.override(job, unset_values(job, recipe, None)), data_metadata)
+        metadata.register(data_metadata)
+        return _load(recipe, None)
+
+    _, first = load(["unknown"])
+    return load(list(job.data.classes or first.head_classes or map(str, range(first.head_size or 1))))

@@ -1,0 +1,53 @@
+"""What a model's predictions hold, and so how it is scored."""
+
+from typing import Any
+
+import torch
+from detectron2.structures import BitMasks, Boxes, Instances
+
+from raydet.utils.errors import InputError
+
+
+def _has_boxes(instances: Instances) -> bool:
+    """Mask2Former fills in boxes of zeros."""
+    if not instances.has("pred_boxes"):
+        return False
+    return not instances.has("pred_masks") or bool(instances.pred_boxes.tensor.any())
+
+
+def tasks_in(output: Any) -> tuple[str, ...] | None:
+    """The tasks that one image's output can be scored as, or None if it has too little in it to tell."""
+    if not isinstance(output, dict):
+        return None
+    tasks = ["sem_seg"] if "sem_seg" in output else []
+    if (instances := output.get("instances")) is not None:
+        if not instances.get_fields() or not len(instances):
+            return None
+        tasks += ["bbox"] * _has_boxes(instances)
+        tasks += ["segm"] * instances.has("pred_masks") + ["keypoints"] * instances.has("pred_keypoints")
+    return tuple(tasks) or None
+
+
+def completed(instances: Instances) -> Instances:
+    """With boxes, scores and classes. A mask-only model's boxes are those around its masks."""
+    if not instances.get_fields() or not len(instances):
+        empty = {
+            "pred_boxes": Boxes(torch.zeros(0, 4)),
+            "scores": torch.zeros(0),
+            "pred_classes": torch.zeros(0).long(),
+        }
+        return Instances(instances.image_size, **empty | instances.get_fields())
+    if instances.has("pred_masks") and not _has_boxes(instances):
+        masks = getattr(instances.pred_masks, "tensor", instances.pred_masks) > 0.5
+        boxes = BitMasks(masks).get_bounding_boxes().to(masks.device)
+        return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": boxes, "pred_masks": masks})
+    return instances
+
+
+def require_fitting_head(instances: Instances, classes: int) -> None:
+    """Refuses predictions of a class that the data does not have."""
+    if len(instances) and (highest := int(instances.pred_classes.max())) >= classes:
+        raise InputError(
+            f"The model predicts class number {highest}, and the data has {classes} classes, so its head does not fit. "
+            "raydet sets every NUM_CLASSES key; set the key that this head reads in model.overrides."
+        )

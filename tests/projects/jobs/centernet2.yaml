@@ -1,0 +1,19 @@
+python_path: [src/CenterNet2]
+model:
+  config: src/CenterNet2/configs/CenterNet2_R50_1x.yaml
+  setup: centernet.config:add_centernet_config
+  weights: none
+  overrides:  # these only make the model small
+    MODEL.RESNETS: {WIDTH_PER_GROUP: 4, RES2_OUT_CHANNELS: 16, STEM_OUT_CHANNELS: 8, NORM: BN}
+    MODEL.FPN.OUT_CHANNELS: 32
+    MODEL.ROI_BOX_HEAD.FC_DIM: 32
+    MODEL.CENTERNET: {POST_NMS_TOPK_TRAIN: 100, POST_NMS_TOPK_TEST: 20}
+    INPUT: {MIN_SIZE_TRAIN: [128], MIN_SIZE_TEST: 128}
+training: {steps: 4, batch_size: 4, log_every: 1, lr: 0.001}
+data:
+  train: [{path: data/bccd, split: train}]
+  val: [{path: data/bccd, split: val}]
+  limit: 8
+validation_loss: {every: 2}
+wandb: {mode: disabled}
+scaling: {workers: 2, cpus_per_worker: 1}

@@ -1,0 +1,21 @@
+python_path: [src/detectron2/projects/PointRend]
+model:
+  config: src/detectron2/projects/PointRend/configs/InstanceSegmentation/pointrend_rcnn_R_50_FPN_1x_coco.yaml
+  setup: detectron2.projects.point_rend:add_pointrend_config
+  trainer: train_net:Trainer
+  weights: none
+  overrides:  # these only make the model small
+    MODEL.RESNETS: {WIDTH_PER_GROUP: 4, RES2_OUT_CHANNELS: 16, STEM_OUT_CHANNELS: 8, NORM: BN}
+    MODEL.FPN.OUT_CHANNELS: 32
+    MODEL.ROI_BOX_HEAD.FC_DIM: 32
+    MODEL.ROI_MASK_HEAD: {FC_DIM: 32, CONV_DIM: 32}
+    MODEL.POINT_HEAD.FC_DIM: 32
+    MODEL.RPN: {POST_NMS_TOPK_TRAIN: 100, POST_NMS_TOPK_TEST: 20}
+    TEST.DETECTIONS_PER_IMAGE: 10
+    INPUT: {MIN_SIZE_TRAIN: [128], MIN_SIZE_TEST: 128}
+training: {steps: 4, batch_size: 4, log_every: 1, lr: 0.001}
+data:
+  train: [{path: data/fruits_nuts/trainval.json, holdout: 0.25}]
+validation_loss: {every: 2}
+wandb: {mode: disabled}
+scaling: {workers: 2, cpus_per_worker: 1}
