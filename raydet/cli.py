@@ -59,14 +59,16 @@ def demo(overrides: Overrides = None, fresh: Fresh = False) -> None:
 
 @app.command()
 def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A Roboflow, CVAT, VOC or YOLO folder, or a COCO file.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A labelling tool's export: its folder, or one file.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The job file to write.")] = Path("job.yaml"),
+    skip: Annotated[list[str] | None, typer.Option(help="A file or folder inside DATA to leave out.")] = None,
 ) -> None:
     """Write a commented job file that suits the dataset."""
     from raydet.data.starter import write_starter
     from raydet.tracking.console import Screen
 
-    datasets, screen = write_starter(data, out), Screen()
+    screen = Screen()
+    datasets = write_starter(data, out, skip or [], screen.say)
     for problem in datasets.problems:
         screen.warn(str(problem))
     screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")

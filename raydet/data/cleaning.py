@@ -1,21 +1,15 @@
 """Checks one dataset against its images, and mends or drops what cannot be trained on, saying so."""
 
-import os
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raydet.data import images
 from raydet.data.needs import Needs
 from raydet.data.problems import Problems
 from raydet.data.records import Records
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
-# Training looks at the headers of this many images of each set; `raydet check` decodes them all.
-QUICK_HEADERS, QUICK_REMOTE_HEADERS = 2000, 32
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
 _OVERSHOOT = 1.0
 
@@ -24,60 +18,45 @@ def file_names(records: Records, indices: np.ndarray) -> list[str]:
     return [paths.name(records.file(index)) for index in indices]
 
 
-def check_images(records: Records, name: str, problems: Problems, thorough: bool) -> Records:
-    """Reports missing, unreadable and wrongly sized images, and fills in the sizes that were not recorded."""
-    files = [records.file(index) for index in range(len(records))]
-    present = _present(files)
-    missing = [file for file, found in zip(files, present, strict=True) if not found]
+def mend_boxes(records: Records, name: str, problems: Problems, keep_duplicates: bool) -> Records:
+    """Turns boxes with swapped corners round, drops repeated ones, and refuses boxes that are shares of the image."""
+    objects = records.objects
+    if (swapped := (objects.box[:, 2:] < 0).any(1)).any():
+        box = np.concatenate([objects.box[:, :2] + objects.box[:, 2:].clip(max=0), abs(objects.box[:, 2:])], 1)
+        records = replace(records, objects=(objects := replace(objects, box=box)))
+        message = "{n} [box has its|boxes have their] corners swapped, and [is|are] turned round"
+        problems.add("swapped_corners", name, message, file_names(records, objects.image[swapped]))
+    sized = (objects.box[:, 2:] > 0).all(1)
+    shares = sized & (objects.box <= 1).all(1) & (objects.box[:, 2:] < 1).any(1)
+    message = "{n} [box is|boxes are] under one pixel, so [its|their] numbers are shares of the image. Write pixels"
     problems.add(
-        "missing_image",
-        name,
-        "{n} [image is|images are] missing. Set `images` to the right folder",
-        missing,
-        fatal=True,
+        "relative_box", name, message, file_names(records, objects.image[shares]), bool(shares.sum() > sized.sum() / 2)
     )
-
-    sizes = records.images.size.copy()
-    budget = len(files) if thorough else QUICK_REMOTE_HEADERS if paths.is_remote(files[0]) else QUICK_HEADERS
-    chosen = ~sizes.all(1)
-    chosen[np.linspace(0, len(files) - 1, min(budget, len(files))).round().astype(int)] = True
-    indices = np.flatnonzero(chosen & present).tolist()
-
-    def inspect(index: int) -> tuple[int, int] | InputError:
-        try:
-            return images.read_image(files[index]).size[::-1] if thorough else images.upright_size(files[index])
-        except InputError as error:
-            return error
-
-    unreadable, mismatched = [], []
-    with ThreadPoolExecutor(8) as pool:
-        spread = pool.map if thorough or paths.is_remote(files[0]) else map
-        for index, found in zip(indices, spread(inspect, indices), strict=True):
-            if isinstance(found, InputError):
-                unreadable.append(str(found))
-            elif not sizes[index].all():
-                sizes[index] = found
-            elif found != (recorded := tuple(sizes[index].tolist())):
-                mismatched.append(images.size_mismatch(files[index], found, recorded))
-    problems.add("unreadable_image", name, "{n} [image|images] cannot be read", unreadable, fatal=True)
-    fix = "{n} [image differs from its|images differ from their] recorded size. Correct the annotations or the images"
-    problems.add("size_mismatch", name, fix, mismatched, fatal=True)
-    return replace(records, images=replace(records.images, size=sizes))
+    repeated = _repeated(records)
+    fate = "kept, as pycocotools keeps [it|them], which lowers the AP" if keep_duplicates else "dropped"
+    message = f"{{n}} [box is a duplicate|boxes are duplicates] of another in the same image, and [is|are] {fate}"
+    problems.add("duplicate_box", name, message, file_names(records, objects.image[repeated]))
+    return records if keep_duplicates else records.keep_objects(~repeated)
 
 
-def _present(files: list[str]) -> np.ndarray:
-    """Lists each folder once, which on network storage is far quicker than asking for each file."""
-    by_folder = defaultdict(list)
-    for index, file in enumerate(files):
-        folder, name = (paths.parent(file), paths.name(file)) if paths.is_remote(file) else os.path.split(file)
-        by_folder[folder].append((index, name))
-    present = np.zeros(len(files), bool)
-    for folder, entries in by_folder.items():
-        names = set(paths.listing(folder))
-        for index, name in entries:
-            # A file system that ignores case has files that its listing spells differently.
-            present[index] = name in names or (not paths.is_remote(folder) and os.path.isfile(files[index]))
-    return present
+def _repeated(records: Records) -> np.ndarray:
+    """For each object, whether an earlier one has its image, class, box, mask and keypoints."""
+    objects = records.objects
+    # A hash finds the few rows that are worth comparing.
+    hashes = objects.image.astype(np.uint64)
+    for column in (*np.ascontiguousarray(objects.box).view(np.uint64).T, objects.label.astype(np.uint64)):
+        hashes = (hashes ^ (hashes >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) + column
+    ordered = np.sort(hashes)
+    repeated, seen = np.zeros(len(hashes), bool), set()
+    for row in np.flatnonzero(
+        np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]) & (objects.label >= 0)
+    ).tolist():
+        own = objects.extra.fields(row)
+        shapes = repr([own.get(key) or None for key in ("segmentation", "keypoints", "center_cam")])
+        key = (objects.image[row], objects.label[row], objects.crowd[row], objects.box[row].tobytes(), shapes)
+        repeated[row] = key in seen
+        seen.add(key)
+    return repeated
 
 
 def clean_boxes(records: Records, name: str, problems: Problems) -> Records:

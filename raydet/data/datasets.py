@@ -10,13 +10,16 @@ import numpy as np
 
 from raydet.data import cleaning, labels, readers
 from raydet.data.cleaning import Shapes
+from raydet.data.image_checks import check_images
 from raydet.data.needs import Needs
+from raydet.data.pixel_range import find_scaling
 from raydet.data.problems import Problem, Problems
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
 from raydet.job.schema import Data, Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
+from raydet.utils.imports import without_collection
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,13 @@ class _Set:
     origin: str
     annotations: Annotations
     records: Records
+    merges_case: bool
+
+    def labels_in(self, classes: tuple[str, ...]) -> list[int | None]:
+        return labels.positions_in(classes, self.records.classes, self.merges_case)
 
 
+@without_collection()
 def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
     """Faults in the images are collected in `problems`, so that the user hears of all of them at once."""
     problems = Problems()
@@ -63,7 +71,8 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
     counts = []
     for role, sets, datasets in (("train", train, data.train), ("val", val, data.val)):
         for dataset, name in zip(datasets, _names(datasets, role), strict=True):
-            read = _read(dataset, name, role)
+            read = _read(dataset, name, role, needs)
+            problems += read.annotations.problems
             boxes = dict(zip(read.records.classes, read.records.boxes_per_class().tolist(), strict=True))
             counts.append(
                 {"name": name, "role": role, "images": len(read.records), "boxes": sum(boxes.values())}
@@ -76,20 +85,30 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
     if twice := [name for name, count in Counter(item.name for item in val).items() if count > 1]:
         raise InputError(f"Two validation sets are named '{twice[0]}'. Give each a `name` of its own.")
 
-    def clean(item: _Set) -> _Set:
+    deep_files: dict[bool, list[str]] = {True: [], False: []}  # by whether they are trained on
+
+    def clean(item: _Set, training: bool) -> _Set:
         records = item.records.take(np.arange(min(len(item.records), data.limit or len(item.records))))
-        records = cleaning.check_images(records, item.origin, problems, thorough)
+        records, deep = check_images(records, item.origin, needs, problems, thorough)
+        deep_files[training] += deep
+        if not needs.reads_as_first_released:
+            keep_duplicates = not training and item.annotations.is_scored_as_written
+            records = cleaning.mend_boxes(records, item.origin, problems, keep_duplicates)
+            labels.report_crowds(records, item.origin, problems, is_needed=training and needs.filter_empty)
         return replace(item, records=cleaning.clean_boxes(records, item.origin, problems))
 
-    train, val = [clean(item) for item in train], [clean(item) for item in val]
-    classes = labels.label_space((item.records for item in train + val), data.classes)
+    train, val = [clean(item, training=True) for item in train], [clean(item, training=False) for item in val]
+    scaling = find_scaling(data.pixel_range, deep_files[True], deep_files[False], needs, problems)
+    classes = labels.label_space((item.records for item in train + val), data.classes, needs.reads_as_first_released)
     if not classes and not needs.semantic:
-        raise InputError(f"{(train + val)[0].origin} has no boxes. Check that the export includes annotations.")
-
+        causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
+        raise InputError(f"{(train + val)[0].origin} has no boxes.{causes}")
     shapes: list[Shapes] = []
 
     def fit(item: _Set, training: bool) -> Records:
-        records = labels.relabel(item.records, classes, item.origin, problems)
+        records = labels.relabel(
+            replace(item.records, scaling=scaling), classes, item.origin, problems, item.merges_case
+        )
         records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
         shapes.append(found)
         if needs.semantic and "sem_seg_file_name" not in records.images.extra.fields(0):
@@ -133,18 +152,18 @@ def _names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     return names
 
 
-def _read(dataset: Dataset, name: str, role: str) -> _Set:
+def _read(dataset: Dataset, name: str, role: str, needs: Needs) -> _Set:
     origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
     if role == "val" and dataset.path and not dataset.split:
         readers.require(dataset)
         if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
             dataset = dataset.model_copy(update={"split": "val"})
-    annotations = readers.read(dataset, dataset.source or name)
+    annotations = readers.read(dataset, dataset.source or name, needs)
     records = annotations.records
     if not len(records):
         raise InputError(f"{origin} has no images. Remove it from data.{role}, or correct its path or split.")
-    names = labels.renamed(records.classes, dataset.rename, origin)
-    return _Set(name, origin, annotations, replace(records, classes=names))
+    names = labels.renamed(records.classes, dataset.rename, origin, needs.reads_as_first_released)
+    return _Set(name, origin, annotations, replace(records, classes=names), needs.reads_as_first_released)
 
 
 def _hold_out(item: _Set, share: float) -> tuple[_Set, _Set]:
@@ -160,7 +179,7 @@ def _hold_out(item: _Set, share: float) -> tuple[_Set, _Set]:
 
 
 def _labels_by_id(item: _Set, classes: tuple[str, ...]) -> dict[int | str, int]:
-    pairs = zip(item.annotations.class_ids, labels.positions_in(classes, item.records.classes), strict=False)
+    pairs = zip(item.annotations.class_ids, item.labels_in(classes), strict=False)
     return {own: label for own, label in pairs if label is not None}
 
 
@@ -173,7 +192,7 @@ def _classes_by_id(item: _Set) -> tuple[str, ...]:
 
 def _val_set(item: _Set, records: Records) -> ValSet:
     annotations = item.annotations
-    named = zip(annotations.records.classes, labels.positions_in(records.classes, item.records.classes), strict=True)
+    named = zip(annotations.records.classes, item.labels_in(records.classes), strict=True)
     stated = annotations.frequencies
     frequencies = {label: stated[name] for name, label in named if label is not None and name in stated}
     by_id = _labels_by_id(item, records.classes)
@@ -211,9 +230,9 @@ def _keypoint_metadata(first: _Set, shapes: list[Shapes]) -> dict[str, Any]:
 def _report_overlap(train: Records, val: tuple[ValSet, ...], problems: Problems, by_content: bool) -> None:
     def identities(records: Records) -> list[str]:
         files = [records.file(index) for index in range(len(records))]
-        return [_digest(file) for file in files] if by_content else files
+        return [_digest(file) if by_content and not paths.is_remote(file) else file for file in files]
 
-    trained = set(identities(train))
+    trained = set(identities(train)) if val else set()
     for item in val:
         shared = [index for index, identity in enumerate(identities(item.records)) if identity in trained]
         message = "{n} validation [image is|images are] also in the training set, which flatters the scores"
@@ -222,6 +241,6 @@ def _report_overlap(train: Records, val: tuple[ValSet, ...], problems: Problems,
 
 def _digest(file: str) -> str:
     try:
-        return hashlib.sha256(paths.read_bytes(paths.cache_path(file))).hexdigest()
+        return hashlib.sha256(paths.read_bytes(file)).hexdigest()
     except OSError:  # already reported as missing or unreadable
         return file

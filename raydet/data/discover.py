@@ -1,56 +1,184 @@
-"""Finds the datasets in a folder as a labelling tool exported it."""
+"""Finds every dataset in a folder, by the files' content, and decides what each is for."""
 
-import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
 
 from raydet.data import readers
-from raydet.data.readers import voc, yolo
+from raydet.data.readers import cvat, formats, voc, yolo_layout
+from raydet.data.readers.splits import split_in, split_named
 from raydet.job.schema import Data, Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 _HOLDOUT = 0.2
-_VAL_NAMES = ("val", "valid", "validation", "test")  # a test set is used only where there is no other
 
 
-def discover(place: str) -> Data:
+@dataclass
+class Finding:
+    """An annotation file, a folder of them, or one split of either."""
+
+    name: str  # its path inside the folder
+    dataset: Dataset | None = None
+    split: str | None = None
+    fate: str = ""  # what is done with it, and why; empty until that is decided
+    images: set[str] = field(default_factory=set)
+    boxes: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.name}: {f'{len(self.images):,} images, {self.boxes:,} boxes; ' * bool(self.images)}{self.fate}"
+
+
+@dataclass(frozen=True)
+class Discovery:
+    data: Data
+    findings: list[Finding]
+
+
+def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
+    """`place` is a folder or one annotation file. `skip` names findings to leave out. Two readings are an error."""
     readers.require(Dataset(path=place))
-    found = _by_split(place)
-    if not found:
-        raise InputError(f"{place} holds no COCO file, VOC XML files or YOLO data.yaml. Name the export's folder.")
-    val = next((name for name in _VAL_NAMES if name in found), None)
-    if "train" in found and val:
-        return Data(train=(found["train"],), val=(found[val],))
-    if "train" not in found and "test" in found and val != "test":  # such as Roboflow's valid and test alone
-        return Data(train=(found[str(val)],), val=(found["test"],))
-    only = found.get("train") or found.get("trainval") or next(iter(found.values()))
-    if "trainval" in found and "test" in found:
-        return Data(train=(only,), val=(found["test"],))
-    return Data(train=(only.model_copy(update={"holdout": _HOLDOUT}),))
-
-
-def _by_split(place: str) -> dict[str, Dataset]:
-    description = place if paths.suffix(place) in (".yaml", ".yml", ".data") else None
-    if description or (paths.is_folder(place) and (description := yolo.description_in(place))):
-        splits = [name for name in yolo.splits(yolo.describe(description)) if name in ("train", *_VAL_NAMES)]
-        present = [name for name in splits if yolo.has_split(description, name)]
-        return {name: Dataset(path=description, split=name) for name in present or splits[:1]}
     if paths.is_file(place):
-        return {"": Dataset(path=place)}
-    if voc.annotation_files(place)[1]:
-        named = [name for name in voc.splits(place) if name in ("train", "trainval", *_VAL_NAMES)]
-        return {name: Dataset(path=place, split=name) for name in named} or {"": Dataset(path=place)}
-    found: dict[str, Dataset] = {}
-    for name in [".", *paths.listing(place)]:
-        folder = paths.join(place, name)
-        if not paths.is_folder(folder) or (name.startswith((".", "__")) and name != "."):
-            continue
-        for file in sorted(readers.json_files(folder), key=lambda file: not file.startswith("instances")):
-            if not re.search(r"result|prediction|detections|caption", file):
-                found.setdefault(_split_in(file) or _split_in(name), Dataset(path=paths.join(folder, file)))
-        if name != "." and voc.annotation_files(folder)[1]:
-            found.setdefault(_split_in(name), Dataset(path=folder))
-    return found
+        findings = list(_splits_of(place, readers.detect_format(place), paths.name(place)))
+    else:
+        findings = list(_in_folder(place))
+    for finding in findings:
+        if any(finding.name == own or finding.name.startswith((f"{own.rstrip('/')}/", f"{own} (")) for own in skip):
+            finding.fate = "left out, as --skip asks"
+        elif finding.dataset and not finding.fate:
+            _measure(finding, may_be_detections=not paths.is_file(place))
+    if not (usable := [finding for finding in findings if not finding.fate]):
+        seen = "".join(f"\n  {finding}" for finding in findings)
+        raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}")
+    return Discovery(_assign(usable), findings)
 
 
-def _split_in(name: str) -> str:
-    return next((word for word in re.findall("[a-z]+", name.lower()) if word in ("train", "trainval", *_VAL_NAMES)), "")
+def _in_folder(root: str) -> Iterator[Finding]:
+    files = paths.visible_files(root)
+    by_folder: dict[tuple[str, str], list[str]] = defaultdict(list)  # the formats that have a file for each image
+    described = []
+    for name in files:
+        file, folder = paths.join(root, name), name.rpartition("/")[0]
+        if paths.suffix(name) in (".yaml", ".yml", ".data") and _describes_yolo(file):
+            described.append(folder)
+            yield from _splits_of(file, "yolo", name)
+        elif paths.suffix(name) in (".json", ".xml"):
+            kind = formats.of_json(file) if paths.suffix(name) == ".json" else formats.of_xml(file)
+            if kind in ("voc", "labelme", "createml"):
+                by_folder[_voc_root(folder) if kind == "voc" else folder, kind].append(name)
+            elif kind in ("detections", "other"):
+                what = "a model's detections" if kind == "detections" else "no annotations"
+                yield Finding(name, fate=f"left out, as it holds {what}")
+            else:
+                yield from _splits_of(file, kind, name)
+    for (folder, kind), names in by_folder.items():
+        is_for_each_image = (
+            kind != "createml" or not any(split_in(paths.name(name)) for name in names) or len(names) > 3
+        )
+        for name in [folder] if is_for_each_image and (len(names) > 1 or kind != "createml") else names:
+            yield from _splits_of(paths.join(root, name), kind, name or ".")
+    for name in files:
+        if paths.name(name) in yolo_layout.NAME_LISTS and not any(name.startswith(folder) for folder in described):
+            yield from _splits_of(paths.join(root, name), "yolo", name)
+
+
+def _describes_yolo(file: str) -> bool:
+    try:
+        return "names" in yolo_layout.describe(file) or paths.name(file) in yolo_layout.DESCRIPTIONS
+    except InputError:
+        if paths.name(file) in yolo_layout.DESCRIPTIONS:
+            raise
+        return False
+
+
+def _voc_root(folder: str) -> str:
+    parts = folder.split("/")
+    return "/".join(
+        parts[: next((at for at, part in enumerate(parts) if part in ("Annotations", "annotations")), None)]
+    )
+
+
+def _splits_of(path: str, kind: str, name: str) -> Iterator[Finding]:
+    splits: list[str] = []
+    if kind == "yolo":
+        splits = yolo_layout.splits(yolo_layout.describe(path))
+    elif kind == "voc" and any(map(split_named, voc.splits(path))):
+        splits = [own for own in voc.splits(path) if split_named(own) or "_" not in own]  # not VOC's lists by class
+    elif kind == "cvat" and len(subsets := cvat.subsets(path)) > 1 and all(subsets):
+        splits = subsets
+    stated = {} if paths.is_file(path) or readers.detect_format(path) == kind else {"format": kind}
+    is_bare_list = paths.name(path) in yolo_layout.NAME_LISTS and splits == ["train"]
+    for split in splits:
+        role = split_in(name) if is_bare_list else split_in(split)
+        finding = Finding(f"{name} ({split})", Dataset.model_validate({"path": path, "split": split, **stated}), role)
+        if kind == "yolo" and not yolo_layout.has_split(path, split):
+            finding.fate = "left out, as the folder or the list that it names is not there"
+        elif kind == "voc" and not split_named(split):
+            finding.fate = "left out, as that is no usual name of a split"
+        yield finding
+    if not splits:
+        yield Finding(name, Dataset.model_validate({"path": path, **stated}), split_in(name))
+
+
+def _measure(finding: Finding, may_be_detections: bool) -> None:
+    assert finding.dataset
+    try:
+        read = readers.read(finding.dataset, "")
+    except InputError as error:
+        if "has no `" in str(error) or "missing required field `category_id`" in str(error):
+            finding.fate = f"left out, as it is no set of boxes: {error}"
+        elif "Set this dataset's `images`" not in str(error):  # for that, there must be a job file to edit
+            raise
+        return
+    records = read.records
+    finding.images, finding.boxes = set(map(records.file, range(len(records)))), len(records.objects.label)
+    scored = sum(problem.count for problem in read.problems if problem.kind == "scored_box")
+    causes = "".join(f". {problem}" for problem in read.problems if problem.kind in ("no_label_file", "unread_shape"))
+    if any(problem.kind == "no_label_file" and problem.severity == "error" for problem in read.problems):
+        raise InputError(causes.removeprefix(". "))
+    if not finding.boxes:
+        finding.fate = f"left out, as it has no {'boxes' if finding.images else 'images'}{causes}"
+    elif may_be_detections and scored == finding.boxes:
+        finding.fate = (
+            "left out, as every box has a score, like a model's detections. To train on it, name the file itself"
+        )
+
+
+def _assign(usable: list[Finding]) -> Data:
+    by_split: dict[str | None, list[Finding]] = defaultdict(list)
+    for finding in usable:
+        by_split[finding.split].append(finding)
+    in_splits = {image for split in ("train", "val", "test") for own in by_split[split] for image in own.images}
+    whole = by_split["trainval"] + by_split[None]
+    for finding in whole:
+        if by_split["train"] and finding.images and finding.images <= in_splits:
+            finding.fate = "left out, as the splits hold all of its images"
+    train = by_split["train"] + [finding for finding in whole if not finding.fate]
+    spare = [sets for sets in (by_split["val"], by_split["test"]) if sets]
+    train = train or spare.pop(0)  # such as Roboflow's valid and test alone
+    trained = {image for finding in train for image in finding.images}
+    # A test set is used only where there is no other, and a trainval set already holds the val set.
+    val = next((sets for sets in spare if not all(own.images and own.images <= trained for own in sets)), [])
+    for first, second in (*combinations(train, 2), *combinations(val, 2)):
+        if shared := first.images & second.images:
+            raise InputError(
+                f"{first.name} and {second.name} both label {paths.name(min(shared))}, so there are two readings. "
+                f"Choose one, with --skip '{first.name}' or --skip '{second.name}'."
+            )
+    for finding in usable:
+        if finding in train:
+            finding.fate = "used for training" + (", less a fifth that is held out for validation" * (not val))
+        elif finding in val:
+            finding.fate = "used for validation" + (", as there is no other set for that" * (finding.split == "test"))
+        elif not finding.fate:
+            finding.fate = "left out, as " + (
+                "training has its images" if finding.images <= trained else "a test set is for the final score"
+            )
+    held_out = [{} if val or len(own.images) == 1 else {"holdout": _HOLDOUT} for own in train]
+    return Data(
+        train=tuple(
+            own.dataset.model_copy(update=held) for own, held in zip(train, held_out, strict=True) if own.dataset
+        ),
+        val=tuple(own.dataset for own in val if own.dataset),
+    )

@@ -1,36 +1,53 @@
 """Opens images the way they were labelled: upright, in 8 bits."""
 
+import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from raydet.data import deep_images
+from raydet.data.deep_images import Header, PixelScaling
+from raydet.data.records import Records
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".pgm")
+# Labelling tools also take these, which a folder's listing passes over.
+SKIPPED_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jp2", ".dcm", ".dng", ".mpo", ".pfm", ".npy", ".exr")
 MAX_PIXELS = 150_000_000
 
 
+_AS_THEY_ARE = PixelScaling()
+
+
+class BadImage(InputError):
+    """An image file that is missing, damaged, or not of its recorded size."""
+
+
+class UnknownFormat(BadImage):
+    """A file that raydet has no decoder for, which the user's own mapper may have."""
+
+
 @contextmanager
-def _opened(file: str) -> Iterator[Image.Image]:
+def _named_faults(file: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(paths.local_copy(file))
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except InputError:
+            yield
+    except (InputError, paths.StorageError):
         raise
     except Image.DecompressionBombError:
-        raise InputError(f"{file} has more than {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
+        raise BadImage(f"{file} has more than {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
     except FileNotFoundError:
-        raise InputError(f"{file} does not exist.") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
+        raise BadImage(f"{file} does not exist.") from None
+    except UnidentifiedImageError:
+        raise UnknownFormat(f"{file} cannot be read as an image (its format is unknown). Replace it.") from None
+    # Each decoder has errors of its own.
+    except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, struct.error) as error:
+        raise BadImage(f"{file} cannot be read as an image ({error}). Replace it.") from None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -39,16 +56,41 @@ def _orientation(image: Image.Image) -> int:
     return int(image.getexif().get(ExifTags.Base.Orientation, 1)) if has_exif else 1
 
 
-def _upright(image: Image.Image) -> tuple[int, int]:
-    # Pillow turns TIFFs by itself.
-    turned = _orientation(image) in (5, 6, 7, 8) and image.format != "TIFF"
-    return (image.width, image.height) if turned else (image.height, image.width)
+def _header(stream: BinaryIO) -> Header:
+    if deep_images.is_tiff(stream):
+        found = deep_images.tiff_header(stream)
+    else:
+        image = Image.open(stream)
+        orientation = _orientation(image)
+        size = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
+        pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's preview is no page
+        found = Header(size, deep_images.is_deep(image), pages=pages, orientation=orientation)
+    if found.size[0] * found.size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    stream.seek(0)
+    return found
+
+
+def read_header(file: str) -> Header:
+    """Reads only the start of the file, also in a bucket."""
+    with _named_faults(file):
+        return paths.with_retries(file, lambda: _closing(paths.open_input(file), _header))
+
+
+def _closing[T](stream: BinaryIO, read: Callable[[BinaryIO], T]) -> T:
+    with stream:
+        return read(stream)
 
 
 def upright_size(file: str) -> tuple[int, int]:
     """Height and width after EXIF rotation, from the header alone."""
-    with _opened(file) as image:
-        return _upright(image)
+    return read_header(file).size
+
+
+def stored_values(file: str) -> np.ndarray:
+    """The first page's first three bands, or its one, unscaled."""
+    with _named_faults(file):
+        return _closing(open(paths.local_copy(file), "rb"), deep_images.decode)
 
 
 def size_mismatch(file: str, found: tuple[int, int], recorded: tuple[int, int]) -> str:
@@ -57,19 +99,43 @@ def size_mismatch(file: str, found: tuple[int, int], recorded: tuple[int, int]) 
 
 
 def read_image(
-    file: str, recorded: tuple[int, int] | None = None, resize_to: tuple[int, int] | None = None
+    file: str,
+    recorded: tuple[int, int] | None = None,
+    resize_to: tuple[int, int] | None = None,
+    scaling: PixelScaling = _AS_THEY_ARE,
 ) -> Image.Image:
     """An RGB image. With `resize_to` (height, width), a JPEG is decoded at no more than the scale needed."""
-    with _opened(file) as opened:
-        if recorded and (found := _upright(opened)) != recorded:
-            raise InputError(f"{size_mismatch(file, found, recorded)}. Correct the annotation or the image.")
-        drafted = opened.draft(None, resize_to[::-1]) if resize_to and _orientation(opened) == 1 else None
-        opened.load()
-        image = opened if _orientation(opened) == 1 else ImageOps.exif_transpose(opened)
+    with _named_faults(file), open(paths.local_copy(file), "rb") as stream:
+        header = _header(stream)
+        if recorded and header.size != recorded:
+            raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
+        drafted = None
+        if (header.is_deep or header.bands not in (1, 3)) and not scaling.as_first_released:
+            image = from_values(deep_images.decode(stream), scaling, file)
+            image.getexif()[ExifTags.Base.Orientation] = header.orientation
+        else:
+            image = Image.open(stream)
+            drafted = image.draft(None, resize_to[::-1]) if resize_to and header.orientation == 1 else None
+            image.load()
+        image = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.mode != "RGB":
             image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if resize_to:
             return image.resize(resize_to[::-1], Image.Resampling.BILINEAR, box=drafted[1] if drafted else None)
-        return image.copy() if image is opened else image
+        return image.copy() if image.format else image  # apart from its file
+
+
+def from_values(pixels: np.ndarray, scaling: PixelScaling, name: str) -> Image.Image:
+    """An 8-bit image from an array of shape (height, width, 1 or 3)."""
+    pixels = pixels if pixels.dtype == np.uint8 else scaling.to_bytes(pixels, name)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def picture_of(records: Records, index: int) -> Image.Image:
+    """An image to draw on. One that only the user's mapper can read is plain grey."""
+    try:
+        return read_image(records.file(index), scaling=records.scaling)
+    except InputError:
+        return Image.new("RGB", tuple(records.images.size[index, ::-1].tolist()), "grey")

@@ -24,6 +24,7 @@ class DataMetadata:
     has_rle: bool
     val_names: list[str]
     metadata: dict[str, Any]
+    pixel_range: list[float] | None = None  # for images of more than 8 bits
 
     @classmethod
     def of(cls, datasets: Datasets) -> Self:
@@ -34,6 +35,7 @@ class DataMetadata:
             has_rle=datasets.has_rle,
             val_names=[val.name for val in datasets.val],
             metadata={key: datasets.metadata[key] for key in STORED_METADATA if key in datasets.metadata},
+            pixel_range=list(datasets.train.scaling.range or ()) or None,
         )
 
     @property

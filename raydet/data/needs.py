@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raydet.data.readers.omni3d import Omni3dFilter
+from raydet.data.omni3d_filter import Omni3dFilter
 from raydet.utils import revisions
 
 
@@ -17,6 +17,7 @@ class Needs:
     filter_empty: bool = True
     omni3d: Omni3dFilter | None = None  # where the config has Omni3D's own settings
     own_mapper: bool = False  # the user's mappers read the images, so raydet need not be able to
+    skips_bad_images: bool = False
     revision: int = revisions.CURRENT
 
     @property

@@ -25,11 +25,13 @@ class Problem:
 class Problems(list[Problem]):
     def add(self, kind: str, dataset: str, message: str, cases: Sequence[str], fatal: bool = False) -> None:
         """Records a problem if it has any cases; `{n}` in the message is their number, and `[one|many]` suits it."""
+        text = re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(cases) == 1 else r"\2", message)
+        self.add_text(kind, dataset, text.replace("{n}", f"{len(cases):,}"), cases, fatal)
+
+    def add_text(self, kind: str, dataset: str, text: str, cases: Sequence[str], fatal: bool = False) -> None:
+        """As `add`, for a message that holds the user's own names, and so is taken as it is."""
         if len(cases):
             examples = tuple(dict.fromkeys(cases))[:5]
-            text = re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(cases) == 1 else r"\2", message).replace(
-                "{n}", f"{len(cases):,}"
-            )
             self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples))
 
 

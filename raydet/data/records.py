@@ -3,12 +3,13 @@
 import hashlib
 import pickle
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
+from raydet.data.deep_images import PixelScaling
 from raydet.utils import paths
 
 IGNORED = -1  # the label of a region to ignore
@@ -50,7 +51,7 @@ class _Columns:
     """A dataclass whose fields all have one row for each item."""
 
     def _columns(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        return {column.name: getattr(self, column.name) for column in fields(self)}  # type: ignore[arg-type]
 
     def __getitem__(self, selection: np.ndarray) -> Self:
         return type(self)(**{name: column[selection] for name, column in self._columns().items()})
@@ -92,6 +93,8 @@ class Records:
     objects: Objects
     classes: tuple[str, ...]
     sources: tuple[str, ...]
+    scaling: PixelScaling = field(default_factory=PixelScaling)
+    keeps_ignored: bool = False  # as Omni3D's mapper and heads want them: marked `ignore`, and not as crowds
 
     def __len__(self) -> int:
         return len(self.images.size)
@@ -117,6 +120,8 @@ class Records:
             }
             for row in self.rows(index)
         ]
+        for annotation in record["annotations"] if self.keeps_ignored else ():
+            annotation |= {"ignore": annotation["category_id"] < 0, "iscrowd": 0, "pose": annotation.get("R_cam")}
         return record
 
     def file(self, index: int) -> str:
@@ -163,8 +168,9 @@ class Records:
     def images_per_class(self) -> np.ndarray:
         return np.bincount(self.image_classes()[1], minlength=len(self.classes))
 
-    def boxes_per_class(self) -> np.ndarray:
-        return np.bincount(self.objects.label[self.objects.label >= 0], minlength=len(self.classes))
+    def boxes_per_class(self, with_crowds: bool = False) -> np.ndarray:
+        counted = (self.objects.label >= 0) & (with_crowds | ~self.objects.crowd)
+        return np.bincount(self.objects.label[counted], minlength=len(self.classes))
 
     def fingerprint(self) -> str:
         """Changes when the images' names or their objects do, but not when the dataset moves."""
@@ -187,7 +193,7 @@ class Records:
             images.append(replace(part.images, source=numbers[part.images.source]))
             objects.append(replace(part.objects, image=part.objects.image + shift))
             shift += len(part)
-        return cls(Images.join(images), Objects.join(objects), parts[0].classes, sources)
+        return replace(parts[0], images=Images.join(images), objects=Objects.join(objects), sources=sources)
 
 
 def _usable_mask(mask: Any) -> Any:

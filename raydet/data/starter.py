@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,13 @@ _BATCH = 8
 _EPOCHS = 25
 _SMALL_OBJECT_PIXELS = 20  # what the smaller objects should measure at the input, to match the presets' anchors
 
+_BARE_TEMPLATE = """\
+name: {name}
+model: {{config: raydet/retinanet_r18}}
+data:
+  train:{train}
+  val:{val}
+"""
 _TEMPLATE = """\
 # {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
 name: {name}
@@ -47,17 +55,26 @@ scaling:
 """
 
 
-def write_starter(place: str, file: Path) -> Datasets:
+def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[str], None]) -> Datasets:
+    """Writes a job file for the data in `place`. `say` hears what is done with each annotation file."""
     if file.exists():
         raise InputError(f"{file} already exists. Name another file with --out.")
     place = paths.join(os.getcwd(), place)
-    data = discover(place)
-    datasets = loading.load(data, Needs())
+    found = discover(place, skip)
+    for finding in found.findings:
+        say(str(finding))
+    name = _quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place)))
+    sets = {"train": _entries(found.data.train, file), "val": _entries(found.data.val, file)}
+    try:
+        datasets = loading.load(found.data, Needs())
+    except InputError as error:
+        _write(file, _BARE_TEMPLATE.format(name=name, **sets))
+        raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
     steps = min(max(math.ceil(_EPOCHS * len(train) / _BATCH / 100) * 100, 400), 90_000)
     side = _input_side(datasets)
     text = _TEMPLATE.format(
-        name=_quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place))),
+        name=name,
         images=len(train),
         boxes=train.boxes_per_class().sum(),
         classes=len(train.classes),
@@ -69,18 +86,21 @@ def write_starter(place: str, file: Path) -> Datasets:
         steps=steps,
         epochs=max(round(steps / math.ceil(max(len(train), 1) / _BATCH)), 1),
         batch=_BATCH,
-        train=_entries(data.train, file),
-        val=_entries(data.val, file),
         threshold=sampling.suggest_threshold(train),
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
+        **sets,
     )
+    _write(file, text)
+    return datasets
+
+
+def _write(file: Path, text: str) -> None:
     try:
         paths.write_bytes(str(file), text.encode())
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}. Name another file with --out.") from None
-    return datasets
 
 
 def _has_masks(datasets: Datasets) -> bool:

@@ -97,9 +97,10 @@ def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:
 
 def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
     records = datasets.val[0].records if datasets.val else datasets.train
-    batch = _load(records, recipe.mapper(is_train=False), [0])
-    if not datasets.val and recipe.has_foreign_architecture:
-        return  # nothing is scored, so the model need not be able to predict
+    mapper = recipe.mapper(is_train=False)
+    if not datasets.val and (recipe.has_foreign_architecture or recipe.has_own_mapper):
+        return  # nothing is scored, so the user's code need not be able to predict
+    batch = _load(records, mapper, [0])
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
         (output,) = model.eval()(batch)
     if "instances" in output:

@@ -208,4 +208,4 @@ class Session:
 
     def _exported(self) -> dict[str, Any]:
         with self.weights():
-            return dict(state.cpu_copy(self.model.state_dict()))
+            return state.portable_weights(self.model)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.images import read_image
+from raydet.data.images import picture_of
 from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Scored
 from raydet.store import documents
@@ -77,7 +77,7 @@ def _worst(scored: Scored, threshold: float, missed: np.ndarray, false: np.ndarr
     records, errors = scored.scorer.val.records, missed + false
     entries = []
     for image in np.argsort(-errors, kind="stable")[: min(_WORST_IMAGES, int(np.count_nonzero(errors)))].tolist():
-        picture = read_image(records.file(image))
+        picture = picture_of(records, image)
         truth = drawing.true(records, image, with_masks=bool(scored.detections.masks))
         sides = {"truth": truth, "prediction": drawing.predicted(scored.detections, image, threshold)}
         entry = {"file": paths.name(records.file(image)), "missed": int(missed[image]), "false": int(false[image])}

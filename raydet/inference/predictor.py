@@ -52,7 +52,7 @@ class Predictor:
                     "annotations": [],
                 }
                 return dict(self._mapper(record))
-            image = read_image(os.fspath(image))
+            image = read_image(os.fspath(image), scaling=self._recipe.scaling)
         elif isinstance(image, np.ndarray):
             if image.dtype != np.uint8 or image.shape[2:] != (3,):
                 raise InputError(

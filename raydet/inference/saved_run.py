@@ -64,11 +64,14 @@ class SavedRun:
         data = job.data.model_copy(
             update={"train": tuple(held_out), "classes": tuple(self.data_metadata.classes) or None}
         )
+        if data.pixel_range == "auto" and self.data_metadata.pixel_range:
+            data = data.model_copy(update={"pixel_range": tuple(self.data_metadata.pixel_range)})
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
         recipe = replace(self, job=job.model_copy(update={"training": training})).recipe()
         datasets = loading.load(data, recipe.needs)
         raise_fatal(datasets.problems)
-        recipe.fit(recipe.job, replace(self.data_metadata, val_names=[val.name for val in datasets.val]))
+        names, pixel_range = [val.name for val in datasets.val], DataMetadata.of(datasets).pixel_range
+        recipe.fit(recipe.job, replace(self.data_metadata, val_names=names, pixel_range=pixel_range))
         return recipe, datasets
 
 

@@ -114,7 +114,8 @@ def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
             for label in range(len(classes))
         ]
         described = {key: known[key] for key in metadata.STORED_METADATA if key in known}
-        data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described)
+        pixel_range = None if job.data.pixel_range == "auto" else list(job.data.pixel_range)
+        data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described, pixel_range)
         recipe.fit(jobfile.override(job, unset_values(job, recipe, None)), data_metadata)
         metadata.register(data_metadata)
         return _load(recipe, None)

@@ -49,6 +49,12 @@ def _rising(values: Any) -> Any:
     return values
 
 
+def _apart(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("low must be below high")
+    return ends
+
+
 def _folder_name(name: str) -> str:
     if name.strip() in ("", ".", "..") or set(name) & set("/\\?\0"):
         raise ValueError(f"{name!r} cannot be a folder's name; leave out / \\ and ?")
@@ -61,6 +67,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Range = Annotated[tuple[Count, Count], AfterValidator(_rising)]
+PixelRange = Annotated[tuple[float, float], AfterValidator(_apart)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, _expects("auto, true or false")]
 Balance = bool | Literal["equal"] | dict[str, Positive]
@@ -143,7 +150,9 @@ class Dataset(Section):
     path: str | None = None
     catalog: str | None = None
     images: str | None = None
-    format: Literal["coco", "lvis", "omni3d", "voc", "yolo"] | None = None
+    format: Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"] | None = (
+        None
+    )
     split: str | None = None
     name: str | None = None
     source: str | None = None
@@ -170,6 +179,7 @@ class Data(Section):
     mapper: Target | None = None
     train_mapper: Target | None = None
     test_mapper: Target | None = None
+    pixel_range: Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low below high")] = "auto"
     limit: Count | None = None
 
     @model_validator(mode="after")

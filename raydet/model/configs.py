@@ -1,5 +1,7 @@
 """Finds the config that a job names: a preset, a model-zoo name or a path."""
 
+from dataclasses import replace
+
 from raydet.job.schema import Job
 from raydet.job.targets import blame
 from raydet.model import PRESETS, zoo
@@ -14,7 +16,9 @@ def open_recipe(job: Job, revision: int = revisions.CURRENT) -> Recipe:
     """Loads the job's config, with its setup functions and overrides applied."""
     path = find_config(job.model.config)
     with blame(f"{job.model.config} cannot be loaded"):
-        return (LazyRecipe if paths.suffix(path) == ".py" else YacsRecipe)(path, job, revision)
+        recipe = (LazyRecipe if paths.suffix(path) == ".py" else YacsRecipe)(path, job, revision)
+    recipe.needs = replace(recipe.needs, own_mapper=recipe.has_own_mapper)
+    return recipe
 
 
 def find_config(name: str) -> str:

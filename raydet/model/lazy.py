@@ -107,6 +107,10 @@ class LazyRecipe(Recipe):
         module = target if isinstance(target, str) else target.__module__
         self.has_foreign_architecture = not module.startswith(("detectron2.", "raydet."))
 
+    @property
+    def has_own_mapper(self) -> bool:
+        return super().has_own_mapper or self.cfg.dataloader.train.mapper.get("_target_") is not DatasetMapper
+
     def unhonoured(self) -> list[str]:
         settings = flatten(_describe(OmegaConf.to_container(self.cfg.train)), "train")
         unused = [

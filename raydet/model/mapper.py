@@ -8,12 +8,15 @@ from detectron2.data import DatasetMapper, transforms
 from detectron2.data import detection_utils as utils
 from PIL import Image
 
+from raydet.data.deep_images import PixelScaling
 from raydet.data.images import read_image
 from raydet.data.resize import fit_inside
 
 
 class FastMapper(DatasetMapper):
     """Unlike its parent it changes the record that it is given, which the loader builds anew for each call."""
+
+    scaling = PixelScaling()
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         return self.at_size(record, None)
@@ -23,7 +26,9 @@ class FastMapper(DatasetMapper):
         recorded = (record["height"], record["width"])
         augmentations = list(self.augmentations.augs)
         resize = self._take_leading_resize(augmentations, recorded, size)
-        image = read_image(record["file_name"], recorded, (resize.new_h, resize.new_w) if resize else None)
+        image = read_image(
+            record["file_name"], recorded, (resize.new_h, resize.new_w) if resize else None, self.scaling
+        )
         labels = None
         if label_file := record.pop("sem_seg_file_name", None):
             labels = utils.read_image(label_file, "L").squeeze(2)

@@ -13,12 +13,14 @@ import torch
 from detectron2.data import DatasetMapper, transforms
 from torch import nn
 
+from raydet.data.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
 from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule, tuning
+from raydet.model.mapper import FastMapper
 from raydet.utils import revisions
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -74,6 +76,11 @@ class Recipe(ABC):
     def __init__(self, job: Job, revision: int) -> None:
         self.job, self.revision = job, revision
 
+    @property
+    def has_own_mapper(self) -> bool:
+        """Whether code of the user's reads the training images."""
+        return bool(self.job.data.mapper or self.job.data.train_mapper)
+
     def score_as(self, tasks: Sequence[str]) -> None:
         """Takes the tasks from what the model was seen to return, and asks of the data what they need."""
         self.tasks = tuple(tasks)
@@ -120,7 +127,19 @@ class Recipe(ABC):
         scheduler = targets.call(target, self.cfg, optimizer) if target else self._schedule(optimizer)
         return schedule.checked(scheduler, optimizer, self.job.training.steps or 1)
 
+    @property
+    def scaling(self) -> PixelScaling:
+        """How the run brings images of more than 8 bits to 8."""
+        ends = self.data_metadata.pixel_range
+        return PixelScaling((ends[0], ends[1]) if ends else None, self.needs.reads_as_first_released)
+
     def mapper(self, is_train: bool) -> Mapper:
+        mapper = self._chosen_mapper(is_train)
+        if isinstance(mapper, FastMapper):
+            mapper.scaling = self.scaling
+        return mapper
+
+    def _chosen_mapper(self, is_train: bool) -> Mapper:
         """The job's mapper for this side, else the one for both sides, else the trainer class's or the config's."""
         data = self.job.data
         one_sided = data.train_mapper if is_train else data.test_mapper

@@ -38,6 +38,13 @@ def cpu_copy(value: Any) -> Any:
     return type(value)(map(cpu_copy, value)) if type(value) in (list, tuple) else value
 
 
+def portable_weights(model: nn.Module) -> dict[str, Any]:
+    """A copy of the `state_dict` on the CPU. It keeps the layers' versions, which some projects' loaders ask for."""
+    weights = model.state_dict()
+    weights.update(cpu_copy(weights))
+    return weights
+
+
 def _own_state(module: nn.Module) -> dict[str, Any]:
     if type(module).__name__.startswith("FrozenBatchNorm"):
         return {}

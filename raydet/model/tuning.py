@@ -62,9 +62,13 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
     if channels_last == "auto":
         # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
         channels_last = not foreign_layers(model) and (device.type == "cpu" or precision != "fp32")
+    # A project's matching of boxes may turn on the last digit, so in fp32 its model keeps torch's own arithmetic.
+    is_left_alone = bool(foreign_layers(model)) and precision == "fp32" and not channels_last
     for name, module in list(model.named_modules()):
         if type(module) is nn.SyncBatchNorm and device.type == "cpu":
             model.set_submodule(name, _naive(module))
+        elif is_left_alone:
+            continue
         elif type(module) is ROIAlign:
             module.__class__ = TunedRoiAlign
         elif type(module) in (Conv2d, nn.Conv2d):

@@ -1,6 +1,7 @@
 """A model's starting weights: timm's, detectron2's, or those of an earlier run."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,8 +58,10 @@ def load_starting_weights(model: nn.Module, recipe: Recipe, classes_by_id: Seque
         raise InputError(f"model.weights: no layer of {source} fits this model. Use weights of the same architecture.")
     if skipped:
         loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
-    if absent := [name for name in report.missing_keys if "bottom_up" in name and name.endswith(".weight")]:
-        loaded.notes.append(f"{source} lacks backbone layers, which start anew: {some(_layers(absent))}.")
+    # A checkpoint that has a head should have everything; one of a backbone, only that.
+    wanted = "" if loaded.head_size else "bottom_up"
+    if absent := [name for name in report.missing_keys if wanted in name and name.endswith(".weight")]:
+        loaded.notes.append(f"{source} lacks layers, which start anew: {some(_layers(absent))}.")
     return loaded
 
 
@@ -67,7 +70,11 @@ def _match_classes(
 ) -> None:
     """Rewrites the checkpoint's class layers to this model's classes."""
     ours, classes = model.state_dict(), recipe.data_metadata.classes
-    theirs = checkpoint["model"] = {name.removeprefix("module."): value for name, value in checkpoint["model"].items()}
+    theirs = OrderedDict((name.removeprefix("module."), value) for name, value in checkpoint["model"].items())
+    # Without the layers' versions, some would be converted from an old format. A run's weights are this code's own.
+    versions = getattr(ours if "raydet" in checkpoint else checkpoint["model"], "_metadata", {})
+    theirs._metadata = {name.removeprefix("module."): own for name, own in versions.items()}  # type: ignore[attr-defined]
+    checkpoint["model"] = theirs
     names = checkpoint.get("raydet", {}).get("classes") or zoo.classes_of_set(zoo.trained_on(source) or "")
     if names == classes:
         loaded.head_size, loaded.head_classes = len(classes), classes

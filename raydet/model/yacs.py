@@ -20,7 +20,7 @@ from torch import nn
 from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME, val_name
 from raydet.data.needs import Needs
-from raydet.data.readers.omni3d import Omni3dFilter
+from raydet.data.omni3d_filter import Omni3dFilter
 from raydet.job import targets
 from raydet.job.schema import Job, Target, flatten
 from raydet.model import PRESETS, config_reads, zoo
@@ -145,6 +145,10 @@ class YacsRecipe(Recipe):
                 "Name the project's class in model.trainer, or its function in training.optimizer."
             )
         return name.lower()
+
+    @property
+    def has_own_mapper(self) -> bool:
+        return super().has_own_mapper or self._project.overrides("build_train_loader")
 
     def recording_reads(self) -> AbstractContextManager[None]:
         return config_reads.recording(self.cfg, self._reads)

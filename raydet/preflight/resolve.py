@@ -25,6 +25,7 @@ from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError
 from raydet.utils.seeds import seeded
 
+_LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape")
 _IDENTITY = (
     *("seed", "model.setup", "data.mapper", "sampling.repeat_threshold", "sampling.balance", "random_size"),
     *("training.batch_size", "training.lr", "training.ema", "training.optimizer", "training.clip_norm"),
@@ -65,6 +66,7 @@ class Resolved:
             identity[key] = (settings[section] if section else settings).get(name)
         return identity | {
             "model.weights": paths.name(str(self.job.model.weights)),
+            "data.pixel_range": self.recipe.data_metadata.pixel_range,
             "the classes": list(self.datasets.classes),
             "the training data": f"{len(self.datasets.train)} images, checksum {self.datasets.train_fingerprint}",
             **self.recipe.settings,
@@ -172,9 +174,9 @@ def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:
         return
     for val in datasets.val:
         if recipe.tasks != ("sem_seg",) and not val.records.boxes_per_class().any():
-            raise InputError(
-                f"The validation set '{val.name}' has no objects to score. Remove it, or raise data.limit."
-            )
+            causes = "".join(f"\n{problem}" for problem in datasets.problems if problem.kind in _LOST_OBJECTS)
+            fix = "Remove it, or raise data.limit" if job.data.limit else "Check its labels, or remove it"
+            raise InputError(f"The validation set '{val.name}' has no objects to score. {fix}.{causes}")
     metric = str(best.metric)
     if is_loss(metric) and not job.validation_loss:
         raise InputError(f"evaluation.best.metric is {metric}, so add a `validation_loss` section.")

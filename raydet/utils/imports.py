@@ -1,4 +1,4 @@
-"""Makes the import of large libraries quicker."""
+"""Makes the import of large libraries, and the reading of large files, quicker."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Importing torch and detectron2 makes almost no garbage, and looking for it takes a quarter of the time."""
+    """For work that makes many objects and almost no garbage, where looking for it takes a quarter of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -2,23 +2,66 @@
 
 import ctypes
 import hashlib
+import io
 import os
 import posixpath
+import re
 import shutil
 import sys
+import time
 import uuid
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Concatenate
 
 from raydet.utils.errors import InputError
 
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20
+# How pyarrow words a lost connection or an overloaded server, as opposed to a missing file or a refused login.
+_PASSING_FAULT = re.compile(
+    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|UNAVAILABLE|INTERNAL_FAILURE|InternalError|curlCode|timed? ?out"
+    r"|status (429|5\d\d)|connection (re|ab|cl)",
+    re.IGNORECASE,
+)
 
 # Imported first, PyPI's pyarrow would load the system's C++ library, which may be too old for conda's torch.
 if (_conda_cpp := Path(sys.base_prefix, "lib", "libstdc++.so.6")).exists():
     ctypes.CDLL(str(_conda_cpp))
+
+
+class StorageError(OSError):
+    """Remote storage that has gone on failing. It is no fault of the user's files."""
+
+
+def with_retries[T](path: str, action: Callable[[], T]) -> T:
+    """Runs an action on a path. On remote storage, a failure that may pass is tried again for `retry_seconds()`."""
+    if not is_remote(path):
+        return action()
+    deadline, pause = time.monotonic() + retry_seconds(), 0.5
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if isinstance(error, StorageError) or not _PASSING_FAULT.search(str(error)):
+                raise
+            if time.monotonic() + pause > deadline:
+                raise StorageError(f"{path} has not answered for {retry_seconds():g} s: {error}") from error
+        time.sleep(pause)
+        pause = min(2 * pause, 10)
+
+
+def retry_seconds() -> float:
+    return float(os.environ.get("RAYDET_RETRY_SECONDS", 300))
+
+
+def _retried[**P, T](function: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    @wraps(function)
+    def retrying(path: str, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return with_retries(path, lambda: function(path, *arguments, **options))
+
+    return retrying
 
 
 def is_remote(path: str) -> bool:
@@ -86,11 +129,13 @@ def is_folder(path: str) -> bool:
     return _info(path).type.name == "Directory" if is_remote(path) else os.path.isdir(path)
 
 
+@_retried
 def _info(path: str) -> Any:
     system, inner = locate(path)
     return system.get_file_info(inner)
 
 
+@_retried
 def listing(folder: str, recursive: bool = False) -> list[str]:
     """The sorted names in `folder`, or with `recursive` the relative paths of its files. Empty if it is absent."""
     from pyarrow import fs
@@ -104,6 +149,51 @@ def listing(folder: str, recursive: bool = False) -> list[str]:
     return sorted(posixpath.relpath(entry.path, inner) for entry in found if entry.is_file or not recursive)
 
 
+def visible_files(folder: str) -> list[str]:
+    """The sorted relative paths of the files below `folder`, less hidden ones and those in hidden folders."""
+    if is_remote(folder):
+        return [file for file in listing(folder, recursive=True) if not any(map(is_hidden, file.split("/")))]
+    files, seen = [], set()
+    for place, folders, names in os.walk(folder, followlinks=True):
+        is_new = (real := os.path.realpath(place)) not in seen or not os.path.realpath(parent(place)).startswith(real)
+        seen.add(real)
+        folders[:] = [name for name in folders if is_new and not is_hidden(name)]  # a link may lead back up
+        prefix = "" if place == folder else f"{os.path.relpath(place, folder)}/"
+        files += [prefix + name for name in names if is_new and not is_hidden(name)]
+    return sorted(files)
+
+
+def is_hidden(name: str) -> bool:
+    """Such as `.ipynb_checkpoints`, and what macOS and Synology's servers leave in an archive."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
+
+
+def size(path: str) -> int:
+    return int(_info(path).size or 0)
+
+
+def open_input(path: str) -> BinaryIO:
+    """For reading a part of a file, without downloading a remote one whole."""
+    if os.path.exists(cache_path(path)) or not is_remote(path):
+        return open(cache_path(path), "rb")
+    system, inner = locate(path)
+    return io.BufferedReader(_Seekable(system.open_input_file(inner)), 2**15)
+
+
+class _Seekable(io.RawIOBase):
+    """A pyarrow file, as Python's buffered reader wants one."""
+
+    def __init__(self, file: Any) -> None:
+        self.readinto, self.seek, self.tell = file.readinto, file.seek, file.tell  # type: ignore[method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+@_retried
 def read_bytes(path: str, limit: int | None = None) -> bytes:
     system, inner = locate(path)
     with system.open_input_file(inner) as file:
@@ -118,6 +208,8 @@ def read_input(path: str, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
         return read_bytes(path, limit)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
+    except StorageError:
+        raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
@@ -151,6 +243,7 @@ def write_bytes(path: str, content: bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
+@_retried
 def _write_remote(path: str, content: bytes | memoryview) -> None:
     system, inner = locate(path)
     # An object store shows an upload only once it is complete; anything else needs the rename.
@@ -163,6 +256,7 @@ def _write_remote(path: str, content: bytes | memoryview) -> None:
         system.move(f"{inner}.partial", inner)
 
 
+@_retried
 def remove(path: str) -> None:
     """Deletes a file or a folder, if it is there."""
     system, inner = locate(path)
@@ -196,7 +290,7 @@ def local_copy(path: str) -> str:
     """`path` on this node's disk, downloaded on first use."""
     local = cache_path(path)
     if local != path and not os.path.exists(local):
-        write_bytes(local, read_input(path, MAX_ANNOTATION_BYTES))
+        write_bytes(local, read_bytes(path, MAX_ANNOTATION_BYTES))
     return local
 
 

@@ -1,6 +1,8 @@
 """YAML 1.2, where `1e-3` is a number, `no` is a word and a repeated key is an error."""
 
 import io
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from raydet.utils.errors import InputError
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 32
+# A space that YAML does not count as one, in an indent or after a key or a dash.
+_ODD_SPACE = re.compile(r"^(?: *-? *|[^#\"'\n]*[:,] *)([\xa0\u2000-\u200b\u202f\u3000])", re.MULTILINE)
 
 
 class _Constructor(SafeConstructor):
@@ -28,6 +32,9 @@ def _yaml() -> YAML:
 
 
 def parse(text: str, origin: str) -> Any:
+    if odd := _ODD_SPACE.search(text):
+        line, name = text.count("\n", 0, odd.end()) + 1, unicodedata.name(odd[1]).lower()
+        raise InputError(f"{origin}, line {line}: there is a {name}, as pasted text has. Type a plain space there.")
     try:
         _check_size(_yaml().compose(text), origin)
         return _yaml().load(text)

@@ -146,5 +146,5 @@ def test_a_holdout_is_the_same_whatever_the_order_of_the_file():
     ],
 )
 def test_an_export_is_split_as_its_makers_meant(folder, train, val):
-    loaded = datasets.load(discover(str(shared(folder))), Needs())
+    loaded = datasets.load(discover(str(shared(folder))).data, Needs())
     assert (len(loaded.train), len(loaded.val[0].records)) == (train, val)

@@ -93,11 +93,74 @@ def write_yolo(folder, objects, size=(40, 60)):
     return folder
 
 
+def blank_images(folder, objects, size=(40, 60)):
+    folder.mkdir()
+    for number in range(len(objects)):
+        Image.new("RGB", size[::-1]).save(folder / f"set{number}.png")
+    return [(f"set{number}.png", image) for number, image in enumerate(objects)]
+
+
+def write_json(file, content):
+    file.write_text(json.dumps(content))
+    return file
+
+
+def write_cvat(folder, objects):
+    images = "".join(
+        f'<image name="{file}" width="60" height="40">'
+        + "".join(
+            f'<box label="{escape(name)}" xtl="{x}" ytl="{y}" xbr="{x + w}" ybr="{y + h}"/>'
+            for name, (x, y, w, h) in image
+        )
+        + "</image>"
+        for file, image in blank_images(folder, objects)
+    )
+    (folder / "annotations.xml").write_text(f"<annotations>{images}</annotations>")
+    return folder
+
+
+def write_label_studio(folder, objects):
+    def result(name, box):
+        value = dict(zip(("x", "y", "width", "height"), np.divide(box, (0.6, 0.4) * 2).tolist(), strict=True))
+        return {"original_width": 60, "original_height": 40, "value": value | {"rectanglelabels": [name]}}
+
+    tasks = [
+        {"data": {"image": file}, "annotations": [{"result": [result(*item) for item in image]}]}
+        for file, image in blank_images(folder, objects)
+    ]
+    return write_json(folder / "set.json", tasks)
+
+
+def write_labelme(folder, objects):
+    for file, image in blank_images(folder, objects):
+        drawn = [{"label": name, "points": [[x + w, y], [x, y + h], [x, y]]} for name, (x, y, w, h) in image]
+        write_json((folder / file).with_suffix(".json"), {"shapes": drawn, "imagePath": file})
+    return folder
+
+
+def write_createml(folder, objects):
+    def item(name, x, y, w, h):
+        return {"label": name, "coordinates": {"x": x + w / 2, "y": y + h / 2, "width": w, "height": h}}
+
+    images = blank_images(folder, objects)
+    entries = [{"image": file, "annotations": [item(name, *box) for name, box in image]} for file, image in images]
+    return write_json(folder / "set.json", entries)
+
+
 WRITERS = {
     "coco": lambda folder, objects: write_coco(folder / "set.json", objects),
     "voc": write_voc,
     "yolo": write_yolo,
+    "cvat": write_cvat,
+    "label_studio": write_label_studio,
+    "labelme": write_labelme,
+    "createml": write_createml,
 }
+FILES = [
+    *((kind, "set.json") for kind in ("coco", "label_studio", "createml")),
+    *(("voc", "set0.xml"), ("cvat", "annotations.xml"), ("labelme", "set0.json")),
+    *(("yolo", "data.yaml"), ("yolo", "train/labels/set0.txt")),
+]
 an_object = st.tuples(st.sampled_from(["cat", "a & b", "红细胞", "no", "7"]), st.tuples(*[st.integers(1, 19)] * 4))
 
 
@@ -112,7 +175,7 @@ def test_a_dataset_written_in_any_format_reads_back_the_same(kind, objects):
 
 @pytest.mark.parametrize(
     ("kind", "file"),
-    [("coco", "set.json"), ("voc", "set0.xml"), ("yolo", "data.yaml"), ("yolo", "train/labels/set0.txt")],
+    FILES,
 )
 @given(data=st.data())
 def test_a_damaged_file_is_read_or_gives_our_own_error(kind, file, data):
@@ -135,6 +198,18 @@ def test_a_damaged_file_is_read_or_gives_our_own_error(kind, file, data):
             assert all(len(item["bbox"]) == 4 for record in loaded.train for item in record["annotations"])
 
 
+@pytest.mark.parametrize(("kind", "file"), FILES[:6])
+def test_the_limits_on_nesting_and_size_hold_for_every_reader(kind, file, tmp_path, monkeypatch):
+    path = WRITERS[kind](tmp_path / "set", [[("cat", (1, 2, 10, 12))]])
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="the limit for such a file"):
+        patch.setattr("raydet.utils.paths.MAX_ANNOTATION_BYTES", 10)
+        read(path)
+    start = (tmp_path / "set" / file).read_text()[0]
+    (tmp_path / "set" / file).write_text({"<": "<a>", "[": "[", "{": '{"a":'}[start] * 100_000)
+    with pytest.raises(InputError, match=r"nested too deeply|Excessive depth"):
+        read(path)
+
+
 def _as_strings(content):
     for item in content["annotations"]:
         item.update(
@@ -149,10 +224,11 @@ def _as_strings(content):
         _as_strings,
         lambda content: [item.update(id=0, segmentation=[], iscrowd=None) for item in content["annotations"]],
         lambda content: content["images"][0].update(file_name=".\\set0.png"),
+        lambda content: [item.update(iscrowd=0.0, ignore="0", area=float("nan")) for item in content["annotations"]],
         lambda content: content["annotations"].reverse(),
         lambda content: [content["images"][0].update(id=2**70), content["annotations"][0].update(image_id=2**70)],
     ],
-    ids=["numbers as strings", "repeated ids", "backslashes", "any order", "huge id"],
+    ids=["numbers as strings", "repeated ids", "backslashes", "odd flags", "any order", "huge id"],
 )
 def test_a_coco_file_as_tools_write_it_gives_the_clean_files_boxes(change):
     file = write_coco("set.json", [[("cat", (1, 2, 3, 4))], [("dog", (5, 6, 7, 8))]])

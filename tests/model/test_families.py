@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 
 import raydet
 from raydet.model import tuning
-from raydet.model.configs import ZOO
+from raydet.model.zoo import ZOO
 from tests.support.jobs import ROOT, column, edit_json, rows, shared
 from tests.support.ranks import train_on_ranks
 

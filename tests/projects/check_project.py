@@ -19,6 +19,7 @@ from raydet.data import metadata
 from raydet.engine import assembly
 from raydet.engine.spec import RunSpec
 from raydet.job.schema import flatten
+from raydet.model import state
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.weights import deserialise
@@ -64,7 +65,7 @@ def compare_with_the_script(file, script):
     model, optimizer = as_the_script_builds_it(script, resolved.job, resolved.recipe.cfg)
     priors = {name: value.clone() for name, value in model.state_dict().items() if "priors" in name}
     torch.testing.assert_close({name: deserialise(weights)[name] for name in priors}, priors, equal_nan=True)
-    model.load_state_dict(deserialise(weights))
+    state.load_weights(model, deserialise(weights))
     batch, losses = next(trainer.data_loader.batches([1])), []
     for side in (trainer.model, model):
         with seeded(1), EventStorage(1):

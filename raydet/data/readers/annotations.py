@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raydet.data.problems import Problems
 from raydet.data.records import Records
 
 
@@ -15,5 +16,6 @@ class Annotations:
     lvis: bool = False
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class name
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
-
     is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids
+    is_scored_as_written: bool = False  # whether other scorers read this format, and so set the standard
+    problems: Problems = field(default_factory=Problems)

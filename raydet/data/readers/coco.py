@@ -9,15 +9,27 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from pycocotools import mask as rle
 
+from raydet.data.needs import Needs
+from raydet.data.omni3d_filter import Omni3dFilter
+from raydet.data.problems import Problems
+from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
-from raydet.data.records import IGNORED, Blobs, Objects, RecordsBuilder
+from raydet.data.readers.documents import parse_json
+from raydet.data.readers.image_files import find_images, usual_folders
+from raydet.data.records import IGNORED, Blobs, Objects, Records, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 Id = int | float | str
-Box = tuple[float, float, float, float]
+_NOTES = {
+    "ignored_object": "{n} [object has|objects have] `ignore` set, and [is|are] neither trained on nor scored",
+    "ignored_3d_object": "{n} [object is|objects are] ignored by Omni3D's rules, and neither trained on nor scored",
+    "rotated_box": shapes.ROTATED,
+    "scored_box": "{n} [box has|boxes have] a `score`, as a model's detections do, and [is|are] taken as true",
+}
 
 
 class _File(msgspec.Struct):
@@ -26,77 +38,58 @@ class _File(msgspec.Struct):
     annotations: list[msgspec.Raw] = []
 
 
+Flag = bool | float | str | None
+
+
 class _Object(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: tuple[float, ...] | None = None
+    bbox: tuple[float | None, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = False
+    iscrowd: Flag = False
+    ignore: Flag = False
+    score: Any = None
+    rotation: Any = None
+    attributes: Any = None  # CVAT keeps a box's rotation here
 
 
-class _Omni3dObject(_Object, gc=False):
-    bbox2D_tight: Box | float = -1
-    bbox2D_trunc: Box | float = -1
-    bbox2D_proj: Box | float = -1
-    behind_camera: bool | int = False
-
-
-def read(dataset: Dataset, source: str) -> Annotations:
-    path = str(dataset.path)
+def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+    path, problems = str(dataset.path), Problems()
     file = _parse(path)
     first = file.images[0] if file.images else {}
     lvis = dataset.format == "lvis" or (not dataset.format and "neg_category_ids" in first)
     omni3d = dataset.format == "omni3d" or (not dataset.format and {"dataset_id", "file_path"} <= set(first))
-
-    labels = _index(file.categories, "categories", path)
-    names = [str(_field(category, "name", "category", path)) for category in file.categories]
-    builder = RecordsBuilder(names)
-    folder = dataset.images or _image_folder(path, first)
-    short_names = lvis and not paths.is_file(paths.join(folder, _file_name(first, path) if first else ""))
-    for image in file.images:
-        name = _file_name(image, path)
-        if short_names:  # LVIS v0.5 names its images as COCO 2014 did, and everyone has the 2017 files
-            name = re.sub(r"COCO_\w+2014_", "", name)
+    file.categories, labels = _index(file.categories, "categories", path)
+    file.images, positions = _index(file.images, "images", path)
+    builder = RecordsBuilder([str(_field(category, "name", "category", path)) for category in file.categories])
+    for image, image_file in zip(file.images, _image_files(file, dataset, lvis, needs, problems), strict=True):
         own_source = source
         if "dataset_id" in image and (dataset.sources or (omni3d and not dataset.source)):
             own_source = _source_of(image, dataset)
         extra = {key: value for key, value in image.items() if key not in ("file_name", "height", "width")}
-        extra["image_id"] = _field(image, "id", "image", path)
-        height, width = (_side(image, side, path) for side in ("height", "width"))
-        builder.add_image(paths.join(folder, name), height, width, own_source, extra)
-
-    objects = _objects(file, _index(file.images, "images", path), labels, omni3d, path)
+        extra["image_id"] = image["id"]
+        builder.add_image(image_file, _side(image, "height", path), _side(image, "width", path), own_source, extra)
+    records = builder.build()
+    records = replace(records, objects=_objects(file, records, positions, labels, omni3d, needs, path, problems))
     keypoints = max((category.get("keypoints") or [] for category in file.categories), key=len, default=[])
     return Annotations(
-        replace(builder.build(), objects=objects),
+        replace(records, keeps_ignored=omni3d and needs.omni3d is not None),
         class_ids=tuple(labels),
         lvis=lvis,
         frequencies={str(item["name"]): item["frequency"] for item in file.categories if "frequency" in item},
         metadata={"keypoint_names": list(map(str, keypoints))} if keypoints else {},
+        is_scored_as_written=True,
+        problems=problems,
     )
 
 
 def _parse(path: str) -> _File:
-    text = paths.read_text(path, paths.MAX_ANNOTATION_BYTES)
-    start = text[:1000].lstrip()
-    if not start:
-        raise InputError(f"{path} is empty. Export the annotations again.")
-    if start.startswith("["):
+    file: _File | list[msgspec.Raw] = parse_json(path, _File | list[msgspec.Raw], "a COCO dataset")
+    if isinstance(file, list):
         raise InputError(
             f"{path} is a list, as a file of detections is. A dataset has `images`, `annotations` and `categories`."
         )
-    try:
-        return msgspec.json.decode(text, type=_File)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path} is not a COCO dataset: {error}.") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a dataset.") from None
-    except msgspec.DecodeError as error:
-        if not (byte := re.search(r"byte (\d+)", str(error))):
-            raise InputError(f"{path} is cut off. Copy or export it again.") from None
-        content, at = text.encode(), int(byte[1])
-        line, near = content.count(b"\n", 0, at) + 1, content[max(at - 20, 0) : at + 20].decode(errors="replace")
-        raise InputError(f"{path}, line {line}: {error}, near {near!r}. Correct the JSON there.") from None
+    return file
 
 
 def normal_id(value: Any) -> int | str:
@@ -113,13 +106,19 @@ def _field(item: dict[str, Any], key: str, kind: str, path: str) -> Any:
     return item[key]
 
 
-def _index(items: list[dict[str, Any]], kind: str, path: str) -> dict[int | str, int]:
+def _index(items: list[dict[str, Any]], kind: str, path: str) -> tuple[list[dict[str, Any]], dict[int | str, int]]:
+    """The entries, less those that only repeat an earlier one, and each one's position by its id."""
+    kept: list[dict[str, Any]] = []
     positions: dict[int | str, int] = {}
-    for position, item in enumerate(items):
+    for item in items:
         key = normal_id(_field(item, "id", "entry", path))
-        if positions.setdefault(key, position) != position:
+        if positions.setdefault(key, len(kept)) == len(kept):
+            kept.append(item)
+        elif item != (earlier := kept[positions[key]]) and not (
+            kind == "categories" and item.get("name") == earlier.get("name")
+        ):
             raise InputError(f"{path}: two {kind} have the id {key}. Give each an id of its own.")
-    return positions
+    return kept, positions
 
 
 def _side(image: dict[str, Any], side: str, path: str) -> int:
@@ -139,12 +138,16 @@ def _file_name(image: dict[str, Any], path: str) -> str:
     return str(name or _field(image, "file_name", "image", path)).replace("\\", "/")
 
 
-def _image_folder(path: str, first: dict[str, Any]) -> str:
-    """The file's own folder, unless its first image is where COCO's and CVAT's layouts put it."""
-    here, split = paths.parent(path), paths.stem(path).rpartition("_")[2]
-    usual = [paths.join(here, folder) for folder in (".", "images", f"../images/{split}", "../images", f"../{split}")]
-    name = _file_name(first, path) if first else ""
-    return next((folder for folder in [*usual, paths.parent(here)] if paths.is_file(paths.join(folder, name))), here)
+def _image_files(file: _File, dataset: Dataset, lvis: bool, needs: Needs, problems: Problems) -> list[str]:
+    path = str(dataset.path)
+    names = [_file_name(image, path) for image in file.images]
+    folders = [dataset.images] if dataset.images else usual_folders(path)
+    folder = next((folder for folder in folders if names and paths.is_file(paths.join(folder, names[0]))), None)
+    if lvis and not folder:  # LVIS v0.5 names its images as COCO 2014 did, and everyone has the 2017 files
+        names = [re.sub(r"COCO_\w+2014_", "", name) for name in names]
+    if needs.reads_as_first_released:
+        return [paths.join(folder or folders[0], name) for name in names]
+    return find_images(names, path, dataset.images, problems)
 
 
 def _source_of(image: dict[str, Any], dataset: Dataset) -> str:
@@ -154,11 +157,21 @@ def _source_of(image: dict[str, Any], dataset: Dataset) -> str:
     return dataset.sources.get(key, key)
 
 
-def _objects(file: _File, images: dict[Any, int], labels: dict[Any, int], omni3d: bool, path: str) -> Objects:
-    decode = msgspec.json.Decoder(_Omni3dObject if omni3d else _Object, strict=False).decode
-    count = len(file.annotations)
+def _objects(
+    file: _File,
+    records: Records,
+    images: dict[Any, int],
+    labels: dict[Any, int],
+    omni3d: bool,
+    needs: Needs,
+    path: str,
+    problems: Problems,
+) -> Objects:
+    decode, is_current = msgspec.json.Decoder(_Object, strict=False).decode, not needs.reads_as_first_released
+    count, omni3d_filter = len(file.annotations), needs.omni3d or Omni3dFilter()
     image, label = np.empty(count, np.int64), np.empty(count, np.int32)
-    crowd, area, box = np.empty(count, bool), np.empty(count), np.empty((count, 4))
+    crowd, area, box = np.zeros(count, bool), np.empty(count), np.empty((count, 4))
+    noted: dict[str, list[int]] = {kind: [] for kind in _NOTES}
     for row, raw in enumerate(file.annotations):
         try:
             item = decode(raw)
@@ -167,17 +180,52 @@ def _objects(file: _File, images: dict[Any, int], labels: dict[Any, int], omni3d
                     f"is on image {item.image_id}, which the file does not list. Add the image or remove the annotation"
                 )
             image[row], label[row] = position, _label(item, labels)
-            box[row] = _omni3d_box(item) if isinstance(item, _Omni3dObject) else _box(item, raw)
-        except (ValueError, msgspec.DecodeError) as error:
+            area[row] = np.nan if item.area is None else item.area
+            if item.iscrowd and _is_set(item.iscrowd):
+                crowd[row] = True
+            if omni3d:
+                own = msgspec.json.decode(raw)
+                box[row] = omni3d_filter.box(own)
+                name, height = (*records.classes, "")[label[row]], records.images.size[position, 0]
+                is_ignored = (
+                    omni3d_filter.ignores(own, name, height) if is_current else own.get("behind_camera") is True
+                )
+                if is_ignored or not box[row].any():
+                    label[row] = IGNORED
+                    noted["ignored_3d_object"].append(position)
+                continue
+            box[row] = _box(item, raw)
+            if is_current and item.ignore and _is_set(item.ignore):
+                crowd[row] = True
+                noted["ignored_object"].append(position)
+            if is_current and (item.attributes or item.rotation) and (degrees := _rotation(item, raw)):
+                box[row] = shapes.box_around(shapes.turned(shapes.corners(box[row].tolist()), degrees))
+                noted["rotated_box"].append(position)
+            if item.score is not None:
+                noted["scored_box"].append(position)
+        except (ValueError, TypeError, IndexError, msgspec.DecodeError) as error:
             number = re.search(rb'"id"\s*:\s*"?([\w-]+)', bytes(raw))
             name = number[1].decode() if number else f"number {row + 1}"
-            reason = f"is malformed: {error}" if isinstance(error, msgspec.DecodeError) else error
+            reason = error if type(error) is ValueError else f"is malformed: {error}"
             raise InputError(f"{path}: annotation {name} {reason}.") from None
-        crowd[row], area[row] = item.iscrowd, np.nan if item.area is None else item.area
-        if isinstance(item, _Omni3dObject) and (item.behind_camera is True or not box[row].any()):
-            label[row] = IGNORED
+    for kind, message in _NOTES.items():
+        problems.add(kind, path, message, [paths.name(records.file(position)) for position in noted[kind]])
     objects = Objects(image, box, label, crowd, np.zeros(count, bool), area, Blobs.of(file.annotations))
-    return objects[np.argsort(image, kind="stable")]
+    return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
+
+
+def _is_set(flag: Flag) -> bool:
+    text = str(flag).strip().lower().removesuffix(".0")
+    if text not in ("0", "1", "true", "false", "none", ""):
+        raise ValueError(f"has the flag {flag!r} for `iscrowd` or `ignore`. Write 0 or 1")
+    return text in ("1", "true")
+
+
+def _rotation(item: _Object, raw: msgspec.Raw) -> float:
+    """In degrees. A box that goes with a mask is upright already."""
+    stated = item.attributes.get("rotation") if isinstance(item.attributes, dict) else item.rotation
+    (degrees,) = shapes.numbers(stated or 0)
+    return degrees % 180 if degrees and not msgspec.json.decode(raw).get("segmentation") else 0
 
 
 def _label(item: _Object, labels: dict[Any, int]) -> int:
@@ -189,23 +237,17 @@ def _label(item: _Object, labels: dict[Any, int]) -> int:
     raise ValueError(f"has the category_id {key}, which `categories` does not list. Add the category")
 
 
-def _box(item: _Object, raw: msgspec.Raw) -> tuple[float, ...]:
+def _box(item: _Object, raw: msgspec.Raw) -> tuple[float | None, ...]:
     if item.bbox:
         if len(item.bbox) != 4:
             raise ValueError(f"has a bbox of {len(item.bbox)} numbers. Write it as [x, y, width, height]")
         return item.bbox
     try:
         polygons = msgspec.json.decode(raw)["segmentation"]
-        points = np.concatenate([np.array(polygon, float) for polygon in polygons]).reshape(-1, 2)
+        if isinstance(polygons, dict):
+            runs = rle.frPyObjects(polygons, *polygons["size"]) if isinstance(polygons["counts"], list) else polygons  # type: ignore[call-overload]
+            return tuple(rle.toBbox(runs).tolist())
+        points = np.hstack([np.array(polygon, float) for polygon in polygons]).reshape(-1, 2)
         return (*points.min(0), *np.ptp(points, axis=0))
     except (KeyError, TypeError, ValueError):
         raise ValueError("has neither a bbox nor a polygon. Add one") from None
-
-
-def _omni3d_box(item: _Omni3dObject) -> Box:
-    """The labelled box where there is one, else the projected 3D box. Omni3D writes -1 for "none"."""
-    for corners in (item.bbox2D_tight, item.bbox2D_trunc, item.bbox2D_proj):
-        if isinstance(corners, tuple) and corners != (-1, -1, -1, -1):
-            left, top, right, bottom = corners
-            return left, top, right - left, bottom - top
-    return 0, 0, 0, 0

@@ -1,12 +1,17 @@
 """Pascal VOC: the classic folder layout, or a flat folder of XML files beside their images."""
 
-from xml.etree.ElementTree import Element, ParseError
-
-from defusedxml import DefusedXmlException, ElementTree
+import math
+from collections import Counter, defaultdict
+from typing import Any
 
 from raydet.data.images import IMAGE_SUFFIXES
+from raydet.data.needs import Needs
+from raydet.data.problems import Problems
 from raydet.data.readers.annotations import Annotations
-from raydet.data.records import RecordsBuilder
+from raydet.data.readers.documents import parse_xml
+from raydet.data.readers.drawn import DrawnObjects
+from raydet.data.readers.image_files import find_images
+from raydet.data.readers.splits import same_split
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError, suggest
@@ -14,48 +19,94 @@ from raydet.utils.errors import InputError, suggest
 _SPLITS = "ImageSets/Main"
 
 
-def annotation_files(root: str) -> tuple[str, list[str]]:
+def annotation_files(root: str, with_hidden_folders: bool = False) -> tuple[str, list[str]]:
     """The folder that holds the XML files, and their names."""
     folder = _first_folder(root, "Annotations", "annotations")
-    names = paths.listing(folder, recursive=folder != root)
-    return folder, [name for name in names if paths.suffix(name) == ".xml" and not paths.name(name).startswith(".")]
+    return folder, [name for name in _files(folder, root, with_hidden_folders) if paths.suffix(name) == ".xml"]
+
+
+def _files(folder: str, root: str, with_hidden_folders: bool) -> list[str]:
+    if folder == root or with_hidden_folders:
+        return [
+            name for name in paths.listing(folder, recursive=folder != root) if not paths.name(name).startswith(".")
+        ]
+    return paths.visible_files(folder)
 
 
 def splits(root: str) -> list[str]:
     return [paths.stem(name) for name in paths.listing(paths.join(root, _SPLITS)) if name.endswith(".txt")]
 
 
-def read(dataset: Dataset, source: str) -> Annotations:
-    root = str(dataset.path)
-    folder, names = annotation_files(root)
+def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+    root, is_old = str(dataset.path), needs.reads_as_first_released
+    folder, names = annotation_files(root, with_hidden_folders=is_old)
     files = {name[: -len(".xml")]: paths.join(folder, name) for name in names}
-    image_folder = dataset.images or _first_folder(root, "JPEGImages", "images")
-    images = {
-        name.rpartition(".")[0]: name
-        for name in paths.listing(image_folder, recursive=image_folder != root)
-        if paths.suffix(name) in IMAGE_SUFFIXES
+    documents = {
+        key: _parse(files[key]) for key in (_keys_of_split(root, dataset.split, files) if dataset.split else files)
     }
-    builder = RecordsBuilder()
-    labels: dict[str, int] = {}
-    for key in _keys_of_split(root, dataset.split, files) if dataset.split else files:
+    drawn = DrawnObjects(dataset, source)
+    images = _image_files(dataset, folder, documents, is_old, drawn.problems)
+    for (key, document), image in zip(documents.items(), images, strict=True):
         file = files[key]
-        document = _parse(file)
-        # `<filename>` often names the image as it was on the labeller's machine, so the XML's own name comes first.
-        stated = paths.name((document.findtext("filename") or f"{key}.jpg").strip().replace("\\", "/"))
-        height, width = (int(_number(document, f"size/{side}", file, default=0)) for side in ("height", "width"))
-        builder.add_image(paths.join(image_folder, images.get(key, stated)), height, width, source, {"image_id": key})
+        height, width = (_number(document, f"size/{side}", file, default=0) for side in ("height", "width"))
+        drawn.add_image(image, height, width, file, image_id=key)
         for item in document.findall("object"):
-            if not (name := (item.findtext("name") or "").strip()):
-                raise InputError(f"{file}: an object has no <name>. Add its class.")
-            left, top, right, bottom = (
-                _number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax")
+            _add(drawn, item, file, is_old)
+    return drawn.build(merge_case=not is_old)
+
+
+def _add(drawn: DrawnObjects, item: Any, file: str, is_old: bool) -> None:
+    if not (name := (item.findtext("name") or "").strip()):
+        raise InputError(f"{file}: an object has no <name>. Add its class.")
+    if item.find("robndbox") is not None and item.find("bndbox") is None:  # roLabelImg's, in radians
+        x, y, width, height, angle = (_number(item, f"robndbox/{tag}", file) for tag in ("cx", "cy", "w", "h", "angle"))
+        return drawn.add_turned_box(name, (x - width / 2, y - height / 2, width, height), math.degrees(angle))
+    left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
+    box = (left, top, right - left, bottom - top)
+    if not is_old and (degrees := _number(item, "attributes/attribute[name='rotation']/value", file, default=0)):
+        return drawn.add_turned_box(name, box, degrees)  # CVAT's
+    flags = ("difficult",) if is_old else ("difficult", "Difficult", "ignore")
+    difficult = any((item.findtext(flag) or "").strip().lower() in ("1", "1.0", "true") for flag in flags)
+    drawn.add_box(name, box, difficult, {"difficult": 1} if difficult else None)
+
+
+def _image_files(
+    dataset: Dataset, folder: str, documents: dict[str, Any], is_old: bool, problems: Problems
+) -> list[str]:
+    """The file that `<filename>` names. That is often its name on the labeller's machine: then the XML's own stem."""
+    root = str(dataset.path)
+    image_folder = dataset.images or _first_folder(root, "JPEGImages", "images")
+    present = set(_files(image_folder, root, is_old))
+    by_stem = defaultdict(list)
+    for name in sorted(name for name in present if paths.suffix(name) in IMAGE_SUFFIXES):
+        by_stem[name.rpartition(".")[0]].append(name)
+    stated = {
+        key: paths.name((document.findtext("filename") or "").strip().replace("\\", "/"))
+        for key, document in documents.items()
+    }
+    if is_old:
+        return [paths.join(image_folder, by_stem.get(key, [stated[key] or f"{key}.jpg"])[-1]) for key in documents]
+    stated = {
+        key: name and key[: -len(paths.name(key))] + name for key, name in stated.items()
+    }  # in the same subfolder
+    claims, names, overruled = Counter(stated.values()), [], []
+    for key, name in stated.items():
+        guesses = by_stem.get(key, [])
+        # A name that several files record was copied from one to the next.
+        if name in guesses or (name in present and (claims[name] == 1 or not guesses)):
+            overruled += [f"{key}.xml names {name}"] * bool(guesses and name not in guesses)
+        elif len(guesses) > 1:
+            raise InputError(
+                f"{paths.join(folder, key)}.xml could be for {' or '.join(guesses)}. Name one in <filename>."
             )
-            difficult = (item.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")
-            label = labels.setdefault(name, len(labels))
-            extra = {"difficult": 1} if difficult else None
-            builder.add_object((left, top, right - left, bottom - top), label, difficult=difficult, extra=extra)
-    builder.classes = list(labels)
-    return Annotations(builder.build(), class_ids=())
+        else:
+            name = guesses[0] if guesses else name or f"{key}.jpg"
+        names.append(name)
+    message = "{n} XML [file names|files name] another image than the one of [its|their] own name, and that is used"
+    problems.add("renamed_image", root, message, overruled)
+    if names and not present & set(names):
+        return find_images(names, paths.join(folder, f"{next(iter(documents))}.xml"), dataset.images, problems)
+    return [paths.join(image_folder, name) for name in names]
 
 
 def _first_folder(root: str, *names: str) -> str:
@@ -63,7 +114,8 @@ def _first_folder(root: str, *names: str) -> str:
 
 
 def _keys_of_split(root: str, split: str, files: dict[str, str]) -> list[str]:
-    if split not in (known := splits(root)):
+    split = same_split(split, known := splits(root)) or split
+    if split not in known:
         fix = suggest(split, known) if known else "Remove `split`, or use `holdout`."
         raise InputError(f"{root} has no {_SPLITS}/{split}.txt. {fix}")
     path = paths.join(root, _SPLITS, f"{split}.txt")
@@ -81,21 +133,16 @@ def _keys_of_split(root: str, split: str, files: dict[str, str]) -> list[str]:
     return list(keys)
 
 
-def _parse(file: str) -> Element:
-    try:
-        document: Element = ElementTree.fromstring(paths.read_input(file))
-    except DefusedXmlException:
-        raise InputError(f"{file} declares XML entities, which are not read. Write their text out.") from None
-    except (ParseError, LookupError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"{file} is not valid XML ({error}). Correct it or export it again.") from None
+def _parse(file: str) -> Any:
+    document = parse_xml(file)
     if document.tag != "annotation":
-        raise InputError(f"{file} is not a VOC file: it starts with <{document.tag}>. Export as Pascal VOC or COCO.")
+        raise InputError(
+            f"{file} is not a VOC file: it starts with <{document.tag}>. Move it, or name it alone in `path`."
+        )
     return document
 
 
-def _number(element: Element, tag: str, file: str, default: float | None = None) -> float:
+def _number(element: Any, tag: str, file: str, default: float | None = None) -> float:
     text = (element.findtext(tag) or "").strip()
     try:
         number = default if not text and default is not None else float(text)

@@ -1,6 +1,5 @@
-"""YOLO labels, described by Ultralytics' `data.yaml` or by Darknet's `obj.data`."""
+"""YOLO's label files: boxes, polygons, oriented boxes and poses, as shares of the image."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,143 +7,89 @@ from typing import Any
 import numpy as np
 
 from raydet.data.images import IMAGE_SUFFIXES, upright_size
+from raydet.data.needs import Needs
+from raydet.data.problems import Problems
+from raydet.data.readers import shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
+from raydet.data.readers.documents import reading
 from raydet.data.records import RecordsBuilder
 from raydet.job.schema import Dataset
-from raydet.utils import paths, yamlio
-from raydet.utils.errors import InputError, suggest
+from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 # Labels are shares of the image. A missing image gets this size, so that `check` can still count its boxes.
 _NOMINAL_SIZE = (1000, 1000)
-_SAME_SPLIT = {"val": "valid", "valid": "val"}
 
 
-def description_in(folder: str) -> str | None:
-    names = [name for name in paths.listing(folder) if name in ("data.yaml", "data.yml", "dataset.yaml", "obj.data")]
-    return paths.join(folder, names[0]) if names else None
-
-
-def describe(path: str) -> dict[str, Any]:
-    text = paths.read_text(path)
-    if paths.suffix(path) == ".data":
-        pairs = (line.partition("=") for line in text.splitlines() if not line.lstrip().startswith("#"))
-        return {key.strip(): value.strip() for key, equals, value in pairs if equals}
-    description = yamlio.parse(text, path)
-    if not isinstance(description, dict):
-        raise InputError(f"{path} is not a YOLO dataset: it should hold `names` and `train`.")
-    return description
-
-
-def splits(description: dict[str, Any]) -> list[str]:
-    return [str(key) for key, value in description.items() if value and key not in ("names", "nc", "classes", "path")]
-
-
-def has_split(path: str, split: str) -> bool:
-    """Exports often name a folder that they do not hold."""
-    description = describe(path)
-    entries = description[split] if isinstance(description[split], list) else [description[split]]
-    options = (option for entry in entries for option in _candidates(str(entry), _bases(description, path)))
-    return any(paths.is_file(option) or paths.is_folder(option) for option in options)
-
-
-def _bases(description: dict[str, Any], path: str) -> list[str]:
-    return [paths.join(paths.parent(path), str(description.get("path") or ".")), paths.parent(path)]
-
-
-def read(dataset: Dataset, source: str) -> Annotations:
-    path = str(dataset.path)
-    if paths.is_folder(path) and not (path := description_in(path) or ""):
-        raise InputError(f"{dataset.path} has no data.yaml or obj.data. Give that file's path.")
-    description = describe(path)
-    names = _class_names(description, path)
-    split = dataset.split or "train"
-    entries = description.get(split) or description.get(_SAME_SPLIT.get(split, ""))
-    if not entries:
-        raise InputError(f"{path} has no split '{split}'. {suggest(split, splits(description))}")
-    bases = _bases(description, path)
-    listed = [
-        image
-        for entry in (entries if isinstance(entries, list) else [entries])
-        for image in _images_in(_find(str(entry), bases, path), bases)
-    ]
+def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+    path, problems = str(dataset.path), Problems()
+    if paths.is_folder(path) and not (path := yolo_layout.description_in(path) or ""):
+        raise InputError(f"{dataset.path} has no data.yaml, obj.data or classes.txt. Give that file's path.")
+    description, split = yolo_layout.describe(path), dataset.split or "train"
+    names, (pose, metadata) = yolo_layout.class_names(description, path), _pose(description, path)
+    listed = yolo_layout.images_of(description, split, path, with_hidden_folders=needs.reads_as_first_released)
     files = [paths.join(dataset.images, paths.name(image)) for image in listed] if dataset.images else listed
-
-    builder = RecordsBuilder(names)
+    builder, outlines = RecordsBuilder(names), []
     with ThreadPoolExecutor(8) as pool:
-        for image, file, (height, width) in zip(listed, files, pool.map(_size, files), strict=True):
+        label_files = list(pool.map(yolo_layout.label_file, listed))
+        for file, label_file, (height, width) in zip(files, label_files, pool.map(_size, files), strict=True):
             builder.add_image(file, height, width, source, {"image_id": paths.stem(file)})
-            for label, numbers in _labels(_label_file(image), len(names)):
-                points = numbers.reshape(-1, 2) * (width, height)
-                if len(points) == 2:
-                    builder.add_object([*(points[0] - points[1] / 2), *points[1]], label)
+            for label, numbers in _rows(label_file, len(names), pose) if label_file else ():
+                if pose or len(numbers) == 4:
+                    centre, sides = numbers[:4].reshape(2, 2) * (width, height)
+                    extra = {"keypoints": _keypoints(numbers[4:].reshape(pose), width, height)} if pose else None
+                    builder.add_object([*(centre - sides / 2), *sides], label, extra=extra)
                 else:
+                    points = numbers.reshape(-1, 2) * (width, height)
+                    outlines.append((paths.name(file), points))
                     box = [*points.min(0), *np.ptp(points, axis=0)]
                     builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]})
-    if "kpt_shape" in description:
-        raise InputError(f"{path} describes poses, which are read from COCO files only. Export as COCO keypoints.")
-    return Annotations(builder.build(), class_ids=tuple(range(len(names))))
+    if all(_is_rectangle(points) for _, points in outlines):
+        problems.add("rotated_box", path, shapes.ROTATED, [name for name, _ in outlines])
+    elif len(lengths := {len(points) for _, points in outlines}) == 1 and len(outlines) > 2:
+        message = (
+            f"all {{n}} polygons have {lengths.pop()} points. If they are poses, add `kpt_shape` to the description"
+        )
+        problems.add("possible_poses", path, message, [name for name, _ in outlines])
+    _report_unmatched(listed, label_files, path, f"{path} ({split})", needs, problems)
+    return Annotations(builder.build(), class_ids=tuple(range(len(names))), metadata=metadata, problems=problems)
 
 
 def _size(file: str) -> tuple[int, int]:
     return upright_size(file) if paths.is_file(file) else _NOMINAL_SIZE
 
 
-def _class_names(description: dict[str, Any], path: str) -> list[str]:
-    names = description.get("names")
-    if isinstance(names, str):
-        lines = paths.read_text(_find(names, [paths.parent(path)], path)).splitlines()
-        names = [line.strip() for line in lines if line.strip()]
-    elif isinstance(names, dict):
-        by_number = {str(number): name for number, name in names.items()}
-        names = [by_number.get(str(number)) for number in range(len(names))]
-    if not isinstance(names, list) or not names or None in names:
-        raise InputError(f"{path}: `names` must list the classes, numbered from 0 without gaps.")
-    stated = description.get("nc", description.get("classes", len(names)))
-    if str(stated) != str(len(names)):
-        raise InputError(f"{path} says that there are {stated} classes but names {len(names)}. Make them agree.")
-    return [str(name) for name in names]
+def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The number of keypoints and of values for each, and what detectron2 must know to mirror them."""
+    if "kpt_shape" not in description:
+        return (), {}
+    with reading(f"{path}: `kpt_shape` or `flip_idx`"):
+        count, values = map(int, description["kpt_shape"])
+        if not 0 < count < 10_000 or values not in (2, 3):
+            raise ValueError("write [keypoints, 2 or 3]")
+        pairs = [(str(own), str(other)) for own, other in enumerate(description.get("flip_idx") or ()) if own < other]
+    return (count, values), {"keypoint_names": list(map(str, range(count))), "keypoint_flip_map": pairs}
 
 
-def _candidates(entry: str, bases: list[str]) -> Iterator[str]:
-    """Exports write paths from where they were made (`../train`, `data/train.txt`), so leading folders may go."""
-    entry = entry.strip().replace("\\", "/")
-    parts = entry.split("/")
-    tails = ["/".join(parts[start:]) for start in range(len(parts))]
-    # The bare `images` that is left of `../valid/images` could be any split's.
-    tails = [tail for tail in tails if tail and (tail == entry or tail.rstrip("/") != "images")]
-    for tail in tails:
-        renamed = "/".join(_SAME_SPLIT.get(part, part) for part in tail.split("/"))
-        yield from (paths.join(base, spelling) for spelling in dict.fromkeys([tail, renamed]) for base in bases)
+def _keypoints(points: np.ndarray, width: int, height: int) -> list[float]:
+    """As in a COCO file, which counts from the centre of the first pixel."""
+    visible = points[:, 2] if points.shape[1] == 3 else 2.0 * (points > 0).any(1)
+    return list(np.column_stack([points[:, :2] * (width, height) - 0.5, visible]).ravel().tolist())
 
 
-def _find(entry: str, bases: list[str], path: str) -> str:
-    for candidate in _candidates(entry, bases):
-        if paths.is_file(candidate) or paths.is_folder(candidate):
-            return candidate
-    raise InputError(f"{path} names '{entry}', which is not there. Correct the path.")
+def _is_rectangle(points: np.ndarray) -> bool:
+    """Its diagonals are equally long, and halve each other."""
+    if len(points) != 4:
+        return False
+    lengths = np.linalg.norm(points[:2] - points[2:], axis=1)
+    return bool(
+        abs(lengths[0] - lengths[1]) + abs(points[::2].sum(0) - points[1::2].sum(0)).sum() < 0.05 * lengths[0] + 1
+    )
 
 
-def _images_in(place: str, bases: list[str]) -> list[str]:
-    if paths.is_folder(place):
-        names = [name for name in paths.listing(place, recursive=True) if not paths.name(name).startswith(".")]
-        return [paths.join(place, name) for name in names if paths.suffix(name) in IMAGE_SUFFIXES]
-    images = []
-    for line in filter(str.strip, paths.read_text(place, paths.MAX_ANNOTATION_BYTES).splitlines()):
-        options = list(_candidates(line, [paths.parent(place), *bases])) or [place]
-        found = (option for option in options if paths.is_file(option) or paths.is_file(_label_file(option)))
-        images.append(next(found, options[0]))
-    return images
-
-
-def _label_file(image: str) -> str:
-    beside = paths.join(paths.parent(image), paths.stem(image) + ".txt")
-    apart = re.sub(r"(.*)/images/", r"\1/labels/", beside)
-    return apart if paths.is_file(apart) else beside
-
-
-def _labels(file: str, class_count: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each line's class and numbers. An image without a label file has no objects."""
-    for number, line in enumerate(paths.read_text(file).splitlines() if paths.is_file(file) else [], 1):
+def _rows(file: str, class_count: int, pose: tuple[int, ...]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each line's class and numbers."""
+    for number, line in enumerate(paths.read_text(file).splitlines(), 1):
         if not line.strip():
             continue
         place = f"{file}, line {number}"
@@ -152,10 +97,69 @@ def _labels(file: str, class_count: int) -> Iterator[tuple[int, np.ndarray]]:
             label, *values = map(float, line.split())
         except ValueError:
             raise InputError(f"{place}: expected numbers with spaces between them, not {line!r:.60}.") from None
-        if len(values) < 4 or len(values) % 2:
+        if pose and (len(values) != 4 + pose[0] * pose[1] or not np.isfinite(values).all()):
+            raise InputError(f"{place}: expected a class, a box and the {pose[0]} keypoints of `kpt_shape`.")
+        if (
+            not pose
+            and len(values) > 6
+            and len(values) % 3 == 1
+            and set(values[6::3]) <= {0, 1, 2}
+            and (len(values) % 2 or 2 in values)
+        ):
+            raise InputError(f"{place} is a pose. Add `kpt_shape: [{len(values) // 3 - 1}, 3]` to the description.")
+        if not pose and (len(values) < 4 or len(values) % 2):
             raise InputError(f"{place}: expected a class and then `x y width height` or a polygon, with no score.")
         if not (label.is_integer() and 0 <= label < class_count):
             raise InputError(f"{place}: class {label:g} is not among the {class_count} names. Add it to `names`.")
-        if not all(-0.5 <= value <= 1.5 for value in values):
+        if not all(-0.5 <= value <= 1.5 for value in (values[:4] if pose else values)):
             raise InputError(f"{place}: coordinates must be shares of the image, from 0 to 1. Divide by its size.")
         yield int(label), np.array(values)
+
+
+def _report_unmatched(
+    images: list[str], label_files: list[str | None], path: str, name: str, needs: Needs, problems: Problems
+) -> None:
+    """Images without a label file, label files whose image is passed over, and label files that serve two images."""
+    if bare := [image for image, file in zip(images, label_files, strict=True) if not file]:
+        expected = paths.parent(yolo_layout.label_places(bare[0])[0])
+        message = f"{len(bare):,} of {len(images):,} images have no label file in {expected}"
+        elsewhere = _found_elsewhere(bare[0], paths.parent(path)) if len(bare) == len(images) else None
+        if elsewhere and paths.name(elsewhere) == "labelTxt":
+            message += f". {elsewhere} holds oriented boxes in DOTA's format, which is not read. Export as YOLO or COCO"
+        else:
+            message += f". They are in {elsewhere}: rename that folder" if elsewhere else ", and count as background"
+        is_fatal = bool(elsewhere) and not needs.reads_as_first_released
+        problems.add_text("no_label_file", name, message, list(map(paths.name, bare)), is_fatal)
+    used, passed_over, orphans = set(label_files), [], []
+    for folder in dict.fromkeys(map(paths.parent, images)):
+        others = {paths.stem(own): own for own in paths.listing(folder) if paths.suffix(own) != ".txt"}
+        for place in dict.fromkeys(map(paths.parent, yolo_layout.label_places(paths.join(folder, "any")))):
+            for own in paths.listing(place):
+                if own.endswith(".txt") and paths.join(place, own) not in used and not paths.is_hidden(own):
+                    if image := others.get(paths.stem(own)):
+                        passed_over += [image] * (paths.suffix(image) not in IMAGE_SUFFIXES)
+                    elif place != folder and own not in yolo_layout.NAME_LISTS and paths.is_folder(folder):
+                        orphans.append(own)
+    message = "{n} labelled [image has|images have] a suffix that is not read, and [is|are] left out. Convert [it|them]"
+    problems.add("skipped_image", name, message, passed_over)
+    problems.add(
+        "label_without_image", name, "{n} label [file has|files have] no image, and [is|are] left out", orphans
+    )
+    first: dict[str, str] = {}
+    twins = [
+        f"{first[file]} or {image}"
+        for image, file in zip(images, label_files, strict=True)
+        if file and first.setdefault(file, image) != image
+    ]
+    message = "{n} label [file|files] could be for two images. Remove one of each pair"
+    problems.add("two_images_for_a_label", name, message, twins, fatal=not needs.reads_as_first_released)
+
+
+def _found_elsewhere(image: str, root: str) -> str | None:
+    """A folder below `root` that has a label file of the image's name, and that no other images use."""
+    files = paths.visible_files(root)
+    namesakes = [paths.join(root, file) for file in files if paths.stem(file) == paths.stem(image)]
+    claimed = {
+        place for file in namesakes if paths.suffix(file) in IMAGE_SUFFIXES for place in yolo_layout.label_places(file)
+    }
+    return next((paths.parent(file) for file in namesakes if file.endswith(".txt") and file not in claimed), None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raydet.data.images import read_image
+from raydet.data.images import picture_of
 from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Scored
 from raydet.utils import paths
@@ -36,7 +36,7 @@ def _overlaid(scored: Scored, image: int) -> Any:
     import wandb
 
     records, has_masks = scored.scorer.val.records, "segm" in scored.scorer.tasks
-    picture = read_image(records.file(image))
+    picture = picture_of(records, image)
     size = picture.height, picture.width
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     layers = {

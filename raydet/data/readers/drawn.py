@@ -1,0 +1,93 @@
+"""Collects what was drawn in a labelling tool, for the formats that name each object's class and have no ids."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raydet.data.labels import class_key
+from raydet.data.problems import Problems
+from raydet.data.readers import shapes
+from raydet.data.readers.annotations import Annotations
+from raydet.data.readers.image_files import find_images
+from raydet.data.records import Blobs, RecordsBuilder
+from raydet.job.schema import Dataset
+from raydet.utils import paths
+
+
+class DrawnObjects:
+    """Add an image, then its objects. `declared` are the classes that the file lists, in its order."""
+
+    def __init__(self, dataset: Dataset, source: str, declared: Sequence[str] = ()) -> None:
+        self._dataset, self._source, self._builder = dataset, source, RecordsBuilder()
+        self._labels = {name: label for label, name in enumerate(dict.fromkeys(declared))}
+        self._by_file: dict[str, set[str]] = defaultdict(set, {"": set(declared)})  # the class names in each
+        self._images: list[str] = []
+        self._file = ""
+        self._rotated: list[str] = []
+        self._unread: list[str] = []
+        self.problems = Problems()
+
+    def add_image(self, name: str, height: Any, width: Any, annotation_file: str, image_id: Any = None) -> None:
+        """A side that is not recorded is 0 or None."""
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"the image's name is {name!r}")
+        sides = [int(side) for side in shapes.numbers(height or 0, width or 0)]
+        own_id = len(self._images) if image_id is None else image_id
+        self._builder.add_image(name, max(sides[0], 0), max(sides[1], 0), self._source, {"image_id": own_id})
+        self._images.append(name)
+        self._file = annotation_file
+
+    def add_box(self, name: Any, box: Sequence[float], difficult: bool = False, extra: Any = None) -> None:
+        if name is None or isinstance(name, list | dict) or not (name := str(name).strip()):
+            raise ValueError("an object has no class name")
+        self._by_file[self._file].add(name)
+        label = self._labels.setdefault(name, len(self._labels))
+        self._builder.add_object(shapes.numbers(*box), label, difficult=difficult, extra=extra)
+
+    def add_turned_box(self, name: Any, box: Sequence[float], degrees: float, about_corner: bool = False) -> None:
+        if not degrees % 360:
+            return self.add_box(name, box)
+        corners = shapes.corners(box)
+        self._rotated.append(paths.name(self._images[-1]))
+        self.add_polygons(name, [shapes.turned(corners, degrees, corners[0] if about_corner else None)])
+
+    def add_polygons(self, name: Any, polygons: Sequence[Any]) -> None:
+        """One object of one or more parts, each a list of (x, y)."""
+        parts = [np.array([shapes.numbers(x, y) for x, y in polygon]).reshape(-1, 2) for polygon in polygons]
+        extra = {"segmentation": [part.ravel().tolist() for part in parts]}
+        self.add_box(name, shapes.box_around(np.concatenate(parts)), extra=extra)
+
+    def skip(self, kind: Any) -> None:
+        """Notes a shape that has no area, or that is not read."""
+        self._unread.append(str(kind))
+
+    def build(self, beside: str | None = None, merge_case: bool = True) -> Annotations:
+        """With `beside`, the images' names are as that annotation file records them; otherwise they are paths."""
+        origin, records = str(self._dataset.path), self._builder.build()
+        if beside:
+            files = find_images(self._images, beside, self._dataset.images, self.problems)
+            encoded = Blobs.of([file.encode(errors="surrogateescape") for file in files])
+            records = replace(records, images=replace(records.images, file=encoded))
+        self.problems.add("rotated_box", origin, shapes.ROTATED, self._rotated)
+        message = "{n} [shape is|shapes are] neither a box nor a polygon, and [is|are] left out"
+        self.problems.add("unread_shape", origin, message, self._unread)
+        classes = self._one_spelling_each() if merge_case else list(self._labels)
+        return Annotations(replace(records, classes=tuple(classes)), class_ids=(), problems=self.problems)
+
+    def _one_spelling_each(self) -> list[str]:
+        """Names that differ only in case are one class, unless a single file has both."""
+        distinct = set()
+        for names in self._by_file.values():
+            keys = list(map(class_key, names))
+            distinct |= {key for key in keys if keys.count(key) > 1} if len(set(keys)) < len(keys) else set()
+        first: dict[str, str] = {}
+        classes = [
+            name if class_key(name) in distinct else first.setdefault(class_key(name), name) for name in self._labels
+        ]
+        merged = [f"{name} as {kept}" for name, kept in zip(self._labels, classes, strict=True) if name != kept]
+        message = "{n} class [name differs|names differ] from another only in case, and [is|are] read as that"
+        self.problems.add("merged_class", str(self._dataset.path), message, merged)
+        return classes

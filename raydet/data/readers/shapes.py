@@ -1,0 +1,39 @@
+"""The geometry that several formats share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+ROTATED = "{n} [box is|boxes are] rotated (oriented), and [is|are] read as the upright box around [it|them]"
+
+
+def numbers(*values: Any) -> list[float]:
+    """Finite floats, from numbers or their text."""
+    found = [float(value) for value in values]
+    if not all(abs(value) < 2**31 for value in found):
+        raise ValueError(f"{values} are not numbers of pixels")
+    return found
+
+
+def box_around(points: np.ndarray) -> list[float]:
+    """As x, y, width, height."""
+    return [*points.min(0).round(6).tolist(), *np.ptp(points, axis=0).round(6).tolist()]
+
+
+def corners(box: Sequence[float]) -> np.ndarray:
+    """Clockwise from the top left."""
+    return np.array(box[:2]) + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * box[2:]
+
+
+def ellipse(x: float, y: float, radius_x: float, radius_y: float) -> np.ndarray:
+    angles = np.linspace(0, 2 * math.pi, 72, endpoint=False)
+    return np.stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)], 1)
+
+
+def turned(points: np.ndarray, degrees: float, about: np.ndarray | None = None) -> np.ndarray:
+    """Clockwise as seen in the image, by default about the shape's centre."""
+    about = points.mean(0) if about is None else about
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return (points - about) @ np.array([[cos, sin], [-sin, cos]]) + about  # type: ignore[no-any-return]

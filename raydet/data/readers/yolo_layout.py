@@ -1,0 +1,132 @@
+"""Where a YOLO dataset's files are, by Ultralytics' `data.yaml`, Darknet's `obj.data`, or a bare list of names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from raydet.data.images import IMAGE_SUFFIXES
+from raydet.data.readers.splits import same_split, split_named
+from raydet.utils import paths, yamlio
+from raydet.utils.errors import InputError, suggest
+
+DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml", "obj.data")
+NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_NOT_SPLITS = ("names", "nc", "classes", "path", "kpt_shape", "kpt_names", "flip_idx", "roboflow", "download", "backup")
+_SAME_SPLIT = {"val": "valid", "valid": "val"}
+
+
+def description_in(folder: str, or_names: bool = True) -> str | None:
+    """The folder's description, or with `or_names` its list of classes, which labelImg keeps among the labels."""
+    wanted = [*DESCRIPTIONS, *([*NAME_LISTS, "labels/classes.txt"] if or_names else [])]
+    return next((file for name in wanted if paths.is_file(file := paths.join(folder, name))), None)
+
+
+def describe(path: str) -> dict[str, Any]:
+    """The description as `data.yaml` would have it."""
+    if paths.name(path) in NAME_LISTS:
+        return _from_folders(path)
+    text = paths.read_text(path)
+    if paths.suffix(path) == ".data":
+        pairs = (line.partition("=") for line in text.splitlines() if not line.lstrip().startswith("#"))
+        return {key.strip(): value.strip() for key, equals, value in pairs if equals}
+    description = yamlio.parse(text, path)
+    if not isinstance(description, dict):
+        raise InputError(f"{path} is not a YOLO dataset: it should hold `names` and `train`.")
+    return description
+
+
+def _from_folders(names_file: str) -> dict[str, Any]:
+    folder = paths.parent(names_file)
+    root = paths.parent(folder) if paths.name(folder) == "labels" else folder
+    images = paths.join(root, "images") if paths.is_folder(paths.join(root, "images")) else root
+    by_split = {name: paths.join(images, name) for name in paths.listing(images) if split_named(name)}
+    return {"names": names_file, **(by_split or {"train": images})}
+
+
+def splits(description: dict[str, Any]) -> list[str]:
+    return [str(key) for key, value in description.items() if value and key not in _NOT_SPLITS]
+
+
+def _entries(description: dict[str, Any], split: str, path: str) -> list[str]:
+    by_name = {str(key): value for key, value in description.items()}
+    if not (key := same_split(split, splits(description))):
+        raise InputError(f"{path} has no split '{split}'. {suggest(split, splits(description))}")
+    return list(map(str, by_name[key] if isinstance(by_name[key], list) else [by_name[key]]))
+
+
+def has_split(path: str, split: str) -> bool:
+    """Exports often name a folder that they do not hold."""
+    description = describe(path)
+    options = (
+        own for entry in _entries(description, split, path) for own in _candidates(entry, _bases(description, path))
+    )
+    return any(paths.is_file(option) or paths.is_folder(option) for option in options)
+
+
+def images_of(description: dict[str, Any], split: str, path: str, with_hidden_folders: bool) -> list[str]:
+    """The paths of a split's images."""
+    bases = _bases(description, path)
+    places = [_find(entry, bases, path) for entry in _entries(description, split, path)]
+    return [image for place in places for image in _images_in(place, bases, with_hidden_folders)]
+
+
+def _bases(description: dict[str, Any], path: str) -> list[str]:
+    return [paths.join(paths.parent(path), str(description.get("path") or ".")), paths.parent(path)]
+
+
+def class_names(description: dict[str, Any], path: str) -> list[str]:
+    names = description.get("names")
+    if isinstance(names, str):
+        lines = paths.read_text(_find(names, [paths.parent(path)], path)).splitlines()
+        names = [line.strip() for line in lines if line.strip()]
+    elif isinstance(names, dict):
+        by_number = {str(number): name for number, name in names.items()}
+        names = [by_number.get(str(number)) for number in range(len(names))]
+    if not isinstance(names, list) or not names or None in names:
+        raise InputError(f"{path}: `names` must list the classes, numbered from 0 without gaps.")
+    stated = description.get("nc", description.get("classes", len(names)))
+    if str(stated) != str(len(names)):
+        raise InputError(f"{path} says that there are {stated} classes but names {len(names)}. Make them agree.")
+    return [str(name) for name in names]
+
+
+def _candidates(entry: str, bases: list[str]) -> Iterator[str]:
+    """Exports write paths from where they were made (`../train`, `data/train.txt`), so leading folders may go."""
+    entry = entry.strip().replace("\\", "/")
+    parts = entry.split("/")
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    # The bare `images` that is left of `../valid/images` could be any split's.
+    tails = [tail for tail in tails if tail and (tail == entry or tail.rstrip("/") != "images")]
+    for tail in tails:
+        renamed = "/".join(_SAME_SPLIT.get(part, part) for part in tail.split("/"))
+        yield from (paths.join(base, spelling) for spelling in dict.fromkeys([tail, renamed]) for base in bases)
+
+
+def _find(entry: str, bases: list[str], path: str) -> str:
+    for candidate in _candidates(entry, bases):
+        if paths.is_file(candidate) or paths.is_folder(candidate):
+            return candidate
+    raise InputError(f"{path} names '{entry}', which is not there. Correct the path.")
+
+
+def _images_in(place: str, bases: list[str], with_hidden_folders: bool) -> list[str]:
+    if paths.is_folder(place):
+        names = paths.listing(place, recursive=True) if with_hidden_folders else paths.visible_files(place)
+        names = [name for name in names if not paths.name(name).startswith(".")]
+        return [paths.join(place, name) for name in names if paths.suffix(name) in IMAGE_SUFFIXES]
+    images = []
+    for line in filter(str.strip, paths.read_text(place, paths.MAX_ANNOTATION_BYTES).splitlines()):
+        options = list(_candidates(line, [paths.parent(place), *bases])) or [place]
+        found = (option for option in options if paths.is_file(option) or label_file(option))
+        images.append(next(found, options[0]))
+    return images
+
+
+def label_places(image: str) -> tuple[str, str]:
+    """Where an image's labels may be: in `labels` in place of the last `images`, or beside it."""
+    beside = paths.join(paths.parent(image), paths.stem(image) + ".txt")
+    return re.sub(r"(.*)/images/", r"\1/labels/", beside), beside
+
+
+def label_file(image: str) -> str | None:
+    return next(filter(paths.is_file, label_places(image)), None)
