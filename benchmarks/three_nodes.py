@@ -1,4 +1,4 @@
-"""`ray job submit` to a head and two nodes, with data and storage on a real S3 server; one node is taken away.
+"""`ray job submit` to a head and two nodes, with data and storage on a real S3 server; parts of it are taken away.
 
 `make test-cluster` runs this in namespaces of its own, so it can reach nothing else and leaves nothing behind.
 It needs root, iproute2, and seaweedfs's `weed` on the PATH. Each node has its own network, processes and /tmp, and
@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raydet.data.demo import draw_dataset
+from raydet.store.weights import deserialise
 from raydet.utils import paths
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -89,9 +90,10 @@ def start_s3(scratch, log):
         "-master.volumeSizeLimitMB=64",
         "-volume.max=40",
     ]
-    subprocess.Popen(["weed", "server", *options], stdout=log, stderr=log)
+    server = subprocess.Popen(["weed", "server", *options], stdout=log, stderr=log)
     store, _ = paths.locate(f"s3://bucket{OPTIONS}&allow_bucket_creation=true")
     wait_for("the S3 server", lambda: store.create_dir("bucket") or True)
+    return server
 
 
 def submit(name, script, job, *overrides):
@@ -133,7 +135,7 @@ def main():
     shell("mount -t tmpfs none /run && ip link set lo up && ip link add bridge0 type bridge")
     shell(f"ip addr add {HOST}/24 dev bridge0 && ip link set bridge0 up")
     start_node(0, "--head --num-cpus 0 --dashboard-host 0.0.0.0", log)
-    start_s3(scratch, log)
+    server = start_s3(scratch, log)
     draw_dataset(scratch / "demo", {("studio", "train"): 40, ("field", "train"): 8, ("studio", "val"): 6})
     for name in paths.listing(str(scratch / "demo"), recursive=True):
         paths.write_bytes(f"s3://bucket/demo/{name}{OPTIONS}", (scratch / "demo" / name).read_bytes())
@@ -188,6 +190,21 @@ def main():
     running.wait()
     moved = json.loads(read("notice/result.json"))["hardware"]["workers"] == 1
     expect("after a preemption notice a run moves, with no failure", moved and status("notice") == ("SUCCEEDED", 0))
+
+    steady = ["scaling.workers=1", "checkpoint.every=10", "training.steps=80", "scaling.max_failures=0"]
+    submit("unbroken", "jobs/train.py", "raydet/demo.yaml", *shared, *steady, "name=unbroken").wait()
+    running = submit("outage", "jobs/train.py", "raydet/demo.yaml", *shared, *steady, "name=outage")
+    wait_for("a checkpoint", lambda: json.loads(read("outage/result.json"))["step"] >= 10)
+    server.terminate()
+    server.wait()
+    time.sleep(60)
+    start_s3(scratch, log)
+    running.wait()
+    unbroken, outage = (deserialise(read(f"{name}/model_final.pth"))["model"] for name in ("unbroken", "outage"))
+    expect(
+        "with S3 stopped for 60 s, a run ends with the weights of an unbroken one",
+        status("outage") == ("SUCCEEDED", 0) and all(unbroken[name].equal(outage[name]) for name in unbroken),
+    )
 
     small = ["scaling.workers=1", "training.steps=20", "sweep={space: {training.lr: [0.003, 0.001]}, rungs: [10]}"]
     submit("sweep", "jobs/sweep.py", "jobs/sweep.yaml", *shared, *small).wait()

@@ -17,7 +17,7 @@ from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.lock import LeaseLost, exclusive
 from raydet.store.result import RunResult
-from raydet.store.run import set_aside
+from raydet.store.run import require_ours, set_aside
 from raydet.store.sweep import SweepResult
 from raydet.tracking import logs
 from raydet.tracking.console import Screen
@@ -35,6 +35,7 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
     connect.require_lasting_storage(job)
     in_process = job.scaling.workers == 0
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
+        require_ours(job.folder, "run.json")
         resolved = Resolver(revision=revisions.CURRENT if fresh else run_folder.revision_of(job.folder))(job)
         check = stack.enter_context(exclusive(job.folder))
         if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
@@ -47,9 +48,9 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
         tried.require_device(resolved.job)
 
         run_folder.describe(resolved, screen, notes)
-        if fresh and (old := set_aside(job.folder)):
+        if fresh and (old := set_aside(job.folder, "run.json")):
             screen.say(f"The old run is now {old}")
-        spec = run_folder.open_run(resolved, tried)
+        spec = run_folder.open_run(resolved, tried, screen.warn)
         stack.enter_context(logs.log_to(job.folder))
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
         try:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -33,7 +33,10 @@ class Background[T]:
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, so that the work can be saved. A second Ctrl-C does not wait."""
+    """The first Ctrl-C, SIGTERM or SIGHUP sets the event, so that the work can be saved.
+
+    A second Ctrl-C does not wait.
+    """
     requested = threading.Event()
 
     def handle(number: int, frame: Any) -> None:
@@ -41,10 +44,20 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    with handling(numbers, handle):
         yield requested
+
+
+@contextmanager
+def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[bool]:
+    """Sets a handler for the block. Yields whether it could, as only the main thread can."""
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield is_main
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        for number, before in earlier.items():
+            signal.signal(number, before)

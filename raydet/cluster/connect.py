@@ -2,11 +2,13 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from raydet.cluster.background import handling
 from raydet.job.schema import Job
 from raydet.utils import paths
 from raydet.utils.errors import InputError, one_line
@@ -62,7 +64,9 @@ def connected() -> Iterator[None]:
         raise InputError("RAY_ADDRESS names a cluster that this machine is not part of. Use `ray job submit` for it.")
     try:
         if will_be_local():
-            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+            # Ray's processes inherit this, and so outlive a closed terminal for long enough to save.
+            with handling([signal.SIGHUP], signal.SIG_IGN):
+                ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
         else:
             shipped = {} if _is_a_ray_job() else {"py_modules": [str(Path(__file__).parent.parent)]}
             ray.init(runtime_env=shipped, logging_level=logging.WARNING)

@@ -1,17 +1,20 @@
 """Runs a job's workers, on Ray or in this process, and passes on what they report."""
 
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 
-from raydet.cluster.background import Background, stop_requests
+from raydet.cluster.background import Background, handling, stop_requests
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, session
 from raydet.engine.spec import RunSpec
 from raydet.model import tuning
+from raydet.store.checkpoints import Checkpoints
 from raydet.tracking.events import Event, Order
+from raydet.utils import downloads, watchdog
 
 Task = Literal["train", "evaluate"]
 SAVING = "Saving before stopping. Press Ctrl-C again to stop at once."
@@ -71,10 +74,43 @@ def _in_this_process(
     device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
     torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
+    downloads.forget_checks()
     try:
         if task == "evaluate":
             return assembly.evaluate(spec, datasets, device)
         with stop_requests() as stop:
-            return session.train(spec, datasets, device, _DirectLink(show, check, stop))
+            return _train_with_restarts(spec, datasets, device, _DirectLink(show, check, stop))
     finally:
         torch.set_num_threads(threads)
+
+
+def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Any:
+    """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
+    scaling, thread = spec.recipe.job.scaling, threading.get_ident()
+    stalls: list[str] = []
+    checkpoints, failures = Checkpoints(spec.recipe.job.folder), 0
+
+    def warn(text: str) -> None:
+        link.send(Event.note(text))
+
+    def interrupt(number: int, frame: Any) -> None:
+        raise watchdog.Stalled(f"{stalls[-1]}, which is scaling.timeout_minutes. The same command resumes.")
+
+    def give_up(text: str) -> None:
+        stalls.append(text)
+        if can_interrupt:
+            signal.pthread_kill(thread, signal.SIGUSR2)
+
+    while True:
+        saved = checkpoints.newest_step()
+        try:
+            with (
+                handling([signal.SIGUSR2], interrupt) as can_interrupt,
+                watchdog.watching(0, scaling.timeout_minutes * 60, warn, give_up),
+            ):
+                return session.train(spec, datasets, device, link)
+        except watchdog.Stalled:
+            failures = 1 if checkpoints.newest_step() > saved else failures + 1
+            if failures > scaling.max_failures:
+                raise
+            warn(f"{stalls[-1]}. Restart {failures} of {scaling.max_failures}.")

@@ -3,14 +3,14 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raydet.store.lock import LeaseLost
 from raydet.tracking.events import Event, Order
-from raydet.utils.errors import TrainingError
 
 POLL_SECONDS = 0.2
 
@@ -73,9 +73,14 @@ class WorkerLink:
         if self._is_rank_zero:
             self._outbox.append(event)
 
+    def alert(self, text: str) -> None:
+        """A note from any rank, sent at once."""
+        with suppress(ray.exceptions.RayError):
+            ray.get(self._mailbox.exchange.remote(self._run, [Event.note(text)]), timeout=10)
+
     def order(self) -> Order:
         if self._driver_is_gone:
-            raise TrainingError("The command that started this run has ended, so the folder is no longer ours.")
+            raise LeaseLost("The command that started this run has ended, so the folder is no longer ours.")
         return Order(self._slots.get("order", Order.NONE))
 
     def is_preempted(self) -> bool:

@@ -19,8 +19,8 @@ from ray.train.collective import broadcast_from_rank_zero
 from raydet.cluster.mailbox import POLL_SECONDS, WorkerLink
 from raydet.cluster.ticket import Ticket
 from raydet.job import targets
-from raydet.utils import paths
-from raydet.utils.errors import InputError, RaydetError, TrainingError, one_line
+from raydet.utils import downloads, paths, watchdog
+from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
 
 _IMAGES_LOOKED_FOR = 16
@@ -84,19 +84,7 @@ def _serve(ticket: Ticket, rank: int) -> Any:
 
 def as_fatal(error: Exception, rank: int) -> RaydetError | None:
     """The error for the user, if another attempt would only repeat it. A lost peer or a network fault may not."""
-    if isinstance(error, RaydetError):
-        return error
-    if "out of memory" in str(error):
-        return TrainingError(f"Rank {rank} ran out of memory. Raise training.accumulate, or use smaller images.")
-    if isinstance(error, RuntimeError | OSError | ray.exceptions.RayError) and not isinstance(
-        error, NotImplementedError
-    ):
-        return None
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    what = one_line(error) if len(str(error)) < 300 else str(error).strip().splitlines()[-1]
-    return TrainingError(
-        f"Rank {rank} failed: {what} ({place.filename}, line {place.lineno}). log.txt has the traceback."
-    )
+    return None if isinstance(error, ray.exceptions.RayError) else would_repeat(error, rank)
 
 
 def _work(ticket: Ticket, link: WorkerLink) -> Any:
@@ -114,6 +102,7 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
     except (InputError, ImportError) as error:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
     os.environ.update(spec.environment)
+    downloads.forget_checks()
     _require_shared_files(ticket, spec.run_id, datasets)
 
     torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))
@@ -127,7 +116,13 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
     if not torch.distributed.is_initialized():
         timeout = timedelta(minutes=job.scaling.timeout_minutes)
         _join_process_group("nccl" if device.type == "cuda" else "gloo", timeout)
-    with library_logs():
+
+    def restart(text: str) -> None:
+        link.alert(f"{text}, so the workers restart.")
+        os._exit(1)  # the blocked thread cannot be interrupted
+
+    rank, timeout_seconds = torch.distributed.get_rank(), job.scaling.timeout_minutes * 60
+    with library_logs(), watchdog.watching(rank, timeout_seconds, link.alert, restart):
         if ticket.task == "train":
             return session.train(spec, datasets, device, link)
         return assembly.evaluate(spec, datasets, device)

@@ -89,7 +89,9 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
 
     def clean(item: _Set, training: bool) -> _Set:
         records = item.records.take(np.arange(min(len(item.records), data.limit or len(item.records))))
-        records, deep = check_images(records, item.origin, needs, problems, thorough)
+        records, deep = check_images(
+            records, item.origin, needs if training else replace(needs, skips_bad_images=False), problems, thorough
+        )
         deep_files[training] += deep
         if not needs.reads_as_first_released:
             keep_duplicates = not training and item.annotations.is_scored_as_written

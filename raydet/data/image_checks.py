@@ -29,8 +29,9 @@ def check_images(
     present = _present(files)
     missing = [file for file, found in zip(files, present, strict=True) if not found]
     message = "{n} [image is|images are] missing. Set `images` to the folder that holds [it|them]"
-    problems.add("missing_image", name, message, missing, fatal=True)
     sizes, is_remote = records.images.size.copy(), paths.is_remote(files[0])
+    can_skip = needs.skips_bad_images and not is_remote and len(missing) <= images.most_skipped(len(files))
+    problems.add("missing_image", name, message, missing, fatal=not (can_skip and sizes[~present].all()))
     sampled = np.zeros(len(files), bool)
     budget = min(QUICK_REMOTE_HEADERS if is_remote else QUICK_HEADERS, len(files))
     sampled[np.linspace(0, len(files) - 1, budget).round().astype(int)] = True

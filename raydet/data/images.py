@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from raydet.data import deep_images
 from raydet.data.deep_images import Header, PixelScaling
 from raydet.data.records import Records
-from raydet.utils import paths
+from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".pgm")
@@ -30,6 +30,11 @@ class BadImage(InputError):
 
 class UnknownFormat(BadImage):
     """A file that raydet has no decoder for, which the user's own mapper may have."""
+
+
+def most_skipped(images: int) -> int:
+    """Of so many training images, how many `data.on_bad_image: skip` may pass over: 5%, and at least one."""
+    return max(images // 20, 1)
 
 
 @contextmanager
@@ -90,7 +95,7 @@ def upright_size(file: str) -> tuple[int, int]:
 def stored_values(file: str) -> np.ndarray:
     """The first page's first three bands, or its one, unscaled."""
     with _named_faults(file):
-        return _closing(open(paths.local_copy(file), "rb"), deep_images.decode)
+        return _closing(open(downloads.local_copy(file), "rb"), deep_images.decode)
 
 
 def size_mismatch(file: str, found: tuple[int, int], recorded: tuple[int, int]) -> str:
@@ -105,7 +110,7 @@ def read_image(
     scaling: PixelScaling = _AS_THEY_ARE,
 ) -> Image.Image:
     """An RGB image. With `resize_to` (height, width), a JPEG is decoded at no more than the scale needed."""
-    with _named_faults(file), open(paths.local_copy(file), "rb") as stream:
+    with _named_faults(file), open(downloads.local_copy(file), "rb") as stream:
         header = _header(stream)
         if recorded and header.size != recorded:
             raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")

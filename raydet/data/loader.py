@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -17,13 +18,13 @@ from detectron2.utils.events import get_event_storage
 from torch.utils.data import DataLoader, Dataset
 
 from raydet.data import sampling
-from raydet.data.images import read_image
+from raydet.data.images import BadImage, read_image
 from raydet.data.plan import BatchPlan, share_out
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.records import Records
 from raydet.data.resize import letterbox
 from raydet.job.schema import Balance
-from raydet.utils import paths
+from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
 from raydet.utils.seeds import seeded
 
@@ -31,6 +32,7 @@ Sample = dict[str, Any]
 Mapper = Callable[[Sample], Sample]
 AnyDataset = Records | Sequence[Sample]
 _DOWNLOAD_AHEAD = 8  # batches
+_MOST_REPLACEMENTS = 20
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,15 @@ class _Batches(Dataset[Any]):
     def __init__(self, dataset: AnyDataset, mapper: Mapper, ignore_label: int) -> None:
         self._dataset, self._mapper, self._ignore_label = dataset, mapper, ignore_label
 
-    def __getitem__(self, request: Request) -> list[Sample] | InputError:
-        try:
-            return [self._map(*pair, request.size) for pair in zip(request.images, request.seeds, strict=True)]
-        except InputError as error:
-            return error  # raised here, torch would bury its message in a traceback
+    def __getitem__(self, request: Request) -> tuple[Request, list[Sample | InputError]]:
+        """An error stands in its sample's place. Raised here, torch would bury its message in a traceback."""
+        samples: list[Sample | InputError] = []
+        for index, seed in zip(request.images, request.seeds, strict=True):
+            try:
+                samples.append(self._map(index, seed, request.size))
+            except InputError as error:
+                samples.append(error.with_traceback(None))
+        return request, samples
 
     def _map(self, index: int, seed: int, size: tuple[int, int] | None) -> Sample:
         record = self._dataset[index] if isinstance(self._dataset, Records) else copy.deepcopy(self._dataset[index])
@@ -72,9 +78,17 @@ def _as_is(batch: Any) -> Any:
 
 
 def load_batches(
-    dataset: AnyDataset, mapper: Mapper, requests: Iterable[Request], processes: int = 0, ignore_label: int = 255
+    dataset: AnyDataset,
+    mapper: Mapper,
+    requests: Iterable[Request],
+    processes: int = 0,
+    ignore_label: int = 255,
+    instead: Callable[[BadImage, int, Request], Sample] | None = None,
 ) -> Iterator[list[Sample]]:
-    """Starts loading at once, and leaves the global random generators alone."""
+    """Starts loading at once, and leaves the global random generators alone.
+
+    `instead` is called in this process for an image that cannot be read, with its place in the request.
+    """
     loader = DataLoader(
         _Batches(dataset, mapper, ignore_label),
         batch_size=None,
@@ -86,13 +100,19 @@ def load_batches(
         # Only forked processes go on sharing the records' memory.
         multiprocessing_context="fork" if processes and sys.platform == "linux" else None,
     )
-    return map(_raise_errors, iter(loader))
 
+    def complete(loaded: tuple[Request, list[Sample | InputError]]) -> list[Sample]:
+        watchdog.progress()
+        request, batch = loaded[0], []
+        for place, sample in enumerate(loaded[1]):
+            if isinstance(sample, BadImage) and instead:
+                sample = instead(sample, place, request)
+            if isinstance(sample, InputError):
+                raise sample
+            batch.append(sample)
+        return batch
 
-def _raise_errors(batch: list[Sample] | InputError) -> list[Sample]:
-    if isinstance(batch, InputError):
-        raise batch
-    return batch
+    return map(complete, iter(loader))
 
 
 def _downloaded(records: Records, requests: Iterable[Request]) -> Iterator[Request]:
@@ -103,15 +123,16 @@ def _downloaded(records: Records, requests: Iterable[Request]) -> Iterator[Reque
     waiting: deque[tuple[Request, list[Future[str]]]] = deque()
 
     def oldest() -> Request:
-        request, downloads = waiting.popleft()
-        for download in downloads:
-            download.result()
+        request, fetching = waiting.popleft()
+        for download in fetching:
+            with suppress(FileNotFoundError):  # the mapper finds that out too, and it is reported from there
+                download.result()
         return request
 
     with ThreadPoolExecutor(16) as pool:
         for request in requests:
             remote = filter(paths.is_remote, map(records.file, request.images))
-            waiting.append((request, [pool.submit(paths.local_copy, file) for file in remote]))
+            waiting.append((request, [pool.submit(downloads.local_copy, file) for file in remote]))
             if len(waiting) > _DOWNLOAD_AHEAD:
                 yield oldest()
         while waiting:
@@ -148,6 +169,8 @@ class TrainLoader:
         self._sizes: np.ndarray | None = None
         self._interval = 1
         self.limit_forward_pass(batch_size)
+        self._weights = weights
+        self.skipped: dict[str, str] | None = None  # make it a dict to skip bad images; it says why, by file
 
     def limit_forward_pass(self, largest: int) -> None:
         """Cuts this rank's share into `pieces` of at most `largest` images. A batch lists them one after another."""
@@ -168,7 +191,25 @@ class TrainLoader:
         return Request([images[place] for place in places], [seeds[place] for place in places], self.size_at(step))
 
     def batches(self, steps: Iterable[int]) -> Iterator[list[Sample]]:
-        return load_batches(self._dataset, self._mapper, map(self.request, steps), self._processes, self._ignore_label)
+        requests = map(self.request, steps)
+        return load_batches(self._dataset, self._mapper, requests, self._processes, self._ignore_label, self._replace)
+
+    def _replace(self, error: BadImage, place: int, request: Request) -> Sample:
+        """Another image, drawn by the sampler's weights from the place's own seed: the same on any workers."""
+        if self.skipped is None:
+            raise BadImage(f"{error} Or set data.on_bad_image: skip. Either way, the same command then resumes.")
+        index, seed = request.images[place], request.seeds[place]
+        chances = self._weights / self._weights.sum()
+        for spare in np.random.default_rng(seed).choice(len(chances), _MOST_REPLACEMENTS, p=chances).tolist():
+            dataset = self._dataset
+            self.skipped[dataset.file(index) if isinstance(dataset, Records) else str(index)] = str(error)
+            try:
+                return next(
+                    load_batches(dataset, self._mapper, [Request([spare], [seed], request.size)], 0, self._ignore_label)
+                )[0]
+            except BadImage as another:
+                error, index = another, spare
+        raise BadImage(f"{error} So were the {_MOST_REPLACEMENTS} images that were drawn before it.")
 
     def __iter__(self) -> Iterator[list[Sample]]:
         try:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.deep_images import PixelScaling
-from raydet.utils import paths
+from raydet.utils import downloads, paths
 
 IGNORED = -1  # the label of a region to ignore
 
@@ -108,7 +108,7 @@ class Records:
         height, width = self.images.size[index].tolist()
         record = self.images.extra.fields(index)
         record.setdefault("source", self.sources[self.images.source[index]])
-        record |= {"file_name": paths.cache_path(self.file(index)), "height": height, "width": width}
+        record |= {"file_name": downloads.path_of(self.file(index)), "height": height, "width": width}
         # detectron2 cannot train on a region to ignore, but it does skip crowds.
         record["annotations"] = [
             self.annotation(row)

@@ -20,7 +20,7 @@ from raydet.evaluation.evaluator import Evaluator
 from raydet.job.schema import Job
 from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
-from raydet.utils import revisions
+from raydet.utils import distributed, revisions
 
 
 def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
@@ -65,6 +65,7 @@ def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> T
         num_workers=loader_processes(recipe, device),
         ignore_label=recipe.data_metadata.ignore_label,
     )
+    loader.skipped = {} if job.data.on_bad_image == "skip" else None
     # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
     most = job.scaling.workers[1] if isinstance(job.scaling.workers, tuple) else comm.get_world_size()
     loader.limit_forward_pass(math.ceil(job.training.batch_size / (most * job.training.accumulate)))
@@ -104,6 +105,7 @@ def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> dict[st
     """A worker's part of `raydet eval`. Rank 0 gets the scores."""
     recipe = spec.recipe
     metadata.register(recipe.data_metadata, datasets)
+    distributed.prepare_agreement()
     # Laid out as in training, since the layout decides the order in which a convolution adds.
     model = ready_model(recipe, spec.weights, device)
     return Evaluator(recipe, datasets.val, loader_processes(recipe, device, scoring=True))(model, is_final=True)

@@ -15,8 +15,8 @@ from raydet.utils import distributed
 from raydet.utils.errors import TrainingError
 
 
-def take(trainer: Trainer) -> dict[str, Any] | None:
-    """Every rank calls this; rank 0 gets the snapshot."""
+def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None:
+    """Every rank calls this; rank 0 gets the snapshot. After a failure, it says which hooks had finished the step."""
     model = state.unwrapped(trainer.model)
     own = state.changed_since(trainer.attributes_as_built, model)
     ranks = distributed.to_rank_zero({"model": own, "hooks": hook_states(trainer, shared=False)})
@@ -29,6 +29,14 @@ def take(trainer: Trainer) -> dict[str, Any] | None:
         "scaler": trainer.grad_scaler.state_dict(),
         "seconds": dict(trainer.seconds),
     }
+    if after_failure:
+        latest, hints = trainer.storage.latest().items(), trainer.storage.smoothing_hints()
+        shared["hooks_done"] = [
+            name for name, hook in _named_hooks(trainer).items() if hook not in trainer.hooks_to_run
+        ]
+        shared["put_so_far"] = {
+            name: (float(value), hints[name]) for name, (value, at) in latest if at == trainer.step - 1
+        }
     return {**state.cpu_copy(shared), "hooks": hook_states(trainer, shared=True), "ranks": ranks}
 
 
@@ -56,6 +64,11 @@ def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
     for name, hook in _named_hooks(trainer).items():
         if name in saved:
             hook.load_state_dict(saved[name])
+    if "hooks_done" in snapshot:
+        trainer.hooks_to_run = [
+            hook for name, hook in _named_hooks(trainer).items() if name not in snapshot["hooks_done"]
+        ]
+        trainer.put_so_far = snapshot["put_so_far"]
 
 
 def _named_hooks(trainer: Trainer) -> dict[str, HookBase]:

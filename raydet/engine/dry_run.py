@@ -10,6 +10,7 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from raydet.data.datasets import Datasets
+from raydet.data.images import BadImage
 from raydet.data.loader import Request, Sample, load_batches
 from raydet.data.records import Records
 from raydet.evaluation.evaluator import Evaluator
@@ -33,7 +34,8 @@ class DryRun:
 def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
     """Changes `model`, and leaves the random generators alone. In a process group, every rank calls this together."""
     found = DryRun()
-    with seeded(0, state.device_of(model)), EventStorage() as storage:
+    # TorchScript would remember what it made of these calls, and round differently in training.
+    with seeded(0, state.device_of(model)), EventStorage() as storage, torch.jit.optimized_execution(False):
         let_everything_through(model)
         # Predicting comes first, as a step on so few images may leave weights that are not finite.
         _predict(recipe, datasets, model)
@@ -61,7 +63,10 @@ def _load(records: Records, mapper: Any, images: list[int]) -> list[Sample]:
 def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) -> None:
     labels = records.objects.label
     with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
-    batch = _load(records, recipe.mapper(is_train=True), [with_last_class, (with_last_class + 1) % len(records)])
+    try:
+        batch = _load(records, recipe.mapper(is_train=True), [with_last_class, (with_last_class + 1) % len(records)])
+    except BadImage:  # training says so when it comes to that image, and can be told to skip it
+        return
     with blame("the optimizer or its schedule cannot be built"):
         optimizer = recipe.build_optimizer(model)
         recipe.build_schedule(optimizer)
@@ -100,7 +105,12 @@ def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
     mapper = recipe.mapper(is_train=False)
     if not datasets.val and (recipe.has_foreign_architecture or recipe.has_own_mapper):
         return  # nothing is scored, so the user's code need not be able to predict
-    batch = _load(records, mapper, [0])
+    try:
+        batch = _load(records, mapper, [0])
+    except BadImage:
+        if datasets.val:
+            raise
+        return
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
         (output,) = model.eval()(batch)
     if "instances" in output:

@@ -17,37 +17,94 @@ _METRICS_SECONDS = 5
 
 
 class RunWriter:
-    def __init__(self, job: Job, classes: list[str], step: int) -> None:
-        self._folder, self._keep, self._classes = job.folder, job.checkpoint.keep, classes
+    """It keeps the files that are written only once, to make the folder whole again if it is deleted or moved."""
+
+    def __init__(self, job: Job, classes: list[str], step: int, say: Callable[[str], None]) -> None:
+        self._folder, self._keep, self._classes, self._say = job.folder, job.checkpoint.keep, classes, say
         self._writer = BackgroundWriter(job.folder)
         self._metrics_written = time.monotonic()
         self.metrics = MetricsLog(job.folder, step)
         self.result = RunResult.read(job.folder) or RunResult(job.folder, classes=classes)
+        self.lacks_checkpoint = False
+        self._kept: dict[str, bytes | memoryview] = {}
+        lazy_config = (f"config/{name}" for name in paths.listing(paths.join(job.folder, "config"), recursive=True))
+        for name in ("job.yaml", "config.yaml", *lazy_config, "model_best.pth", "analysis.json", "run.json"):
+            self._remember(name)
+
+    def _remember(self, name: str) -> None:
+        if paths.is_file(file := paths.join(self._folder, name)):
+            self._kept[name] = paths.read_bytes(file)
+
+    def _submit(self, what: str, write: Callable[[], object], kind: str | None = None) -> None:
+        def into_a_whole_folder() -> None:
+            for _ in range(2):  # it may also vanish in the middle of the write
+                self._restore_folder()
+                try:
+                    write()
+                except FileNotFoundError:
+                    if self._is_there():
+                        raise
+                if self._is_there():
+                    return
+
+        self._writer.submit(what, into_a_whole_folder, kind)
+
+    def _is_there(self) -> bool:
+        return "run.json" not in self._kept or paths.is_file(paths.join(self._folder, "run.json"))
+
+    def _restore_folder(self) -> None:
+        if not self._is_there():
+            self._say(f"{self._folder} was deleted or moved during training, so the whole run is saved there again.")
+            for name in sorted(self._kept, key=lambda name: name == "run.json"):
+                paths.write_bytes(paths.join(self._folder, name), self._kept[name])
+            self.result.write()
+            self.lacks_checkpoint = True
 
     def refresh_metrics(self) -> None:
         """Between checkpoints, and only when it costs no wait."""
         if self._writer.is_idle() and time.monotonic() - self._metrics_written > _METRICS_SECONDS:
             self._metrics_written, content = time.monotonic(), self.metrics.content()
-            self._writer.submit("metrics.jsonl", lambda: paths.write_bytes(self.metrics.path, content))
+            self._submit("metrics.jsonl", lambda: paths.write_bytes(self.metrics.path, content))
 
-    def save_weights(
-        self, which: str, state: dict[str, Any], then: Callable[[], None] | None = None, **about: Any
-    ) -> None:
+    def save_final(self, state: dict[str, Any], step: int) -> None:
+        about = {"classes": self._classes, "step": step}
+        self._submit("model_final.pth", lambda: weights.write_weights(self._folder, "final", state, about))
+
+    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, analyse: Callable[[], None]) -> None:
+        """result.json follows at once, so that the two agree however the run ends."""
+        about = {"classes": self._classes, "step": best.step, "best": asdict(best), "basis": basis}
+        result = self.result = replace(self.result, best=best)
+
         def write() -> None:
-            weights.write_weights(self._folder, which, state, {"classes": self._classes, **about})
-            if then:
-                then()
+            self._kept["model_best.pth"] = weights.write_weights(self._folder, "best", state, about)
+            result.write()
 
-        self._writer.submit(f"model_{which}.pth", write)
+        self._submit("model_best.pth", write)
+        self.save_analysis(analyse)
 
-    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, then: Callable[[], None]) -> None:
-        self.save_weights("best", state, then, step=best.step, best=asdict(best), basis=basis)
+    def save_analysis(self, analyse: Callable[[], None]) -> None:
+        def write() -> None:
+            analyse()
+            self._remember("analysis.json")
+
+        self._submit("analysis.json", write)
 
     def stored_best(self, basis: str) -> BestScore | None:
-        """The file is the truth: it may be newer than the checkpoint that the run resumes from."""
+        """The file is the truth: it may be newer than the checkpoint that the run resumes from.
+
+        A best that was chosen by another metric or on other data cannot compete, and is kept under another name.
+        """
         file = paths.join(self._folder, "model_best.pth")
         about = weights.read_weights(file)[1] if paths.is_file(file) else {}
-        return BestScore(**about["best"]) if about.get("basis") == basis else None
+        best = BestScore(**about["best"]) if about.get("basis") == basis else None
+        if about and not best:
+            del self._kept["model_best.pth"]
+            kept = weights.keep_aside(self._folder, "best")
+            self._say(f"The validation data or the best metric has changed, so the best so far is kept as {kept}.")
+        if best != self.result.best:
+            self.result = replace(self.result, best=best)
+            self._submit("result.json", self.result.write)
+        return best
 
     def save(self, snapshot: dict[str, Any] | None, then: Callable[[], None], **changes: Any) -> None:
         """The metrics go first and the result last, so that neither promises more than the checkpoint holds."""
@@ -59,10 +116,11 @@ class RunWriter:
             paths.write_bytes(self.metrics.path, content)
             if snapshot:
                 Checkpoints(self._folder).write(result.step, snapshot, self._keep)
+                self.lacks_checkpoint = False
             result.write()
             then()
 
-        self._writer.submit(f"the checkpoint of step {result.step}", write)
+        self._submit(f"the checkpoint of step {result.step}", write, "checkpoint" if snapshot else "result")
 
     def wait(self) -> None:
         self._writer.wait()

@@ -8,7 +8,8 @@ from detectron2.utils.events import EventStorage
 
 class ScalarReader:
     def __init__(self, start_iter: int) -> None:
-        self._last_read = self._start = start_iter - 1
+        self._last_read = start_iter - 1
+        self._start = start_iter - 2  # a resumed run may first finish the hooks of its last step
         self._seen: dict[str, int] = {}
 
     def read(self, storage: EventStorage) -> dict[int, dict[str, float]]:

@@ -1,11 +1,12 @@
 """One worker's part of a run: puts the trainer and its hooks together, resumes, trains and saves."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook, HookBase
 from detectron2.utils import comm
 
 from raydet.data import metadata
@@ -23,8 +24,10 @@ from raydet.engine.hooks.metrics import MetricsHook
 from raydet.engine.hooks.precise_bn import PreciseBnHook
 from raydet.engine.hooks.predictions import PredictionsHook
 from raydet.engine.hooks.rungs import RungHook
+from raydet.engine.hooks.skipped_images import SkippedImagesHook
 from raydet.engine.run_writer import RunWriter
 from raydet.engine.spec import RunSpec
+from raydet.engine.trainer import Trainer
 from raydet.evaluation.analysis import write_analysis
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job import targets
@@ -33,7 +36,9 @@ from raydet.job.targets import hooks_mention
 from raydet.model import state
 from raydet.model.build import ready_model
 from raydet.store.checkpoints import Checkpoints, step_of
+from raydet.store.lock import LeaseLost
 from raydet.store.result import BestScore, Status
+from raydet.store.writer import WriteFailed
 from raydet.tracking.events import Event, Link
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
@@ -44,6 +49,7 @@ _STATUS: dict[str | None, Status] = {None: "finished", "interrupted": "interrupt
 def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> Status:
     """Every rank calls this. `running` means that the run is saved and wants other workers."""
     metadata.register(spec.recipe.data_metadata, datasets)
+    distributed.prepare_agreement()
     if spec.needs_dry_run:
         for note in dry_run(spec.recipe, datasets, ready_model(spec.recipe, spec.weights, device)).notes:
             link.send(Event.note(note))
@@ -60,7 +66,9 @@ class Session:
             self.checkpoints.newest_sound(self._say) if comm.is_main_process() else None
         )
         self.saved_step = step_of(self.resume_from) if self.resume_from else 0
-        self.writer = RunWriter(self.job, list(datasets.classes), self.saved_step) if comm.is_main_process() else None
+        self.writer = (
+            RunWriter(self.job, list(datasets.classes), self.saved_step, self._say) if comm.is_main_process() else None
+        )
         self.weights: Weights = nullcontext
         self.evaluator: Evaluator | None = None
         self.evaluation: EvaluationHook | None = None
@@ -80,9 +88,15 @@ class Session:
             self.precise_bn = PreciseBnHook(batches, self.weights, self._scores_at)
             self.weights = self.precise_bn.applied
         self.wandb = LoggersHook(self.spec, self.saved_step, self._say)
-        control = ControlHook(self.link, job.checkpoint.every_minutes * 60)
+        control = ControlHook(
+            self.link, job.checkpoint.every_minutes * 60, lambda: bool(self.writer and self.writer.lacks_checkpoint)
+        )
+        self.skipped = None
+        if job.data.on_bad_image == "skip":
+            self.skipped = SkippedImagesHook(job.training.log_every, len(self.datasets.train), self._say)
         measuring, deciding = self._scoring_hooks() if self.datasets.val else ([], [])
-        scheduled: list[Any] = [hook for hook in measuring + deciding if hasattr(hook, "is_due")]
+        scheduled: list[Any] = [hook for hook in measuring + deciding if hook and hook is not self.best]
+        self.measuring = list(filter(None, measuring))
         self.losses = LossHook(job.training.log_every, lambda step: any(hook.is_due(step) for hook in scheduled))
         own = [targets.call(target, cfg=self.spec.recipe.cfg) for target in job.hooks]
         if wrong := [target for target, hook in zip(job.hooks, own, strict=True) if not isinstance(hook, HookBase)]:
@@ -93,6 +107,7 @@ class Session:
                 self.writer.metrics, self.link, [self.wandb.flush, self.writer.refresh_metrics]
             )
         stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses, self.precise_bn]
+        stepping += [CallbackHook(after_step=self._save_final_early), self.skipped]
         recording = [self.wandb, self.metrics_hook, CheckpointHook(job.checkpoint.every, control, self._save)]
         return [*stepping, *measuring, *own, *deciding, *recording]
 
@@ -134,6 +149,11 @@ class Session:
         trainer, failed = self.trainer, True
         if self.resume_from:
             checkpoint_state.restore(trainer, self.checkpoints.read(self.resume_from))
+        if trainer.hooks_to_run:
+            # The failure that was saved may have been mended by a change to what is scored, so that is done again.
+            again = [self.precise_bn, *self.measuring] if self.best in trainer.hooks_to_run else []
+            trainer.hooks_to_run = [hook for hook in trainer.hooks if hook in [*again, *trainer.hooks_to_run]]
+            self.saved_step = -1
         if self.best:
             self.best.best = distributed.from_rank_zero(
                 self.writer.stored_best(self.best.basis) if self.writer else None
@@ -159,35 +179,62 @@ class Session:
             self.trainer.train(self.trainer.step, self.job.training.steps)
         except StopTraining as stop:
             return stop.reason
-        except (FloatingPointError, AssertionError, ValueError) as error:
-            self.losses.raise_if_diverged(error)
+        except Exception as error:
+            self.trainer.storage.iter = self.trainer.step - 1
+            is_shared = comm.get_world_size() == 1 or distributed.failed_together(error)
+            if is_shared and self.trainer.is_between_steps and not isinstance(error, WriteFailed | LeaseLost):
+                self._save_after_failure()
+            if isinstance(error, FloatingPointError | AssertionError | ValueError):
+                self.losses.raise_if_diverged(error)
             raise
         finally:
             self.trainer.storage.iter = self.trainer.step - 1  # what is put from here on belongs to the last step
         return None
 
+    def _save_after_failure(self) -> None:
+        """Saves the last finished step. Raises instead if training had diverged, as that is then the cause."""
+        if self.trainer.step <= max(self.saved_step, 0) or self.losses.has_diverged:
+            return
+        self._save(after_failure=bool(self.trainer.hooks_to_run))
+        with distributed.together():  # the first rank to end takes the others with it
+            if self.writer:
+                self.writer.wait()
+        self._say(f"Step {self.trainer.step:,} is saved. Once the error below is mended, the same command goes on.")
+
+    def _save_final_early(self, trainer: Trainer) -> None:
+        """Before the last evaluation, which may fail or run out of memory."""
+        if trainer.step == trainer.max_iter and self.writer and (self.evaluator or self.job.hooks):
+            self.writer.save_final(self._exported(), trainer.step)
+
     def _finish(self, status: Status, reason: str | None) -> None:
         self.losses.settle()
+        if status in ("finished", "stopped") and self.precise_bn:
+            self.precise_bn.measure()
         if status in ("finished", "stopped") and self.writer:
-            self.writer.save_weights("final", self._exported(), step=self.trainer.step)
+            self.writer.save_final(self._exported(), self.trainer.step)
+        if self.writer:
+            self.writer.wait()
+        if distributed.from_rank_zero(bool(self.writer and self.writer.lacks_checkpoint)):
+            self.saved_step = -1
         self._save(status=status, reason=reason)
         if self.writer and self.evaluator and self.evaluation and self.best and is_loss(self.best.metric):
             # The best validation loss need not fall on a step that has detections.
-            self.writer.wait()
-            write_analysis(self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
+            self.writer.save_analysis(self._analysis())
         if self.writer:
             self.writer.wait()
             if status in ("finished", "stopped") and self.wandb.run and self.job.wandb.log_model:
                 self.wandb.run.log_model()
 
-    def _save(self, **changes: Any) -> None:
+    def _save(self, after_failure: bool = False, **changes: Any) -> None:
         trainer = self.trainer
         self.losses.settle()
+        if self.skipped:
+            self.skipped.gather()
         if self.metrics_hook:
             self.metrics_hook.flush()
         if not state.is_finite(self.model):
             raise diverged(f"the weights are not finite after step {trainer.step}")
-        taken = checkpoint_state.take(trainer) if trainer.step > self.saved_step else None
+        taken = checkpoint_state.take(trainer, after_failure) if trainer.step > self.saved_step else None
         self.saved_step = trainer.step
         if self.writer and self.wandb.run:
             self.writer.save(
@@ -198,13 +245,17 @@ class Session:
                 evaluations=self.evaluation.count if self.evaluation else 0,
                 seconds={activity: round(seconds, 3) for activity, seconds in trainer.seconds.items()},
                 hardware=self.hardware,
+                skipped_images=dict(self.skipped.files) if self.skipped else self.writer.result.skipped_images,
                 **changes,
             )
 
+    def _analysis(self) -> Callable[[], None]:
+        assert self.evaluator and self.evaluation
+        return partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
+
     def _save_best(self, best: BestScore) -> None:
-        if self.writer and self.best and self.evaluator and self.evaluation:
-            analyse = partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
-            self.writer.save_best(self._exported(), best, self.best.basis, analyse)
+        if self.writer and self.best:
+            self.writer.save_best(self._exported(), best, self.best.basis, self._analysis())
 
     def _exported(self) -> dict[str, Any]:
         with self.weights():

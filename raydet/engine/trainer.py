@@ -7,16 +7,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase, TrainerBase
+from detectron2.engine import CallbackHook, HookBase, TrainerBase
 from detectron2.utils import comm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
+from raydet.engine.hooks.base import StepHook
 from raydet.model import state, tuning
 from raydet.model.schedule import Schedule
-from raydet.utils import distributed, seeds
+from raydet.utils import distributed, seeds, watchdog
 from raydet.utils.seeds import Stream
+
+_OUR_HOOKS = (StepHook, CallbackHook)
 
 
 class Trainer(TrainerBase):
@@ -45,6 +48,10 @@ class Trainer(TrainerBase):
         # DDP overlaps its all-reduce with the backward pass, which reentrant gradient checkpoints do not allow.
         self._reduces_after_backward = reduces_after_backward and comm.get_world_size() > 1
         self.step = 0
+        self.hooks_to_run: list[HookBase] = []  # those whose `after_step` has yet to finish for `step`
+        self.put_so_far: dict[str, tuple[float, bool]] = {}  # by the others before a resume, with smoothing hints
+        self.is_between_steps = True  # whether the model and the optimizer are as `step` left them
+        self._undo = state.Undo(model) if comm.get_world_size() == 1 else None
         self.losses: dict[str, torch.Tensor] = {}
         self.input_size = (0, 0)
         self.seconds: dict[str, float] = defaultdict(float)
@@ -63,6 +70,15 @@ class Trainer(TrainerBase):
         with torch.jit.optimized_execution(False):
             super().train(start_iter, max_iter)
 
+    def before_train(self) -> None:
+        super().before_train()
+        if self.hooks_to_run:
+            self.iter = self.storage.iter = self.step - 1
+            for name, (value, hint) in self.put_so_far.items():
+                self.storage.put_scalar(name, value, smoothing_hint=hint)
+            self._run_after_step()
+            self.iter = self.storage.iter = self.step
+
     def start_loading(self) -> None:
         self._batches = self.data_loader.batches(range(self.step + 1, self.max_iter + 1))
 
@@ -72,6 +88,7 @@ class Trainer(TrainerBase):
 
     @contextmanager
     def timed(self, activity: str) -> Iterator[None]:
+        watchdog.progress(activity)
         start = time.perf_counter()
         try:
             yield
@@ -83,7 +100,10 @@ class Trainer(TrainerBase):
         seeds.seed_all(seed, self.device)
         self.schedule.move_to(self.iter)
         with self.timed("hooks"):
-            super().before_step()
+            self.storage.iter = self.iter
+            for hook in self._hooks:
+                with nullcontext() if isinstance(hook, _OUR_HOOKS) else distributed.together():
+                    hook.before_step()
 
     def run_step(self) -> None:
         with self.timed("data"):
@@ -94,18 +114,28 @@ class Trainer(TrainerBase):
         with self.timed("compute"):
             height, width = (max(sample["image"].shape[side] for sample in batch) for side in (-2, -1))
             self.input_size = height, width
-            self._accumulate(self._on_device(batch))
+            with self._undo or nullcontext():
+                self._accumulate(self._on_device(batch))
+            self.is_between_steps = False
             self.grad_scaler.unscale_(self.optimizer)
             if self._clip_norm:
                 nn.utils.clip_grad_norm_(self._trained, self._clip_norm, foreach=True)
             self.grad_scaler.step(self.optimizer)
             self.grad_scaler.update()
-        self.step = self.iter + 1
+        self.step, self.is_between_steps = self.iter + 1, True
 
     def after_step(self) -> None:
-        for hook in self._hooks:
-            with self.timed(getattr(hook, "activity", "hooks")):
+        self.hooks_to_run = self.hooks
+        self._run_after_step()
+
+    def _run_after_step(self) -> None:
+        """Wherever a hook could fail on one rank alone, the ranks agree on it, so that they can still save the step."""
+        while self.hooks_to_run:
+            hook = self.hooks_to_run[0]
+            may_fail = not isinstance(hook, _OUR_HOOKS) or (isinstance(hook, StepHook) and hook.is_due(self.step))
+            with self.timed(getattr(hook, "activity", "hooks")), distributed.together() if may_fail else nullcontext():
                 hook.after_step()
+            del self.hooks_to_run[0]
 
     def _on_device(self, batch: list[Sample]) -> list[Sample]:
         """On a stream of their own, the copies overlap with the last step's backward pass."""

@@ -63,11 +63,11 @@ class Evaluator:
         return means | (flatten_results_dict(by_set) if len(by_set) > 1 else {})  # type: ignore[no-any-return]
 
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> dict[str, float]:
-        others = self._other_evaluators(val)
         found = {}
-        for evaluator in others:
-            evaluator.reset()
-        with torch.no_grad():
+        with distributed.together(), torch.no_grad():
+            others = self._other_evaluators(val)
+            for evaluator in others:
+                evaluator.reset()
             for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
                     outputs = model(batch)
@@ -78,12 +78,14 @@ class Evaluator:
                     found[index] = Detections.of(output["instances"], index)
         gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
         scores = {}
-        if self._tasks and comm.is_main_process():
-            scored = Scored(self._scorer(val), Detections.join([gathered[index] for index in sorted(gathered)]))
-            self.latest.append(scored)
-            scores = scored.scorer.score(scored.detections)
+        with distributed.together():
+            if self._tasks and comm.is_main_process():
+                scored = Scored(self._scorer(val), Detections.join([gathered[index] for index in sorted(gathered)]))
+                self.latest.append(scored)
+                scores = scored.scorer.score(scored.detections)
         for evaluator in others:
-            results = flatten_results_dict(evaluator.evaluate() or {})
+            with distributed.together():
+                results = flatten_results_dict(evaluator.evaluate() or {})
             for name, value in results.items():
                 is_about_missing_boxes = name.startswith("bbox/") and self._tasks == ["segm"]
                 # With no detections yet, COCOEvaluator gives NaN where our score is 0.

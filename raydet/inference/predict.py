@@ -10,7 +10,7 @@ from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Detections
 from raydet.inference.predictor import Predictor
 from raydet.store import documents
-from raydet.utils import paths
+from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError
 
 
@@ -33,7 +33,7 @@ def find_images(places: Sequence[str], out: Path) -> list[str]:
 
 def predict(predictor: Predictor, files: list[str], out: Path, threshold: float, draw: bool) -> tuple[int, list[str]]:
     """Writes detections.json and images/. Returns the number of detections, and why any image could not be read."""
-    root = os.path.commonpath([os.path.dirname(paths.cache_path(file)) for file in files])
+    root = os.path.commonpath([os.path.dirname(downloads.path_of(file)) for file in files])
     results: list[dict[str, Any]] = []
     unreadable = []
     for image_id, file in enumerate(files):
@@ -48,7 +48,7 @@ def predict(predictor: Predictor, files: list[str], out: Path, threshold: float,
             picture = read_image(file)
             if "sem_seg" in output:
                 picture = drawing.tint(picture, output["sem_seg"].argmax(0).cpu().numpy())
-            name = os.path.relpath(paths.cache_path(file), root)
+            name = os.path.relpath(downloads.path_of(file), root)
             target = out / "images" / (name if paths.suffix(name) == ".jpg" else f"{name}.jpg")
             target.parent.mkdir(parents=True, exist_ok=True)
             drawing.draw(picture, drawing.predicted(found, image_id), predictor.classes).save(target, quality=90)

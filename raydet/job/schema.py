@@ -180,6 +180,7 @@ class Data(Section):
     train_mapper: Target | None = None
     test_mapper: Target | None = None
     pixel_range: Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low below high")] = "auto"
+    on_bad_image: Literal["fail", "skip"] = "fail"
     limit: Count | None = None
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from typing import Any
 
 from raydet.job.schema import Job, Target
 from raydet.utils.errors import InputError, RaydetError, one_line
+from raydet.utils.paths import StorageError
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 
@@ -69,7 +70,7 @@ def blame(what: str) -> Iterator[None]:
     """Reports a failure of the user's code or config as bad input, with the line that raised it."""
     try:
         yield
-    except RaydetError:
+    except (RaydetError, StorageError):
         raise
     except Exception as error:
         frames = extract_tb(error.__traceback__)

@@ -8,7 +8,7 @@ from raydet.model import PRESETS, zoo
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
-from raydet.utils import paths, revisions
+from raydet.utils import downloads, paths, revisions
 from raydet.utils.errors import InputError, suggest
 
 
@@ -17,13 +17,15 @@ def open_recipe(job: Job, revision: int = revisions.CURRENT) -> Recipe:
     path = find_config(job.model.config)
     with blame(f"{job.model.config} cannot be loaded"):
         recipe = (LazyRecipe if paths.suffix(path) == ".py" else YacsRecipe)(path, job, revision)
-    recipe.needs = replace(recipe.needs, own_mapper=recipe.has_own_mapper)
+    recipe.needs = replace(
+        recipe.needs, own_mapper=recipe.has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip"
+    )
     return recipe
 
 
 def find_config(name: str) -> str:
     if paths.is_file(name):
-        return paths.local_copy(name)
+        return downloads.local_copy(name)
     known = {f"raydet/{file.stem}": file for file in sorted(PRESETS.glob("*.yaml")) if file.stem != "base"}
     known |= zoo.configs()
     for spelling in (name, f"{name}.yaml", f"{name}.py", name.removesuffix(".yaml")):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet.utils import distributed
+from raydet.utils import distributed, private
 from raydet.utils.errors import InputError, some
 
 RankState = dict[str, dict[str, Any]]  # by module, then by attribute
@@ -122,3 +122,26 @@ def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
         raise InputError(f"The model's code has changed since its weights were saved: {some(changed)} differ.")
     for name, value in own.items():
         value.copy_(weights[name])
+
+
+class Undo:
+    """Puts the buffers and the plain attributes back if a block, such as a forward and backward pass, fails."""
+
+    def __init__(self, model: nn.Module) -> None:
+        live = [module for module in model.modules() if _own_state(module) or any(module.children())]
+        self._normalising = [module for module in live if hasattr(module, "running_mean")]
+        self._others = [module for module in live if not type(module).__module__.startswith("torch.")]
+
+    def __enter__(self) -> None:
+        self._buffers = [buffer for module in self._normalising for buffer in module.buffers(recurse=False)]
+        self._copies = private.copies_of(self._buffers)
+        self._attributes = [vars(module).copy() for module in self._others]
+
+    @torch.no_grad()
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        if error:
+            for buffer, copy in zip(self._buffers, self._copies, strict=True):
+                buffer.copy_(copy)
+            for module, attributes in zip(self._others, self._attributes, strict=True):
+                vars(module).clear()
+                vars(module).update(attributes)

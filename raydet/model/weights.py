@@ -20,7 +20,7 @@ from raydet.model.configs import find_config
 from raydet.model.recipe import Recipe
 from raydet.model.timm_backbone import TimmBackbone, create_features
 from raydet.store.weights import weights_file
-from raydet.utils import paths
+from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, one_line, some
 
 _TIMM = "timm://"
@@ -146,7 +146,7 @@ def _local_file(source: str) -> str:
     file = weights_file(source) if paths.is_folder(source) else source
     if not paths.is_file(file.partition("?matching_heuristics")[0]):
         raise InputError(f"model.weights: {source} does not exist. Correct the path, or use `none`.")
-    return paths.fresh_copy(file)
+    return downloads.fresh_copy(file)
 
 
 def _load_timm(model: nn.Module, source: str) -> list[str]:

@@ -8,12 +8,14 @@ from raydet.data import sampling
 from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job
+from raydet.preflight.checksums import checksums, describe_changes
 from raydet.preflight.resolve import Resolved
 from raydet.preflight.try_out import TryOut
 from raydet.store import run as run_files
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
+from raydet.store.weights import keep_aside
 from raydet.tracking.console import Screen
 from raydet.tracking.loggers import tracker_environment, wandb_run
 from raydet.utils import paths, revisions
@@ -72,6 +74,12 @@ def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult
     if result is None or not _is_over(result, earlier, resolved):
         if result and result.status == "finished" and not saved:
             raise InputError(f"{folder} has no checkpoint to go on from. Name it in model.weights of a new run.")
+        if result and not saved:
+            raise InputError(
+                f"{folder} had reached step {result.step:,}, and its checkpoints are gone. Put `checkpoints` back to "
+                "resume; or start a run of another `name` with model.weights set to this folder; or use --fresh, "
+                "which keeps this folder under another name."
+            )
         return None
     if record.validation != resolved.datasets.val_fingerprint:
         say(f"The validation data has changed since these scores. For new ones: raydet eval {folder}")
@@ -84,15 +92,17 @@ def _is_over(result: RunResult, earlier: Job, resolved: Resolved) -> bool:
     return result.status == "finished" and result.step == resolved.steps
 
 
-def open_run(resolved: Resolved, tried: TryOut) -> RunSpec:
+def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = print) -> RunSpec:
     """Writes the files that describe the run. The caller holds the folder's lock."""
     job, recipe, folder = resolved.job, resolved.recipe, resolved.job.folder
     resumes = tried.weights is None
     earlier, result = RunRecord.read(folder), RunResult.read(folder)
-    if earlier and not resumes:
-        for name in ("model_best.pth", "analysis.json"):  # from an attempt that never reached a checkpoint
-            paths.remove(paths.join(folder, name))
-
+    now = checksums(job, resolved.datasets.train)
+    if earlier:
+        if resumes and (changes := describe_changes(earlier.checksums, now)):
+            warn(changes)
+        _keep_earlier_weights(folder, resumes, bool(result and result.status in ("finished", "stopped")), warn)
+        paths.remove(paths.join(folder, "report.html"))  # it is written again at the end
     files = recipe.files()
     record = RunRecord(
         id=earlier.id if earlier else uuid.uuid4().hex[:12],
@@ -103,6 +113,7 @@ def open_run(resolved: Resolved, tried: TryOut) -> RunSpec:
         validation=resolved.datasets.val_fingerprint,
         revision=recipe.revision,
         tasks=list(recipe.tasks),
+        checksums=now,
     )
     try:
         record.write(folder)
@@ -123,6 +134,15 @@ def open_run(resolved: Resolved, tried: TryOut) -> RunSpec:
     return RunSpec(
         recipe, tried.weights, record.id, needs_dry_run=tried.needs_dry_run, environment=environment, wandb_key=key
     )
+
+
+def _keep_earlier_weights(folder: str, resumes: bool, had_ended: bool, warn: Callable[[str], None]) -> None:
+    """Those of an attempt that never reached a checkpoint, and the final ones of a run that is made longer."""
+    if not resumes:
+        paths.remove(paths.join(folder, "analysis.json"))
+    for which in ("final",) * had_ended if resumes else ("best", "final"):
+        if kept := keep_aside(folder, which, copy=resumes):
+            warn(f"The earlier model_{which}.pth is kept as {kept}.")
 
 
 def record_failure(folder: str, error: BaseException) -> None:

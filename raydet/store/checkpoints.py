@@ -12,7 +12,7 @@ from raydet.store.documents import Damaged
 from raydet.store.weights import deserialise, serialise
 from raydet.utils import paths
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the hooks that a failure kept from finishing the step
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]+")
 
 

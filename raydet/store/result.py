@@ -36,6 +36,7 @@ class RunResult:
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

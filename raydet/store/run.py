@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ class RunRecord:
     identity: dict[str, Any]  # what a resume may not change
     validation: str  # a fingerprint of the validation sets
     revision: int = revisions.FIRST  # format 1 has neither this field nor those below
+    checksums: dict[str, str] = field(default_factory=dict)  # of files that a resume warns about if they change
     tasks: list[str] | None = None  # what the model's outputs are scored as
 
     @classmethod
@@ -41,15 +42,19 @@ def require_same(folder: str, stored: dict[str, Any], wanted: dict[str, Any]) ->
         for key in stored
         if wanted.get(key, stored[key]) != stored[key]
     ]
+    is_about_data = any(change.startswith("the training data") for change in changes)
     if changes:
         raise InputError(
             f"{folder} was started with other settings: {some(changes, 6)}. "
             "Undo that to resume, or use --fresh or another `name` to start over."
+            + " To pass over an image that is damaged, leave it listed and set data.on_bad_image: skip."
+            * is_about_data
         )
 
 
-def set_aside(folder: str) -> str | None:
-    """Moves a folder out of the way, and returns where it went."""
+def set_aside(folder: str, marker: str) -> str | None:
+    """Moves one of our folders out of the way, and returns where it went."""
+    require_ours(folder, marker)
     if not paths.listing(folder):
         return None
     stem = f"{paths.name(folder)}.old-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -60,9 +65,13 @@ def set_aside(folder: str) -> str | None:
 
 
 def require_ours(folder: str, marker: str) -> None:
-    """A folder of the user's own files must not be written over."""
+    """A folder of the user's own files must not be written over or moved. `marker` is run.json or sweep.json."""
     names = [name for name in paths.listing(folder) if not name.startswith(".") and name != "log.txt"]
-    if names and marker not in names:
+    if marker in names:
+        has_our_others = {"result.json", "job.yaml"} <= set(names) or "trials.csv" in names  # if it is damaged
+        if has_our_others or b'"identity"' in paths.read_bytes(paths.join(folder, marker)):
+            return
+    if names:
         raise InputError(
-            f"{folder} holds files that raydet did not write ({some(names)}). Use another `name`, or --fresh."
+            f"{folder} holds files that raydet did not write ({some(names)}). Use another `name` or `storage`."
         )

@@ -1,6 +1,7 @@
 """model_best.pth and model_final.pth: what stock detectron2 loads, with the class names beside the weights."""
 
 import io
+from itertools import count
 from typing import Any
 
 from raydet.store import documents
@@ -25,9 +26,11 @@ def deserialise(content: bytes | memoryview) -> Any:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
-def write_weights(folder: str, which: str, state: dict[str, Any], about: dict[str, Any]) -> None:
-    content = {"model": state, "raydet": {"version": FORMAT_VERSION, **about}}
-    paths.write_bytes(paths.join(folder, f"model_{which}.pth"), serialise(content))
+def write_weights(folder: str, which: str, state: dict[str, Any], about: dict[str, Any]) -> memoryview:
+    """Returns what it wrote."""
+    content = serialise({"model": state, "raydet": {"version": FORMAT_VERSION, **about}})
+    paths.write_bytes(paths.join(folder, f"model_{which}.pth"), content)
+    return content
 
 
 def read_weights(file: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -48,3 +51,22 @@ def weights_file(folder: str, which: str | None = None) -> str:
         if paths.is_file(file := paths.join(folder, f"model_{name}.pth")):
             return file
     raise InputError(f"{folder} has no model_{which or 'best'}.pth. Train it further, or name another run.")
+
+
+def keep_aside(folder: str, which: str, copy: bool = False) -> str | None:
+    """Moves or copies `model_<which>.pth` to a name that nothing will write over, and returns that name."""
+    if not paths.is_file(file := paths.join(folder, f"model_{which}.pth")):
+        return None
+    content = paths.read_bytes(file)
+    try:
+        step = read_weights(file)[1]["step"]
+    except documents.Damaged:
+        step = "unknown"
+    for number in count():
+        name = f"model_{which}.step-{step}{f'-{number}' * bool(number)}.pth"
+        if not paths.is_file(kept := paths.join(folder, name)) or paths.read_bytes(kept) == content:
+            break
+    paths.write_bytes(kept, content)
+    if not copy:
+        paths.remove(file)
+    return name

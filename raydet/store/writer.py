@@ -1,41 +1,58 @@
 """Writes to the run folder while training goes on."""
 
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from raydet.utils import paths
 from raydet.utils.errors import TrainingError
 
 
 class BackgroundWriter:
-    """One write is in flight at a time: a new one waits for it, so slow storage cannot fill the memory."""
+    """Writes in order. A new write waits for the earlier ones, so that slow storage cannot fill the memory.
+
+    While remote storage is away, it instead takes the place of a waiting write of its kind, and training goes on.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._thread = ThreadPoolExecutor(1, "raydet-writer")
-        self._pending: tuple[str, Future[None]] | None = None
+        self._pending: list[tuple[str, str, Future[None]]] = []
 
-    def submit(self, what: str, write: Callable[[], None]) -> None:
-        self.wait()
-        self._pending = what, self._thread.submit(write)
+    def submit(self, what: str, write: Callable[[], None], kind: str | None = None) -> None:
+        while not self.is_idle() and not paths.outage.is_set():
+            futures.wait([self._pending[0][2]], timeout=0.1)
+        kind = kind or what
+        self._pending = [entry for entry in self._pending if not (entry[0] == kind and entry[2].cancel())]
+        self._pending.append((kind, what, self._thread.submit(write)))
 
     def is_idle(self) -> bool:
-        """Raises if the last write has failed."""
-        if self._pending and self._pending[1].done():
-            self.wait()
-        return self._pending is None
+        """Raises if a write has failed."""
+        while self._pending and self._pending[0][2].done():
+            self._finish_oldest()
+        return not self._pending
 
     def wait(self) -> None:
-        if self._pending is None:
-            return
-        (what, write), self._pending = self._pending, None
+        while self._pending:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        _, what, write = self._pending.pop(0)
         try:
             write.result()
         except OSError as error:
-            raise TrainingError(
+            for *_, later in self._pending:
+                later.cancel()
+            self._pending = []
+            raise WriteFailed(
                 f"Could not write {what} to {self._folder}: {error.strerror or error}. Earlier checkpoints are "
                 "intact. Make room or mend the storage, and run the same command to resume."
             ) from error
 
     def close(self) -> None:
-        """Lets a write that is under way finish."""
+        """Lets the writes that are under way finish."""
         self._thread.shutdown()
+
+
+class WriteFailed(TrainingError):
+    """The run folder cannot be written to."""

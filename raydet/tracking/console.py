@@ -1,8 +1,10 @@
 """Text for the terminal. Nothing here is read as markup, so a user's names stay as they are."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -14,6 +16,7 @@ from raydet.job.schema import Job
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths
+from raydet.utils.errors import some
 
 _ROWS = 40
 _LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
@@ -45,11 +48,35 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns
     return grid
 
 
+class _LastingStream:
+    """Output whose reader may go away, as a closed terminal or the end of a pipe does. It then goes nowhere."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Later writes, the user's own too, and the flush at exit then succeed.
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
 class Screen:
     """Writes to the stdout of the moment it is made, so it goes on working while other output is diverted."""
 
     def __init__(self, stderr: bool = False) -> None:
-        self.console = Console(file=sys.stderr if stderr else sys.stdout, markup=False, highlight=False, emoji=False)
+        stream: Any = _LastingStream(sys.stderr if stderr else sys.stdout)
+        self.console = Console(file=stream, markup=False, highlight=False, emoji=False)
         if not self.console.is_terminal:
             self.console.width = 200
 
@@ -115,6 +142,8 @@ class Screen:
             f" Best {result.best.metric}: {result.best.value:.2f} at step {result.best.step:,}." if result.best else ""
         )
         self.say(f"{ending} at step {result.step:,}.{best}", "bold")
+        if skipped := result.skipped_images:
+            self.warn(f"Images that could not be read, and were skipped: {some(skipped, 10)}")
         seconds = result.seconds
         if total := sum(seconds.values()):
             shares = ", ".join(f"{name} {part / total:.0%}" for name, part in seconds.items() if part >= total / 200)

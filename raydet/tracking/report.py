@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from raydet.job.schema import is_loss
 from raydet.store import documents
 from raydet.store.metrics import Row, read_metrics
 from raydet.store.result import ANALYSIS_VERSION, RunResult
@@ -75,6 +76,8 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
         )
 
     analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {"step": 0, "sets": []}
+    if not best or (analysis["step"] != best.step and not is_loss(best.metric)):
+        analysis["sets"] = []  # they describe other weights than the best
     images = dict(zip(record.facts["classes"], record.facts["images_per_class"], strict=True))
     job = paths.join(result.folder, "job.yaml")
     return {

@@ -1,5 +1,6 @@
 """Errors that are shown as one message, with no traceback, and are never retried."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -43,3 +44,18 @@ def one_line(error: BaseException) -> str:
 def is_about_nan(error: BaseException) -> bool:
     """How detectron2's RPN and fvcore's GIoU loss fail on boxes that are not finite."""
     return isinstance(error, FloatingPointError) or "bad box" in str(error)
+
+
+def would_repeat(error: BaseException, rank: int) -> RaydetError | None:
+    """The error for the user, if another attempt would only repeat it. A lost peer or a network fault may not."""
+    if isinstance(error, RaydetError):
+        return error
+    if "out of memory" in str(error):
+        return TrainingError(f"Rank {rank} ran out of memory. Raise training.accumulate, or use smaller images.")
+    if isinstance(error, RuntimeError | OSError) and not isinstance(error, NotImplementedError):
+        return None
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    what = one_line(error) if len(str(error)) < 300 else str(error).strip().splitlines()[-1]
+    return TrainingError(
+        f"Rank {rank} failed: {what} ({place.filename}, line {place.lineno}). log.txt has the traceback."
+    )

@@ -8,6 +8,7 @@ import posixpath
 import re
 import shutil
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -31,6 +32,9 @@ if (_conda_cpp := Path(sys.base_prefix, "lib", "libstdc++.so.6")).exists():
     ctypes.CDLL(str(_conda_cpp))
 
 
+outage = threading.Event()  # set while remote storage is being tried again
+
+
 class StorageError(OSError):
     """Remote storage that has gone on failing. It is no fault of the user's files."""
 
@@ -42,12 +46,15 @@ def with_retries[T](path: str, action: Callable[[], T]) -> T:
     deadline, pause = time.monotonic() + retry_seconds(), 0.5
     while True:
         try:
-            return action()
+            done = action()
+            outage.clear()
+            return done
         except OSError as error:
             if isinstance(error, StorageError) or not _PASSING_FAULT.search(str(error)):
                 raise
             if time.monotonic() + pause > deadline:
                 raise StorageError(f"{path} has not answered for {retry_seconds():g} s: {error}") from error
+        outage.set()
         time.sleep(pause)
         pause = min(2 * pause, 10)
 
@@ -169,13 +176,19 @@ def is_hidden(name: str) -> bool:
 
 
 def size(path: str) -> int:
-    return int(_info(path).size or 0)
+    return size_and_time(path)[0]
+
+
+def size_and_time(path: str) -> tuple[int, int]:
+    """In bytes, and in nanoseconds since 1970. Both are 0 for a file that is not there."""
+    info = _info(path)
+    return int(info.size or 0), int(info.mtime_ns or 0)
 
 
 def open_input(path: str) -> BinaryIO:
     """For reading a part of a file, without downloading a remote one whole."""
-    if os.path.exists(cache_path(path)) or not is_remote(path):
-        return open(cache_path(path), "rb")
+    if not is_remote(path):
+        return open(path, "rb")
     system, inner = locate(path)
     return io.BufferedReader(_Seekable(system.open_input_file(inner)), 2**15)
 
@@ -277,25 +290,13 @@ def move(source: str, target: str) -> None:
     remove(source)
 
 
-def cache_path(path: str) -> str:
-    """Where this node keeps its copy of a remote file; a local path is its own copy."""
+def cache_root() -> str:
+    return os.environ.get("RAYDET_CACHE") or os.path.expanduser("~/.cache/raydet")
+
+
+def cache_path(path: str, section: str = "") -> str:
+    """The place on this node's disk that stands for a remote path. A local path stands for itself."""
     if not is_remote(path):
         return path
-    root = os.environ.get("RAYDET_CACHE") or os.path.expanduser("~/.cache/raydet")
     digest = hashlib.sha256(parent(path).encode()).hexdigest()[:24]
-    return os.path.join(root, digest, name(path))
-
-
-def local_copy(path: str) -> str:
-    """`path` on this node's disk, downloaded on first use."""
-    local = cache_path(path)
-    if local != path and not os.path.exists(local):
-        write_bytes(local, read_bytes(path, MAX_ANNOTATION_BYTES))
-    return local
-
-
-def fresh_copy(path: str) -> str:
-    """Like `local_copy`, for a file that may have changed since it was last downloaded."""
-    if is_remote(path):
-        Path(cache_path(path)).unlink(missing_ok=True)
-    return local_copy(path)
+    return os.path.join(cache_root(), section, digest, name(path))

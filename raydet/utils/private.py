@@ -68,3 +68,8 @@ def wandb_login(host: str) -> str | None:
     except Error:  # a malformed key
         return None
     return getattr(login, "api_key", None)
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """On a GPU, in a few launches for all of them."""
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []

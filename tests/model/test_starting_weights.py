@@ -40,7 +40,7 @@ def test_a_model_trained_by_stock_detectron2_gets_cocoevaluators_ap_for_each_cla
     cfg = stock_config(
         PRESETS / f"{preset}.yaml",
         MODEL={"RETINANET": {"NUM_CLASSES": 5, "SCORE_THRESH_TEST": 0.005}, "ROI_HEADS": {"NUM_CLASSES": 5}},
-        SOLVER={"MAX_ITER": 50, "WARMUP_ITERS": 5, "IMS_PER_BATCH": 4, "BASE_LR": 0.005},
+        SOLVER={"MAX_ITER": 80, "WARMUP_ITERS": 5, "IMS_PER_BATCH": 4, "BASE_LR": 0.005, "WEIGHT_DECAY": 0.0},
         DATASETS={"TRAIN": [preset]},
         SEED=1,
     )
@@ -60,8 +60,10 @@ def test_a_model_trained_by_stock_detectron2_gets_cocoevaluators_ap_for_each_cla
     job["model.overrides.MODEL.RETINANET.SCORE_THRESH_TEST"] = 0.005
     ours = raydet.evaluate(tiny(job | {"data": {"val": [{"path": "set.json", "images": str(shapes)}]}}))
     names = [f"AP-{name}" for name in ("circle", "square", "triangle", "cross")]
-    assert theirs["AP-square"] > 1
-    assert [ours[f"bbox/{name}"] for name in names] == pytest.approx([theirs[name] for name in names], abs=0.02)
+    assert max(theirs[name] for name in names) > 0.05
+    assert [ours[f"bbox/{name}"] for name in names] == pytest.approx(
+        [theirs[name] for name in names], rel=0.005, abs=0.002
+    )
 
 
 @pytest.fixture

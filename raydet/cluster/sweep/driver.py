@@ -47,7 +47,7 @@ def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, sc
             _concurrency(plan, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
         stack.enter_context(connect.connected())
         concurrency = _concurrency(plan, Capacity.of_the_cluster())
-        if fresh and (old := run_files.set_aside(plan.folder)):
+        if fresh and (old := run_files.set_aside(plan.folder, "sweep.json")):
             screen.say(f"The old sweep is now {old}")
         _describe(plan, state, concurrency, screen)
         state.write()
@@ -68,8 +68,8 @@ def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, sc
 
 
 def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
+    run_files.require_ours(plan.folder, "sweep.json")
     if not fresh:
-        run_files.require_ours(plan.folder, "sweep.json")
         state = SweepResult.read(plan.folder)
         if state and state.has_begun:
             run_files.require_same(plan.folder, state.identity, plan.identity)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.images import IMAGE_SUFFIXES, upright_size
+from raydet.data.images import IMAGE_SUFFIXES, BadImage, upright_size
 from raydet.data.needs import Needs
 from raydet.data.problems import Problems
 from raydet.data.readers import shapes, yolo_layout
@@ -56,7 +56,10 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
 
 
 def _size(file: str) -> tuple[int, int]:
-    return upright_size(file) if paths.is_file(file) else _NOMINAL_SIZE
+    try:
+        return upright_size(file)
+    except BadImage:  # reported with the other faults of the images
+        return _NOMINAL_SIZE
 
 
 def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict[str, Any]]:

@@ -28,6 +28,10 @@ class StopTraining(BaseException):
 class StepHook(HookBase):
     activity = "hooks"  # what its time is counted as
 
+    def is_due(self, step: int) -> bool:
+        """Whether it does work at this step that may fail on some ranks and not on others."""
+        return False
+
     @property
     def step(self) -> int:
         """In `after_step`, the number of finished updates."""

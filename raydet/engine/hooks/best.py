@@ -36,6 +36,9 @@ class BestHook(StepHook):
         self.best: BestScore | None = None
         self._misses = 0
 
+    def is_due(self, step: int) -> bool:
+        return self._is_expected(step)
+
     def before_step(self) -> None:
         if self._patience and self._misses >= self._patience:
             raise StopTraining("patience")
@@ -53,6 +56,8 @@ class BestHook(StepHook):
             self._save(self.best)
         elif self.best and self.step <= self.best.step:  # a resumed run is catching up with its best
             self._misses = 0
+            if (self.step, value) == (self.best.step, self.best.value):
+                self._save(self.best)  # the lost attempt may have ended before all its files were written
         else:
             self._misses += 1
 

@@ -1,6 +1,7 @@
 """Makes all ranks act at the same step on what only rank 0 knows: an order, or the time."""
 
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,8 @@ _PREEMPTION_POLL_SECONDS = 5
 class ControlHook(StepHook):
     """The broadcast starts before a step and is read after it, so no rank waits for it."""
 
-    def __init__(self, link: Link, save_every_seconds: float) -> None:
-        self._link = link
+    def __init__(self, link: Link, save_every_seconds: float, must_save: Callable[[], bool]) -> None:
+        self._link, self._must_save = link, must_save
         self._periods = (save_every_seconds, _PREEMPTION_POLL_SECONDS)
         self._last = [time.monotonic()] * 2
         self._order = Order.NONE
@@ -28,6 +29,7 @@ class ControlHook(StepHook):
             raise StopTraining("interrupted" if self._order == Order.STOP else "regroup")
         now = time.monotonic()
         elapsed = [now - last >= period for last, period in zip(self._last, self._periods, strict=True)]
+        elapsed[0] |= self._must_save()
         self._message = torch.tensor([self._link.order(), *elapsed])
         if comm.get_world_size() > 1:
             self._broadcast = dist.broadcast(self._message, src=0, group=distributed.cpu_group(), async_op=True)

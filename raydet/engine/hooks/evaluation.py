@@ -32,7 +32,7 @@ class EvaluationHook(StepHook):
             raise ValueError("A schedule in epochs needs epoch_steps: ceil(training images / batch size).")
         self._evaluate, self._epoch_steps, self._weights = evaluate, epoch_steps or 1, weights
         self.latest: dict[str, float] = {}
-        self.count = self.measured_at = 0
+        self.count = self.measured_at = self._counted_at = 0
 
     def is_due(self, step: int) -> bool:
         return self._schedule.is_due(step, self.trainer.max_iter, self._epoch_steps)
@@ -40,7 +40,8 @@ class EvaluationHook(StepHook):
     def after_step(self) -> None:
         if self.is_due(self.step):
             self.latest = self.measure()
-            self.count += 1
+            self.count += self.step != self._counted_at
+            self._counted_at = self.step
             self.trainer.storage.put_scalars(**self.latest, smoothing_hint=False)
 
     def measure(self) -> dict[str, float]:
@@ -50,7 +51,7 @@ class EvaluationHook(StepHook):
         return distributed.from_rank_zero({name: float(value) for name, value in scores.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count}
+        return {"count": self.count, "at": self._counted_at}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.count = saved["count"]
+        self.count, self._counted_at = saved["count"], saved.get("at", 0)

@@ -37,6 +37,7 @@ class LossHook(StepHook):
         self._pending: dict[int, dict[str, torch.Tensor]] = {}
         self._window: list[dict[str, float]] = []
         self._seconds_at_last_row = 0.0
+        self.has_diverged = False
 
     def before_train(self) -> None:
         self._seconds_at_last_row = self._training_seconds()
@@ -51,6 +52,9 @@ class LossHook(StepHook):
         if not self._pending:
             return
         ranks = distributed.from_all_ranks(self._take_pending())
+        self.has_diverged = not all(
+            math.isfinite(loss) for own in ranks for row in own.values() for loss in row.values()
+        )
         for step in ranks[0]:
             means: dict[str, float] = defaultdict(float)
             for rank, by_step in enumerate(ranks):

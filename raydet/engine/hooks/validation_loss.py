@@ -75,11 +75,12 @@ class ValidationLossHook(StepHook):
             for module in self.model.train().modules():
                 if hasattr(module, "running_mean"):
                     module.eval()
-            batches = load_batches(self._dataset, self._mapper, requests, self._processes)
-            for number, request, batch in zip(numbers, requests, batches, strict=True):
-                state.load_rank_state(self.model, shared, exactly=True)
-                seeds.seed_all(request.seeds[0], state.device_of(self.model))
-                own[number] = self._losses(batch)
+            with distributed.together():
+                batches = load_batches(self._dataset, self._mapper, requests, self._processes)
+                for number, request, batch in zip(numbers, requests, batches, strict=True):
+                    state.load_rank_state(self.model, shared, exactly=True)
+                    seeds.seed_all(request.seeds[0], state.device_of(self.model))
+                    own[number] = self._losses(batch)
         gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
         return self._mean([gathered[number] for number in range(count)])
 

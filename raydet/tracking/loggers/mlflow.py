@@ -42,6 +42,7 @@ class MlflowLogger(Logger):
                 client.log_batch(self._id, params=[Param(*pair) for pair in some])
         for step, scalars in run.history.items():  # whatever a killed attempt had not sent yet
             self.log_scalars(step, scalars)
+        self._logged |= {(_key(name), run.step) for name in run.history.get(run.step, {})}
 
     def log_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         from mlflow.entities import Metric

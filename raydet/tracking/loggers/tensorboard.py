@@ -24,13 +24,15 @@ class TensorBoardLogger(Logger):
         self._scalars = _writer(self._local)
         self._images: Any = None
         self._step, self._uploaded_at = run.step, time.monotonic()
+        self._written = run.history.get(run.step, {})  # after a failure, that step may be finished again
         for step, scalars in run.history.items():
             for name, value in scalars.items():
                 self._scalars.add_scalar(name, value, step)
 
     def log_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():
-            self._scalars.add_scalar(name, value, step)
+            if step != self._step or name not in self._written:
+                self._scalars.add_scalar(name, value, step)
         self._scalars.flush()
         if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self._upload()

@@ -14,7 +14,7 @@ from raydet.job.schema import Wandb
 from raydet.store.weights import weights_file
 from raydet.tracking.loggers import wandb_overlays
 from raydet.tracking.loggers.base import Logger, Picture, RunInfo
-from raydet.utils import paths, private
+from raydet.utils import downloads, paths, private
 from raydet.utils.errors import one_line
 
 START_SECONDS, FINISH_SECONDS = 30, 60
@@ -82,7 +82,7 @@ class WandbRun(Logger):
     def log_model(self) -> None:
         def log(run: Any) -> None:
             run.log_artifact(
-                paths.fresh_copy(weights_file(self._folder)), f"model-{run.id}", type="model", aliases=["best"]
+                downloads.fresh_copy(weights_file(self._folder)), f"model-{run.id}", type="model", aliases=["best"]
             )
 
         self._submit(log)
