@@ -152,12 +152,43 @@ def predict(
 
 
 @app.command()
-def report(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run or a sweep.")]) -> None:
-    """Write report.html, one page that opens offline."""
+def label(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder whose training sets have `unlabelled`.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The folder to write to. By default RUN/labelled.")
+    ] = None,
+    weights: Which = None,
+) -> None:
+    """Fill in the training sets' unlabelled classes with the model's boxes, and write a job for a second round."""
+    from raydet.inference import label as labelling
+    from raydet.tracking import logs
+    from raydet.tracking.console import Screen
+
+    screen = Screen()
+    with logs.quiet():
+        job = labelling.label(run, out or _inside(run, "labelled"), weights and weights.value, screen.say)
+    screen.say(f"Next: raydet train {shlex.quote(str(job))}")
+
+
+def _inside(run: str, name: str) -> Path:
+    """A folder in the run's, or here if that is remote or a job file."""
+    return Path(run, name) if os.path.isdir(run) else Path(name)
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="The folder of a run or a sweep, or several runs.")
+    ],
+    out: Annotated[str, typer.Option("--out", "-o", help="The page that compares several runs.")] = "comparison.html",
+) -> None:
+    """Write report.html, one page that opens offline, or a page that puts several runs side by side."""
+    from raydet.tracking.comparison import write_comparison
     from raydet.tracking.report import write_report
     from raydet.utils import paths
 
-    print(write_report(paths.join(os.getcwd(), run)))
+    folders = [paths.join(os.getcwd(), run) for run in runs]
+    print(write_comparison(folders, paths.join(os.getcwd(), out)) if len(runs) > 1 else write_report(folders[0]))
 
 
 def main(arguments: list[str] | None = None) -> None:

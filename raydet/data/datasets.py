@@ -16,7 +16,8 @@ from raydet.data.pixel_range import find_scaling
 from raydet.data.problems import Problem, Problems
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
-from raydet.job.schema import Data, Dataset
+from raydet.data.unlabelled import mark_unlabelled
+from raydet.job.schema import Data, Dataset, Unlabelled
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 from raydet.utils.imports import without_collection
@@ -57,6 +58,7 @@ class _Set:
     annotations: Annotations
     records: Records
     merges_case: bool
+    unlabelled: Unlabelled
 
     def labels_in(self, classes: tuple[str, ...]) -> list[int | None]:
         return labels.positions_in(classes, self.records.classes, self.merges_case)
@@ -70,7 +72,7 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
     val: list[_Set] = []
     counts = []
     for role, sets, datasets in (("train", train, data.train), ("val", val, data.val)):
-        for dataset, name in zip(datasets, _names(datasets, role), strict=True):
+        for dataset, name in zip(datasets, set_names(datasets, role), strict=True):
             read = _read(dataset, name, role, needs)
             problems += read.annotations.problems
             boxes = dict(zip(read.records.classes, read.records.boxes_per_class().tolist(), strict=True))
@@ -111,6 +113,8 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
         records = labels.relabel(
             replace(item.records, scaling=scaling), classes, item.origin, problems, item.merges_case
         )
+        if any(dataset.unlabelled for dataset in data.train + data.val):
+            records = mark_unlabelled(records, item.unlabelled, item.labels_in(classes), item.annotations, item.origin)
         records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
         shapes.append(found)
         if needs.semantic and "sem_seg_file_name" not in records.images.extra.fields(0):
@@ -139,7 +143,7 @@ def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
     )
 
 
-def _names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
+def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     """Each set's `name`, or else the shortest end of its path that tells it from the others."""
 
     def default(dataset: Dataset, depth: int) -> str:
@@ -165,19 +169,25 @@ def _read(dataset: Dataset, name: str, role: str, needs: Needs) -> _Set:
     if not len(records):
         raise InputError(f"{origin} has no images. Remove it from data.{role}, or correct its path or split.")
     names = labels.renamed(records.classes, dataset.rename, origin, needs.reads_as_first_released)
-    return _Set(name, origin, annotations, replace(records, classes=names), needs.reads_as_first_released)
+    return _Set(
+        name, origin, annotations, replace(records, classes=names), needs.reads_as_first_released, dataset.unlabelled
+    )
 
 
 def _hold_out(item: _Set, share: float) -> tuple[_Set, _Set]:
-    """Splits by a hash of each file's name, so neither the job's seed nor the order of the images matters."""
     records = item.records
     if len(records) < 2:
         raise InputError(f"{item.origin} has one image, so none can be held out. Remove `holdout`.")
+    kept, held = hold_out(records, share)
+    return replace(item, records=kept), replace(item, records=held, name=f"{item.name}-holdout")
+
+
+def hold_out(records: Records, share: float) -> tuple[Records, Records]:
+    """The images that are kept and those held out. A hash of each file's name decides, so no seed or order matters."""
     names = [paths.name(records.file(index)).encode(errors="replace") for index in range(len(records))]
     order = np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
     count = min(max(round(share * len(records)), 1), len(records) - 1)
-    kept, held = records.take(np.sort(order[count:])), records.take(np.sort(order[:count]))
-    return replace(item, records=kept), replace(item, records=held, name=f"{item.name}-holdout")
+    return records.take(np.sort(order[count:])), records.take(np.sort(order[:count]))
 
 
 def _labels_by_id(item: _Set, classes: tuple[str, ...]) -> dict[int | str, int]:

@@ -102,8 +102,25 @@ def report_gaps(train: Records, val: Iterable[Records], problems: Problems) -> N
     problems.add("class_only_in_val", "", "{n} [class is|classes are] in validation only, and will score 0", only_val)
     nowhere = [name for name in untrained if name not in validated]
     problems.add("class_without_boxes", "", "{n} of data.classes [has|have] no box anywhere", nowhere)
-    images, labels = train.image_classes()
-    for number, source in enumerate(train.sources):
-        own = {train.classes[label] for label in np.unique(labels[train.images.source[images] == number])}
-        message = "{n} [class is|classes are] never labelled in this source, whose images teach [it|them] as background"
-        problems.add("class_missing_in_source", source, message, sorted(trained - own))
+    for source, by_class in boxes_by_source(train).items():
+        message = (
+            "{n} [class is|classes are] never labelled in this source, whose images teach [it|them] as background. "
+            "If they may show [it|them], list [it|them] under the dataset's `unlabelled`"
+        )
+        missing = sorted(name for name, boxes in by_class.items() if boxes == 0 and name in trained)
+        problems.add("class_missing_in_source", source, message, missing)
+
+
+def boxes_by_source(records: Records) -> dict[str, dict[str, int | None]]:
+    """By source and class: the number of boxes, or None where there are none and the class is `unlabelled`."""
+    table = {}
+    for number, source in enumerate(records.sources):
+        is_own = records.images.source == number
+        labels = records.objects.label[is_own[records.objects.image] & (records.objects.label >= 0)]
+        counts = np.bincount(labels, minlength=len(records.classes)).tolist()
+        unlabelled = records.unlabelled(is_own).any(0).tolist()
+        table[source] = {
+            name: None if is_unlabelled and not count else count
+            for name, count, is_unlabelled in zip(records.classes, counts, unlabelled, strict=True)
+        }
+    return table

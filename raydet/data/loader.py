@@ -47,6 +47,7 @@ class Request:
 class _Batches(Dataset[Any]):
     def __init__(self, dataset: AnyDataset, mapper: Mapper, ignore_label: int) -> None:
         self._dataset, self._mapper, self._ignore_label = dataset, mapper, ignore_label
+        self._has_unlabelled = isinstance(dataset, Records) and bool(dataset.images.unlabelled.shape[1])
 
     def __getitem__(self, request: Request) -> tuple[Request, list[Sample | InputError]]:
         """An error stands in its sample's place. Raised here, torch would bury its message in a traceback."""
@@ -70,6 +71,8 @@ class _Batches(Dataset[Any]):
             raise
         if sample is None:
             raise InputError(f"The mapper returned None for {file}. Remove such images from the dataset instead.")
+        if isinstance(self._dataset, Records) and self._has_unlabelled:
+            sample["unlabelled_classes"] = torch.from_numpy(self._dataset.unlabelled(index))
         return letterbox(sample, size, self._ignore_label) if size else sample
 
 

@@ -25,6 +25,7 @@ class DataMetadata:
     val_names: list[str]
     metadata: dict[str, Any]
     pixel_range: list[float] | None = None  # for images of more than 8 bits
+    has_unlabelled: bool = False
 
     @classmethod
     def of(cls, datasets: Datasets) -> Self:
@@ -36,6 +37,7 @@ class DataMetadata:
             val_names=[val.name for val in datasets.val],
             metadata={key: datasets.metadata[key] for key in STORED_METADATA if key in datasets.metadata},
             pixel_range=list(datasets.train.scaling.range or ()) or None,
+            has_unlabelled=any(own.has_unlabelled for own in (datasets.train, *(val.records for val in datasets.val))),
         )
 
     @property
@@ -60,7 +62,11 @@ def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> N
     shared = _describe(data_metadata)
     # A project's `build_evaluator` chooses by this, and every set of ours can be scored as a COCO set.
     kind = {"evaluator_type": "coco" if data_metadata.classes else "sem_seg"}
-    _replace(TRAIN_NAME, lambda: list(datasets.train) if datasets else [], kind | shared)
+    _replace(
+        TRAIN_NAME,
+        lambda: list(datasets.train) if datasets else [],
+        kind | shared | {"is_empty": not (datasets and len(datasets.train))},
+    )
     for val in datasets.val if datasets else ():
         own = kind | {key: value for key, value in val.metadata.items() if value not in ("lvis", "pascal_voc")}
         _replace(val_name(val.name), lambda val=val: list(val.records), own | shared)  # type: ignore[misc]

@@ -72,6 +72,7 @@ class Images(_Columns):
     size: np.ndarray  # height, width; 0 where the annotations do not say
     source: np.ndarray
     extra: Blobs
+    unlabelled: np.ndarray  # a bit for each class that the image may show without a box
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,17 @@ class Records:
     def keep_objects(self, wanted: np.ndarray) -> Self:
         return self if wanted.all() else replace(self, objects=self.objects[wanted])
 
+    def unlabelled(self, images: Any = slice(None)) -> np.ndarray:
+        """For an image, or by default for each: which classes it may show without a box."""
+        bits = self.images.unlabelled[images]
+        if not bits.shape[-1]:
+            return np.zeros((*bits.shape[:-1], len(self.classes)), bool)
+        return np.unpackbits(bits, axis=-1, count=len(self.classes)).view(bool)
+
+    @property
+    def has_unlabelled(self) -> bool:
+        return bool(self.images.unlabelled.any())
+
     def has_objects(self) -> np.ndarray:
         """For each image. Crowds and regions to ignore do not count."""
         real = ~self.objects.crowd & (self.objects.label >= 0)
@@ -178,6 +190,8 @@ class Records:
         objects = self.objects
         for column in (self.images.size, self.images.source, objects.image, objects.box, objects.label, objects.crowd):
             digest.update(np.ascontiguousarray(column))
+        if self.has_unlabelled:
+            digest.update(np.ascontiguousarray(self.images.unlabelled))
         digest.update("\0".join(paths.name(self.file(index)) for index in range(len(self))).encode(errors="replace"))
         return digest.hexdigest()[:16]
 
@@ -234,7 +248,11 @@ class RecordsBuilder:
     def build(self) -> Records:
         file, size, source, extra = zip(*self._images, strict=True) if self._images else [()] * 4
         images = Images(
-            Blobs.of(file), np.array(size, np.int32).reshape(-1, 2), np.array(source, np.int32), Blobs.of(extra)
+            Blobs.of(file),
+            np.array(size, np.int32).reshape(-1, 2),
+            np.array(source, np.int32),
+            Blobs.of(extra),
+            np.zeros((len(file), 0), np.uint8),
         )
         image, box, label, crowd, difficult, area, own = zip(*self._objects, strict=True) if self._objects else [()] * 7
         objects = Objects(

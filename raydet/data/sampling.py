@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from raydet.data.labels import boxes_by_source
 from raydet.data.records import Records
 from raydet.job.schema import Balance
 from raydet.utils.errors import InputError, some
@@ -16,7 +17,10 @@ def repeat_factors(records: Records, threshold: float) -> np.ndarray:
     factors = np.ones(len(records))
     if threshold:
         images, labels = records.image_classes()
-        share = np.bincount(labels) / len(records)
+        # A class's share is among the images that could have it labelled.
+        unlabelled = records.unlabelled()
+        unlabelled[images, labels] = False
+        share = np.bincount(labels, minlength=len(records.classes)) / np.maximum(len(records) - unlabelled.sum(0), 1)
         np.maximum.at(factors, images, np.sqrt(threshold / share[labels]))
     return factors
 
@@ -75,5 +79,6 @@ def summarise(records: Records, weights: np.ndarray) -> dict[str, Any]:
         "boxes": sum(boxes.values()),
         "classes": boxes,
         "class_images": table(records.classes, *records.image_classes()),
+        "boxes_by_source": boxes_by_source(records) if len(records.sources) > 1 else {},
         "sources": table(records.sources, np.arange(len(records)), records.images.source),
     }

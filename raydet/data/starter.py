@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from raydet.data import datasets as loading
 from raydet.data import sampling
 from raydet.data.datasets import Datasets
 from raydet.data.discover import discover
+from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -71,6 +73,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         _write(file, _BARE_TEMPLATE.format(name=name, **sets))
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
+    sets["train"] = _entries(found.data.train, file, _never_labelled(found.data.train, datasets))
     steps = min(max(math.ceil(_EPOCHS * len(train) / _BATCH / 100) * 100, 400), 90_000)
     side = _input_side(datasets)
     text = _TEMPLATE.format(
@@ -126,11 +129,24 @@ def _quoted(text: object) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _entries(datasets: tuple[Dataset, ...], file: Path) -> str:
+def _never_labelled(sets: tuple[Dataset, ...], datasets: Datasets) -> list[list[str]]:
+    """For each training set, the classes that only others label."""
+    by_source = boxes_by_source(datasets.train)
+    trained = {name for boxes in by_source.values() for name in boxes if boxes[name]}
+    return [
+        [name for name, boxes in by_source.get(source, {}).items() if name in trained and not boxes]
+        for source in loading.set_names(sets, "train")
+    ]
+
+
+def _entries(datasets: tuple[Dataset, ...], file: Path, never_labelled: Sequence[list[str]] = ()) -> str:
     entries = []
-    for dataset in datasets:
+    for dataset, missing in zip_longest(datasets, never_labelled):
         entry, path = dataset.model_dump(exclude_defaults=True), Path(str(dataset.path))
         if path.is_relative_to(file.absolute().parent):
             entry["path"] = path.relative_to(file.absolute().parent).as_posix()
-        entries.append(f"\n    - {{{', '.join(f'{key}: {_quoted(value)}' for key, value in entry.items())}}}")
+        pairs = [f"{key}: {_quoted(value)}" for key, value in entry.items()]
+        if missing:
+            pairs.append(f"# unlabelled: {json.dumps(missing)}  # uncomment it if these images may show them")
+        entries.append("\n    - " + ("\n      ".join(pairs) if missing else f"{{{', '.join(pairs)}}}"))
     return "".join(entries) or " []  # the held-out share of the training set"

@@ -123,7 +123,7 @@ def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
 
 
 def _evaluate(recipe: Recipe, datasets: Datasets, model: nn.Module, found: DryRun) -> None:
-    if recipe.job.validation_loss:
+    if recipe.job.validation_loss and len(datasets.train):
         _load(datasets.val[0].records, recipe.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 

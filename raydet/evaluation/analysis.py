@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydet.data.images import picture_of
+from raydet.data.records import Objects
 from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Scored
 from raydet.store import documents
@@ -20,23 +21,19 @@ _WORST_IMAGES = 6
 
 def write_analysis(folder: str, sets: Sequence[Scored], step: int) -> None:
     if sets:
-        content = {"step": step, "sets": [analyse(scored) for scored in sets]}
+        content = {"step": step, "thresholds": class_thresholds(sets), "sets": [analyse(scored) for scored in sets]}
         documents.write(paths.join(folder, "analysis.json"), ANALYSIS_VERSION, content)
 
 
 def analyse(scored: Scored) -> dict[str, Any]:
     """All at IoU 0.5. The confusion matrix and the worst images are taken at the threshold of best F1."""
-    records, rows = scored.scorer.val.records, scored.detections.rows
+    records = scored.scorer.val.records
     matching = scored.scorer.match(scored.detections, "bbox")
     assert matching.eval is not None
     precision = matching.eval["precision"][..., 0, -1]  # by IoU, recall and class
     present = np.flatnonzero(precision[0, 0] >= 0)
 
-    # Ids are rows, counted from 1. What COCO's rules ignore, such as a detection on a crowd, has no status.
-    status = matching.image_diagnostics(0.5, 1.0)
-    outcomes = np.array([status["dt_status"].get(row + 1, "") for row in range(len(rows))], str)
-    hits, false = rows[outcomes == "tp"], rows[outcomes == "fp"]
-    objects = records.objects[np.array(sorted(status["gt_status"]), int) - 1]
+    hits, false, objects = _outcomes(scored, matching)
     boxes = np.bincount(objects.label, minlength=len(records.classes))
     threshold, f1 = best_f1(hits[:, 5:], false[:, 5:], boxes)
 
@@ -57,6 +54,29 @@ def analyse(scored: Scored) -> dict[str, Any]:
         "confusion": confusion[np.ix_(cells, cells)].tolist(),  # truth by prediction; the last of each is background
         "worst": _worst(scored, threshold, missed, by_image(false)),
     }
+
+
+def _outcomes(scored: Scored, matching: Any) -> tuple[np.ndarray, np.ndarray, Objects]:
+    """The rows of the right and of the false detections, and the objects that count."""
+    # Ids are rows, counted from 1. What COCO's rules ignore, such as a detection on a crowd, has no status.
+    status, rows = matching.image_diagnostics(0.5, 1.0), scored.detections.rows
+    outcomes = np.array([status["dt_status"].get(row + 1, "") for row in range(len(rows))], str)
+    objects = scored.scorer.val.records.objects[np.array(sorted(status["gt_status"]), int) - 1]
+    return rows[outcomes == "tp"], rows[outcomes == "fp"], objects
+
+
+def class_thresholds(sets: Sequence[Scored]) -> dict[str, dict[str, float]]:
+    """For each class that has validation objects: the score `threshold` with its best `f1`, over all the sets."""
+    outcomes = [_outcomes(scored, scored.scorer.match(scored.detections, "bbox")) for scored in sets]
+    hits, false = (np.concatenate([own[side][:, 5:] for own in outcomes]) for side in (0, 1))  # type: ignore[index]
+    classes = sets[0].scorer.val.records.classes
+    boxes = np.bincount(np.concatenate([objects.label for *_, objects in outcomes]), minlength=len(classes))
+    found = {}
+    for label in np.flatnonzero(boxes):
+        own_hits, own_false = (rows[rows[:, 1] == label] * (1, 0) for rows in (hits, false))
+        threshold, f1 = best_f1(own_hits, own_false, boxes[[label]])
+        found[classes[label]] = {"threshold": threshold, "f1": f1}
+    return found
 
 
 def best_f1(hits: np.ndarray, false: np.ndarray, boxes: np.ndarray) -> tuple[float, float]:

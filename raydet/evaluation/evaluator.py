@@ -60,6 +60,11 @@ class Evaluator:
             for name, value in scores.items():
                 by_metric[name].append(value)
         means = {name: fmean(values) for name, values in by_metric.items()}
+        if len(self.latest) > 1 and any(val.records.has_unlabelled for val in self._sets):
+            # Each class counts once, however many of the sets label it.
+            for name in self.latest[0].scorer.by_class:
+                by_class = np.ma.masked_less([scored.scorer.by_class[name] for scored in self.latest], 0)
+                means[name] = float(by_class.mean(0).mean())
         return means | (flatten_results_dict(by_set) if len(by_set) > 1 else {})  # type: ignore[no-any-return]
 
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> dict[str, float]:
@@ -80,7 +85,8 @@ class Evaluator:
         scores = {}
         with distributed.together():
             if self._tasks and comm.is_main_process():
-                scored = Scored(self._scorer(val), Detections.join([gathered[index] for index in sorted(gathered)]))
+                detections = Detections.join([gathered[index] for index in sorted(gathered)])
+                scored = Scored(self._scorer(val), _of_labelled_classes(detections, val))
                 self.latest.append(scored)
                 scores = scored.scorer.score(scored.detections)
         for evaluator in others:
@@ -128,6 +134,14 @@ class Evaluator:
             own = _call(target, recipe, name, folder) if target else recipe.build_evaluator(name, folder)
             evaluators.append(DatasetEvaluators(own) if isinstance(own, list | tuple) else own)
         return evaluators
+
+
+def _of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
+    """Less those that can be neither right nor wrong. LVIS's scoring has its own rule for them."""
+    if val.lvis or not val.records.has_unlabelled:
+        return detections
+    images, labels = detections.rows[:, [0, 6]].astype(int).T
+    return detections[~val.records.unlabelled()[images, labels]]
 
 
 def _call(target: Target, recipe: Recipe, dataset_name: str, folder: str) -> Any:

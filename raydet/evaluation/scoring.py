@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Self
 
 import hotcoco
@@ -34,10 +35,14 @@ class Detections:
         masks, keypoints = [], []
         if instances.has("pred_masks") and len(boxes):
             encoded = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in (instances.pred_masks > 0.5).numpy()]
-            masks = [_as_text(mask) for mask in encoded]
+            masks = [as_text(mask) for mask in encoded]
         if instances.has("pred_keypoints"):
             keypoints = [(points - (0.5, 0.5, 0)).ravel().tolist() for points in instances.pred_keypoints.numpy()]
         return cls(np.column_stack(columns).astype(np.float64), masks, keypoints)
+
+    def __getitem__(self, wanted: np.ndarray) -> Self:
+        """Only those where `wanted` is true."""
+        return type(self)(self.rows[wanted], list(compress(self.masks, wanted)), list(compress(self.keypoints, wanted)))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -45,7 +50,7 @@ class Detections:
         return cls(rows, [mask for p in parts for mask in p.masks], [points for p in parts for points in p.keypoints])
 
 
-def _as_text(mask: Any) -> dict[str, Any]:
+def as_text(mask: Any) -> dict[str, Any]:
     counts = mask["counts"]
     return {"size": list(mask["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
 
@@ -68,7 +73,7 @@ def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
         annotation = {"id": row + 1, "image_id": image, "category_id": int(objects.label[row]), "bbox": box}
         own = records.annotation(row) if shapes else {}
         if (mask := own.get("segmentation")) is not None:
-            annotation["segmentation"] = _as_text(mask) if isinstance(mask, dict) else mask
+            annotation["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
             area = float(rle.area(as_rle(mask, *records.images.size[image].tolist()))) if np.isnan(area) else area
         elif shapes:  # a crowd without a mask covers its box
             left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
@@ -103,6 +108,7 @@ class Scorer:
             for label, name in enumerate(records.classes)
         ]
         annotations = coco_annotations(records, shapes=set(tasks) != {"bbox"})
+        self.by_class: dict[str, np.ndarray] = {}  # of the latest scores, such as `bbox/AP50`; below 0 without objects
         self._truth = hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
 
     def _lvis_fields(self, index: int) -> dict[str, list[int]]:
@@ -138,6 +144,8 @@ class Scorer:
             figures = evaluation.get_results()
             assert evaluation.eval is not None
             by_class = evaluation.eval["precision"][:, :, :, 0, -1].mean((0, 1))
+            by_iou = 100 * evaluation.eval["precision"][:, :, :, 0, -1].mean(1)
+            self.by_class |= {f"{task}/AP": by_iou.mean(0), f"{task}/AP50": by_iou[0], f"{task}/AP75": by_iou[5]}
             for group in FREQUENCY_GROUPS:
                 members = by_class[(self._groups == group) & (by_class >= 0)]
                 figures[f"AP{group}"] = members.mean() if len(members) else -1

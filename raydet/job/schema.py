@@ -75,6 +75,9 @@ Balance = bool | Literal["equal"] | dict[str, Positive]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
+Unlabelled = Literal["others", "lvis"] | Annotated[tuple[str, ...], _OneOrMore]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -159,6 +162,7 @@ class Dataset(Section):
     sources: dict[str, str] = {}
     rename: dict[str, str] = {}
     holdout: Share | None = None
+    unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -23,6 +23,9 @@ def import_project(job: Job) -> None:
     for module in job.imports:
         with blame(f"imports: '{module}' cannot be imported"):
             import_module(module)
+    # A project's modules register its models as they are imported, which workers need although they call no setup.
+    for target in filter(None, (*job.model.setups, job.model.trainer)):
+        find(target)
 
 
 def find(target: Target) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from raydet.job.targets import blame
-from raydet.model import state, tuning
+from raydet.model import state, tuning, unlabelled
 from raydet.model.recipe import Recipe
 from raydet.store.weights import deserialise
 from raydet.utils import seeds
@@ -15,7 +15,10 @@ def build_model(recipe: Recipe, device: torch.device, may_download: bool = False
     """The model as its config describes it, with random weights that depend on the job's seed alone."""
     (seed,) = seeds.derive(recipe.job.seed, Stream.WEIGHTS)
     with seeds.seeded(seed, device), blame(f"the model of {recipe.job.model.config} cannot be built"):
-        return recipe.build_model(device, may_download)
+        model = recipe.build_model(device, may_download)
+    if recipe.data_metadata.has_unlabelled:
+        unlabelled.mask_losses(model)
+    return model
 
 
 def ready_model(recipe: Recipe, weights: bytes | None, device: torch.device, precision: str | None = None) -> nn.Module:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any
 
-from detectron2.data import DatasetCatalog, DatasetMapper
+from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
 from detectron2.data.build import trivial_batch_collator
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
@@ -84,8 +84,9 @@ class ProjectTrainer:
         is_train = method == "build_train_loader"
         name = next(iter(cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST), "")
         with ExitStack() as stack, seeded(0):
-            if name not in DatasetCatalog:
+            if name not in DatasetCatalog or MetadataCatalog.get(name).get("is_empty"):
                 name = stack.enter_context(metadata.stand_in_set())
+                cfg.DATASETS.TRAIN = (name,) if is_train else cfg.DATASETS.TRAIN
             return self.call(method, cfg, *([] if is_train else [name]))
 
     def _mapper_of(self, loader: Any, method: str) -> Mapper | None:

@@ -27,6 +27,11 @@ def write_report(folder: str) -> str:
         template, content = "run.html", _run(result, record)
     else:
         raise InputError(f"{folder} is not the folder of a run or a sweep: it has no result.json or sweep.json.")
+    return render(template, paths.join(folder, "report.html"), paths.name(folder), content)
+
+
+def render(template: str, path: str, name: str, content: dict[str, Any]) -> str:
+    """Writes a page to `path`, and returns that."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raydet.tracking"), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -35,13 +40,12 @@ def write_report(folder: str) -> str:
         "duration": duration,
         "score": lambda value: "-" if value is None else f"{value:.2f}",
     }
-    path = paths.join(folder, "report.html")
-    page = environment.get_template(template).render(name=paths.name(folder), **content)
+    page = environment.get_template(template).render(name=name, **content)
     paths.write_bytes(path, page.encode(errors="backslashreplace"))
     return path
 
 
-def _series(rows: list[Row], name: str) -> list[tuple[float, float]]:
+def points_of(rows: list[Row], name: str) -> list[tuple[float, float]]:
     points = [(row["step"], row[name]) for row in rows if row.get(name) is not None]
     return points[:: max(len(points) // _MOST_POINTS, 1)]
 
@@ -49,14 +53,14 @@ def _series(rows: list[Row], name: str) -> list[tuple[float, float]]:
 def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
     rows, best = read_metrics(result.folder), result.best
     figures = {}
-    if losses := _series(rows, "total_loss"):
-        series = {"training": losses, "validation": _series(rows, "total_val_loss")}
+    if losses := points_of(rows, "total_loss"):
+        series = {"training": losses, "validation": points_of(rows, "total_val_loss")}
         marked = (best.step, best.value) if best and best.metric == "total_val_loss" else None
         figures["Loss"] = charts.curves(series, "step", "total loss", marked)
     scores = [name for name in result.metrics if name.endswith(("/AP", "/mIoU", "/PQ")) or name == "bbox/AP50"]
     if scores:
         marked = (best.step, best.value) if best and best.metric in scores else None
-        figures["Scores"] = charts.curves({name: _series(rows, name) for name in scores}, "step", "score", marked)
+        figures["Scores"] = charts.curves({name: points_of(rows, name) for name in scores}, "step", "score", marked)
 
     training = {}
     for title, key in (("class", "class_images"), ("source", "sources")):
@@ -87,6 +91,8 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
         "analysed_step": analysis["step"],
         "sets": [entry | {"figures": _set_figures(entry, images)} for entry in analysis["sets"]],
         "images": images,
+        "thresholds": analysis.get("thresholds", {}) if analysis["sets"] else {},
+        "boxes_by_source": record.sampling.get("boxes_by_source", {}),
         "job": printable(paths.read_text(job)) if paths.is_file(job) else "",
     }
 
@@ -113,7 +119,7 @@ def _sweep(sweep: SweepResult) -> dict[str, Any]:
         at_rungs = {
             rung.step: rung.score for rung in sweep.rungs if rung.trial == trial.name and rung.score is not None
         }
-        own = dict(_series(read_metrics(paths.join(sweep.folder, trial.name)), sweep.metric))
+        own = dict(points_of(read_metrics(paths.join(sweep.folder, trial.name)), sweep.metric))
         curves[trial.name] = sorted((at_rungs | own).items())  # type: ignore[operator]
     # Trials that were stopped have lower scores only because they are shorter, so compare at a step that all reached.
     reached = Counter(rung.step for rung in sweep.rungs)

@@ -1,0 +1,105 @@
+"""Keeps a model's losses from punishing a class in the images where it is unlabelled.
+
+detectron2's own loss code runs, on logits that are rewritten so that it computes the wanted loss.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.modeling import GeneralizedRCNN, RetinaNet
+from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import Boxes
+from detectron2.structures.boxes import matched_pairwise_iou
+from torch import nn
+
+from raydet.utils.errors import InputError
+
+KEY = "unlabelled_classes"  # in each sample: a bool for each class
+_IMPOSSIBLE = -1e4  # a logit whose probability, loss and gradient are exactly 0, also in fp16
+_NEAR_IOU = 0.1
+
+
+class _Marks:
+    """Of the batch that is in the model: (image, class), or None if nothing in it is unlabelled."""
+
+    def __init__(self) -> None:
+        self.current: torch.Tensor | None = None
+
+    def note(self, model: nn.Module, inputs: Any) -> None:
+        marks = [sample.get(KEY) for sample in inputs[0]] if model.training else []
+        has_any = all(own is not None for own in marks) and any(own.any() for own in marks)
+        self.current = torch.stack(marks).to(next(model.parameters()).device, non_blocking=True) if has_any else None
+
+
+def mask_losses(model: nn.Module) -> None:
+    """Changes the model's losses, and none of its weights or names. Refuses a model whose losses it cannot reach."""
+    if getattr(model, "handles_unlabelled", False):
+        return
+    marks = _Marks()
+    for module, loss in _losses_of(model):
+        module.losses = partial(loss, module, marks, module.losses)
+    model.register_forward_pre_hook(marks.note)
+
+
+def _losses_of(model: Any) -> list[tuple[Any, Callable[..., Any]]]:
+    def is_stock(module: Any, *kinds: Any) -> bool:
+        return any(getattr(type(module), "losses", None) is kind.losses for kind in kinds)
+
+    if is_stock(model, RetinaNet, FCOS):
+        return [(model, _dense_losses)]
+    if isinstance(model, GeneralizedRCNN) and is_stock(model.proposal_generator, RPN):
+        predictors = [module for module in model.roi_heads.modules() if isinstance(module, FastRCNNOutputLayers)]
+        if predictors and all(is_stock(predictor, FastRCNNOutputLayers) for predictor in predictors):
+            return [(model.proposal_generator, _rpn_losses), *((predictor, _box_losses) for predictor in predictors)]
+    raise InputError(
+        f"A dataset has `unlabelled`, and raydet cannot reach the losses of this "
+        f"{type(model).__name__}. Remove the key; "
+        f"or use each sample's '{KEY}' in your own loss, and set `handles_unlabelled = True` on the model's class."
+    )
+
+
+def _dense_losses(model: Any, marks: _Marks, stock: Any, anchors: Any, logits: Any, labels: Any, *rest: Any) -> Any:
+    """A background anchor says nothing about an unlabelled class. An anchor on a labelled object still does."""
+    if marks.current is not None:
+        is_background = torch.stack(labels) == model.num_classes
+        by_level = is_background.split([level.shape[1] for level in logits], 1)
+        logits = [
+            level.masked_fill(background[:, :, None] & marks.current[:, None, :], _IMPOSSIBLE)
+            for level, background in zip(logits, by_level, strict=True)
+        ]
+    return stock(anchors, logits, labels, *rest)
+
+
+def _box_losses(predictor: Any, marks: _Marks, stock: Any, predictions: Any, proposals: Any) -> Any:
+    """A background proposal may be background or any unlabelled class, so their probabilities count together."""
+    if marks.current is None:
+        return stock(predictions, proposals)
+    scores, deltas = predictions
+    is_background = torch.cat([own.gt_classes for own in proposals]) == scores.shape[1] - 1
+    by_proposal = torch.cat([marks.current[image].expand(len(own), -1) for image, own in enumerate(proposals)])
+    allowed, classes, background = by_proposal & is_background[:, None], scores[:, :-1], scores[:, -1:]
+    if not getattr(predictor, "use_sigmoid_ce", False):
+        background = torch.cat([classes.masked_fill(~allowed, _IMPOSSIBLE), background], 1).logsumexp(1, keepdim=True)
+    return stock((torch.cat([classes.masked_fill(allowed, _IMPOSSIBLE), background], 1), deltas), proposals)
+
+
+def _rpn_losses(
+    rpn: Any, marks: _Marks, stock: Any, anchors: Any, logits: Any, labels: Any, deltas: Any, boxes: Any
+) -> Any:
+    """Any negative anchor may be on an unlabelled object, so only two kinds are kept.
+
+    Those that partly cover a labelled object teach what a bad fit is, and the least object-like half teach background.
+    """
+    if marks.current is None:
+        return stock(anchors, logits, labels, deltas, boxes)
+    all_anchors, kept = Boxes.cat(anchors), []
+    for image, objectness in enumerate(torch.cat(logits, 1).detach().float()):
+        is_negative = labels[image] == 0
+        is_far = ~(matched_pairwise_iou(all_anchors, Boxes(boxes[image])) >= _NEAR_IOU)
+        is_object_like = objectness > objectness.masked_fill(~is_negative, torch.nan).nanmedian()
+        kept.append(labels[image].masked_fill(is_negative & is_far & is_object_like & marks.current[image].any(), -1))
+    return stock(anchors, logits, kept, deltas, boxes)
