@@ -12,6 +12,7 @@ from raydet.engine.spec import RunSpec
 from raydet.inference.sources import open_model
 from raydet.job import jobfile
 from raydet.job.schema import Job
+from raydet.model import gpu
 from raydet.preflight import run_folder
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
@@ -42,7 +43,7 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
             screen.result(result)
             return result
-        notes: list[str] = []
+        notes = _check_this_machine(job)
         tried = try_out(resolved, notes.append, with_weights=fresh or not run_folder.can_resume(job))
         resolved = resolved.on(stack.enter_context(_room_for(resolved.job)))
         tried.require_device(resolved.job)
@@ -103,6 +104,12 @@ def evaluate(
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
             recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)
             return dict(launch("evaluate", spec, datasets, RunProgress(screen, 0, None), lambda: None))
+
+
+def _check_this_machine(job: Job) -> list[str]:
+    """On a cluster, each worker checks its own machine instead."""
+    trains_here = job.scaling.workers == 0 or connect.will_be_local()
+    return gpu.check_builds(job.scaling.gpus_per_worker, gpu.machine_has_gpu()) if trains_here else []
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from raydet.cluster.mailbox import POLL_SECONDS, WorkerLink
 from raydet.cluster.ticket import Ticket
 from raydet.job import targets
+from raydet.tracking.events import Event
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
@@ -91,7 +92,7 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
     import torch
 
     from raydet.engine import assembly, session
-    from raydet.model import tuning
+    from raydet.model import gpu, tuning
     from raydet.tracking.logs import library_logs
 
     job = ticket.job
@@ -111,6 +112,8 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
     if job.scaling.gpus_per_worker:
         from ray.train.torch import get_device
 
+        for note in gpu.check_builds(1, has_gpu=True):
+            link.send(Event.note(note))
         device = get_device()
         torch.cuda.set_device(device)
     if not torch.distributed.is_initialized():

@@ -1,6 +1,7 @@
 """Builds the trainer and its parts from a resolved job."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.schema import Job
+from raydet.model import gpu
+from raydet.model.batched.convert import use_batched_losses
+from raydet.model.batched.detector import BatchedDetector
 from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
 from raydet.utils import distributed, revisions
@@ -28,6 +32,7 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
     recipe, job = spec.recipe, spec.recipe.job
     model = ready_model(recipe, spec.weights, device)
     precision = recipe.precision(model, device)
+    use_batched_losses(model, recipe)
     if recipe.cudnn_benchmark:
         torch.backends.cudnn.benchmark = True
     optimizer = recipe.build_optimizer(model)
@@ -42,6 +47,14 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         cfg=recipe.cfg,
         reduces_after_backward=recipe.has_reentrant_checkpoints,
     )
+    if isinstance(model, BatchedDetector) and (backend := job.training.compile):
+        # A replayed graph writes over the gradients that accumulation still needs.
+        cuda_graphs = device.type == "cuda" and len(trainer.data_loader.pieces) == 1
+        model.compile_network("inductor" if backend is True else backend, cuda_graphs)
+    if isinstance(model, BatchedDetector) and device.type == "cuda":
+        # Autotuning costs seconds for each new input size, so it pays only where there are few.
+        has_few_sizes = bool(job.training.compile or job.random_size)
+        trainer.kernels = partial(gpu.fast_kernels, tf32=job.training.precision != "fp32", autotune=has_few_sizes)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return trainer, {
         "workers": comm.get_world_size(),

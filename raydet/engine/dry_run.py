@@ -16,6 +16,8 @@ from raydet.data.records import Records
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.targets import blame
 from raydet.model import outputs, state
+from raydet.model.batched.convert import use_batched_losses
+from raydet.model.batched.scalars import put_pending
 from raydet.model.recipe import Recipe
 from raydet.utils.errors import InputError, is_about_nan
 from raydet.utils.seeds import seeded
@@ -37,12 +39,14 @@ def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
     # TorchScript would remember what it made of these calls, and round differently in training.
     with seeded(0, state.device_of(model)), EventStorage() as storage, torch.jit.optimized_execution(False):
         let_everything_through(model)
+        use_batched_losses(model, recipe)
         # Predicting comes first, as a step on so few images may leave weights that are not finite.
         _predict(recipe, datasets, model)
         if datasets.val:
             _evaluate(recipe, datasets, model, found)
         if len(datasets.train):
             _train(recipe, datasets.train, model, found)
+        put_pending(storage)
         found.scalars |= set(storage.histories())
     return found
 

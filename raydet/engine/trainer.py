@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
 from raydet.engine.hooks.base import StepHook
-from raydet.model import state, tuning
+from raydet.model import gpu, state, tuning
+from raydet.model.batched.detector import BatchedDetector
 from raydet.model.schedule import Schedule
 from raydet.utils import distributed, seeds, watchdog
 from raydet.utils.seeds import Stream
@@ -43,6 +44,9 @@ class Trainer(TrainerBase):
         self.model = _distributed(model.train(), self.device)
         self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
         self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        if precision == "fp16":
+            gpu.start_momentum(optimizer)
+        self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext  # settings for the two passes
         self.schedule = Schedule(scheduler, optimizer)
         self.attributes_as_built = state.attributes(model)
         # DDP overlaps its all-reduce with the backward pass, which reentrant gradient checkpoints do not allow.
@@ -57,7 +61,8 @@ class Trainer(TrainerBase):
         self.seconds: dict[str, float] = defaultdict(float)
         self._seed, self._precision, self._clip_norm = seed, precision, clip_norm
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        copies_images = self.device.type == "cuda" and not isinstance(model, BatchedDetector)  # which copies its own
+        self._copies = torch.cuda.Stream(self.device) if copies_images else None
         self._batches: Iterator[list[Sample]] | None = None
 
     @property
@@ -114,7 +119,7 @@ class Trainer(TrainerBase):
         with self.timed("compute"):
             height, width = (max(sample["image"].shape[side] for sample in batch) for side in (-2, -1))
             self.input_size = height, width
-            with self._undo or nullcontext():
+            with self._undo or nullcontext(), self.kernels():
                 self._accumulate(self._on_device(batch))
             self.is_between_steps = False
             self.grad_scaler.unscale_(self.optimizer)

@@ -140,6 +140,8 @@ class Training(Section):
     scheduler: Target | None = None
     clip_norm: Annotated[float, Field(ge=0)] | None = None
     channels_last: Switch = "auto"
+    batched_losses: Switch = "auto"
+    compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile")] = False
     log_every: Count = 10
 
     @model_validator(mode="after")

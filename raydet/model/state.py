@@ -26,7 +26,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def is_finite(model: nn.Module) -> bool:
-    return bool(torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all())
+    return bool(nn.utils.get_total_norm([parameter.data for parameter in model.parameters()], 1).isfinite())
 
 
 def cpu_copy(value: Any) -> Any:

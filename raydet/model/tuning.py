@@ -17,7 +17,7 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvU
 from torch import nn
 from torch.nn import functional
 
-from raydet.model import winograd
+from raydet.model import gpu, winograd
 from raydet.model.roi_align import TunedRoiAlign
 from raydet.utils import private
 
@@ -62,6 +62,9 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
     if channels_last == "auto":
         # A user's own layer may call `.view`, which this layout breaks. In fp32 a GPU gains nothing from it.
         channels_last = not foreign_layers(model) and (device.type == "cpu" or precision != "fp32")
+    for layer in gpu.deformable_layers(model):
+        gpu.keep_in_fp32(layer)
+        channels_last = False
     # A project's matching of boxes may turn on the last digit, so in fp32 its model keeps torch's own arithmetic.
     is_left_alone = bool(foreign_layers(model)) and precision == "fp32" and not channels_last
     for name, module in list(model.named_modules()):
@@ -130,7 +133,7 @@ class TunedConv2d(Conv2d):
         # On one thread, torch runs a 1x1 convolution as a matrix product unless it is dilated, which is harmless.
         is_dilated = self.avoids_product and not torch.is_autocast_enabled("cpu") and not torch.jit.is_tracing()
         geometry = (self.stride, self.padding, (2, 2) if is_dilated else self.dilation, self.groups)
-        if self.uses_winograd and winograd.pays_off(images):
+        if self.uses_winograd and not torch.compiler.is_compiling() and winograd.pays_off(images):
             features = winograd.convolve(images, kernel, bias)
         elif images.is_cpu and torch.is_autocast_enabled("cpu") and images.shape[-1] < self.stride[1]:
             # For a map narrower than the stride, as P6 can be, oneDNN 3.7's bf16 kernel gradient is stray memory.

@@ -1,6 +1,7 @@
 """Keeps a model's losses from punishing a class in the images where it is unlabelled.
 
-detectron2's own loss code runs, on logits that are rewritten so that it computes the wanted loss.
+detectron2's own loss code runs, on logits that are rewritten so that it computes the wanted loss. The batched losses
+apply the same rules themselves.
 """
 
 from collections.abc import Callable
@@ -75,31 +76,40 @@ def _dense_losses(model: Any, marks: _Marks, stock: Any, anchors: Any, logits: A
 
 
 def _box_losses(predictor: Any, marks: _Marks, stock: Any, predictions: Any, proposals: Any) -> Any:
-    """A background proposal may be background or any unlabelled class, so their probabilities count together."""
     if marks.current is None:
         return stock(predictions, proposals)
     scores, deltas = predictions
     is_background = torch.cat([own.gt_classes for own in proposals]) == scores.shape[1] - 1
     by_proposal = torch.cat([marks.current[image].expand(len(own), -1) for image, own in enumerate(proposals)])
-    allowed, classes, background = by_proposal & is_background[:, None], scores[:, :-1], scores[:, -1:]
-    if not getattr(predictor, "use_sigmoid_ce", False):
-        background = torch.cat([classes.masked_fill(~allowed, _IMPOSSIBLE), background], 1).logsumexp(1, keepdim=True)
-    return stock((torch.cat([classes.masked_fill(allowed, _IMPOSSIBLE), background], 1), deltas), proposals)
+    if getattr(predictor, "use_sigmoid_ce", False):
+        classes = scores[:, :-1].masked_fill(by_proposal & is_background[:, None], _IMPOSSIBLE)
+        return stock((torch.cat([classes, scores[:, -1:]], 1), deltas), proposals)
+    return stock((with_merged_background(scores, by_proposal, is_background), deltas), proposals)
+
+
+def with_merged_background(scores: torch.Tensor, unlabelled: torch.Tensor, is_background: torch.Tensor) -> torch.Tensor:
+    """A background proposal may be background or any unlabelled class, so their probabilities count together."""
+    allowed, classes, background = unlabelled & is_background[:, None], scores[:, :-1], scores[:, -1:]
+    background = torch.cat([classes.masked_fill(~allowed, _IMPOSSIBLE), background], 1).logsumexp(1, keepdim=True)
+    return torch.cat([classes.masked_fill(allowed, _IMPOSSIBLE), background], 1)
 
 
 def _rpn_losses(
     rpn: Any, marks: _Marks, stock: Any, anchors: Any, logits: Any, labels: Any, deltas: Any, boxes: Any
 ) -> Any:
-    """Any negative anchor may be on an unlabelled object, so only two kinds are kept.
+    if marks.current is None:
+        return stock(anchors, logits, labels, deltas, boxes)
+    verdicts = torch.stack(labels)
+    overlaps = torch.stack([matched_pairwise_iou(Boxes.cat(anchors), Boxes(own)) for own in boxes])
+    is_doubtful = doubtful_negatives(torch.cat(logits, 1), verdicts, overlaps) & marks.current.any(1, keepdim=True)
+    return stock(anchors, logits, list(verdicts.masked_fill(is_doubtful, -1)), deltas, boxes)
+
+
+def doubtful_negatives(logits: torch.Tensor, verdicts: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
+    """Any of the RPN's negatives may be on an unlabelled object, so only two kinds are kept.
 
     Those that partly cover a labelled object teach what a bad fit is, and the least object-like half teach background.
     """
-    if marks.current is None:
-        return stock(anchors, logits, labels, deltas, boxes)
-    all_anchors, kept = Boxes.cat(anchors), []
-    for image, objectness in enumerate(torch.cat(logits, 1).detach().float()):
-        is_negative = labels[image] == 0
-        is_far = ~(matched_pairwise_iou(all_anchors, Boxes(boxes[image])) >= _NEAR_IOU)
-        is_object_like = objectness > objectness.masked_fill(~is_negative, torch.nan).nanmedian()
-        kept.append(labels[image].masked_fill(is_negative & is_far & is_object_like & marks.current[image].any(), -1))
-    return stock(anchors, logits, kept, deltas, boxes)
+    is_negative, objectness = verdicts == 0, logits.detach().float()
+    median = objectness.masked_fill(~is_negative, torch.nan).nanmedian(1, keepdim=True).values
+    return is_negative & ~(overlaps >= _NEAR_IOU) & (objectness > median)

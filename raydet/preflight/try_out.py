@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import nn
 
 from raydet.data import metadata
@@ -14,7 +13,8 @@ from raydet.engine.dry_run import DryRun, dry_run
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.model import state, tuning
+from raydet.model import gpu, state, tuning
+from raydet.model.batched.detector import BatchedDetector
 from raydet.model.build import build_model
 from raydet.model.recipe import Recipe
 from raydet.model.weights import load_starting_weights
@@ -23,7 +23,7 @@ from raydet.preflight.resolve import Resolved
 from raydet.store.weights import serialise
 from raydet.tracking.loggers import build_logger
 from raydet.utils import revisions
-from raydet.utils.errors import InputError, some
+from raydet.utils.errors import InputError, some, suggest
 
 _CPU = torch.device("cpu")
 _NEEDS_WORKERS = re.compile(
@@ -60,12 +60,13 @@ def try_out(
         for note in load_starting_weights(model, recipe, datasets.classes_by_id).notes:
             say(note)
     weights = bytes(serialise(state.cpu_copy(model.state_dict()))) if with_weights else None
-    needs_gpu = any(isinstance(module, DeformConv | ModulatedDeformConv) for module in model.modules())
+    needs_gpu = bool(gpu.deformable_layers(model))
     if skip_if_stock and not tuning.foreign_layers(model):
         return TryOut(weights, needs_gpu)
     _explain_precision(recipe, model, say)
     with recipe.recording_reads():
         found = _dry_run_here(resolved, model)
+    _check_compile(job, model)
     for note in [*(found.notes if found else ()), *recipe.unhonoured()]:
         say(note)
     if found:
@@ -92,6 +93,18 @@ def _check_hooks_and_loggers(job: Job) -> None:
             signature.bind(**({"cfg": None} if "cfg" in signature.parameters else {}) | target.arguments)
     for target in job.loggers:
         build_logger(target)
+
+
+def _check_compile(job: Job, model: nn.Module) -> None:
+    if not (backend := job.training.compile):
+        return
+    if backend is not True and backend not in (known := torch.compiler.list_backends(())):
+        raise InputError(f"training.compile: torch has no backend '{backend}'. {suggest(backend, known)}")
+    if not isinstance(model, BatchedDetector):
+        raise InputError(
+            "training.compile needs the batched losses, which this job does not use. Remove it, or for "
+            "detectron2's RetinaNet, FCOS or R-CNN with a backbone of your own set training.batched_losses: true."
+        )
 
 
 def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], None]) -> None:

@@ -73,3 +73,21 @@ def wandb_login(host: str) -> str | None:
 def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """On a GPU, in a few launches for all of them."""
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
+def running_count(model: Any, count: torch.Tensor, at_first: float, momentum: float) -> torch.Tensor:
+    """Updates and returns a dense detector's moving average of positives."""
+    return model._ema_update("loss_normalizer", count, at_first, momentum)  # type: ignore[no-any-return]
+
+
+def allow_recompiles(shapes: int) -> None:
+    """torch's own limit is 8, after which it runs a function uncompiled."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = max(shapes, torch._dynamo.config.recompile_limit)
+
+
+def detectron2_has_cuda() -> bool:
+    from detectron2 import _C
+
+    return bool(_C.has_cuda())

@@ -11,6 +11,7 @@ from detectron2.utils import comm
 
 from raydet.engine.hooks.base import StepHook
 from raydet.model import state
+from raydet.model.batched.scalars import put_pending
 from raydet.utils import distributed
 from raydet.utils.errors import TrainingError, is_about_nan
 
@@ -51,6 +52,7 @@ class LossHook(StepHook):
         """Every rank calls this together."""
         if not self._pending:
             return
+        put_pending(self.trainer.storage)
         ranks = distributed.from_all_ranks(self._take_pending())
         self.has_diverged = not all(
             math.isfinite(loss) for own in ranks for row in own.values() for loss in row.values()

@@ -13,6 +13,7 @@ from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
 from raydet.job.schema import ValidationLoss
 from raydet.model import state
+from raydet.model.batched.scalars import put_pending
 from raydet.utils import distributed, private, seeds
 from raydet.utils.errors import TrainingError, is_about_nan, some
 from raydet.utils.seeds import Stream
@@ -97,6 +98,7 @@ class ValidationLossHook(StepHook):
             losses = {"boxes": math.nan}
         losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
         values = {name: float(loss) for name, loss in losses.items()}
+        put_pending(storage)
         counted = storage.latest().get("num_pos_anchors")
         # Only a one-stage model's losses are all divided by the count.
         if modules and hasattr(self.model, "loss_normalizer"):

@@ -1,0 +1,78 @@
+"""What a GPU needs of the installed builds and of the model, and the settings that make it faster."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.layers import DeformConv, ModulatedDeformConv
+from torch import nn
+
+from raydet.utils import private
+from raydet.utils.errors import InputError
+
+_REINSTALL = "Run `rm -r .env && make env` on a machine that has the driver, or install conda-forge's cuda* builds"
+
+
+def machine_has_gpu() -> bool:
+    """Asked of the driver's device files, as a CPU build of torch sees no GPU."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
+    """Refuses builds that would leave this machine's GPU idle, and returns notes on other mismatches."""
+    if gpus_per_worker == 0:
+        return []
+    if not has_gpu:
+        return [
+            "This is the CUDA build of torch, and this machine has no GPU. If it should, check `nvidia-smi`."
+        ] * bool(torch.version.cuda)
+    otherwise = "Or set scaling.gpus_per_worker=0 to train on CPUs."
+    if not torch.version.cuda:
+        raise InputError(f"This machine has a GPU, and the CPU build of torch. {_REINSTALL}. {otherwise}")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"This machine has a GPU that torch cannot use. Its driver must support CUDA {torch.version.cuda}: "
+            f"check `nvidia-smi`. {otherwise}"
+        )
+    if not private.detectron2_has_cuda():
+        return [
+            f"This is the CPU build of detectron2, so its deformable and rotated layers fail on a GPU. {_REINSTALL}."
+        ]
+    return []
+
+
+def deformable_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, DeformConv | ModulatedDeformConv)]
+
+
+def keep_in_fp32(layer: Any) -> None:
+    """detectron2's deformable kernels know nothing of autocast, and take contiguous tensors of one type."""
+    layer.forward = partial(_in_fp32, layer)
+
+
+def _in_fp32(layer: Any, *inputs: torch.Tensor) -> Any:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return type(layer).forward(layer, *(tensor.float().contiguous() for tensor in inputs))
+
+
+@contextmanager
+def fast_kernels(tf32: bool, autotune: bool) -> Iterator[None]:
+    """For a training step. Evaluation keeps torch's defaults, so that it scores as `raydet eval` does."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.benchmark
+    matmul.allow_tf32, cudnn.benchmark = before[0] or tf32, before[1] or autotune
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.benchmark = before
+
+
+def start_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its buffers uninitialised when the scaler skips the first step, as it usually does in fp16."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"] if group.get("fused") and group["momentum"] else ():
+            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))

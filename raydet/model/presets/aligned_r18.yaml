@@ -1,0 +1,12 @@
+_BASE_: base.yaml
+MODEL:
+  META_ARCHITECTURE: AlignedDetector
+  FPN: {IN_FEATURES: [res3, res4, res5], NORM: BN}
+  RETINANET:
+    IN_FEATURES: [p3, p4, p5]
+    NUM_CONVS: 2
+    NORM: BN
+    SCORE_THRESH_TEST: 0.02
+    NMS_THRESH_TEST: 0.6
+    TOPK_CANDIDATES_TEST: 600
+SOLVER: {BASE_LR: 0.003}
