@@ -25,10 +25,10 @@ $(READY): environment.yml constraints.txt pyproject.toml
 demo: $(READY)
 	.env/bin/raydet demo
 
-# The presets' backbone, fetched ahead for a machine that will be offline.
+# The presets' backbone and the tests' DETR, fetched ahead for a machine that will be offline.
 weights: $(READY)
 	$(PYTHON) -c "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)"
-
+	$(PYTHON) -c "import huggingface_hub as hub; hub.snapshot_download('facebook/detr-resnet-50', allow_patterns=['*.json', '*.safetensors'])"
 test: $(READY)
 	$(PYTHON) -m pytest $(ARGS)
 

@@ -1,15 +1,22 @@
 """`train`, `sweep` and `evaluate`: from a job to its result."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import torch
 
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.launch import launch
+from raydet.cluster.predict import write_parquet
 from raydet.engine.spec import RunSpec
+from raydet.inference import predict as predicting
+from raydet.inference import thresholds
+from raydet.inference.predictor import Predictor, Threshold
 from raydet.inference.sources import open_model
+from raydet.inference.videos import is_video
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model import gpu
@@ -21,10 +28,10 @@ from raydet.store.result import RunResult
 from raydet.store.run import require_ours, set_aside
 from raydet.store.sweep import SweepResult
 from raydet.tracking import logs
-from raydet.tracking.console import Screen
-from raydet.tracking.progress import RunProgress, live
-from raydet.utils import revisions
-from raydet.utils.errors import Interrupted
+from raydet.tracking.console import Screen, printable
+from raydet.tracking.progress import RunProgress, counting, live
+from raydet.utils import paths, revisions
+from raydet.utils.errors import InputError, Interrupted
 
 
 def train(job: Job, *, fresh: bool = False) -> RunResult:
@@ -104,6 +111,32 @@ def evaluate(
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
             recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)
             return dict(launch("evaluate", spec, datasets, RunProgress(screen, 0, None), lambda: None))
+
+
+def predict(
+    run: str, inputs: Sequence[str], out: str, threshold: Threshold, draw: bool, weights: str | None, workers: int
+) -> None:
+    """`raydet predict`. With no workers it needs no Ray. Raises at the end if any file could not be read."""
+    screen, out = Screen(), paths.join(os.getcwd(), out)
+    files = predicting.find_inputs(inputs, out)
+    with logs.quiet(), counting(screen, len(files), "files") as advance:
+        opened = open_model(run, weights, screen.warn)
+        least = thresholds.best_thresholds(run, weights) if threshold == "best" else threshold
+        settings = predicting.Settings(least, out, draw, predicting.common_root(files))
+        if workers:
+            outcome = write_parquet(opened, files, settings, workers, advance)
+        else:
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            outcome = predicting.write_json(Predictor(opened, device), files, settings, advance)
+    count, read = outcome.detections, len(files) - len(outcome.unreadable)
+    found = f"{count:,} detection{'s' * (count != 1)} in {read:,} {'file' if any(map(is_video, files)) else 'image'}"
+    screen.say(f"{found}{'s' * (read != 1)}: {paths.join(out, 'detections' if workers else 'detections.json')}")
+    paths.remove(listed := paths.join(out, "unreadable.txt"))
+    if outcome.unreadable:
+        paths.write_bytes(
+            listed, "".join(f"{printable(line)}\n" for line in outcome.unreadable).encode(errors="replace")
+        )
+        raise InputError("\n".join([*outcome.unreadable[:20], f"{listed} lists all that could not be read."]))
 
 
 def _check_this_machine(job: Job) -> list[str]:

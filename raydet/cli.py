@@ -5,9 +5,10 @@ import json
 import os
 import shlex
 import sys
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +27,11 @@ app = typer.Typer(
 class Weights(StrEnum):
     best = "best"
     final = "final"
+
+
+class ExportFormat(StrEnum):
+    onnx = "onnx"
+    torchscript = "torchscript"
 
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB.yaml")]
@@ -129,26 +135,53 @@ def evaluate(run: Run, overrides: Overrides = None, weights: Which = None, as_js
 @app.command()
 def predict(
     run: Run,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Image files, and folders of them.")],
-    threshold: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write to.")] = Path("predictions"),
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUTS...", help="Images and videos, or folders of them.")],
+    threshold: Annotated[
+        str, typer.Option(help="The lowest score to keep, or `best` for each class's best F1.")
+    ] = "0.5",
+    out: Annotated[str, typer.Option("--out", "-o", help="The folder to write to.")] = "predictions",
     weights: Which = None,
-    draw: Annotated[bool, typer.Option(help="Also write each image with its detections.")] = True,
+    draw: Annotated[
+        bool | None, typer.Option(help="Also draw the detections. By default, unless with --workers.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=0, help="Spread the work over Ray, and write Parquet.")] = 0,
 ) -> None:
-    """Write detections in COCO's format, and drawn images."""
-    from raydet.inference import predict as predicting
+    """Write detections in COCO's format, and drawn images and videos."""
+    least = _threshold(threshold)
+    from raydet import api
+
+    api.predict(run, inputs, out, least, not workers if draw is None else draw, weights and weights.value, workers)
+
+
+def _threshold(text: str) -> float | Literal["best"]:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    if text != "best":
+        raise InputError(f"--threshold takes a number from 0 to 1, or best, not '{text}'.")
+    return "best"
+
+
+@app.command()
+def export(
+    run: Run,
+    kind: Annotated[ExportFormat, typer.Option("--format")] = ExportFormat.onnx,
+    out: Annotated[
+        str | None, typer.Option("--out", "-o", help="The folder to write to. By default RUN/export.")
+    ] = None,
+    weights: Which = None,
+) -> None:
+    """Write a model that runs without raydet or detectron2, once it has been checked against the run."""
+    from raydet.inference import export as exporting
     from raydet.tracking import logs
     from raydet.tracking.console import Screen
+    from raydet.utils import paths
 
-    files = predicting.find_images(images, out)
+    screen = Screen()
+    folder = paths.join(os.getcwd(), *([out] if out else [run, "export"] if paths.is_folder(run) else ["export"]))
     with logs.quiet():
-        model = raydet.load_model(run, weights and weights.value)
-        count, unreadable = predicting.predict(model, files, out, threshold, draw)
-    read = len(files) - len(unreadable)
-    found = f"{count:,} detection{'s' * (count != 1)} in {read:,} image{'s' * (read != 1)}"
-    Screen().say(f"{found}: {out / 'detections.json'}")
-    if unreadable:
-        raise InputError("\n".join(unreadable))
+        file = exporting.export(run, folder, kind.value, weights and weights.value, screen.say)
+    screen.say(f"Wrote {file}, and model.json beside it.")
 
 
 @app.command()

@@ -18,6 +18,7 @@ from detectron2.utils.events import get_event_storage
 from torch.utils.data import DataLoader, Dataset
 
 from raydet.data import sampling
+from raydet.data.augment import Augmenter
 from raydet.data.images import BadImage, read_image
 from raydet.data.plan import BatchPlan, share_out
 from raydet.data.readers.catalog import from_dicts
@@ -26,7 +27,7 @@ from raydet.data.resize import letterbox
 from raydet.job.schema import Balance
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
-from raydet.utils.seeds import seeded
+from raydet.utils.seeds import Stream, generator, seeded
 
 Sample = dict[str, Any]
 Mapper = Callable[[Sample], Sample]
@@ -36,36 +37,65 @@ _MOST_REPLACEMENTS = 20
 
 
 @dataclass(frozen=True)
+class Augmenting:
+    """Which entries of `augment` apply to one image, and the other images that they mix in."""
+
+    entries: Sequence[int] = ()
+    others: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
 class Request:
     """All that a loader process needs to make one batch. The size travels here, so it cannot arrive late."""
 
     images: Sequence[int]
     seeds: Sequence[int]
     size: tuple[int, int] | None = None
+    augmenting: Sequence[Augmenting] = ()  # for each image, if the job has `augment`
+    skips_bad_images: bool = False
+
+    @property
+    def all_images(self) -> list[int]:
+        return [*self.images, *(other for own in self.augmenting for other in own.others)]
 
 
 class _Batches(Dataset[Any]):
-    def __init__(self, dataset: AnyDataset, mapper: Mapper, ignore_label: int) -> None:
-        self._dataset, self._mapper, self._ignore_label = dataset, mapper, ignore_label
+    def __init__(self, dataset: AnyDataset, mapper: Mapper, ignore_label: int, augmenter: Augmenter | None) -> None:
+        self._dataset, self._mapper, self._ignore_label, self._augmenter = dataset, mapper, ignore_label, augmenter
         self._has_unlabelled = isinstance(dataset, Records) and bool(dataset.images.unlabelled.shape[1])
 
     def __getitem__(self, request: Request) -> tuple[Request, list[Sample | InputError]]:
         """An error stands in its sample's place. Raised here, torch would bury its message in a traceback."""
         samples: list[Sample | InputError] = []
-        for index, seed in zip(request.images, request.seeds, strict=True):
+        for place, seed in enumerate(request.seeds):
             try:
-                samples.append(self._map(index, seed, request.size))
+                with seeded(seed):
+                    samples.append(self._sample(request, place))
             except InputError as error:
                 samples.append(error.with_traceback(None))
         return request, samples
 
-    def _map(self, index: int, seed: int, size: tuple[int, int] | None) -> Sample:
+    def _sample(self, request: Request, place: int) -> Sample:
+        sample = self._map(request.images[place], request.size)
+        if self._augmenter and request.augmenting:
+            others = (self._other(index, request, sample) for index in request.augmenting[place].others)
+            sample = self._augmenter.apply(sample, request.augmenting[place].entries, others)
+        return letterbox(sample, request.size, self._ignore_label) if request.size else sample
+
+    def _other(self, index: int, request: Request, own: Sample) -> Sample:
+        try:
+            return self._map(index, request.size)
+        except BadImage:
+            if not request.skips_bad_images:
+                raise
+            return own  # the bad image is listed when its own turn comes
+
+    def _map(self, index: int, size: tuple[int, int] | None) -> Sample:
         record = self._dataset[index] if isinstance(self._dataset, Records) else copy.deepcopy(self._dataset[index])
         file, recorded = record.get("file_name", ""), (record.get("height", 0), record.get("width", 0))
         at_size = getattr(self._mapper, "at_size", None)
         try:
-            with seeded(seed):
-                sample = at_size(record, size) if at_size else self._mapper(record)
+            sample: Sample | None = at_size(record, size) if at_size else self._mapper(record)
         except (OSError, SizeMismatchError):
             read_image(file, recorded if all(recorded) else None)  # names the fault, if it is the image's
             raise
@@ -73,7 +103,7 @@ class _Batches(Dataset[Any]):
             raise InputError(f"The mapper returned None for {file}. Remove such images from the dataset instead.")
         if isinstance(self._dataset, Records) and self._has_unlabelled:
             sample["unlabelled_classes"] = torch.from_numpy(self._dataset.unlabelled(index))
-        return letterbox(sample, size, self._ignore_label) if size else sample
+        return sample
 
 
 def _as_is(batch: Any) -> Any:
@@ -87,13 +117,14 @@ def load_batches(
     processes: int = 0,
     ignore_label: int = 255,
     instead: Callable[[BadImage, int, Request], Sample] | None = None,
+    augmenter: Augmenter | None = None,
 ) -> Iterator[list[Sample]]:
     """Starts loading at once, and leaves the global random generators alone.
 
     `instead` is called in this process for an image that cannot be read, with its place in the request.
     """
     loader = DataLoader(
-        _Batches(dataset, mapper, ignore_label),
+        _Batches(dataset, mapper, ignore_label, augmenter),
         batch_size=None,
         sampler=_downloaded(dataset, requests) if isinstance(dataset, Records) else requests,
         collate_fn=_as_is,
@@ -134,7 +165,7 @@ def _downloaded(records: Records, requests: Iterable[Request]) -> Iterator[Reque
 
     with ThreadPoolExecutor(16) as pool:
         for request in requests:
-            remote = filter(paths.is_remote, map(records.file, request.images))
+            remote = filter(paths.is_remote, map(records.file, request.all_images))
             waiting.append((request, [pool.submit(downloads.local_copy, file) for file in remote]))
             if len(waiting) > _DOWNLOAD_AHEAD:
                 yield oldest()
@@ -172,7 +203,8 @@ class TrainLoader:
         self._sizes: np.ndarray | None = None
         self._interval = 1
         self.limit_forward_pass(batch_size)
-        self._weights = weights
+        self._weights, self._cumulative_weights = weights, weights.cumsum()
+        self.augmenter: Augmenter | None = None
         self.skipped: dict[str, str] | None = None  # make it a dict to skip bad images; it says why, by file
 
     def limit_forward_pass(self, largest: int) -> None:
@@ -191,11 +223,20 @@ class TrainLoader:
     def request(self, step: int) -> Request:
         images, seeds = self.plan.images(step), self.plan.seeds(step)
         places = [place for piece in self.pieces for place in piece.places]
-        return Request([images[place] for place in places], [seeds[place] for place in places], self.size_at(step))
+        images, seeds = [images[place] for place in places], [seeds[place] for place in places]
+        augmenting = [self._augmenting(self.augmenter, step, seed) for seed in seeds] if self.augmenter else []
+        return Request(images, seeds, self.size_at(step), augmenting, self.skipped is not None)
+
+    def _augmenting(self, augmenter: Augmenter, step: int, seed: int) -> Augmenting:
+        """The other images are drawn by the sampler's weights, here, so that remote ones can be fetched ahead."""
+        draws = generator(seed, Stream.AUGMENT)
+        plan = augmenter.plan(step, draws)
+        points = draws.random(sum(others for _, others in plan)) * self._cumulative_weights[-1]
+        return Augmenting([entry for entry, _ in plan], self._cumulative_weights.searchsorted(points, "right").tolist())
 
     def batches(self, steps: Iterable[int]) -> Iterator[list[Sample]]:
-        requests = map(self.request, steps)
-        return load_batches(self._dataset, self._mapper, requests, self._processes, self._ignore_label, self._replace)
+        requests, settings = map(self.request, steps), (self._processes, self._ignore_label)
+        return load_batches(self._dataset, self._mapper, requests, *settings, self._replace, self.augmenter)
 
     def _replace(self, error: BadImage, place: int, request: Request) -> Sample:
         """Another image, drawn by the sampler's weights from the place's own seed: the same on any workers."""

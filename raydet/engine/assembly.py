@@ -78,6 +78,7 @@ def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> T
         num_workers=loader_processes(recipe, device),
         ignore_label=recipe.data_metadata.ignore_label,
     )
+    loader.augmenter = recipe.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
     # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
     most = job.scaling.workers[1] if isinstance(job.scaling.workers, tuple) else comm.get_world_size()

@@ -9,9 +9,10 @@ import torch
 from detectron2.utils.events import EventStorage
 from torch import nn
 
+from raydet.data.augment import Augmenter
 from raydet.data.datasets import Datasets
 from raydet.data.images import BadImage
-from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.loader import Augmenting, Request, Sample, load_batches
 from raydet.data.records import Records
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.targets import blame
@@ -59,16 +60,20 @@ def let_everything_through(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def _load(records: Records, mapper: Any, images: list[int]) -> list[Sample]:
+def _load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter | None = None) -> list[Sample]:
+    """Every entry of `augment` is applied, whatever its chance."""
+    entries, others = augmenter.everything() if augmenter else ((), 0)
+    request = Request(images, images, augmenting=[Augmenting(entries, images[:1] * others)] * len(images))
     with blame(f"the mapper fails on {records.file(images[0])}"):
-        return next(load_batches(records, mapper, [Request(images, images)]))
+        return next(load_batches(records, mapper, [request], augmenter=augmenter))
 
 
 def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) -> None:
     labels = records.objects.label
     with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
     try:
-        batch = _load(records, recipe.mapper(is_train=True), [with_last_class, (with_last_class + 1) % len(records)])
+        images = [with_last_class, (with_last_class + 1) % len(records)]
+        batch = _load(records, recipe.mapper(is_train=True), images, recipe.augmenter())
     except BadImage:  # training says so when it comes to that image, and can be told to skip it
         return
     with blame("the optimizer or its schedule cannot be built"):
@@ -116,7 +121,7 @@ def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
             raise
         return
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
-        (output,) = model.eval()(batch)
+        (output,) = recipe.for_whole_images(model.eval())(batch)
     if "instances" in output:
         outputs.require_fitting_head(outputs.completed(output["instances"]), len(records.classes))
     if recipe.has_foreign_architecture and (tasks := outputs.tasks_in(output)) and tasks != recipe.tasks:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from pycocotools import mask as rle
 
 from raydet.data.records import Records
+from raydet.evaluation.fonts import label_font
 from raydet.evaluation.scoring import Detections, as_rle
 
 _CELL = 384
@@ -84,13 +85,13 @@ def draw(
     scale = longest / max(picture.size) if longest else 1
     picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
     pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 500))
-    font = ImageFont.load_default(10 * unit)
     for shape in reversed(shapes):
         left, top, width, height = (value * scale for value in shape.box)
         pen.rectangle((left, top, left + width, top + height), outline=colour(shape.label), width=unit + 1)
         for x, y, _ in (point for point in np.reshape(shape.keypoints, (-1, 3)) if point[2] > 0):
             pen.circle((x * scale, y * scale), unit + 1, colour(shape.label))
-        text = " ".join(classes[shape.label].split()) + ("" if shape.score is None else f" {shape.score:.2f}")
+        name, font = label_font(" ".join(classes[shape.label].split()), 10 * unit)
+        text = name + ("" if shape.score is None else f" {shape.score:.2f}")
         pen.rectangle(pen.textbbox((left + 1, top), text, font), colour(shape.label))
         pen.text((left + 1, top), text, "black", font)
     return picture

@@ -53,7 +53,7 @@ class Evaluator:
         return augmented | self._scores(model, size)
 
     def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
-        self.latest = []
+        self.latest, model = [], self._recipe.for_whole_images(model)
         by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
         by_metric = defaultdict(list)
         for scores in by_set.values():
@@ -86,7 +86,7 @@ class Evaluator:
         with distributed.together():
             if self._tasks and comm.is_main_process():
                 detections = Detections.join([gathered[index] for index in sorted(gathered)])
-                scored = Scored(self._scorer(val), _of_labelled_classes(detections, val))
+                scored = Scored(self._scorer(val), of_labelled_classes(detections, val))
                 self.latest.append(scored)
                 scores = scored.scorer.score(scored.detections)
         for evaluator in others:
@@ -118,11 +118,7 @@ class Evaluator:
 
     def _scorer(self, val: ValSet) -> Scorer:
         if val.name not in self._scorers:
-            recipe = self._recipe
-            groups = frequency_groups(
-                np.array(recipe.data_metadata.images_per_class), recipe.job.evaluation.frequency_bounds
-            )
-            self._scorers[val.name] = Scorer(val, self._tasks, groups, recipe.oks_sigmas)
+            self._scorers[val.name] = scorer_for(val, self._recipe)
         return self._scorers[val.name]
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
@@ -136,7 +132,13 @@ class Evaluator:
         return evaluators
 
 
-def _of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
+def scorer_for(val: ValSet, recipe: Recipe) -> Scorer:
+    settings, tasks = recipe.job.evaluation, [task for task in recipe.tasks if task != "sem_seg"]
+    groups = frequency_groups(np.array(recipe.data_metadata.images_per_class), settings.frequency_bounds)
+    return Scorer(val, tasks, groups, recipe.oks_sigmas, settings.max_detections)
+
+
+def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
     """Less those that can be neither right nor wrong. LVIS's scoring has its own rule for them."""
     if val.lvis or not val.records.has_unlabelled:
         return detections

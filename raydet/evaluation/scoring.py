@@ -93,9 +93,15 @@ class Scorer:
     """Scores detections on one validation set, whose ground truth it builds once."""
 
     def __init__(
-        self, val: ValSet, tasks: Sequence[str], groups: Sequence[str], oks_sigmas: Sequence[float] = ()
+        self,
+        val: ValSet,
+        tasks: Sequence[str],
+        groups: Sequence[str],
+        oks_sigmas: Sequence[float] = (),
+        most: int | None = None,
     ) -> None:
         self.val, self.tasks, self._sigmas = val, tasks, list(oks_sigmas)
+        self._most = most  # detections of a class in an image, if not the protocol's own number
         records = val.records
         self._groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
         sizes = enumerate(records.images.size.tolist())
@@ -129,6 +135,11 @@ class Scorer:
                 for (image, *box, score, label), shape in zip(results.tolist(), shapes, strict=True)
             ]
         evaluation = hotcoco.COCOeval(self._truth, self._truth.load_res(results), task, lvis_style=self.val.lvis)
+        if self._most:
+            evaluation.params.max_dets = [
+                *(own for own in evaluation.params.max_dets[:-1] if own < self._most),
+                self._most,
+            ]
         if task == "keypoints" and self._sigmas:
             evaluation.params.kpt_oks_sigmas = self._sigmas
         evaluation.evaluate()

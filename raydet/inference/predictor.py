@@ -36,10 +36,13 @@ class Predictor:
     def __init__(self, opened: OpenedModel, device: torch.device, best: Callable[[], dict[str, float]] = dict) -> None:
         self._recipe, data_metadata = opened.recipe, opened.recipe.data_metadata
         self._mapper: Any = self._recipe.mapper(is_train=False)
-        self._augmentations = transforms.AugmentationList(self._recipe.scoring_augmentations())
+        self._augmentations = transforms.AugmentationList(
+            [] if self._recipe.job.tiling else self._recipe.scoring_augmentations()
+        )
         self.best_thresholds = cache(best)
         self.scaling = self._recipe.scaling
         self.model = ready_model(self._recipe, opened.weights, device, "fp32").eval()
+        self._detect = self._recipe.for_whole_images(self.model)
         self.batch_size = self._recipe.scoring_batch_size(self.model)
         self.classes = list(data_metadata.classes)
         self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
@@ -68,7 +71,7 @@ class Predictor:
         for number, sample in enumerate(samples):
             by_size[sample["image"].shape].append(number)
         for numbers in (own for same in by_size.values() for own in batched(same, self.batch_size)):
-            outputs |= dict(zip(numbers, self.model([samples[number] for number in numbers]), strict=True))
+            outputs |= dict(zip(numbers, self._detect([samples[number] for number in numbers]), strict=True))
         return [self._above(dict(outputs[number]), threshold) for number in range(len(samples))]
 
     def _above(self, output: dict[str, Any], threshold: Threshold) -> dict[str, Any]:

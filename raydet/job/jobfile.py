@@ -79,6 +79,9 @@ def _anchor(value: Any, key: str, folder: str) -> Any:
     text = os.fspath(value)
     key = re.sub(r"\.\d+", "", key.removeprefix("sweep.space."))
     path = paths.join(folder, os.path.expanduser(text.replace("\\", "/")))
+    if key == "model.config" and text.startswith("transformers/"):  # a folder, or else a name on the hub
+        local = paths.join(folder, os.path.expanduser(text.removeprefix("transformers/")))
+        return f"transformers/{local}" if os.path.isdir(local) else text
     if key == "model.config":  # presets and zoo names are not paths
         return path if paths.is_file(path) else text
     if key == "model.weights" and text.lower() in ("none", "zoo"):

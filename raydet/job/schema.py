@@ -105,6 +105,13 @@ class Target(BaseModel):
         return dict(self.model_extra or {})
 
 
+class Augmentation(Target):
+    """An entry of `augment`: a built-in or a detectron2 augmentation by its name, or the user's `module:name`."""
+
+    chance: Annotated[float, Field(ge=0, le=1)] = 1
+    until: Annotated[float, Field(ge=0, le=1)] = 1
+
+
 class Model(Section):
     config: str
     setup: Target | tuple[Target, ...] | None = None
@@ -213,6 +220,12 @@ class RandomSize(Section):
         return self
 
 
+class Tiling(Section):
+    size: Annotated[Count, Field(ge=32)] = 640
+    overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.2
+    whole_image: bool = True
+
+
 class ValidationLoss(Section):
     every: Count = 100
     max_images: Count = 256
@@ -258,6 +271,7 @@ class Evaluation(Section):
     evaluator: Target | None = None
     batch_size: Count = 4
     precision: Precision = "fp32"
+    max_detections: Count | None = None
     frequency_bounds: Range = (10, 100)
 
 
@@ -310,6 +324,8 @@ class Job(Section):
     data: Data = Data()
     sampling: Sampling = Sampling()
     random_size: RandomSize | None = None
+    augment: Annotated[tuple[Augmentation, ...], _OneOrMore] = ()
+    tiling: Tiling | None = None
     validation_loss: ValidationLoss | None = None
     evaluation: Evaluation = Evaluation()
     hooks: Annotated[tuple[Target, ...], _OneOrMore] = ()

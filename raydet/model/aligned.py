@@ -26,7 +26,7 @@ _POINTS_PER_OBJECT = 10
 _SCORE_POWER, _IOU_POWER = 0.5, 6
 _BOX_WEIGHT = 2.0
 _FIRST_SCORE = 0.01
-_FIRST_REACH = 2.5  # strides from a point to each side of its box, before training
+_FIRST_REACH = 1.5  # strides from a point to each side of its box, before training
 
 
 class Distances:
@@ -99,12 +99,14 @@ class AlignedDetector(DenseDetector, RetinaNet):
         features, (logits, deltas) = outputs
         anchors = torch.cat([level.tensor for level in self.anchor_generator(features)])
         boxes = decode(self.box2box_transform, deltas, anchors)
-        assigned = assign(batch, anchors, logits.detach().float().sigmoid(), boxes.detach())
+        assigned, weights = assign(batch, anchors, logits.detach().float().sigmoid(), boxes.detach())
         assert assigned.quality is not None
         normalizer = self.normalizer(assigned.quality.sum(), len(samples), at_first=0, momentum=0)
         return {
             "loss_cls": class_loss(quality_focal_loss, logits, assigned, batch.unlabelled) / normalizer,
-            "loss_box_reg": _BOX_WEIGHT * (giou_loss(boxes, assigned.boxes) * assigned.quality).sum() / normalizer,
+            "loss_box_reg": _BOX_WEIGHT
+            * (giou_loss(boxes, assigned.boxes) * weights).sum()
+            / weights.sum().clamp(min=1),
         }
 
 
@@ -117,11 +119,14 @@ def quality_focal_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Ten
 
 
 @torch.no_grad()
-def assign(batch: Batch, anchors: torch.Tensor, scores: torch.Tensor, boxes: torch.Tensor) -> Assignment:
+def assign(
+    batch: Batch, anchors: torch.Tensor, scores: torch.Tensor, boxes: torch.Tensor
+) -> tuple[Assignment, torch.Tensor]:
     """Each object takes the points inside it where a high score and a good box go together.
 
     A point that several objects take goes to the one that its box fits best. An object's best point should score the
-    best IoU among its points, and the others less, by their alignment.
+    best IoU among its points, and the others less, by their alignment. Also returns the weights of the box losses.
+    They leave that IoU out, or a small object, which the first boxes fit badly, would hardly be trained at all.
     """
     (x, y), images = centres(anchors).T.contiguous(), len(boxes)
     near = (anchors[:, 2] - anchors[:, 0]).min() * 0.51  # an object between the finest points still has one
@@ -144,8 +149,8 @@ def assign(batch: Batch, anchors: torch.Tensor, scores: torch.Tensor, boxes: tor
     def highest_of_its_object(values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(images, labels.shape[1]).scatter_reduce_(1, matched, values, "amax").gather(1, matched)
 
-    quality = alignment / highest_of_its_object(alignment).clamp(min=1e-30) * highest_of_its_object(overlap)
-    return replace(assigned, quality=quality)
+    weights = alignment / highest_of_its_object(alignment).clamp(min=1e-30)
+    return replace(assigned, quality=weights * highest_of_its_object(overlap)), weights
 
 
 def _alignment(scores: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:

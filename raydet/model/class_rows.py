@@ -55,11 +55,14 @@ def class_axes(recipe: Recipe, model: nn.Module) -> dict[str, ClassAxis]:
     larger.fit(recipe.job, more)
     try:
         with metadata.described_as(more):
-            shapes = {name: value.shape for name, value in build_model(larger, torch.device("cpu")).named_parameters()}
+            shapes = {
+                name: value.shape
+                for name, value in build_model(larger, torch.device("cpu")).named_parameters(remove_duplicate=False)
+            }
     except InputError:  # the model ties its classes to something else, such as a file of text embeddings
         return {}
     axes = {}
-    for name, value in model.named_parameters():
+    for name, value in model.named_parameters(remove_duplicate=False):
         growth = [grown - side for grown, side in zip(shapes.get(name, value.shape), value.shape, strict=True)]
         if sum(map(bool, growth)) == 1:
             axis = growth.index(max(growth))

@@ -1,10 +1,13 @@
 """Finds the config that a job names: a preset, a model-zoo name or a path."""
 
+from collections.abc import Callable
 from dataclasses import replace
+
+from detectron2.config import CfgNode
 
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.model import PRESETS, zoo
+from raydet.model import PRESETS, hub_models, zoo
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
@@ -16,17 +19,26 @@ def open_recipe(job: Job, revision: int = revisions.CURRENT) -> Recipe:
     """Loads the job's config, with its setup functions and overrides applied."""
     path = find_config(job.model.config)
     with blame(f"{job.model.config} cannot be loaded"):
-        recipe = (LazyRecipe if paths.suffix(path) == ".py" else YacsRecipe)(path, job, revision)
+        recipe = _kind_of(path)(path, job, revision)
     recipe.needs = replace(
         recipe.needs, own_mapper=recipe.has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip"
     )
     return recipe
 
 
+def _kind_of(path: str) -> Callable[[str, Job, int], Recipe]:
+    if paths.suffix(path) == ".py":
+        return LazyRecipe
+    is_from_hub = "TRANSFORMERS" in CfgNode.load_yaml_with_base(path, allow_unsafe=True).get("MODEL", {})
+    return hub_models.TransformersRecipe if is_from_hub else YacsRecipe
+
+
 def find_config(name: str) -> str:
     if paths.is_file(name):
         return downloads.local_copy(name)
-    known = {f"raydet/{file.stem}": file for file in sorted(PRESETS.glob("*.yaml")) if file.stem != "base"}
+    if name.startswith(hub_models.PREFIX):
+        return hub_models.config_file(name.removeprefix(hub_models.PREFIX))
+    known = {f"raydet/{file.stem}": file for file in sorted(PRESETS.glob("*.yaml")) if "_" in file.stem}
     known |= zoo.configs()
     for spelling in (name, f"{name}.yaml", f"{name}.py", name.removesuffix(".yaml")):
         if spelling in known:

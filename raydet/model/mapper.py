@@ -11,12 +11,15 @@ from PIL import Image
 from raydet.data.deep_images import PixelScaling
 from raydet.data.images import read_image
 from raydet.data.resize import fit_inside
+from raydet.job.schema import Tiling
+from raydet.model.tiling import random_tile
 
 
 class FastMapper(DatasetMapper):
     """Unlike its parent it changes the record that it is given, which the loader builds anew for each call."""
 
     scaling = PixelScaling()
+    tiling: Tiling | None = None
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         return self.at_size(record, None)
@@ -25,6 +28,8 @@ class FastMapper(DatasetMapper):
         """With `size`, the image is resized to fit inside it, in place of the config's own resize."""
         recorded = (record["height"], record["width"])
         augmentations = list(self.augmentations.augs)
+        if self.tiling:  # scoring takes the image as it is, and cuts it up itself
+            augmentations = [random_tile(self.tiling, record), *augmentations] if self.is_train else []
         resize = self._take_leading_resize(augmentations, recorded, size)
         image = read_image(
             record["file_name"], recorded, (resize.new_h, resize.new_w) if resize else None, self.scaling

@@ -13,6 +13,7 @@ import torch
 from detectron2.data import DatasetMapper, transforms
 from torch import nn
 
+from raydet.data.augment import Augmenter, Context
 from raydet.data.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
@@ -21,7 +22,9 @@ from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule, tuning
 from raydet.model.mapper import FastMapper
+from raydet.model.tiling import Tiled
 from raydet.utils import revisions
+from raydet.utils.errors import InputError
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -136,8 +139,29 @@ class Recipe(ABC):
     def mapper(self, is_train: bool) -> Mapper:
         mapper = self._chosen_mapper(is_train)
         if isinstance(mapper, FastMapper):
-            mapper.scaling = self.scaling
+            mapper.scaling, mapper.tiling = self.scaling, self.job.tiling
         return mapper
+
+    def augmenter(self) -> Augmenter | None:
+        """What applies the job's `augment`, if it has any."""
+        if not self.job.augment:
+            return None
+        if not self.needs.masks and any(entry.target == "copy_paste" for entry in self.job.augment):
+            raise InputError("augment: copy_paste needs masks. Use a model that trains on them, or remove it.")
+        flipped = getattr(self.mapper(is_train=True), "keypoint_hflip_indices", None)
+        context = Context(self.image_format == "BGR", self.data_metadata.ignore_label, flipped)
+        return Augmenter(self.job.augment, self.job.training.steps or 1, context)
+
+    def for_whole_images(self, model: nn.Module) -> nn.Module:
+        """The model that takes what the scoring mapper gives. With `tiling`, that is an image at its full size."""
+        if not self.job.tiling:
+            return model
+        if "sem_seg" in self.tasks or any(type(self.mapper(side)) is not FastMapper for side in (True, False)):
+            raise InputError(
+                "tiling works for boxes, masks and keypoints, with raydet's own mapper. Remove one of them."
+            )
+        most, batch_size = self.job.evaluation.max_detections or 100, self.scoring_batch_size(model)
+        return Tiled(model, self.job.tiling, self.scoring_augmentations(), most, batch_size)
 
     def _chosen_mapper(self, is_train: bool) -> Mapper:
         """The job's mapper for this side, else the one for both sides, else the trainer class's or the config's."""

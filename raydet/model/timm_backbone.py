@@ -82,7 +82,7 @@ class TimmBackbone(Backbone):
         features = {}
         for name, level in self._levels.items():
             feature = maps[level].permute(0, 3, 1, 2) if self._channels_last else maps[level]
-            size = tuple(math.ceil(side / STRIDES[name]) for side in images.shape[-2:])
+            size = tuple((side + STRIDES[name] - 1) // STRIDES[name] for side in images.shape[-2:])
             if feature.shape[-2:] != size:
                 feature = functional.interpolate(feature, size, mode="bilinear")
             features[name] = feature

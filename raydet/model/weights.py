@@ -14,7 +14,7 @@ from torch import nn
 
 from raydet.data import labels
 from raydet.job.targets import blame
-from raydet.model import zoo
+from raydet.model import hub_models, zoo
 from raydet.model.class_rows import class_axes
 from raydet.model.configs import find_config
 from raydet.model.recipe import Recipe
@@ -51,7 +51,10 @@ def load_starting_weights(model: nn.Module, recipe: Recipe, classes_by_id: Seque
     loaded = Loaded()
     loader = _Loader(model, partial(_match_classes, model, recipe, source, classes_by_id, loaded))
     with blame(f"model.weights: {source} cannot be loaded"):
-        loader.load(_local_file(source))
+        if source.startswith(hub_models.WEIGHTS):
+            loader.load_checkpoint(hub_models.pretrained_checkpoint(source))
+        else:
+            loader.load(_local_file(source))
     report = loader.report
     skipped = [name for name, *_ in report.incorrect_shapes]
     if {*skipped, *report.missing_keys} >= {name for name, _ in model.named_parameters()}:
@@ -125,6 +128,9 @@ class _Loader(DetectionCheckpointer):
     def __init__(self, model: nn.Module, adapt: Callable[[dict[str, Any]], None]) -> None:
         super().__init__(model)
         self._adapt = adapt
+
+    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._load_model(checkpoint)
 
     def _load_model(self, checkpoint: Any) -> Any:
         self._adapt(checkpoint)

@@ -39,6 +39,7 @@ _REPLACED_BY_THE_JOB = ("VERSION", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS"
 _FREE_ON_RESUME = (
     *("SOLVER.MAX_ITER", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.AMP", "DATALOADER.NUM_WORKERS", "DATASETS.", "TEST."),
     *("MODEL.DEVICE", "MODEL.WEIGHTS", "OUTPUT_DIR", "VIS_PERIOD"),
+    "MODEL.TRANSFORMERS",  # its text changes with that library's version
 )
 
 
@@ -58,9 +59,12 @@ class YacsRecipe(Recipe):
             if revision > revisions.FIRST:
                 self._read_script_settings()
 
+    def _known_keys(self) -> CfgNode:
+        return get_cfg()
+
     def _load(self, path: str) -> bool:
         """Returns Omni3D's BALANCE_DATASETS, which any config may set."""
-        cfg = self.cfg = get_cfg()
+        cfg = self.cfg = self._known_keys()
         for setup in self.job.model.setups:
             targets.call(setup, cfg)
         for name, value in _COMMON_KEYS.items():
@@ -187,6 +191,8 @@ class YacsRecipe(Recipe):
         cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(map(val_name, data_metadata.val_names))
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
+        if job.evaluation.max_detections:
+            cfg.TEST.DETECTIONS_PER_IMAGE = job.evaluation.max_detections
         cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if data_metadata.val_names else "model_final.pth")
 
     def _class_count(self, key: str) -> int:

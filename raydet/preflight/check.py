@@ -75,6 +75,7 @@ def _write_sheet(resolved: Resolved, file: Path) -> str:
         balance=job.sampling.balance or False,
         seed=job.seed,
     )
+    loader.augmenter = recipe.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)

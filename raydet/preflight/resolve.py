@@ -12,7 +12,7 @@ from raydet.data import datasets as loading
 from raydet.data import metadata, sampling
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
-from raydet.data.problems import raise_fatal
+from raydet.data.problems import Problems, raise_fatal
 from raydet.engine.dry_run import let_everything_through
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten, is_loss
@@ -29,7 +29,7 @@ _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", 
 _IDENTITY = (
     *("seed", "model.setup", "data.mapper", "sampling.repeat_threshold", "sampling.balance", "random_size"),
     *("training.batch_size", "training.lr", "training.ema", "training.optimizer", "training.clip_norm"),
-    *("model.trainer", "training.scheduler", "data.train_mapper"),
+    *("model.trainer", "training.scheduler", "data.train_mapper", "augment", "tiling"),
 )
 
 
@@ -107,6 +107,8 @@ class Resolver:
         recipe.fit(job, DataMetadata.of(datasets))
         metadata.register(recipe.data_metadata, datasets)
         _check_scoring(job, recipe, datasets)
+        recipe.augmenter()
+        datasets = _warn_of_crowded_images(job, datasets)
         settings = (job.sampling.repeat_threshold or 0, job.sampling.balance or False)
         weights = sampling.image_weights(datasets.train, *settings) if self._for_training else np.ones(0)
         return Resolved(job, recipe, datasets, weights)
@@ -160,6 +162,22 @@ def unset_values(job: Job, recipe: Recipe, datasets: Datasets | None) -> dict[st
     return {
         key: value for key, value in values.items() if not any(f"{name}.".startswith(f"{key}.") for name in present)
     }
+
+
+def _warn_of_crowded_images(job: Job, datasets: Datasets) -> Datasets:
+    """Objects beyond the limit on detections count as missed, however good the model is."""
+    problems = Problems()
+    for val in datasets.val:
+        most, objects = job.evaluation.max_detections or (300 if val.lvis else 100), val.records.objects
+        counts = np.bincount(objects.image[~objects.crowd & (objects.label >= 0)], minlength=1)
+        problems.add(
+            "too_many_objects",
+            val.name,
+            f"{{n}} [image has|images have] more objects than the {most} detections that are scored, which lowers AP. "
+            f"Set evaluation.max_detections to {2 * counts.max()} or more",
+            [paths.name(val.records.file(index)) for index in np.flatnonzero(counts > most).tolist()],
+        )
+    return replace(datasets, problems=(*datasets.problems, *problems)) if problems else datasets
 
 
 def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:

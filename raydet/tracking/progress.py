@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -75,3 +76,22 @@ class RunProgress:
             ProgressBar(self._steps, self._step, width=16, pulse=not self._first[1]), Text(printable(self._line()))
         )
         return row
+
+
+@contextmanager
+def counting(screen: Screen, total: int, what: str) -> Iterator[Callable[[int], None]]:
+    """Yields a function that adds to the count. It shows as a bar at a terminal, and as plain lines elsewhere."""
+    columns = (BarColumn(), MofNCompleteColumn(), what, TimeRemainingColumn())
+    options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "redirect_stderr": False}
+    bar = Progress(*columns, console=screen.console, disable=not screen.console.is_terminal, **options)
+    task, last_line = bar.add_task(what, total=total), time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal last_line
+        bar.advance(task, count)
+        if bar.disable and time.monotonic() - last_line > _PLAIN_SECONDS:
+            last_line = time.monotonic()
+            screen.say(f"{bar.tasks[0].completed:,.0f}/{total:,} {what}")
+
+    with nullcontext() if bar.disable else bar:
+        yield advance

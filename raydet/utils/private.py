@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from detectron2.utils import comm
@@ -91,3 +92,12 @@ def detectron2_has_cuda() -> bool:
     from detectron2 import _C
 
     return bool(_C.has_cuda())
+
+
+@contextmanager
+def cascade_without_gradient_scaling() -> Iterator[None]:
+    """Cascade R-CNN scales gradients in a Python function, which no exported file can hold."""
+    from detectron2.modeling.roi_heads import cascade_rcnn
+
+    with mock.patch.object(cascade_rcnn._ScaleGradient, "apply", lambda features, scale: features):
+        yield

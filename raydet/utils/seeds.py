@@ -18,6 +18,7 @@ class Stream(IntEnum):
     STEP = 4
     VALIDATION = 5
     WEIGHTS = 6
+    AUGMENT = 7
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

@@ -28,6 +28,14 @@ _PLAIN = (
     "checkpoint",
     "scaling",
 )
+_ADDED_SINCE_FORMAT_1 = (
+    "model.trainer",
+    "training.scheduler",
+    "data.train_mapper",
+    "data.pixel_range",
+    "augment",
+    "tiling",
+)
 
 
 class SweepPlan:
@@ -102,6 +110,7 @@ class SweepPlan:
     def identity(self) -> dict[str, Any]:
         """What a resumed sweep may not change, as its scores would no longer compare. The choices may grow."""
         sections = {"seed", "model", "training", "sampling", "random_size", "validation_loss", "evaluation", "hooks"}
+        sections |= {"augment", "tiling"}
         shared = self.job.model_dump(mode="json", include=sections)
         shared["model"] |= {
             key: paths.name(str(shared["model"][key])) for key in ("config", "weights")
@@ -137,6 +146,7 @@ def job_key(resolved: Resolved, values: Values) -> str:
     settings = resolved.job.model_dump(mode="json", include=sections, exclude_defaults=True)
     settings.setdefault("evaluation", {})["schedule"] = resolved.eval_steps
     identity = {key: value for key, value in resolved.identity.items() if not key.startswith("sampling.")}
+    identity = {key: value for key, value in identity.items() if value or key not in _ADDED_SINCE_FORMAT_1}
     others = {key: value for key, value in values.items() if not key.startswith(("sampling", "evaluation", "training"))}
     described = json.dumps([settings, identity, others, resolved.datasets.val_fingerprint], sort_keys=True, default=str)
     return hashlib.sha256(described.encode() + resolved.weights.tobytes()).hexdigest()[:16]

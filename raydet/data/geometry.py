@@ -1,0 +1,99 @@
+"""Moves a mapper's output by a detectron2 transform. Its boxes, masks, keypoints and label map follow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data import transforms
+from detectron2.data.detection_utils import transform_keypoint_annotations
+from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
+
+Sample = dict[str, Any]
+LEAST_VISIBLE = 0.25  # of an object's box, or it is no longer a training target
+_GREY = 114
+
+
+def pixels_of(sample: Sample) -> np.ndarray:
+    """As (height, width, channel)."""
+    return np.ascontiguousarray(sample["image"].numpy().transpose(1, 2, 0))
+
+
+def transformed(sample: Sample, transform: Any, flipped_keypoints: Sequence[int] | None = None) -> Sample:
+    """A new sample. `flipped_keypoints` says which keypoint each becomes in a mirror."""
+    moves = transforms.TransformList([transform])
+    pixels = moves.apply_image(pixels_of(sample))
+    moved = sample | {"image": torch.from_numpy(pixels.transpose(2, 0, 1).copy())}
+    if "sem_seg" in sample:
+        labels = moves.apply_segmentation(sample["sem_seg"].numpy().astype(np.uint8))
+        moved["sem_seg"] = torch.from_numpy(labels.astype(np.int64))
+    if "instances" in sample:
+        moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2], flipped_keypoints)
+    return moved
+
+
+def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int], flipped: Sequence[int] | None) -> Instances:
+    fields = dict(objects.get_fields())
+    boxes = Boxes(torch.as_tensor(moves.apply_box(objects.gt_boxes.tensor.numpy().copy())))
+    whole = boxes.area()
+    boxes.clip(size)
+    is_visible = boxes.area() >= LEAST_VISIBLE * whole
+    if isinstance(masks := fields.get("gt_masks"), PolygonMasks):
+        polygons = (moves.apply_polygons([part.reshape(-1, 2).copy() for part in own]) for own in masks.polygons)
+        fields["gt_masks"] = PolygonMasks([[part.ravel() for part in own] for own in polygons])
+    elif masks is not None:
+        planes = [moves.apply_segmentation(plane) for plane in masks.tensor.numpy().astype(np.uint8)]
+        fields["gt_masks"] = BitMasks(np.array(planes, bool).reshape(-1, *size))
+    if masks is not None and len(masks):
+        is_visible &= fields["gt_masks"].nonempty()
+        # After a crop or a rotation, the mask shows the object's extent better than its moved box.
+        around = fields["gt_masks"].get_bounding_boxes().tensor
+        boxes = Boxes(
+            torch.cat([boxes.tensor[:, :2].maximum(around[:, :2]), boxes.tensor[:, 2:].minimum(around[:, 2:])], 1)
+        )
+    if "gt_keypoints" in fields:
+        points = objects.gt_keypoints.tensor.numpy()
+        rows = [transform_keypoint_annotations(own, moves, size, flipped) for own in points]
+        fields["gt_keypoints"] = Keypoints(np.array(rows).reshape(points.shape))
+    return Instances(size, **fields | {"gt_boxes": boxes})[is_visible & boxes.nonempty(1)]
+
+
+def window(sample: Sample, size: tuple[int, int], ignore_label: int = 255) -> Sample:
+    """A random part of the image of exactly this size. A smaller image is padded below and to the right."""
+    height, width = sample["image"].shape[-2:]
+    inner = min(height, size[0]), min(width, size[1])
+    top, left = np.random.randint(height - inner[0] + 1), np.random.randint(width - inner[1] + 1)
+    cropped = transformed(sample, transforms.CropTransform(left, top, inner[1], inner[0]))
+    return cropped if inner == size else side_by_side([(cropped, 0, 0)], size, ignore_label)
+
+
+def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int], ignore_label: int) -> Sample:
+    """One sample from several, each given with the top and left of its place. The first lends its other fields."""
+    first = parts[0][0]
+    joined = first | {"image": first["image"].new_full((len(first["image"]), *size), _GREY)}
+    if "sem_seg" in first:
+        joined["sem_seg"] = first["sem_seg"].new_full(size, ignore_label)
+    objects = []
+    for part, top, left in parts:
+        height, width = part["image"].shape[-2:]
+        for key in {"image", "sem_seg"} & part.keys():
+            joined[key][..., top : top + height, left : left + width] = part[key]
+        if "instances" in part:
+            shift = transforms.PadTransform(left, top, size[1] - left - width, size[0] - top - height)
+            objects.append(_moved_objects(part["instances"], transforms.TransformList([shift]), size, None))
+        if "unlabelled_classes" in part:
+            joined["unlabelled_classes"] = joined["unlabelled_classes"] | part["unlabelled_classes"]
+    return joined | ({"instances": join_objects(objects)} if objects else {})
+
+
+def join_objects(parts: Sequence[Instances]) -> Instances:
+    """An image without objects may lack the masks and keypoints that the others have."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if any(isinstance(part.get_fields().get("gt_masks"), BitMasks) for part in parts):
+        parts = [Instances(part.image_size, **part.get_fields() | {"gt_masks": bit_masks(part)}) for part in parts]
+    return Instances.cat(parts)
+
+
+def bit_masks(objects: Instances) -> BitMasks:
+    masks = objects.gt_masks
+    return masks if isinstance(masks, BitMasks) else BitMasks.from_polygon_masks(masks, *objects.image_size)
