@@ -82,3 +82,6 @@ class NoLink:
 
     def is_preempted(self):
         return False
+
+    def report(self, metrics, checkpoint):
+        pass

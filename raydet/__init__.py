@@ -20,6 +20,8 @@ _HOMES = {
     "load_model": "inference.predictor",
     "sweep": "api",
     "train": "api",
+    "train_loop": "cluster.train_loop",
+    "trainable": "cluster.sweep.trainable",
 }
 __all__ = [
     "InputError",
@@ -34,10 +36,14 @@ __all__ = [
     "load_model",
     "sweep",
     "train",
+    "train_loop",
+    "trainable",
 ]
 
 if TYPE_CHECKING:
     from raydet.api import evaluate, sweep, train
+    from raydet.cluster.sweep.trainable import trainable
+    from raydet.cluster.train_loop import train_loop
     from raydet.inference.predictor import load_model
     from raydet.job.jobfile import load_job
     from raydet.job.schema import Job

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,11 +35,14 @@ from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError, Interrupted
 
 
-def train(job: Job, *, fresh: bool = False) -> RunResult:
+def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> RunResult:
     """Trains the job, or resumes it, or returns the result that its folder already holds.
 
     With `fresh`, the folder is set aside and the run starts over. Ctrl-C saves, then raises KeyboardInterrupt.
+    `callbacks` are Ray Train's `UserCallback`s.
     """
+    if callbacks and job.scaling.workers == 0:
+        raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
     job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": None}), Screen()
     connect.require_lasting_storage(job)
     in_process = job.scaling.workers == 0
@@ -63,14 +67,15 @@ def train(job: Job, *, fresh: bool = False) -> RunResult:
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
         try:
             with live(screen, progress.render, wanted=not in_process) as progress.redraws:
-                if launch("train", spec, resolved.datasets, progress, check) == "interrupted":
+                status, ray_result = launch("train", spec, resolved.datasets, progress, check, callbacks)
+                if status == "interrupted":
                     screen.say("Saved. The same command resumes.")
                     raise Interrupted
         except BaseException as error:
             if not isinstance(error, LeaseLost):
                 run_folder.record_failure(job.folder, error)
             raise
-        result = run_folder.conclude(job.folder)
+        result = replace(run_folder.conclude(job.folder), ray_result=ray_result)
     screen.result(result)
     return result
 
@@ -82,15 +87,16 @@ def sweep(
     space: Mapping[str, Any] | None = None,
     searcher: Any = None,
     scheduler: Any = None,
+    callbacks: Sequence[Any] = (),
 ) -> SweepResult:
     """Runs or resumes the job's `sweep` section.
 
     `space` adds dotted keys with Tune's own domains, such as `tune.loguniform`. A Tune `searcher` or `scheduler`
-    takes the place of `sweep.search` or `sweep.scheduler`.
+    takes the place of `sweep.search` or `sweep.scheduler`. `callbacks` are Tune's.
     """
     from raydet.cluster.sweep.driver import run_sweep
 
-    return run_sweep(jobfile.make_absolute(job), fresh, space or {}, searcher, scheduler)
+    return run_sweep(jobfile.make_absolute(job), fresh, space or {}, searcher, scheduler, callbacks)
 
 
 def evaluate(
@@ -110,7 +116,7 @@ def evaluate(
         batch = {"training.batch_size": None}  # any number of workers can score
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
             recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)
-            return dict(launch("evaluate", spec, datasets, RunProgress(screen, 0, None), lambda: None))
+            return dict(launch("evaluate", spec, datasets, RunProgress(screen, 0, None), lambda: None)[0])
 
 
 def predict(

@@ -2,25 +2,33 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from raydet.job import jobfile
-from raydet.job.schema import Job
+from raydet.job.schema import Job, Scaling
 from raydet.utils.errors import InputError
+
+_MOST_TRIALS_WHILE_GROWING = 8  # at once by default, on a cluster that adds nodes for them
 
 
 @dataclass(frozen=True)
 class Node:
     cpus: float
     gpus: float = 0
+    others: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, resources: Mapping[str, float]) -> Self:
+        return cls(resources.get("CPU", 0), resources.get("GPU", 0), resources)
 
 
 @dataclass(frozen=True)
 class Capacity:
     nodes: Sequence[Node]
     can_grow: bool = False
+    startable: Sequence[Node] = ()  # all that the autoscaler may have, whether they are up or not
 
     @classmethod
     def of_this_machine(cls) -> Self:
@@ -35,12 +43,39 @@ class Capacity:
 
         from raydet.cluster import private
 
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return cls([Node(own.get("CPU", 0), own.get("GPU", 0)) for own in resources], private.cluster_can_grow())
+        nodes = [Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+        startable = [Node.of(own) for own, most in private.startable_nodes() for _ in range(most)]
+        return cls(nodes, len(startable) >= len(nodes), startable)  # the head is among the nodes
+
+    def suiting(self, scaling: Scaling) -> Self:
+        """Only the nodes that have the accelerator type and the other resources that each worker asks for."""
+
+        def suit(nodes: Sequence[Node]) -> list[Node]:
+            wanted = _other_resources(scaling).items()
+            # Before Ray has started, this machine's other resources are not known.
+            return [
+                node
+                for node in nodes
+                if not node.others or all(node.others.get(name, 0) >= own for name, own in wanted)
+            ]
+
+        return replace(self, nodes=suit(self.nodes), startable=suit(self.startable))
 
     def room(self, cpus: float, gpus: float) -> int:
-        """For how many such workers."""
+        """For how many such workers, on the nodes that are up."""
         return sum(min(math.floor(node.cpus / cpus + 1e-6), int(node.gpus) if gpus else 10**6) for node in self.nodes)
+
+
+def _other_resources(scaling: Scaling) -> dict[str, float]:
+    return scaling.resources | (
+        {f"accelerator_type:{scaling.accelerator_type}": 0.001} if scaling.accelerator_type else {}
+    )
+
+
+def worker_resources(scaling: Scaling) -> dict[str, float]:
+    """What Ray reserves for one worker of a placed job."""
+    gpus = {"GPU": 1.0} if scaling.gpus_per_worker else {}
+    return {"CPU": float(scaling.cpus_per_worker)} | gpus | _other_resources(scaling)
 
 
 def worker_range(job: Job) -> tuple[int, int]:
@@ -52,8 +87,9 @@ def worker_range(job: Job) -> tuple[int, int]:
 
 def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
     """The job with no `auto` left in its workers. With `shared`, it leaves room for a sweep's other trials."""
-    scaling, nodes = job.scaling, capacity.nodes
-    gpus = int(any(node.gpus for node in nodes)) if scaling.gpus_per_worker == "auto" else scaling.gpus_per_worker
+    scaling, capacity = job.scaling, capacity.suiting(job.scaling) if job.scaling.workers else capacity
+    nodes, possible = capacity.nodes, [*capacity.nodes, *capacity.startable]
+    gpus = int(any(node.gpus for node in possible)) if scaling.gpus_per_worker == "auto" else scaling.gpus_per_worker
     if scaling.workers == 0:
         if gpus > sum(node.gpus for node in nodes):
             raise InputError("scaling.gpus_per_worker is 1, and this machine has no GPU. Set it to 0.")
@@ -69,16 +105,33 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
 
     cpus = least_cpus
     if scaling.cpus_per_worker == "auto" and gpus:
-        cpus = max(min((node.cpus // node.gpus for node in nodes if node.gpus), default=1), 1)
+        cpus = max(min((node.cpus // node.gpus for node in possible if node.gpus), default=1), 1)
     elif scaling.cpus_per_worker == "auto" and not shared:
-        sizes = range(1, int(max(node.cpus for node in nodes)) + 1)
-        cpus = max((size for size in sizes if capacity.room(size, 0) >= most), default=1)
+        pool = capacity if capacity.room(1, 0) >= most else Capacity(possible)
+        sizes = range(1, int(max((node.cpus for node in possible), default=0)) + 1)
+        cpus = max((size for size in sizes if pool.room(size, 0) >= most), default=1)
 
     can_grow = capacity.can_grow if scaling.autoscaling == "auto" else scaling.autoscaling
+    if scaling.autoscaling == "auto" and capacity.startable and Capacity(possible).room(cpus, gpus) < fewest:
+        can_grow, capacity, nodes = False, Capacity(possible), possible
     if (room := capacity.room(cpus, gpus)) < fewest and not can_grow:
         raise InputError(
-            f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus} each, and there is room "
+            f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus}"
+            f"{''.join(f' and {name}' for name in _other_resources(scaling))} each, and there is room "
             f"for {room} ({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
             "Ask for fewer or smaller ones, or set scaling.autoscaling=true to wait for more nodes."
         )
     return jobfile.override(job, {"scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus})
+
+
+def concurrency_for(jobs: Sequence[Job], wanted: int | str, capacity: Capacity) -> int:
+    """As many of the largest trial as fit. More would hold resources that the running ones wait for."""
+    counts = []
+    for job in {repr((job.scaling, job.training)): job for job in jobs}.values():
+        scaling = (placed := place(job, capacity, shared=True)).scaling
+        size, most = (float(scaling.cpus_per_worker), float(scaling.gpus_per_worker)), worker_range(placed)[1]
+        own = capacity.suiting(scaling)
+        counts.append(max(own.room(*size) // most, Capacity(own.startable).room(*size) // most, 1))
+    if isinstance(wanted, str):
+        return min(*counts, _MOST_TRIALS_WHILE_GROWING) if capacity.can_grow else min(counts)
+    return wanted if capacity.can_grow else min(wanted, *counts)

@@ -1,8 +1,8 @@
-"""One actor through which a driver and the runs that it started talk. `ray.train.report` would stall the workers."""
+"""One actor that carries progress, stop orders and a scheduler's verdicts. Ray Train has no way to message a worker."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,19 +11,26 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydet.store.lock import LeaseLost
 from raydet.tracking.events import Event, Order
+from raydet.utils import watchdog
 
 POLL_SECONDS = 0.2
 
 
 class Mailbox:
+    """Events go from runs to whoever shows them. Each run also has named slots, such as a verdict by its step."""
+
     def __init__(self) -> None:
-        self._events: list[tuple[str, Event]] = []
-        self._slots: dict[str, dict[Any, Any]] = defaultdict(dict)  # by run, such as `order`, or a verdict by its step
+        self._events: deque[tuple[str, Event]] = deque(maxlen=100_000)  # in a user's own Tuner, nobody collects them
+        self._slots: dict[str, dict[Any, Any]] = defaultdict(dict)
+        self._is_stopping = False
 
     def exchange(self, run: str, events: list[Event]) -> dict[Any, Any]:
+        """Takes a run's events, and returns its slots."""
         self._events += [(run, event) for event in events]
-        self._slots[run]["started"] = self._slots[run].get("started") or any(event.kind == "start" for event in events)
-        return self._slots[run]
+        for event in events:
+            if event.kind in ("start", "rung"):
+                self._slots[run][event.kind] = event
+        return self._slots[run] | ({"order": Order.STOP} if self._is_stopping else {})
 
     def get(self, run: str, slot: Any) -> Any:
         return self._slots[run].get(slot)
@@ -35,13 +42,16 @@ class Mailbox:
     def put(self, run: str, slot: Any, value: Any) -> None:
         self._slots[run][slot] = value
 
-    def order(self, run: str, order: Order) -> None:
-        """Nothing overrules a stop."""
-        if self._slots[run].get("order") != Order.STOP:
-            self._slots[run]["order"] = order
+    def clear(self, run: str) -> None:
+        self._slots.pop(run, None)
+
+    def stop_all(self) -> None:
+        """Every run saves and ends."""
+        self._is_stopping = True
 
     def collect(self) -> list[tuple[str, Event]]:
-        events, self._events = self._events, []
+        events = list(self._events)
+        self._events.clear()
         return events
 
 
@@ -59,7 +69,8 @@ def open_mailbox() -> Iterator[Any]:
 class WorkerLink:
     """A worker's end. On rank 0 a thread does the talking, so that a step never waits for the network."""
 
-    def __init__(self, mailbox: Any, run: str, is_rank_zero: bool) -> None:
+    def __init__(self, mailbox: Any, run: str, is_rank_zero: bool, report: Callable[..., None]) -> None:
+        self.report = report
         self._mailbox, self._run, self._is_rank_zero = mailbox, run, is_rank_zero
         self._outbox: list[Event] = []
         self._slots: dict[Any, Any] = {}
@@ -88,10 +99,12 @@ class WorkerLink:
 
         return get_preemption_info() is not None
 
-    def may_go_on(self, step: int, score: float) -> bool:
-        self.send(Event("rung", step, {"score": score}))
+    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
+        self.send(Event("rung", step, scores))
         while step not in self._slots:
-            self.order()
+            if self.order() == Order.STOP:
+                return True  # as far as the next step, where it saves and ends
+            watchdog.progress()
             self._closed.wait(POLL_SECONDS / 10)
         return bool(self._slots[step])
 

@@ -1,19 +1,45 @@
 """Every use of a name that Ray does not promise to keep."""
 
-import ray
+import copy
+from typing import Any
+
 from ray._private.state import state
+from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME as CHECKPOINT_INDEX
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 # TorchTrainer's parent. Unlike TorchTrainer, it does not make Ray Train's controller spend seconds importing torch.
-__all__ = ["DataParallelTrainer", "cluster_can_grow", "time_attribute"]
+__all__ = [
+    "CHECKPOINT_INDEX",
+    "DataParallelTrainer",
+    "new_trial",
+    "rank_by_default",
+    "startable_nodes",
+    "time_attribute",
+]
 
 
-def cluster_can_grow() -> bool:
-    """Whether an autoscaler may add nodes."""
-    most, present = state.get_max_resources_from_cluster_config() or {}, ray.cluster_resources()
-    return any(most.get(name, 0) > present.get(name, 0) for name in ("CPU", "GPU"))
+def startable_nodes() -> list[tuple[dict[str, float], int]]:
+    """The resources of each node type that an autoscaler may start, and the most nodes of that type."""
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return [(dict(group.resources), group.max_count if group.max_count >= 0 else 1000) for group in groups]
 
 
 def time_attribute(scheduler: object) -> str | None:
     """What a Tune scheduler counts progress in."""
     return getattr(scheduler, "_time_attr", None)
+
+
+def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:
+    """One of Tune's trials, as its own search algorithms make them."""
+    from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
+
+    spec = copy.deepcopy(experiment.spec) | {"config": copy.deepcopy(config)}
+    return _create_trial_from_spec(
+        spec, _make_parser(), trial_id=trial_id, evaluated_params=config, experiment_tag=trial_id
+    )
+
+
+def rank_by_default(results: Any, metric: str, mode: str) -> None:
+    """For `get_best_result()`. Given to the `Tuner`, they would be refused by a scheduler that has its own."""
+    results._experiment_analysis.default_metric, results._experiment_analysis.default_mode = metric, mode

@@ -1,18 +1,19 @@
 """Runs one job on Ray Train, again and again from its last checkpoint, until it ends or keeps failing."""
 
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import ray
 import ray.train
 
-from raydet.cluster.capacity import worker_range
+from raydet.cluster.capacity import worker_range, worker_resources
 from raydet.cluster.connect import use_our_train_settings
-from raydet.cluster.crew import Crew
 from raydet.cluster.mailbox import POLL_SECONDS
-from raydet.cluster.scouts import Scouts
-from raydet.cluster.ticket import Ticket
+from raydet.cluster.reservation import reserving
+from raydet.cluster.task import Task
+from raydet.cluster.worker_group import WorkerGroup
 from raydet.store.checkpoints import Checkpoints
 from raydet.tracking.events import Event, Order
 from raydet.utils.errors import TrainingError
@@ -22,23 +23,20 @@ _LEAST_SECONDS_BEFORE_GROWING = 30
 
 
 class Supervisor:
-    """`crew` comes in as the workers of an earlier trial, if any, and is left as those of the last attempt."""
+    """`workers` come in as those of an earlier trial, if any, and are left as those of the last attempt."""
 
-    def __init__(self, ticket: Ticket, crew: Crew | None = None) -> None:
-        self._ticket, self._scaling, self.crew = ticket, ticket.job.scaling, crew
-        self._fewest, self._most = worker_range(ticket.job)
-        self._resources = {"CPU": float(self._scaling.cpus_per_worker)} | (
-            {"GPU": 1.0} if self._scaling.gpus_per_worker else {}
-        )
+    def __init__(self, task: Task, callbacks: Sequence[Any] = (), workers: WorkerGroup | None = None) -> None:
+        self._task, self._scaling, self._callbacks, self.workers = task, task.job.scaling, callbacks, workers
+        self._fewest, self._most = worker_range(task.job)
 
     def run(self) -> Any:
         """What rank 0 returned, or `interrupted` if the run was told to stop while it had no workers."""
         use_our_train_settings()
-        checkpoints, failures = Checkpoints(self._ticket.job.folder), 0
-        while crew := self._inherit() or self._hire():
+        checkpoints, failures = Checkpoints(self._task.job.folder), 0
+        while workers := self._reuse_workers() or self._start_workers():
             saved = checkpoints.names()[:1]
             try:
-                outcome = self._attempt(crew)
+                outcome = self._attempt(workers)
             except ray.train.TrainingFailedError as error:
                 if fatal := self._slots().get("error"):
                     raise fatal from None
@@ -55,29 +53,32 @@ class Supervisor:
         return "interrupted"
 
     def _slots(self, *events: Event) -> dict[Any, Any]:
-        return dict(ray.get(self._ticket.mailbox.exchange.remote(self._ticket.job.name, list(events))))
+        return dict(ray.get(self._task.mailbox.exchange.remote(self._task.job.name, list(events))))
 
     def _say(self, text: str) -> None:
         self._slots(Event.note(text))
 
-    def _inherit(self) -> Crew | None:
-        if self.crew and not (self.crew.size == self._most and self.crew.take(self._ticket)):
-            self.crew.dismiss()
-            self.crew = None
-        return self.crew
+    def _put(self, slot: str, value: Any) -> None:
+        ray.get(self._task.mailbox.put.remote(self._task.job.name, slot, value))
 
-    def _hire(self) -> Crew | None:
-        if workers := self._wait_for_room():
-            mailbox, name = self._ticket.mailbox, self._ticket.job.name
-            ray.get([mailbox.order.remote(name, Order.NONE), mailbox.put.remote(name, "started", False)])
-            self.crew = Crew(self._ticket, workers, self._resources)
-        return self.crew
+    def _reuse_workers(self) -> WorkerGroup | None:
+        if self.workers and not (self.workers.size == self._most and self.workers.take(self._task)):
+            self.workers.dismiss()
+            self.workers = None
+        return self.workers
+
+    def _start_workers(self) -> WorkerGroup | None:
+        if size := self._wait_for_room():
+            self._put("order", Order.NONE)
+            self._put("start", None)
+            self.workers = WorkerGroup(self._task, size, self._callbacks)
+        return self.workers
 
     def _wait_for_room(self) -> int:
         deadline, announced = time.monotonic() + self._scaling.timeout_minutes * 60, False
-        with Scouts(self._resources, self._most) as scouts:
+        with reserving(self._scaling, self._fewest, self._most) as reservation:
             while self._slots().get("order") != Order.STOP:
-                if (placed := scouts.settled(_SETTLE_SECONDS)) >= self._fewest:
+                if (placed := reservation.settled(_SETTLE_SECONDS)) >= self._fewest:
                     return placed
                 if time.monotonic() > deadline:
                     raise TrainingError(
@@ -86,27 +87,26 @@ class Supervisor:
                     )
                 if not announced:
                     announced = True
-                    self._say(f"Waiting for room for {self._fewest} workers; there is room for {placed}.")
+                    self._say(
+                        f"Waiting for room for {self._fewest} workers, each with {worker_resources(self._scaling)}."
+                    )
         return 0
 
-    def _attempt(self, crew: Crew) -> Any:
+    def _attempt(self, workers: WorkerGroup) -> Any:
+        """Waits for the workers to end. A run that has fewer than it may have is told when there is room for more."""
+        may_grow = workers.size < self._most and self._task.kind == "train"
         with ExitStack() as stack:
-            scouts, started, is_growing = None, time.monotonic(), False
-            while not crew.wait(POLL_SECONDS):
-                if (
-                    is_growing
-                    or crew.size == self._most
-                    or self._ticket.task != "train"
-                    or not self._slots()["started"]
-                ):
+            spare, started = None, time.monotonic()
+            while not workers.wait(POLL_SECONDS / 4 if self._task.is_trial else POLL_SECONDS):
+                if not may_grow or not self._slots().get("start"):
                     continue
-                scouts = scouts or stack.enter_context(Scouts(self._resources, self._most - crew.size))
+                spare = spare or stack.enter_context(reserving(self._scaling, 1, self._most - workers.size))
                 is_due = time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING
-                if is_due and scouts.placed() and self._slots()["started"]:
-                    is_growing = True
+                if is_due and spare.placed() and self._slots().get("start"):
+                    may_grow = False
                     self._say("There is room for more workers, so the run saves and grows.")
-                    self._ticket.mailbox.order.remote(self._ticket.job.name, Order.REGROUP)
-            return crew.result()
+                    self._put("order", Order.REGROUP)
+            return workers.result()
 
 
 def _cause(error: Exception) -> str:

@@ -9,6 +9,8 @@ import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
+from itertools import count
 from typing import Any
 
 import psutil
@@ -17,9 +19,10 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from raydet.cluster.mailbox import POLL_SECONDS, WorkerLink
-from raydet.cluster.ticket import Ticket
+from raydet.cluster.task import Task
 from raydet.job import targets
-from raydet.tracking.events import Event
+from raydet.job.schema import Job
+from raydet.tracking.events import Event, Kind
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
@@ -28,59 +31,74 @@ _IMAGES_LOOKED_FOR = 16
 _WAIT_FOR_A_TRIAL_SECONDS = 30
 
 
-def run_worker(config: dict[str, Ticket]) -> Any:
-    with without_collection():
-        import torch.distributed as dist
+def run_tasks(task: Task, group: str) -> Any:
+    """Does the task, and in a sweep those that follow it. worker_group.py has the protocol."""
+    import_engine()
+    import torch.distributed as dist
 
-        import raydet.engine.session  # noqa: F401
-
-        gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
-
-    ticket: Ticket | None = config["ticket"]
     rank = ray.train.get_context().get_world_rank()
-    while ticket:
-        outcome = _serve(ticket, rank)
-        stays = ticket.keeps_workers and outcome in ("finished", "stopped")
-        ticket = _next_ticket(ticket, rank, outcome) if stays else None
+    for number in count():
+        outcome = _serve(task, rank)
+        stays = task.is_trial and outcome in ("finished", "stopped")
+        if not stays or not (following := _next_task(task.mailbox, group, number, rank, outcome)):
+            break
+        task = following
     dist.destroy_process_group()
     return outcome
 
 
-def _next_ticket(done: Ticket, rank: int, outcome: str) -> Ticket | None:
-    """crew.py has the protocol."""
+def import_engine() -> None:
+    with without_collection():
+        import raydet.engine.session  # noqa: F401
+
+        gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
+
+
+def _next_task(mailbox: Any, group: str, number: int, rank: int, outcome: str) -> Task | None:
     import torch
 
     from raydet.utils import distributed
 
-    mailbox, name = done.mailbox, done.job.name
+    if rank == 0:
+        ray.get(mailbox.put.remote(group, ("outcome", number), outcome))
     gc.collect()  # the trainer and its hooks refer to each other
     torch.cuda.empty_cache()
-    following = None
-    if rank == 0:
-        ray.get(mailbox.put.remote(name, "outcome", outcome))
-        deadline = time.monotonic() + _WAIT_FOR_A_TRIAL_SECONDS
-        while ray.get(mailbox.get.remote(name, "next")) is None and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 4)
-        following = ray.get(mailbox.offer.remote(name, "next", False))
-    following = distributed.from_rank_zero(following)
-    return ray.get(mailbox.get.remote(following, "ticket")) if following else None
+    deadline = time.monotonic() + _WAIT_FOR_A_TRIAL_SECONDS
+    while rank == 0 and ray.get(mailbox.get.remote(group, ("next", number))) is None and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS / 4)
+    distributed.from_rank_zero(None)
+    following = ray.get(mailbox.offer.remote(group, ("next", number), False))
+    distributed.from_all_ranks(None)
+    if rank == 0 and following:
+        mailbox.put.remote(group, ("next", number), True)  # frees its starting weights when the trial is over
+    return following or None
 
 
-def _serve(ticket: Ticket, rank: int) -> Any:
-    link = WorkerLink(ticket.mailbox, ticket.job.name, rank == 0)
+def _serve(task: Task, rank: int) -> Any:
+    link = WorkerLink(task.mailbox, task.job.name, rank == 0, (lambda *_: None) if task.is_trial else report_in_place)
     try:
-        return _work(ticket, link)
+        spec = load_for(task.job, task.python_path, ray.get(task.spec))
+        device = join_workers(task.job, link)
+        return work(task.kind, spec, ray.get(task.datasets), device, link)
     except Exception as error:
         traceback.print_exc()
         if fatal := as_fatal(error, rank):
             with suppress(ray.exceptions.RayError):
-                ray.get(ticket.mailbox.put.remote(ticket.job.name, "error", fatal))
+                ray.get(task.mailbox.put.remote(task.job.name, "error", fatal))
         raise RuntimeError(one_line(error)) from None  # its own class could make the controller import torch
     finally:
         link.close()
         # Or the room that this worker is about to free would look like a new node.
         with suppress(ray.exceptions.RayError):
-            ray.get(ticket.mailbox.put.remote(ticket.job.name, "started", False))
+            ray.get(task.mailbox.put.remote(task.job.name, "start", None))
+
+
+def report_in_place(metrics: dict[str, Any], checkpoint: str | None) -> None:
+    """Ray Train hears where a finished checkpoint is, and copies nothing."""
+    api: Any = ray.train  # mypy sees Train V1
+    system, path = paths.locate(checkpoint or "/")
+    finished = api.Checkpoint(path, system) if checkpoint else None
+    api.report(metrics, finished, checkpoint_upload_mode=api.CheckpointUploadMode.NO_UPLOAD)
 
 
 def as_fatal(error: Exception, rank: int) -> RaydetError | None:
@@ -88,23 +106,26 @@ def as_fatal(error: Exception, rank: int) -> RaydetError | None:
     return None if isinstance(error, ray.exceptions.RayError) else would_repeat(error, rank)
 
 
-def _work(ticket: Ticket, link: WorkerLink) -> Any:
-    import torch
+def import_project(job: Job, python_path: tuple[str, ...]) -> None:
+    """`python_path` is relative to this process's copy of the working directory."""
+    sys.path += [folder for folder in map(os.path.abspath, python_path) if folder not in sys.path]
+    targets.import_project(job)
 
-    from raydet.engine import assembly, session
-    from raydet.model import gpu, tuning
-    from raydet.tracking.logs import library_logs
 
-    job = ticket.job
-    sys.path += map(os.path.abspath, ticket.relative_python_path)
+def load_for(job: Job, python_path: tuple[str, ...], pickled: bytes) -> Any:
+    """Unpickles what may refer to the job's own modules."""
     try:
-        targets.import_project(job)
-        spec, datasets = pickle.loads(ray.get(ticket.spec)), ray.get(ticket.datasets)
+        import_project(job, python_path)
+        return pickle.loads(pickled)
     except (InputError, ImportError) as error:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
-    os.environ.update(spec.environment)
-    downloads.forget_checks()
-    _require_shared_files(ticket, spec.run_id, datasets)
+
+
+def join_workers(job: Job, link: Any) -> Any:
+    """Readies this process and its process groups, and returns its device."""
+    import torch
+
+    from raydet.model import gpu, tuning
 
     torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
@@ -116,17 +137,30 @@ def _work(ticket: Ticket, link: WorkerLink) -> Any:
             link.send(Event.note(note))
         device = get_device()
         torch.cuda.set_device(device)
-    if not torch.distributed.is_initialized():
-        timeout = timedelta(minutes=job.scaling.timeout_minutes)
+    timeout = timedelta(minutes=job.scaling.timeout_minutes)
+    if not torch.distributed.is_initialized():  # a user's TorchTrainer has done so already
         _join_process_group("nccl" if device.type == "cuda" else "gloo", timeout)
+    _make_other_groups(timeout)
+    return device
+
+
+def work(kind: Kind, spec: Any, datasets: Any, device: Any, link: Any) -> Any:
+    """Trains or evaluates. Returns the run's status, or on rank 0 the scores."""
+    from raydet.engine import assembly, session
+    from raydet.tracking.logs import library_logs
+
+    job = spec.recipe.job
+    os.environ.update(spec.environment)
+    downloads.forget_checks()
+    _require_shared_files(job.folder if kind == "train" else None, spec.run_id, datasets)
 
     def restart(text: str) -> None:
         link.alert(f"{text}, so the workers restart.")
         os._exit(1)  # the blocked thread cannot be interrupted
 
-    rank, timeout_seconds = torch.distributed.get_rank(), job.scaling.timeout_minutes * 60
+    rank, timeout_seconds = ray.train.get_context().get_world_rank(), job.scaling.timeout_minutes * 60
     with library_logs(), watchdog.watching(rank, timeout_seconds, link.alert, restart):
-        if ticket.task == "train":
+        if kind == "train":
             return session.train(spec, datasets, device, link)
         return assembly.evaluate(spec, datasets, device)
 
@@ -135,11 +169,10 @@ def _node() -> str:
     return f"the node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
 
 
-def _require_shared_files(ticket: Ticket, run_id: str, datasets: Any) -> None:
+def _require_shared_files(folder: str | None, run_id: str, datasets: Any) -> None:
     from raydet.store.run import RunRecord
 
-    folder = ticket.job.folder
-    if ticket.task == "train" and getattr(RunRecord.read(folder), "id", None) != run_id:
+    if folder and getattr(RunRecord.read(folder), "id", None) != run_id:
         raise InputError(
             f"{folder} is not visible on {_node()}. Set `storage` to a bucket or a disk that all nodes share."
         )
@@ -155,8 +188,6 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
     """The rendezvous listens on the node's own address alone, so a local run stays on loopback."""
     import torch.distributed as dist
 
-    from raydet.utils import distributed, private
-
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
     for interface, addresses in psutil.net_if_addrs().items():
@@ -168,7 +199,16 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
         host, port, size, rank == 0, timeout, master_listen_fd=listener.detach() if listener else None
     )
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@cache
+def _make_other_groups(timeout: timedelta) -> None:
+    """One for small messages, and detectron2's group of the workers on this node."""
+    import torch.distributed as dist
+
+    from raydet.utils import distributed, private
+
     distributed.cpu_group(timeout)
-    nodes = distributed.from_all_ranks(context.get_node_rank())
-    by_node = [[other for other in range(size) if nodes[other] == node] for node in sorted(set(nodes))]
+    nodes = distributed.from_all_ranks(ray.train.get_context().get_node_rank())
+    by_node = [[rank for rank, own in enumerate(nodes) if own == node] for node in sorted(set(nodes))]
     private.set_local_process_group(dist.new_subgroups_by_enumeration(by_node, timeout)[0])

@@ -49,10 +49,15 @@ def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
     state.load_weights(model, snapshot["model"])
     state.load_rank_state(model, own["model"])
     trainer.schedule.move_to(max(trainer.step - 1, 0))
-    rates = [group["lr"] for group in trainer.optimizer.param_groups]
+    # Today's schedule decides the rate, as the run may have been made longer. A trial that took over another's
+    # checkpoint keeps all of its own settings.
+    settings = [
+        dict(group) if snapshot.get("is_taken_over") else {"lr": group["lr"]}
+        for group in trainer.optimizer.param_groups
+    ]
     trainer.optimizer.load_state_dict(snapshot["optimizer"])
-    for group, lr in zip(trainer.optimizer.param_groups, rates, strict=True):
-        group["lr"] = lr  # today's schedule decides, as the run may have been made longer
+    for group, today in zip(trainer.optimizer.param_groups, settings, strict=True):
+        group.update(today)
     # A fused optimizer walks a parameter and its moments through memory together, whatever their strides say.
     for parameter, moments in trainer.optimizer.state.items():
         for name, moment in moments.items():

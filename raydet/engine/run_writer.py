@@ -1,6 +1,7 @@
 """Writes a run's files from rank 0, in the background."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -26,6 +27,7 @@ class RunWriter:
         self.metrics = MetricsLog(job.folder, step)
         self.result = RunResult.read(job.folder) or RunResult(job.folder, classes=classes)
         self.lacks_checkpoint = False
+        self.unreported: deque[tuple[dict[str, Any], str]] = deque(maxlen=1)  # a checkpoint's metrics and folder
         self._kept: dict[str, bytes | memoryview] = {}
         lazy_config = (f"config/{name}" for name in paths.listing(paths.join(job.folder, "config"), recursive=True))
         for name in ("job.yaml", "config.yaml", *lazy_config, "model_best.pth", "analysis.json", "run.json"):
@@ -115,12 +117,16 @@ class RunWriter:
         def write() -> None:
             paths.write_bytes(self.metrics.path, content)
             if snapshot:
-                Checkpoints(self._folder).write(result.step, snapshot, self._keep)
+                folder = Checkpoints(self._folder).write(result.step, snapshot, self._keep)
+                self.unreported.append(({**latest, "step": result.step}, folder))
                 self.lacks_checkpoint = False
             result.write()
             then()
 
         self._submit(f"the checkpoint of step {result.step}", write, "checkpoint" if snapshot else "result")
+
+    def take_unreported(self) -> tuple[dict[str, Any], str] | None:
+        return self.unreported.pop() if self.unreported else None
 
     def wait(self) -> None:
         self._writer.wait()

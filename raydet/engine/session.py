@@ -23,6 +23,7 @@ from raydet.engine.hooks.losses import LossHook, diverged
 from raydet.engine.hooks.metrics import MetricsHook
 from raydet.engine.hooks.precise_bn import PreciseBnHook
 from raydet.engine.hooks.predictions import PredictionsHook
+from raydet.engine.hooks.report import ReportHook
 from raydet.engine.hooks.rungs import RungHook
 from raydet.engine.hooks.skipped_images import SkippedImagesHook
 from raydet.engine.run_writer import RunWriter
@@ -89,7 +90,13 @@ class Session:
             self.weights = self.precise_bn.applied
         self.wandb = LoggersHook(self.spec, self.saved_step, self._say)
         control = ControlHook(
-            self.link, job.checkpoint.every_minutes * 60, lambda: bool(self.writer and self.writer.lacks_checkpoint)
+            self.link,
+            job.checkpoint.every_minutes * 60,
+            must_save=lambda: bool(self.writer and self.writer.lacks_checkpoint),
+            has_saved=lambda: bool(self.writer and self.writer.unreported),
+        )
+        self.reports = ReportHook(
+            self.link, self.writer, control, lambda step: bool(self.evaluation and self.evaluation.is_due(step))
         )
         self.skipped = None
         if job.data.on_bad_image == "skip":
@@ -108,7 +115,8 @@ class Session:
             )
         stepping = [*assembly.loader_hooks(job, self.trainer), control, ema, self.losses, self.precise_bn]
         stepping += [CallbackHook(after_step=self._save_final_early), self.skipped]
-        recording = [self.wandb, self.metrics_hook, CheckpointHook(job.checkpoint.every, control, self._save)]
+        recording = [self.wandb, self.metrics_hook, self.reports]
+        recording += [CheckpointHook(job.checkpoint.every, control, self._save, also_at=self.spec.rungs)]
         return [*stepping, *measuring, *own, *deciding, *recording]
 
     def _scores_at(self, step: int) -> bool:
@@ -142,8 +150,16 @@ class Session:
             basis=self.datasets.val_fingerprint,
         )
         predictions = PredictionsHook(self.evaluation, self.evaluator, self.wandb.run, job.wandb.images)
-        rungs = RungHook(self.spec.rungs, metric, source.measure, self.link, self.best) if self.spec.rungs else None
+        rungs = None
+        if self.spec.rungs:
+            rungs = RungHook(self.spec.rungs, list(filter(None, [validation, self.evaluation])), self._ask, self.best)
         return [validation, self.evaluation, predictions], [self.best, rungs]
+
+    def _ask(self, step: int, scores: dict[str, float]) -> bool:
+        """The scheduler may hand this step's checkpoint to another trial, so it is finished first."""
+        assert self.writer
+        self.writer.wait()
+        return self.link.may_go_on(step, scores)
 
     def run(self) -> Status:
         trainer, failed = self.trainer, True
@@ -165,6 +181,7 @@ class Session:
             reason = self._train()
             status = _STATUS.get(reason, "stopped")
             self._finish(status, reason if status == "stopped" else None)
+            self.reports.report_checkpoint()
             failed = False
         finally:
             if self.writer:

@@ -104,7 +104,8 @@ def require_same_scores(
         scorer = scorer_for(val, recipe)
         exported, own = (scorer.score(of_labelled_classes(Detections.join(side), val)) for side in sides)
         for name in (name for name in own if name.endswith("/AP")):
-            line = f"{val.name} ({len(val.records):,} images): {name} {exported[name]:.2f} exported, {own[name]:.2f} in raydet"
+            scores = f"{exported[name]:.2f} exported, {own[name]:.2f} in raydet"
+            line = f"{val.name} ({len(val.records):,} images): {name} {scores}"
             # On a few objects, one box that crosses an IoU threshold moves AP by a point or more.
             if abs(exported[name] - own[name]) > _AP_TOLERANCE + 20 / max(len(val.records.objects.label), 1):
                 raise RaydetError(f"{line}, so nothing is written. {_usual_cause(predictor)}")

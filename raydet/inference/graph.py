@@ -103,7 +103,8 @@ def _resize_as_pillow(pixels: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
         if torch.onnx.is_in_onnx_export():
             pixels = _AntialiasedResize.apply(pixels, torch.stack([torch.tensor(1), torch.tensor(3), height, width]))
         else:
-            pixels = functional.interpolate(pixels, (height, width), mode="bilinear", antialias=True)
+            traced: Any = (height, width)
+            pixels = functional.interpolate(pixels, traced, mode="bilinear", antialias=True)
         pixels = (pixels + 0.5001).floor()  # halves are common, and go up
     return pixels
 

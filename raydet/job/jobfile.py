@@ -18,7 +18,9 @@ _PATH_KEYS = re.compile(
     r"|model\.overrides\.(MODEL\.WEIGHTS|train\.init_checkpoint)"
 )
 # The keys inside these may themselves hold dots.
-_OPEN_MAPS = re.compile(r"(model\.overrides|sweep\.space|sampling\.balance|data\.\w+\.\d+\.(?:rename|sources))\.(.+)")
+_OPEN_MAPS = re.compile(
+    r"(model\.overrides|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
+)
 _ALTERNATIVES = {"training.steps": "epochs", "training.epochs": "steps"}
 
 
@@ -48,6 +50,15 @@ def override(job: Job, overrides: Overrides) -> Job:
 def make_absolute(job: Job) -> Job:
     """For a job that was built in Python: workers do not start in the caller's folder."""
     return _validate(_anchor(job.as_dict(), "", os.getcwd()), {}, "the job", "")
+
+
+def value_at(job: Job, key: str) -> Any:
+    """The plain value of a dotted key, or None if the job does not set it."""
+    open_map = _OPEN_MAPS.fullmatch(key)
+    node: Any = job.as_dict()
+    for part in [*open_map[1].split("."), open_map[2]] if open_map else key.split("."):
+        node = dict(enumerate(node)).get(int(part)) if isinstance(node, list) else (node or {}).get(part)
+    return node
 
 
 def dump_job(job: Job) -> str:

@@ -295,15 +295,24 @@ class Scaling(Section):
     workers: Annotated[Auto | Natural | Range, _expects("auto, a count, or [min, max]")] = "auto"
     cpus_per_worker: Annotated[Auto | Positive, _expects("auto or a number above 0")] = "auto"
     gpus_per_worker: Annotated[Auto | Literal[0, 1], _expects("auto, 0 or 1")] = "auto"
+    accelerator_type: str | None = None
+    resources: dict[str, Positive] = {}
+    label_selector: dict[str, str] = {}
     max_failures: Natural = 3
     autoscaling: Switch = "auto"
     timeout_minutes: Positive = 30
+
+    @model_validator(mode="after")
+    def _each_resource_has_one_key(self) -> Self:
+        if {"CPU", "GPU"} & self.resources.keys():
+            raise ValueError("set cpus_per_worker and gpus_per_worker, not CPU or GPU in resources")
+        return self
 
 
 class Sweep(Section):
     space: dict[str, Any] = {}
     search: Literal["grid", "random", "optuna"] | None = None
-    scheduler: Literal["asha", "none"] = "asha"
+    scheduler: Literal["asha", "pbt", "none"] = "asha"
     rungs: Annotated[tuple[Count, ...], AfterValidator(_rising)] | None = None
     reduction_factor: Annotated[float, Field(gt=1)] = 3
     trials: Count | None = None

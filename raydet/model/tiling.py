@@ -111,11 +111,10 @@ def merge(found: list[Instances], views: list[Window], size: tuple[int, int], mo
         is_free[leader] = False
         members = [leader]
         for member in members:  # it grows, as one piece leads to the next
-            if member == leader or is_cut[member]:
-                others = (is_free & (classes == classes[leader]) & (frames != frames[member]).any(1)).nonzero()[:, 0]
-                same = others[_agreement(boxes, frames, member, others) > _SAME_OBJECT_IOU]
-                is_free[same] = False
-                members += same[scores[same].argsort(descending=True, stable=True)].tolist()
+            others = (is_free & (classes == classes[leader]) & (frames != frames[member]).any(1)).nonzero()[:, 0]
+            same = others[_agreement(boxes, frames, member, others) > _SAME_OBJECT_IOU]
+            is_free[same] = False
+            members += same[scores[same].argsort(descending=True, stable=True)].tolist()
         sure = [member for member in members if scores[member] >= scores[leader] / 2]
         whole = [member for member in sure if not is_cut[member]]
         pieces = [member for member in sure if is_cut[member]]

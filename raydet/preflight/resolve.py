@@ -79,7 +79,7 @@ class Resolver:
     def __init__(self, thorough: bool = False, revision: int = revisions.CURRENT, for_training: bool = True) -> None:
         self._thorough, self._revision, self._for_training = thorough, revision, for_training
         self._tasks: dict[str, tuple[str, ...] | None] = {}
-        self._read: dict[str, Datasets] = {}
+        self.read: dict[str, Datasets] = {}  # another process can be given these, and then reads no file
 
     def __call__(self, job: Job) -> Resolved:
         resolved = self.despite_problems(job)
@@ -96,9 +96,9 @@ class Resolver:
         if not job.data.train and self._for_training:
             job = _with_the_configs_data(job, recipe)
         key = repr((job.data, recipe.needs))
-        if key not in self._read:
-            self._read[key] = loading.load(job.data, recipe.needs, self._thorough)
-        datasets = self._read[key]
+        if key not in self.read:
+            self.read[key] = loading.load(job.data, recipe.needs, self._thorough)
+        datasets = self.read[key]
         if not len(datasets.train) and self._for_training:
             raise_fatal(datasets.problems)
         job = jobfile.override(job, unset_values(job, recipe, datasets))

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from raydet.data import sampling
 from raydet.engine.spec import RunSpec
@@ -129,11 +130,16 @@ def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = pr
         ).write()
     except OSError as error:
         raise InputError(f"storage: {folder} cannot be written to: {error}") from None
+    return RunSpec(recipe, tried.weights, record.id, needs_dry_run=tried.needs_dry_run, **logins(job))
+
+
+def logins(job: Job) -> dict[str, Any]:
+    """The fields of `RunSpec` that hold this process's settings for the trackers. They must never be stored."""
     key = _wandb_key(job)
-    environment = tracker_environment() | ({"WANDB_BASE_URL": wandb_run.base_url()} if key else {})
-    return RunSpec(
-        recipe, tried.weights, record.id, needs_dry_run=tried.needs_dry_run, environment=environment, wandb_key=key
-    )
+    return {
+        "environment": tracker_environment() | ({"WANDB_BASE_URL": wandb_run.base_url()} if key else {}),
+        "wandb_key": key,
+    }
 
 
 def _keep_earlier_weights(folder: str, resumes: bool, had_ended: bool, warn: Callable[[str], None]) -> None:

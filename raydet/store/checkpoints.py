@@ -34,7 +34,8 @@ class Checkpoints:
     def newest_step(self) -> int:
         return max(map(step_of, self.names()), default=0)
 
-    def write(self, step: int, state: dict[str, Any], keep: int) -> None:
+    def write(self, step: int, state: dict[str, Any], keep: int) -> str:
+        """Returns the new checkpoint's folder."""
         name = f"step-{step:08}-{uuid.uuid4().hex[:8]}"
         folder, content = paths.join(self.folder, name), serialise(state)
         manifest = {"step": step, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
@@ -50,6 +51,7 @@ class Checkpoints:
         for other in set(self._all()) - set(kept):
             paths.remove(paths.join(self.folder, other, "manifest.json"))
             paths.remove(paths.join(self.folder, other))
+        return folder
 
     def read(self, name: str) -> dict[str, Any]:
         state: dict[str, Any] = deserialise(self._verified(name))

@@ -18,9 +18,14 @@ _MISSED_RENEWALS = 5
 
 
 @contextmanager
-def exclusive(folder: str) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises if the folder has been lost. The lock is beside it, as --fresh moves the folder."""
+def exclusive(folder: str, is_inside_a_lock: bool = False) -> Iterator[Callable[[], None]]:
+    """Yields a check that raises if the folder has been lost. The lock is beside it, as --fresh moves the folder.
+
+    A remote trial of a sweep whose own lease is held needs none: all its writers are on one node.
+    """
     path = paths.join(paths.parent(folder), f".{paths.name(folder)}.lock")
+    if is_inside_a_lock:
+        folder = path = paths.cache_path(path, "locks")
     lock: Lease | filelock.BaseFileLock = Lease(path) if paths.is_remote(folder) else filelock.FileLock(path, timeout=0)
     try:
         if not paths.is_remote(folder):

@@ -2,7 +2,7 @@
 
 import platform
 import subprocess
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
@@ -37,6 +37,7 @@ class RunResult:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
+    ray_result: Any = field(default=None, compare=False, repr=False)  # Ray Train's, from the call that trained it
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
@@ -47,7 +48,8 @@ class RunResult:
         return cls(**known | {"folder": folder, "best": content["best"] and BestScore(**content["best"])})
 
     def write(self) -> None:
-        content = asdict(self)
+        content = asdict(replace(self, ray_result=None))
+        del content["ray_result"]
         documents.write(paths.join(content.pop("folder"), "result.json"), FORMAT_VERSION, content)
 
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from raydet.store import documents
@@ -44,6 +44,7 @@ class Rung:
     step: int
     score: float | None
     goes_on: bool
+    heard: float | None = None  # the value of the scheduler's own metric, where that is another
 
 
 @dataclass
@@ -57,6 +58,7 @@ class SweepResult:
     trials: list[Trial] = field(default_factory=list)
     rungs: list[Rung] = field(default_factory=list)  # in the order in which they were decided
     revision: int = revisions.FIRST  # of all its trials; format 1 does not have it
+    ray_results: Any = field(default=None, compare=False, repr=False)  # Tune's, for the trials that this call ran
 
     @property
     def has_begun(self) -> bool:
@@ -84,7 +86,8 @@ class SweepResult:
         return cls(folder, **content)
 
     def write(self) -> None:
-        content = asdict(self)
+        content = asdict(replace(self, ray_results=None))
+        del content["ray_results"]
         documents.write(paths.join(content.pop("folder"), "sweep.json"), FORMAT_VERSION, content)
         paths.write_bytes(paths.join(self.folder, "trials.csv"), self._table().encode())
 

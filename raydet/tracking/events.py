@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, Protocol
 
+Kind = Literal["train", "evaluate"]  # what workers are started for
+
 
 class Order(IntEnum):
     NONE = 0
@@ -32,5 +34,11 @@ class Link(Protocol):
     def is_preempted(self) -> bool:
         """Whether a worker's node is about to go. Every rank calls this together."""
 
-    def may_go_on(self, step: int, score: float) -> bool:
+    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
         """Waits for the verdict of a sweep's scheduler."""
+
+    def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:
+        """Tells Ray Train of an evaluation, or of the folder of a finished checkpoint.
+
+        Every rank calls this together.
+        """

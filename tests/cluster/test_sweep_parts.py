@@ -1,43 +1,47 @@
-import math
 import re
+from types import SimpleNamespace
 
 import pytest
 from ray import tune
-from ray.tune.schedulers import MedianStoppingRule, PopulationBasedTraining
+from ray.tune.schedulers import MedianStoppingRule
 
 import raydet
 from raydet import InputError
+from raydet.cluster.sweep import scheduler as schedulers
 from raydet.cluster.sweep import space
 from raydet.cluster.sweep.plan import SweepPlan, job_key
-from raydet.cluster.sweep.referee import Referee
-from raydet.cluster.sweep.search import make_proposer
+from raydet.cluster.sweep.searcher import make_proposer
 from raydet.data import datasets
+from raydet.store.sweep import Rung
 
 
-def verdicts(referee, step, scores):
-    return [referee.decide(name, step, score).goes_on for name, score in scores.items()]
+def plan_for(tiny, **sweep):
+    job = tiny({"scaling.workers": 1, "sweep": {"space": {"seed": [1, 2]}, "rungs": [3, 7], **sweep}})
+    return SweepPlan(job, {}, None, False)
 
 
-def test_asha_compares_trials_at_equal_steps_and_stops_a_nan():
-    referee = Referee(None, [7, 100], 2, "max")
-    assert verdicts(referee, 7, {"a": 10, "b": 5, "c": 20, "d": math.nan, "e": 10}) == [True, False, True, False, True]
-    assert verdicts(referee, 100, {"a": 1, "c": 0, "e": 2}) == [True, False, True]
-    assert verdicts(Referee(None, [7], 2, "min"), 7, {"a": 10, "b": 5, "c": 20}) == [True, True, False]
+@pytest.mark.parametrize("own", [None, MedianStoppingRule("step", grace_period=0, min_samples_required=2)])
+def test_a_scheduler_hears_the_scores_from_before_a_resume(tiny, own):
+    scheduler, controller = schedulers.make_scheduler(plan_for(tiny), own), SimpleNamespace(get_live_trials=list)
+    schedulers.replay(scheduler, [Rung("a", 3, 10, True), Rung("b", 3, 50, True), Rung("c", 3, None, False)], [3, 7], 3)
+    verdicts = []
+    for score in (20, 60):
+        scheduler.on_trial_add(controller, trial := schedulers._EarlierTrial(str(score)))
+        verdicts.append(scheduler.on_trial_result(controller, trial, {"bbox/AP": score, "step": 3, "rung_time": 1}))
+    assert verdicts == ["STOP", "CONTINUE"]
 
 
-def test_a_restored_scheduler_knows_the_scores_so_far_and_repeats_its_answers():
-    first, restored = Referee(None, [5], 3, "max"), Referee(None, [5], 3, "max")
-    restored.replay([first.decide("a", 5, 10), first.decide("b", 5, 50)])
-    assert verdicts(restored, 5, {"c": 20, "a": 10}) == [False, True]
-
-
-def test_tunes_own_schedulers_are_accepted_unless_they_cannot_be_fair():
-    median = MedianStoppingRule("step", grace_period=0, min_samples_required=2)
-    assert verdicts(Referee(median, [5], 3, "max"), 5, {"a": 10, "b": 20, "c": 1, "d": 30}) == [True, True, False, True]
+def test_a_scheduler_that_could_not_be_fair_or_hear_its_metric_is_refused(tiny):
+    plan = plan_for(tiny, scheduler="pbt")
     with pytest.raises(InputError, match="time_total_s"):
-        Referee(MedianStoppingRule(), [5], 3, "max")
-    with pytest.raises(InputError, match="pauses trials"):
-        Referee(PopulationBasedTraining(hyperparam_mutations={"a": [1]}), [5], 3, "max")
+        schedulers.make_scheduler(plan, MedianStoppingRule())
+    with pytest.raises(InputError, match="pbt has nothing to change"):
+        schedulers.make_scheduler(plan, None)
+    with pytest.raises(InputError, match="Add a `validation_loss` section"):
+        schedulers.unknown_metrics(plan, MedianStoppingRule(metric="total_val_loss"))
+    assert schedulers.unknown_metrics(plan, *(MedianStoppingRule(metric=name) for name in ("mAP", "bbox/AP50"))) == (
+        "mAP",
+    )
 
 
 @pytest.mark.parametrize("search", ["random", "optuna"])
@@ -51,7 +55,7 @@ def test_a_search_is_seeded_and_stays_in_its_space(search):
         proposer = make_proposer(search, domains, 7, "max")
         for _ in range(14):
             yield (values := proposer.propose())
-            proposer.tell(values, values["lr"])
+            proposer.tell(values, {"score": values["lr"]})
 
     drawn = list(points())
     assert drawn == list(points())
@@ -62,7 +66,7 @@ def test_a_search_is_seeded_and_stays_in_its_space(search):
 def test_optuna_follows_the_scores_from_before_a_resume():
     proposer = make_proposer("optuna", space.parse({"x": {"uniform": [0, 1]}}), 0, "max")
     for number in range(40):
-        proposer.tell({"x": number / 40}, -abs(number / 40 - 0.8))
+        proposer.tell({"x": number / 40}, {"score": -abs(number / 40 - 0.8)})
     assert sorted(proposer.propose()["x"] for _ in range(9))[4] == pytest.approx(0.8, abs=0.1)
 
 

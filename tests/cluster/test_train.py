@@ -8,9 +8,9 @@ import pytest
 import raydet
 from raydet import InputError, TrainingError
 from raydet.cluster import supervisor
-from raydet.cluster.background import Background
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
+from raydet.utils.background import Background
 from tests.support import wandb_files
 from tests.support.hooks import watched
 from tests.support.jobs import ALL_FIVE, ROOT, column, differing, hook, rows

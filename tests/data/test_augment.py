@@ -76,7 +76,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_objects(entry, seed, as_bits):
         assert objects.gt_boxes.tensor[row].tolist() == pytest.approx(
             BitMasks(mask[None]).get_bounding_boxes().tensor[0].tolist(), abs=2
         )
-        x, y, visible = objects.gt_keypoints.tensor[row].tolist()
+        x, y, visible = objects.gt_keypoints.tensor[row, 0].tolist()
         assert (
             not visible
             or entry == "copy_paste"
@@ -135,6 +135,7 @@ def test_the_sheet_of_check_shows_the_augmentations(shapes, tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30), st.integers(8, 65)), min_size=16, max_size=16))
 def test_merging_what_each_tile_shows_gives_each_object_once(cells):
+    torch.manual_seed(0)
     corners = [(number % 4 * 100 + x, number // 4 * 100 + y, side) for number, (x, y, side) in enumerate(cells)]
     truth = torch.tensor([[x, y, x + side, y + side] for x, y, side in corners]).float()
     views, found = [*tiling.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)], []

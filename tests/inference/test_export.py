@@ -42,7 +42,9 @@ def test_the_manuals_snippet_needs_no_torch_and_detects_as_the_run_does(trained,
 
 
 class Resize(torch.nn.Module):
-    names = ("boxes",)
+    def __init__(self):
+        super().__init__()
+        self.names = ["boxes"]
 
     def forward(self, image):
         return graph._resize_as_pillow(image.permute(2, 0, 1)[None].float(), torch.tensor([50, 70]))[0].permute(1, 2, 0)

@@ -65,9 +65,9 @@ def detr():
 
 def test_pretrained_detr_gives_the_boxes_of_transformers_own_pipeline(detr):
     file = next(shared("chess/valid").rglob("*.jpg"))
-    expected = transformers.pipeline("object-detection", detr, device="cpu")(Image.open(file), threshold=0.3)
+    expected = transformers.pipeline("object-detection", detr, device="cpu")(Image.open(file), threshold=0.05)
     model = raydet.load_model(raydet.Job(model={"config": f"transformers/{detr}"}))
-    found = model(file, 0.3)["instances"]
+    found = model(file, 0.05)["instances"]
     expected.sort(key=lambda own: -own["score"])
     assert len(expected) > 1
     assert [model.classes[label] for label in found.pred_classes] == [own["label"] for own in expected]
@@ -103,9 +103,9 @@ def small_job(tiny, shapes, tmp_path, family, **overrides):
     return tiny({"model": model, "data": {"train": sets, "val": sets}, "training.batch_size": 2, **overrides})
 
 
-@pytest.mark.parametrize("family", ["rt_detr", "d_fine", "rf_detr"])
-def test_each_family_overfits_two_images_and_its_run_opens_without_the_model_folder(tiny, shapes, tmp_path, family):
-    result = raydet.train(small_job(tiny, shapes, tmp_path, family, **{"training.steps": 120, "training.lr": 0.003}))
+@pytest.mark.parametrize(("family", "steps"), [("rt_detr", 120), ("d_fine", 120), ("rf_detr", 400)])
+def test_each_family_overfits_and_its_run_opens_without_the_model_folder(tiny, shapes, tmp_path, family, steps):
+    result = raydet.train(small_job(tiny, shapes, tmp_path, family, **{"training.steps": steps, "training.lr": 0.003}))
     assert result.metrics["bbox/AP50"] > 80
     shutil.rmtree("model")
     assert raydet.evaluate(result.folder)["bbox/AP"] == result.best.value

@@ -63,6 +63,9 @@ class Link:
     def is_preempted(self):
         return False
 
+    def report(self, metrics, checkpoint):
+        pass
+
 
 def train_on_ranks(job, size, stop_at=None):
     """Trains or resumes a job, with loader processes, and returns its folder."""

@@ -1,13 +1,14 @@
 """Runs a sweep from start to end, on the driver."""
 
-import tempfile
-from collections.abc import Callable, Mapping
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raydet.cluster import connect
-from raydet.cluster.background import Background, stop_requests
-from raydet.cluster.capacity import Capacity, place, worker_range
+from raydet.cluster.capacity import Capacity, concurrency_for
 from raydet.cluster.launch import SAVING
 from raydet.job.schema import Job
 from raydet.preflight import run_folder
@@ -18,43 +19,53 @@ from raydet.tracking import logs
 from raydet.tracking.console import Screen, steps_text, trial_table
 from raydet.tracking.progress import live
 from raydet.utils import paths
+from raydet.utils.background import Background, stop_requests
 from raydet.utils.errors import Interrupted, TrainingError
 
 if TYPE_CHECKING:
     from raydet.cluster.sweep.plan import SweepPlan
     from raydet.cluster.sweep.trials import Trials
 
-_TRIALS_WHILE_GROWING = 4  # at once, on a cluster that may add nodes for them
 
-
-def run_sweep(job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, scheduler: Any) -> SweepResult:
+def run_sweep(
+    job: Job, fresh: bool, space: Mapping[str, Any], searcher: Any, scheduler: Any, callbacks: Sequence[Any]
+) -> SweepResult:
+    """`raydet.sweep`."""
     screen = Screen()
     connect.require_lasting_storage(job)
     with logs.quiet(), ExitStack() as stack:
         connect.before_importing_ray()
         from raydet.cluster.mailbox import open_mailbox
         from raydet.cluster.sweep.plan import SweepPlan
-        from raydet.cluster.sweep.referee import Referee
-        from raydet.cluster.sweep.search import make_proposer
+        from raydet.cluster.sweep.scheduler import make_scheduler, replay, unknown_metrics
+        from raydet.cluster.sweep.searcher import make_proposer
+        from raydet.cluster.sweep.trainable import trainable_for
         from raydet.cluster.sweep.trials import Trials
 
         plan = SweepPlan(job, space, searcher, scheduler is not None, fresh)
-        proposer = make_proposer(plan.search, plan.space, job.seed, plan.mode)
-        referee = Referee(scheduler, plan.rungs, plan.settings.reduction_factor, plan.mode)
+        aliases = unknown_metrics(plan, scheduler, searcher)
+        plan.notes += [f"No trial reports '{name}', so it is taken to mean {plan.metric}." for name in aliases]
+        proposer, scheduler = (
+            make_proposer(plan.search, plan.space, job.seed, plan.mode),
+            make_scheduler(plan, scheduler),
+        )
         check = stack.enter_context(exclusive(plan.folder))
         state = _open_state(plan, fresh)
         if connect.will_be_local():
-            _concurrency(plan, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
+            concurrency_for(plan.jobs, "auto", Capacity.of_this_machine())  # a refusal need not wait for Ray to start
         stack.enter_context(connect.connected())
-        concurrency = _concurrency(plan, Capacity.of_the_cluster())
+        concurrency = concurrency_for(plan.jobs, plan.settings.concurrency, Capacity.of_the_cluster())
         if fresh and (old := run_files.set_aside(plan.folder, "sweep.json")):
             screen.say(f"The old sweep is now {old}")
         _describe(plan, state, concurrency, screen)
         state.write()
         stack.enter_context(logs.log_to(plan.folder))
         mailbox = stack.enter_context(open_mailbox())
-        trials = Trials(plan, state, proposer, referee, mailbox)
-        was_interrupted = _run_trials(trials, plan, concurrency, mailbox, screen, check)
+        replay(scheduler, state.rungs, plan.rungs, plan.settings.reduction_factor)
+        trials = Trials(plan, state, proposer, mailbox, scheduler.metric)
+        trainable = trainable_for(plan, concurrency, mailbox=mailbox, aliases=aliases)
+        tune = partial(_tune, trainable, trials, scheduler, concurrency, callbacks)
+        was_interrupted = _run_trials(tune, trials, plan, mailbox, screen, check)
         state.status = "interrupted" if was_interrupted else "finished" if state.best else "failed"
         trials.save()
         if was_interrupted:
@@ -79,17 +90,6 @@ def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
     return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, revision=plan.revision)
 
 
-def _concurrency(plan: "SweepPlan", capacity: Capacity) -> int:
-    """As many of the largest trial as fit. More would hold resources that the running ones wait for."""
-    counts = []
-    for job in {repr((job.scaling, job.training)): job for job in plan.jobs}.values():
-        placed = place(job, capacity, shared=True)
-        room = capacity.room(float(placed.scaling.cpus_per_worker), float(placed.scaling.gpus_per_worker))
-        counts.append(max(room // worker_range(placed)[1], _TRIALS_WHILE_GROWING if capacity.can_grow else 1))
-    wanted = plan.settings.concurrency
-    return min(counts) if wanted == "auto" else wanted if capacity.can_grow else min(wanted, *counts)
-
-
 def _describe(plan: "SweepPlan", state: SweepResult, concurrency: int, screen: Screen) -> None:
     search = plan.search if isinstance(plan.search, str) else type(plan.search).__name__
     screen.say(f"{paths.name(plan.folder)}: {search} search over {', '.join(plan.space)}", "bold")
@@ -101,7 +101,12 @@ def _describe(plan: "SweepPlan", state: SweepResult, concurrency: int, screen: S
 
 
 def _run_trials(
-    trials: "Trials", plan: "SweepPlan", concurrency: int, mailbox: Any, screen: Screen, check: Callable[[], None]
+    tune: Callable[[], Any],
+    trials: "Trials",
+    plan: "SweepPlan",
+    mailbox: Any,
+    screen: Screen,
+    check: Callable[[], None],
 ) -> bool:
     """Returns whether the user interrupted it."""
     import ray
@@ -116,7 +121,7 @@ def _run_trials(
     if trials.seconds > budget:
         trials.stop()
     with stop_requests() as stop, live(screen, render) as redraws:
-        tuning, has_ended = Background(lambda: _tune(trials, concurrency, mailbox)), False
+        tuning, has_ended = Background(tune), False
         while not has_ended:
             has_ended = tuning.wait(POLL_SECONDS)
             for name, event in ray.get(mailbox.collect.remote()):
@@ -132,30 +137,37 @@ def _run_trials(
             if (stop.is_set() or trials.seconds > budget) and not trials.is_stopping:
                 screen.warn(SAVING if stop.is_set() else "The time budget is spent. Running trials save and stop.")
                 trials.stop()
-        tuning.result()
+        state.ray_results = tuning.result()
         return stop.is_set()
 
 
-def _tune(trials: "Trials", concurrency: int, mailbox: Any) -> None:
-    import ray
+def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, callbacks: Sequence[Any]) -> Any:
+    """Returns Tune's `ResultGrid`. Tune's records of each call go in the sweep's `ray` folder, or in the cache."""
     from ray import tune
 
-    from raydet.cluster.sweep.trial import TrialRunner
-    from raydet.cluster.sweep.trials import TrialSearcher
+    from raydet.cluster import private
+    from raydet.cluster.sweep.scheduler import pauses_trials
+    from raydet.cluster.sweep.trials import StopWhenSaved, TrialQueue
 
-    # A supervisor takes no CPU from the workers, and stays on this node, where a lost spot node cannot take it.
-    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
-    runner = tune.with_parameters(TrialRunner, mailbox=mailbox)
-    with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
-        tune.Tuner(
-            tune.with_resources(runner, tune.PlacementGroupFactory([here])),
-            tune_config=tune.TuneConfig(
-                search_alg=TrialSearcher(trials), num_samples=-1, max_concurrent_trials=concurrency, reuse_actors=True
-            ),
-            run_config=tune.RunConfig(
-                storage_path=scratch, verbose=0, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
-            ),
-        ).fit()
+    queue = TrialQueue(trials, math.inf if pauses_trials(scheduler) else concurrency)
+    if queue.is_finished():
+        return None
+    results = tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(search_alg=queue, scheduler=scheduler, reuse_actors=True),
+        run_config=tune.RunConfig(
+            name=f"{time.strftime('%Y%m%d-%H%M%S')}",
+            storage_path=paths.cache_path(paths.join(trials.state.folder, "ray")),
+            verbose=0,
+            callbacks=[trials, *callbacks],
+            stop=StopWhenSaved(trials),
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
+        ),
+    ).fit()
+    private.rank_by_default(results, trials.state.metric, trials.state.mode)
+    for name in list(trials.open):  # those that were paused or waiting when the sweep was stopped
+        trials.close(name, None, is_interrupted=True)
+    return results
 
 
 def _write_reports(state: SweepResult) -> None:

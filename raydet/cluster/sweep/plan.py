@@ -3,20 +3,23 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from raydet.cluster.sweep import space as spaces
-from raydet.cluster.sweep.search import Values
+from raydet.cluster.sweep.searcher import Values
 from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
 from raydet.preflight.resolve import Resolved, Resolver
 from raydet.preflight.try_out import try_out
+from raydet.store.history import read_history
 from raydet.store.run import RunRecord, require_same
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths, revisions
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
+_DEFAULT_POPULATION = 8
 # Keys that change neither what is built nor whether it can be, so one try-out serves all their values.
 _PLAIN = (
     "seed",
@@ -38,32 +41,58 @@ _ADDED_SINCE_FORMAT_1 = (
 )
 
 
-class SweepPlan:
-    def __init__(
-        self, job: Job, extra_space: Mapping[str, Any], searcher: Any, has_scheduler: bool, fresh: bool = False
-    ) -> None:
-        self.settings = settings = job.sweep or Sweep()
-        self.folder = paths.join(job.storage, f"{job.name}-sweep")
-        self.job = job.model_copy(update={"sweep": None})
-        self.space = spaces.parse({**settings.space, **extra_space})
-        self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
-        self.trials = settings.trials or (
-            spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
-        )
-        earlier = None if fresh else SweepResult.read(self.folder)
-        self.revision = earlier.revision if earlier and earlier.has_begun else revisions.CURRENT
-        self._resolver = Resolver(revision=self.revision)
-        self.notes: list[str] = []
-        self.jobs: list[Job] = []
-        self._check()
-        self.rungs = self._rungs() if has_scheduler or settings.scheduler == "asha" else ()
+@dataclass
+class TrialMaker:
+    """Makes a trial's job from its values. It holds the annotations, so no trial reads them again."""
+
+    job: Job
+    folder: str
+    resolver: Resolver
+    metric: str = ""
 
     def resolve(self, values: Values, name: str = "trial") -> Resolved:
         group = {"wandb.group": self.job.wandb.group or paths.name(self.folder)}
         try:
-            return self._resolver(jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder}))
+            return self.resolver(jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder}))
         except InputError as error:
             raise _blamed(error, values) from None
+
+
+class SweepPlan:
+    """`kind` is `sweep` for our own driver, and `tune` for a user's `Tuner`, which brings the space itself."""
+
+    def __init__(
+        self,
+        job: Job,
+        extra_space: Mapping[str, Any],
+        searcher: Any,
+        has_scheduler: bool,
+        fresh: bool = False,
+        kind: str = "sweep",
+    ) -> None:
+        self.settings = settings = job.sweep or Sweep()
+        self.folder = paths.join(job.storage, f"{job.name}-{kind}")
+        self.job = job.model_copy(update={"sweep": None})
+        self.space = spaces.parse({**settings.space, **extra_space})
+        if not self.space and kind == "sweep":
+            raise InputError(
+                "The job has no sweep.space. Add one, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
+            )
+        self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
+        self.trials = settings.trials or (
+            spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
+        )
+        if settings.scheduler == "pbt" and self.search != "grid":
+            self.trials = settings.trials or _DEFAULT_POPULATION
+        earlier = None if fresh else SweepResult.read(self.folder)
+        self.revision = earlier.revision if earlier and earlier.has_begun else revisions.CURRENT
+        self.maker = TrialMaker(self.job, self.folder, Resolver(revision=self.revision))
+        self.resolve = self.maker.resolve
+        self.notes: list[str] = []
+        self.jobs: list[Job] = []
+        self._check()
+        self.maker.metric = self.metric
+        self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
 
     def _check(self) -> None:
         tried = set()
@@ -98,6 +127,8 @@ class SweepPlan:
 
     def _rungs(self) -> tuple[int, ...]:
         lengths = [job.training.steps or 0 for job in self.jobs]
+        if self.settings.rungs is None and self.settings.scheduler == "pbt":
+            return tuple(sorted({min(lengths) * part // 8 for part in range(1, 8)} - {0}))
         if self.settings.rungs is None:
             return tuple(sorted({min(lengths) // 4, min(lengths) // 2} - {0}))
         if self.settings.rungs and self.settings.rungs[0] >= max(lengths):
@@ -132,9 +163,12 @@ class SweepPlan:
         for trial in state.trials:
             if trial.step and (record := RunRecord.read(paths.join(self.folder, trial.name))):
                 now = self.resolve(trial.values, trial.name)
+                stored = record.identity
+                if read_history(paths.join(self.folder, trial.name)):  # its settings have changed on purpose
+                    stored = {key: value for key, value in stored.items() if key.startswith("the ")}
                 require_same(
                     self.folder,
-                    record.identity | {"the validation data": record.validation},
+                    stored | {"the validation data": record.validation},
                     now.identity | {"the validation data": now.datasets.val_fingerprint},
                 )
 
@@ -153,5 +187,7 @@ def job_key(resolved: Resolved, values: Values) -> str:
 
 
 def _blamed(error: InputError, values: Values) -> InputError:
+    if not values:
+        return error
     point = ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
     return InputError(f"sweep.space, at {point}: {str(error).removeprefix('override: ')}")

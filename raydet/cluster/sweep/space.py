@@ -23,10 +23,6 @@ def parse(entries: Mapping[str, Any]) -> Space:
         if any(f"{key}.".startswith(f"{name}.") for name in _FIXED):
             raise InputError(f"sweep.space: {key} cannot be swept, as the trials must share it. Remove it.")
         space[key] = _domain(key, entry)
-    if not space:
-        raise InputError(
-            "The job has no sweep.space. Add one, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
-        )
     return space
 
 

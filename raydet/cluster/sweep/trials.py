@@ -1,75 +1,82 @@
-"""Opens and closes trials as Tune asks for them, and keeps sweep.json."""
+"""Gives Tune the trials of a sweep, and keeps sweep.json from what Tune says of them."""
 
+import math
 import threading
 import time
 from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.tune.search import Searcher
+from ray import tune
+from ray.tune.search import SearchAlgorithm
 
-from raydet.cluster.capacity import Capacity, place
+from raydet.cluster import private
 from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.sweep.plan import SweepPlan, job_key
-from raydet.cluster.sweep.referee import Referee
-from raydet.cluster.sweep.search import Proposer, Values
-from raydet.cluster.ticket import Ticket
+from raydet.cluster.sweep.searcher import SCORE, Proposer, Values
+from raydet.cluster.sweep.trainable import TrialInterrupted
 from raydet.job import jobfile
-from raydet.preflight import run_folder
-from raydet.preflight.try_out import try_out
+from raydet.store.history import read_history
 from raydet.store.result import RunResult
-from raydet.store.sweep import SweepResult, Trial
-from raydet.tracking.events import Event, Order
+from raydet.store.sweep import Rung, SweepResult, Trial
+from raydet.tracking.events import Event
 from raydet.utils import paths
-from raydet.utils.errors import RaydetError, TrainingError
+from raydet.utils.errors import RaydetError
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
-_DISMISSAL_SECONDS = 60
+_FINISHING_SECONDS = 300  # for a stopped trial to write its last files
 
 
-class Trials:
+class Trials(tune.Callback):
     """Tune's thread opens and closes trials while the main thread passes on their events, so both take `lock`."""
 
-    def __init__(self, plan: SweepPlan, state: SweepResult, proposer: Proposer, referee: Referee, mailbox: Any) -> None:
-        self._plan, self.state, self._proposer, self._referee, self._mailbox = plan, state, proposer, referee, mailbox
-        self._capacity = Capacity.of_the_cluster()
-        self._shared: dict[int, Any] = {}  # each set of datasets goes to the object store once
+    def __init__(
+        self, plan: SweepPlan, state: SweepResult, proposer: Proposer, mailbox: Any, heard: str | None
+    ) -> None:
+        self._plan, self.state, self._proposer, self._mailbox, self._heard = plan, state, proposer, mailbox, heard
         self._unfinished = [trial for trial in state.trials if not trial.is_over]
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
-        self._running: dict[str, Trial] = {}
-        self._with_workers: list[str] = []  # ended trials whose workers may be waiting for another
+        self.open: dict[str, Trial] = {}
+        self.running: set[str] = set()  # of the open trials, those that are inside a step
         self._clock = time.monotonic()
         self.is_stopping = False
         self.ended: list[Trial] = []
         self.lock = threading.RLock()
-        referee.replay(state.rungs)
         for trial in state.trials:
+            if taken_over := read_history(self._folder(trial)):
+                trial.values = taken_over[-1]["values"]
             if trial.is_over:
-                proposer.tell(trial.values, trial.score)
+                proposer.tell(trial.values, self._scores(trial))
+        ray.get([mailbox.put.remote("rungs", rung.trial, rung) for rung in state.rungs])
 
-    def open_next(self) -> Trial | str | None:
-        """A trial, or Tune's word for the end, or None if the searcher wants results first."""
-        while trial := self._next():
+    def __reduce__(self) -> Any:
+        return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
+
+    def _folder(self, trial: Trial) -> str:
+        return paths.join(self.state.folder, trial.name)
+
+    def _scores(self, trial: Trial) -> Values | None:
+        result = RunResult.read(self._folder(trial))
+        best = dict.fromkeys((SCORE, self.state.metric), trial.score)
+        return (result.metrics if result else {}) | best if trial.is_over else None
+
+    @property
+    def has_more(self) -> bool:
+        """Whether there may be another trial to open."""
+        can_propose = not self._proposer.is_exhausted and len(self.state.trials) < self._plan.trials
+        return not self.is_stopping and bool(self._unfinished or can_propose)
+
+    def open_next(self) -> Trial | None:
+        """None if there are no more, or if the searcher wants results first."""
+        trial = self._unfinished.pop(0) if self._unfinished else self._propose()
+        if trial:
             with self.lock:
-                if self.is_stopping:
-                    break
-                self._running[trial.name] = trial
+                self.open[trial.name] = trial
                 trial.status, trial.reason = "running", None
                 self.save()
-            try:
-                if self._open(trial):
-                    return trial
-                self.close(trial.name, None)
-            except RaydetError as error:
-                self.close(trial.name, str(error))
-        is_waiting = self._running and not self._proposer.is_exhausted and len(self.state.trials) < self._plan.trials
-        return None if is_waiting and not self.is_stopping else Searcher.FINISHED
+        return trial
 
-    def _next(self) -> Trial | None:
-        if self.is_stopping:
-            return None
-        if self._unfinished:
-            return self._unfinished.pop(0)
+    def _propose(self) -> Trial | None:
         trials, repeats = self.state.trials, 0
         while len(trials) < self._plan.trials and (values := self._proposer.propose()) is not None:
             twin = next((trial for trial in trials if trial.values == values), None)
@@ -77,10 +84,10 @@ class Trials:
             if not (twin := next((trial for trial in trials if trial.key == key), None)):
                 trials.append(Trial(f"trial-{len(trials):03}", values, key, status="interrupted"))
                 return trials[-1]
-            if twin.name in self._running:
+            if twin.name in self.open:
                 self._twins.append((values, twin))
             else:
-                self._proposer.tell(values, twin.score)
+                self._proposer.tell(values, self._scores(twin))
             repeats += 1
             if self._plan.search != "grid" and repeats > _REPEATS_BEFORE_GIVING_UP + len(trials):
                 self._proposer.is_exhausted = True
@@ -93,76 +100,68 @@ class Trials:
         except RaydetError:  # it fails again, as a trial, where the table shows why
             return repr(values)
 
-    def _open(self, trial: Trial) -> bool:
-        """False if its folder shows that it has already ended."""
-        resolved = self._plan.resolve(trial.values, trial.name)
-        earlier = RunResult.read(resolved.job.folder)
-        if (earlier and earlier.status == "stopped") or run_folder.finished_result(resolved, print):
-            return False
-        resolved = resolved.on(place(resolved.job, self._capacity, shared=True))
-        # The plan has tried these settings out. Only a project's own parts can have been switched off by that.
-        recipe = resolved.recipe
-        is_stock = not (recipe.has_evaluator or recipe.has_test_augmentation)
-        start = try_out(resolved, print, with_weights=not run_folder.can_resume(resolved.job), skip_if_stock=is_stock)
-        start.require_device(resolved.job)
-        spec = replace(
-            run_folder.open_run(resolved, start), rungs=self._plan.rungs, wandb_config={"swept": trial.values}
-        )
-        if id(resolved.datasets) not in self._shared:
-            self._shared[id(resolved.datasets)] = ray.put(resolved.datasets)
-        ticket = Ticket.of("train", spec, self._shared[id(resolved.datasets)], self._mailbox)
-        ticket = replace(ticket, keeps_workers=self._plan.settings.reuse_workers)
-        ray.get(self._mailbox.put.remote(trial.name, "ticket", ticket))
-        return True
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self.running = {f"trial-{trial.trial_id}" for trial in trials if trial.status == "RUNNING"}
 
-    def close(self, name: str, failure: str | None) -> None:
-        folder = paths.join(self.state.folder, name)
-        run_folder.record_failure(folder, KeyboardInterrupt() if failure is None else TrainingError(failure))
-        result = RunResult.read(folder) or RunResult(folder, "failed")
+    def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: Values, **info: Any) -> None:
+        name, step = f"trial-{trial.trial_id}", result["step"]
         with self.lock:
-            trial = self._running.pop(name)
+            self.open[name].values, self.open[name].step = dict(trial.config), step
+            is_at_rung = step in self._plan.rungs and RunResult.read(result["folder"]).status == "running"  # type: ignore[union-attr]
+            if is_at_rung:
+                score = result[self.state.metric] if math.isfinite(result[self.state.metric]) else None
+                heard = result.get(self._heard or "") if self._heard != self.state.metric else None
+                self.state.rungs.append(Rung(name, step, score, not result["done"], heard))
+            self.save()
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        """A trial that the scheduler has stopped is told at once, as Tune may keep its actor idle for a while."""
+        name, deadline = f"trial-{trial.trial_id}", time.monotonic() + _FINISHING_SECONDS
+        self._mailbox.offer.remote(name, trial.last_result.get("step"), False)
+        folder = self._folder(self.open[name])
+        while (result := RunResult.read(folder)) and result.status == "running" and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+        with self.lock:
+            own = [number for number, rung in enumerate(self.state.rungs) if rung.trial == name]
+            if own and result and result.reason == "scheduler":
+                self.state.rungs[own[-1]] = replace(self.state.rungs[own[-1]], goes_on=False)
+        self.close(name, None)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        name, cause = f"trial-{trial.trial_id}", getattr(trial.get_pickled_error(), "cause", None)
+        if isinstance(cause, TrialInterrupted):
+            self.close(name, None, is_interrupted=True)
+        else:
+            self.close(name, str(cause) if cause else "Its supervisor died; the sweep's log.txt has more.")
+
+    def close(self, name: str, failure: str | None, is_interrupted: bool = False) -> None:
+        with self.lock:
+            trial = self.open.pop(name)
+            result = RunResult.read(self._folder(trial)) or RunResult(self._folder(trial), "failed")
             trial.status, trial.reason = ("failed", failure) if failure else (result.status, result.reason)
+            if is_interrupted:
+                trial.status, trial.reason = "interrupted", None
             trial.step, trial.evaluations = result.step, result.evaluations
             trial.evaluation_seconds = result.seconds.get("evaluation", 0)
             if result.best:
                 trial.score, trial.best_step = result.best.value, result.best.step
             self.ended.append(trial)
-            self._with_workers.append(name)
             self.save()
         for values in [trial.values, *(values for values, twin in self._twins if twin is trial)]:
-            self._proposer.tell(values, trial.score if trial.is_over else None)
-
-    def dismiss_workers(self) -> None:
-        """Once no trial is to come. Tune ends by killing its actors, which could strand their workers' resources."""
-        mailbox, deadline = self._mailbox, time.monotonic() + _DISMISSAL_SECONDS
-        while self._with_workers:
-            name = self._with_workers.pop()
-            is_leaving = not ray.get(mailbox.offer.remote(name, "next", False))
-            while is_leaving and ray.get(mailbox.get.remote(name, "outcome")) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+            self._proposer.tell(values, self._scores(trial))
 
     def hear(self, name: str, event: Event) -> None:
+        """For the display."""
         with self.lock:
-            trial = self._running.get(name)
-            if trial is None or event.kind == "note":
-                return
-            trial.step = event.step
-            score = event.data.get(self.state.metric)
-            if score is not None and (trial.score is None or (score > trial.score) == (self.state.mode == "max")):
-                trial.score, trial.best_step = score, event.step
-            if event.kind == "rung":
-                rung = self._referee.decide(name, event.step, event.data["score"])
-                if rung not in self.state.rungs:
-                    self.state.rungs.append(rung)
-                    self.save()
-                self._mailbox.put.remote(name, event.step, rung.goes_on)
+            if (trial := self.open.get(name)) and event.kind not in ("note", "rung"):
+                trial.step, score = event.step, event.data.get(self.state.metric)
+                if score is not None and (trial.score is None or (score > trial.score) == (self.state.mode == "max")):
+                    trial.score, trial.best_step = score, event.step
 
     def stop(self) -> None:
         """Running trials save and end, and no more are opened."""
-        with self.lock:
-            self.is_stopping = True
-            for name in self._running:
-                self._mailbox.order.remote(name, Order.STOP)
+        self.is_stopping = True
+        ray.get(self._mailbox.stop_all.remote())
 
     @property
     def seconds(self) -> float:
@@ -184,36 +183,40 @@ class Trials:
             paths.write_bytes(paths.join(self.state.folder, "best.yaml"), jobfile.dump_job(job).encode())
 
 
-class TrialSearcher(Searcher):
-    """`Trials`, as Tune sees them."""
+class TrialQueue(SearchAlgorithm):
+    """`Trials`, as Tune's source of trials. At most `most_open` are open at once."""
+
+    def __init__(self, trials: Trials, most_open: float) -> None:
+        self._trials, self._most_open = trials, most_open
+
+    def __reduce__(self) -> Any:
+        return SearchAlgorithm, ()
+
+    def add_configurations(self, experiments: Any) -> None:
+        self._experiment = experiments[0] if isinstance(experiments, list) else experiments
+
+    def next_trial(self) -> Any:
+        has_room = self._trials.has_more and len(self._trials.open) < self._most_open
+        if not has_room or not (trial := self._trials.open_next()):
+            return None
+        return private.new_trial(self._experiment, trial.name.removeprefix("trial-"), trial.values)
+
+    def is_finished(self) -> bool:
+        # Tune reuses no actor once its source has finished, so this lasts for as long as a trial may be paused.
+        return self._finished or not (self._trials.has_more or (self._trials.open and self._most_open == math.inf))
+
+
+class StopWhenSaved(tune.Stopper):
+    """Ends the experiment once no trial runs, so that paused and waiting ones are not started only to be stopped."""
 
     def __init__(self, trials: Trials) -> None:
-        super().__init__()
-        self._trials: Trials = trials
-        self._names: dict[str, str] = {}
-        self._is_finished = False
+        self._trials = trials
 
-    def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
-        return True
+    def __reduce__(self) -> Any:
+        return tune.Stopper, ()
 
-    def suggest(self, trial_id: str) -> Any:
-        trial = self._trials.open_next()
-        if trial == Searcher.FINISHED:
-            self._is_finished = True
-            self._trials.dismiss_workers()
-        if not isinstance(trial, Trial):
-            return trial
-        self._names[trial_id] = trial.name
-        return {"trial": trial.name}
+    def __call__(self, trial_id: str, result: Values) -> bool:
+        return False
 
-    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        failure = "Its supervisor died; the sweep's log.txt has more." if error or not result else result["cause"]
-        self._trials.close(self._names.pop(trial_id), failure or None)
-        if self._is_finished:
-            self._trials.dismiss_workers()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its searcher now and then. sweep.json is the state.
-
-    def save(self, checkpoint_path: str) -> None:
-        paths.write_bytes(checkpoint_path, b"")
+    def stop_all(self) -> bool:
+        return self._trials.is_stopping and not self._trials.running

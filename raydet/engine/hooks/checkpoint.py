@@ -1,6 +1,6 @@
 """Saves at fixed steps, and after a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.hooks.control import ControlHook
@@ -11,11 +11,17 @@ class CheckpointHook(StepHook):
 
     activity = "checkpoints"
 
-    def __init__(self, every: int | None, control: ControlHook, save: Callable[[], None]) -> None:
-        self._every, self._control, self._save = every, control, save
+    def __init__(
+        self, every: int | None, control: ControlHook, save: Callable[[], None], also_at: Sequence[int]
+    ) -> None:
+        self._every, self._control, self._save, self._also_at = every, control, save, also_at
 
     def after_step(self) -> None:
-        is_due = self._control.is_time_to_save or (self._every and self.step % self._every == 0)
+        is_due = (
+            self._control.is_time_to_save
+            or self.step in self._also_at
+            or (self._every and self.step % self._every == 0)
+        )
         if is_due and self.step < self.trainer.max_iter:  # the end of the run saves for itself
             self._save()
             self._control.saved()

@@ -17,12 +17,14 @@ _PREEMPTION_POLL_SECONDS = 5
 class ControlHook(StepHook):
     """The broadcast starts before a step and is read after it, so no rank waits for it."""
 
-    def __init__(self, link: Link, save_every_seconds: float, must_save: Callable[[], bool]) -> None:
-        self._link, self._must_save = link, must_save
+    def __init__(
+        self, link: Link, save_every_seconds: float, must_save: Callable[[], bool], has_saved: Callable[[], bool]
+    ) -> None:
+        self._link, self._must_save, self._has_saved = link, must_save, has_saved
         self._periods = (save_every_seconds, _PREEMPTION_POLL_SECONDS)
         self._last = [time.monotonic()] * 2
         self._order = Order.NONE
-        self.is_time_to_save = False
+        self.is_time_to_save = self.has_new_checkpoint = False
 
     def before_step(self) -> None:
         if self._order:
@@ -30,15 +32,15 @@ class ControlHook(StepHook):
         now = time.monotonic()
         elapsed = [now - last >= period for last, period in zip(self._last, self._periods, strict=True)]
         elapsed[0] |= self._must_save()
-        self._message = torch.tensor([self._link.order(), *elapsed])
+        self._message = torch.tensor([self._link.order(), *elapsed, self._has_saved()])
         if comm.get_world_size() > 1:
             self._broadcast = dist.broadcast(self._message, src=0, group=distributed.cpu_group(), async_op=True)
 
     def after_step(self) -> None:
         if comm.get_world_size() > 1:
             self._broadcast.wait()
-        order, save, poll = self._message.tolist()
-        self._order, self.is_time_to_save = Order(order), bool(save)
+        order, save, poll, has_saved = self._message.tolist()
+        self._order, self.is_time_to_save, self.has_new_checkpoint = Order(order), bool(save), bool(has_saved)
         if poll:
             self._last[1] = time.monotonic()
             if self._link.is_preempted() and not self._order:

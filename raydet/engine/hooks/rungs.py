@@ -7,48 +7,56 @@ from detectron2.utils import comm
 
 from raydet.engine.hooks.base import StepHook, StopTraining
 from raydet.engine.hooks.best import BestHook
-from raydet.tracking.events import Link
 from raydet.utils import distributed
 from raydet.utils.errors import TrainingError
 
 
 class RungHook(StepHook):
-    """A score that the trial's own schedule did not ask for goes to the scheduler alone."""
+    """A score that the trial's own schedule did not ask for goes to the scheduler alone.
+
+    `sources` are the hooks that measure. The scheduler is asked before the next step, when the rung is in a checkpoint.
+    """
 
     activity = "rungs"
 
     def __init__(
-        self, steps: Sequence[int], metric: str, measure: Callable[[], dict[str, float]], link: Link, best: BestHook
+        self, steps: Sequence[int], sources: Sequence[Any], ask: Callable[[int, dict[str, float]], bool], best: BestHook
     ) -> None:
-        self._steps, self._metric, self._measure, self._link, self._best = steps, metric, measure, link, best
-        self._stopped = False
+        self._steps, self._sources, self._ask, self._best = steps, sources, ask, best
+        self._scores: dict[str, float] = {}  # those that the scheduler has yet to answer
+        self._stopped = False  # as format 1 stored a verdict
 
     def is_due(self, step: int) -> bool:
         return step in self._steps and step < self.trainer.max_iter
 
-    def before_step(self) -> None:
-        if self._stopped:
-            raise StopTraining("scheduler")
-
     def after_step(self) -> None:
         if not self.is_due(self.step):
             return
-        scheduled = self.fresh_scalar(self._metric)
-        scores = self._measure() if scheduled is None else {self._metric: scheduled}
-        if self._metric not in scores:
-            raise TrainingError(f"There is no {self._metric} at the rung of step {self.step}. Put it at every rung.")
-        score = scores[self._metric]
-        self._stopped = not distributed.from_rank_zero(
-            comm.is_main_process() and self._link.may_go_on(self.step, score)
-        )
-        if self._stopped and scheduled is None:
+        latest = self.trainer.storage.latest().items()
+        scores = {name: value for name, (value, iteration) in latest if iteration == self.trainer.storage.iter}
+        for source in self._sources:
+            scores |= {} if source.is_due(self.step) else source.measure()
+        if self._best.metric not in scores:
+            raise TrainingError(
+                f"There is no {self._best.metric} at the rung of step {self.step}. Put it at every rung."
+            )
+        self._scores = scores
+
+    def before_step(self) -> None:
+        step, scores, self._scores = self.trainer.step, self._scores, {}
+        if scores and not distributed.from_rank_zero(comm.is_main_process() and self._ask(step, scores)):
             # This has turned out to be the last step, which is always evaluated.
-            self.trainer.storage.put_scalars(**scores, smoothing_hint=False)
+            self.trainer.storage.iter = step - 1
+            unlogged = {name: value for name, value in scores.items() if self.fresh_scalar(name) is None}
+            self.trainer.storage.put_scalars(**unlogged, smoothing_hint=False)
             if self._best.best is None:
-                self._best.offer(score)
+                self._best.offer(scores[self._best.metric])
+            raise StopTraining("scheduler")
+        if self._stopped:
+            raise StopTraining("scheduler")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stopped": self._stopped}
+        return {"stopped": self._stopped, "scores": self._scores}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._stopped = saved["stopped"]
+        self._stopped, self._scores = saved["stopped"], saved.get("scores", {})

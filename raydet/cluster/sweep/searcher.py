@@ -31,8 +31,8 @@ class Proposer:
         self.is_exhausted = values is None
         return values
 
-    def tell(self, values: Values, score: float | None) -> None:
-        pass
+    def tell(self, values: Values, scores: Values | None) -> None:
+        """`scores` has a trial's metrics by name, with its best as `score`. It is None for a trial that failed."""
 
 
 class TuneProposer(Proposer):
@@ -43,7 +43,8 @@ class TuneProposer(Proposer):
         self._searcher = searcher
         self._choices = {key: domain.categories for key, domain in space.items() if isinstance(domain, Categorical)}
         numbered = space | {key: tune.choice(list(range(len(own)))) for key, own in self._choices.items()}
-        if not searcher.set_search_properties(SCORE, mode, numbered):
+        self._metric = searcher.metric or SCORE
+        if not searcher.set_search_properties(self._metric, searcher.mode or mode, numbered):
             raise InputError("The searcher already has a space of its own. Give the space to `sweep` instead.")
         self._open: list[tuple[Values, str]] = []
 
@@ -59,10 +60,11 @@ class TuneProposer(Proposer):
         self._open.append((values, trial_id))
         return values
 
-    def tell(self, values: Values, score: float | None) -> None:
+    def tell(self, values: Values, scores: Values | None) -> None:
+        score = scores.get(self._metric, scores[SCORE]) if scores else None
         if entry := next((entry for entry in self._open if entry[0] == values), None):
             self._open.remove(entry)
-            result = None if score is None else {SCORE: score, self._searcher.metric: score}
+            result = None if score is None else {self._metric: score}
             self._searcher.on_trial_complete(entry[1], result, error=score is None)
         elif score is not None:  # from before a resume; a searcher may not take it, or it may be outside today's space
             with suppress(NotImplementedError, ValueError, KeyError):

@@ -1,0 +1,100 @@
+"""Makes or checks the Tune scheduler of a sweep, and tells it the scores from before a resume."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from ray.tune import schedulers
+from ray.tune.search.sample import Categorical, Float, Integer
+
+from raydet.cluster import private
+from raydet.cluster.sweep.plan import SweepPlan
+from raydet.cluster.sweep.space import Space
+from raydet.cluster.sweep.trainable import RUNG_TIME
+from raydet.job.schema import is_loss
+from raydet.job.targets import hooks_mention
+from raydet.store.sweep import Rung
+from raydet.utils.errors import InputError
+
+# What a trial can change when it takes over another's weights and optimizer.
+_MUTABLE = ("sampling", "augment", "random_size", "training.lr", "training.clip_norm", "model.overrides.SOLVER")
+
+
+def make_scheduler(plan: SweepPlan, own: Any) -> Any:
+    """The user's `own` scheduler, or the job's. One that names no metric gets the job's."""
+    if (clock := private.time_attribute(own)) not in ("step", "training_iteration", None):
+        raise InputError(f"The scheduler's time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
+    scheduler = own or _from_the_job(plan)
+    metric = scheduler.metric or plan.metric
+    mode = "min" if is_loss(metric) else "max" if "/A" in metric else plan.mode
+    scheduler.set_search_properties(None if scheduler.metric else metric, None)
+    scheduler.set_search_properties(None, plan.mode if metric == plan.metric else mode)  # unless it has its own
+    return scheduler
+
+
+def _from_the_job(plan: SweepPlan) -> Any:
+    if plan.settings.scheduler == "none":
+        return schedulers.FIFOScheduler()
+    if plan.settings.scheduler == "asha":
+        factor = plan.settings.reduction_factor
+        return schedulers.ASHAScheduler(
+            RUNG_TIME, max_t=math.ceil(factor ** len(plan.rungs)) + 1, reduction_factor=factor
+        )
+    mutable = {key: domain for key, domain in plan.space.items() if key.startswith(_MUTABLE)}
+    if not mutable:
+        raise InputError(f"sweep.scheduler: pbt has nothing to change. Sweep a key under {', '.join(_MUTABLE)}.")
+    return schedulers.PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=1,
+        hyperparam_mutations={
+            key: own.categories if isinstance(own, Categorical) else own for key, own in mutable.items()
+        },
+        custom_explore_fn=partial(_within, mutable),
+        log_config=False,
+    )
+
+
+def _within(space: Space, values: dict[str, Any]) -> dict[str, Any]:
+    """PBT multiplies a value, which may take it out of its range."""
+    for key, domain in space.items():
+        if isinstance(domain, Float | Integer):
+            kind = int if isinstance(domain, Integer) else float
+            values[key] = kind(min(max(values[key], domain.lower), domain.upper - (kind is int)))
+    return values
+
+
+def unknown_metrics(plan: SweepPlan, *listeners: Any) -> tuple[str, ...]:
+    """The names that a scheduler or a searcher asks for and no trial reports. They stand for the job's metric."""
+    names = [name for listener in listeners if isinstance(name := getattr(listener, "metric", None), str)]
+    if any(map(is_loss, names)) and not plan.job.validation_loss:
+        raise InputError("The scheduler or the searcher names a validation loss. Add a `validation_loss` section.")
+    known = [name for name in names if "/" in name or "loss" in name or hooks_mention(plan.job, name)]
+    return tuple(name for name in names if name not in (*known, plan.metric, "score"))
+
+
+def pauses_trials(scheduler: Any) -> bool:
+    """Such a scheduler needs all trials to exist at once, though only some of them run."""
+    return isinstance(scheduler, schedulers.PopulationBasedTraining | schedulers.HyperBandScheduler)
+
+
+@dataclass(frozen=True)
+class _EarlierTrial:
+    trial_id: str
+    status: str = "TERMINATED"
+    config: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+def replay(scheduler: Any, rungs: Sequence[Rung], steps: Sequence[int], factor: float) -> None:
+    """A restored `Tuner` forgets the scores that a scheduler has heard. One that pauses trials starts a new round."""
+    controller, trials = SimpleNamespace(get_live_trials=list), {}
+    for rung in () if pauses_trials(scheduler) else (rung for rung in rungs if rung.score is not None):
+        if rung.trial not in trials:
+            trials[rung.trial] = _EarlierTrial(rung.trial.removeprefix("trial-"))
+            scheduler.on_trial_add(controller, trials[rung.trial])
+        number = steps.index(rung.step)
+        result = {"step": rung.step, "training_iteration": number + 1, RUNG_TIME: factor**number}
+        score = rung.score if rung.heard is None else rung.heard
+        scheduler.on_trial_result(controller, trials[rung.trial], result | {scheduler.metric: score})

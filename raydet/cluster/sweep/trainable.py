@@ -1,0 +1,243 @@
+"""A job as a Tune `Trainable`. A trial's config is its swept values, and one `step` runs it to the next rung."""
+
+import math
+import os
+import time
+from contextlib import ExitStack, chdir, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray import tune
+
+from raydet.cluster import worker
+from raydet.cluster.capacity import Capacity, concurrency_for, place
+from raydet.cluster.mailbox import POLL_SECONDS, open_mailbox
+from raydet.cluster.supervisor import Supervisor
+from raydet.cluster.sweep.plan import SweepPlan, TrialMaker
+from raydet.cluster.task import Task, relative_python_path
+from raydet.cluster.worker_group import WorkerGroup
+from raydet.job import jobfile
+from raydet.job.schema import Job, Sweep
+from raydet.preflight import run_folder
+from raydet.preflight.try_out import try_out
+from raydet.store import documents, history
+from raydet.store.checkpoints import Checkpoints, step_of
+from raydet.store.lock import exclusive
+from raydet.store.result import RunResult
+from raydet.store.weights import deserialise, serialise
+from raydet.tracking import logs
+from raydet.tracking.console import Screen
+from raydet.tracking.events import Event
+from raydet.utils import paths
+from raydet.utils.background import Background
+from raydet.utils.errors import InputError, TrainingError
+
+RUNG_TIME = "rung_time"  # ASHA's rungs are powers of its factor. Ours are at any steps, so rung k has time factor ** k.
+_CHECKPOINT_VERSION = 1
+_LOCK_SECONDS = 60  # a paused trial may go on in another actor before its last one has let go
+
+
+class TrialInterrupted(TrainingError):
+    """The sweep was told to stop. Tune has no other way for a trial to end with no result."""
+
+
+def trainable(job: Job) -> type:
+    """Checks the job now, and returns a `Trainable` for a `Tuner` whose `param_space` has dotted keys of the job.
+
+    A trial reports the keys of metrics.jsonl at `sweep.rungs` and at its end. Its run folder is in `<name>-tune` in
+    the job's `storage`.
+    """
+    settings = (job.sweep or Sweep()).model_copy(update={"space": {}})
+    with logs.quiet():
+        plan = SweepPlan(jobfile.make_absolute(job).model_copy(update={"sweep": settings}), {}, None, True, kind="tune")
+    run_folder.warn_of(plan.first, Screen(), plan.notes)
+    return trainable_for(plan)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all trials of a sweep are given. It goes through the object store, so Tune stores none of it."""
+
+    maker: TrialMaker
+    rungs: tuple[int, ...]
+    settings: Sweep
+    python_path: tuple[str, ...]
+    logins: dict[str, Any]
+    mailbox: Any = None  # the driver's, if it is ours
+    aliases: tuple[str, ...] = ()  # other names for the job's own metric
+
+
+def trainable_for(plan: SweepPlan, at_once: int | None = None, **more: Any) -> type:
+    """`at_once` is the number of trials that may run together, by default as many as the cluster has room for."""
+    jobs, wanted = plan.jobs[:1], plan.settings.concurrency
+
+    class RaydetTrial(JobTrainable):
+        @classmethod
+        def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+            """It takes no CPU from the workers. Its share of the driver's node is what limits the trials at once."""
+            count = at_once or concurrency_for(jobs, wanted, Capacity.of_the_cluster())
+            return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": round(0.9 / count, 4)}])
+
+    shared = Shared(
+        plan.maker, plan.rungs, plan.settings, relative_python_path(plan.job), run_folder.logins(plan.job), **more
+    )
+    return tune.with_parameters(RaydetTrial, shared=shared)  # type: ignore[return-value]
+
+
+class JobTrainable(tune.Trainable):
+    """Supervises one trial at a time. When Tune reuses the actor, its workers are there for the next trial.
+
+    Between two steps the workers wait at a rung. Tune does not say whether it stops or pauses a trial, so either way
+    the folder is finished as `stopped`, and is opened again if the trial goes on.
+    """
+
+    def setup(self, config: dict[str, Any], shared: Any = None) -> None:
+        self._shared: Shared = shared
+        self._resources, self._trial_resources = ExitStack(), ExitStack()
+        self._mailbox = shared.mailbox or self._resources.enter_context(open_mailbox())
+        self._workers: WorkerGroup | None = None
+        self._running: Background[Any] | None = None
+        self._in_store: dict[int, Any] = {}  # each set of datasets goes to the object store once
+        self._reported = 0  # the step of the last rung that Tune has heard of
+        with chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
+            worker.import_project(shared.maker.job, shared.python_path)
+
+    def step(self) -> dict[str, Any]:
+        try:
+            if not self._running and not self._start():
+                return self._final_result()
+            return self._next_result()
+        except Exception as error:
+            self._let_go(error)
+            raise
+
+    def _start(self) -> bool:
+        """Opens the trial's folder and starts its workers. False if it has already been trained to its end."""
+        shared, name = self._shared, self._hold_folder()
+        resolved = shared.maker.resolve(self.config, name)
+        taken_over = history.read_history(self._folder)
+        has_just_taken_over = taken_over and taken_over[-1]["step"] >= Checkpoints(self._folder).newest_step()
+        if not has_just_taken_over and run_folder.finished_result(resolved, print):
+            return False
+        if (earlier := RunResult.read(self._folder)) and earlier.reason == "scheduler":
+            replace(
+                earlier, status="interrupted"
+            ).write()  # so that its final weights, which were a pause, are not kept
+        resolved = resolved.on(place(resolved.job, Capacity.of_the_cluster(), shared=True))
+        # The plan has tried these settings out. Only a project's own parts can have been switched off by that.
+        is_stock = not (resolved.recipe.has_evaluator or resolved.recipe.has_test_augmentation)
+        tried = try_out(resolved, print, with_weights=not run_folder.can_resume(resolved.job), skip_if_stock=is_stock)
+        tried.require_device(resolved.job)
+        spec = run_folder.open_run(resolved, tried)
+        spec = replace(spec, rungs=shared.rungs, wandb_config={"swept": self.config}, **shared.logins)
+        if id(resolved.datasets) not in self._in_store:
+            self._in_store[id(resolved.datasets)] = ray.put(resolved.datasets)
+        task = Task.of(
+            "train", spec, self._in_store[id(resolved.datasets)], self._mailbox, shared.python_path, is_trial=True
+        )
+        ray.get(self._mailbox.clear.remote(name))
+        # Of a resumed sweep: the last rung that the scheduler heard of, and its verdict.
+        if last := ray.get(self._mailbox.get.remote("rungs", name)):
+            self._reported = self._reported or last.step
+            ray.get(self._mailbox.put.remote(name, last.step, last.goes_on))
+            ray.get(self._mailbox.put.remote("rungs", name, None))
+        self._supervisor = Supervisor(task, workers=self._workers)
+        self._running = Background(self._supervisor.run)
+        return True
+
+    def _hold_folder(self) -> str:
+        """Locks the trial's folder, and returns its name."""
+        self._name = f"trial-{self.trial_id}"
+        self._folder = paths.join(self._shared.maker.folder, self._name)
+        self._trial_resources.close()
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                self._trial_resources.enter_context(
+                    exclusive(self._folder, is_inside_a_lock=bool(self._shared.mailbox))
+                )
+                return self._name
+            except InputError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(POLL_SECONDS)
+
+    def _next_result(self) -> dict[str, Any]:
+        assert self._running
+        while not self._running.wait(POLL_SECONDS / 4):
+            rung: Event | None = ray.get(self._mailbox.get.remote(self._name, "rung"))
+            if rung and rung.step <= self._reported:  # Tune has asked for more, so the trial goes on from there
+                self._mailbox.offer.remote(self._name, rung.step, True)
+            elif rung:
+                self._reported, number = rung.step, self._shared.rungs.index(rung.step)
+                result = self._result(rung.data, rung.step, number + 1, self._shared.settings.reduction_factor**number)
+                return result | {"done": not math.isfinite(result["score"])}  # ASHA would never stop a NaN
+        if self._running.result() == "interrupted":
+            raise TrialInterrupted("The trial is saved, and the same command resumes it.")
+        return self._final_result()
+
+    def _final_result(self) -> dict[str, Any]:
+        self._let_go()
+        result = RunResult.read(self._folder)
+        assert result
+        passed = sum(step < result.step for step in self._shared.rungs)
+        # A trial that ended between rungs must not be entered at the next one.
+        time = self._shared.settings.reduction_factor ** (passed - (result.status != "finished"))
+        return self._result(result.metrics, result.step, passed + 1, time) | {"done": True}
+
+    def _result(self, metrics: dict[str, Any], step: int, iteration: int, rung_time: float) -> dict[str, Any]:
+        metrics = {name: math.nan if value is None else value for name, value in metrics.items()}
+        aliases = dict.fromkeys(("score", *self._shared.aliases), metrics.get(self._shared.maker.metric, math.nan))
+        return (
+            aliases
+            | metrics
+            | {"step": step, "training_iteration": iteration, RUNG_TIME: rung_time, "folder": self._folder}
+        )
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """A copy, since the trial deletes its old checkpoints while another may still take this one over."""
+        checkpoints = Checkpoints(self._folder)
+        name = checkpoints.names()[0]
+        about = {"folder": self._folder, "step": step_of(name)}
+        documents.write(paths.join(checkpoint_dir, "checkpoint.json"), _CHECKPOINT_VERSION, about)
+        paths.write_bytes(paths.join(checkpoint_dir, "state.pt"), serialise(checkpoints.read(name)))
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        """The trial's own folder is its record. Another trial's checkpoint becomes the only one in it."""
+        about = documents.read(paths.join(checkpoint, "checkpoint.json"), _CHECKPOINT_VERSION) or {}
+        self._hold_folder()
+        self._reported, earlier = about["step"], history.read_history(self._folder)
+        entry = (about["step"], paths.name(about["folder"]), self.config)
+        is_done = bool(earlier) and (earlier[-1]["step"], earlier[-1]["took_over"], earlier[-1]["values"]) == entry
+        if about["folder"] != self._folder and not is_done:
+            state = deserialise(paths.read_bytes(paths.join(checkpoint, "state.pt")))
+            before = jobfile.load_job(paths.join(self._folder, "job.yaml")) if RunResult.read(self._folder) else None
+            Checkpoints(self._folder).write(about["step"], state | {"is_taken_over": True}, keep=1)
+            values = {key: jobfile.value_at(before, key) for key in self.config} if before else None
+            history.add_takeover(self._folder, about["step"], paths.name(about["folder"]), values, self.config)
+
+    def _let_go(self, error: Exception | None = None) -> None:
+        """Stops the workers at the rung where they wait, and leaves a whole folder."""
+        if self._running:
+            while not self._running.wait(POLL_SECONDS / 4):
+                if rung := ray.get(self._mailbox.get.remote(self._name, "rung")):
+                    self._mailbox.offer.remote(self._name, rung.step, False)
+            self._running, self._workers = None, self._supervisor.workers
+            run_folder.record_failure(self._folder, error or KeyboardInterrupt())
+            if not self._shared.mailbox:  # our own driver draws the reports at the end, where they delay no trial
+                run_folder.conclude(self._folder)
+            if self._workers and not self._shared.settings.reuse_workers:
+                self._workers.dismiss()
+        self._trial_resources.close()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._let_go()
+        self._reported = 0
+        return True
+
+    def cleanup(self) -> None:
+        self._let_go()
+        with self._resources, suppress(ray.exceptions.RayError):
+            if self._workers:
+                self._workers.dismiss()

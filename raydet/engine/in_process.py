@@ -1,0 +1,88 @@
+"""Trains or evaluates with no Ray, for `scaling.workers: 0`."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raydet.data.datasets import Datasets
+from raydet.engine import assembly, session
+from raydet.engine.spec import RunSpec
+from raydet.model import tuning
+from raydet.store.checkpoints import Checkpoints
+from raydet.tracking.events import Event, Kind, Order
+from raydet.utils import downloads, watchdog
+from raydet.utils.background import handling, stop_requests
+
+
+class _DirectLink:
+    def __init__(self, show: Callable[[Event], None], check: Callable[[], None], stop: threading.Event) -> None:
+        self._show, self._check, self._stop = show, check, stop
+
+    def send(self, event: Event) -> None:
+        self._show(event)
+
+    def order(self) -> Order:
+        self._check()
+        return Order.STOP if self._stop.is_set() else Order.NONE
+
+    def is_preempted(self) -> bool:
+        return False
+
+    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
+        return True
+
+    def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:
+        pass
+
+
+def run_in_this_process(
+    kind: Kind, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
+) -> Any:
+    """Returns the run's status, or the scores of an evaluation."""
+    scaling, threads = spec.recipe.job.scaling, torch.get_num_threads()
+    device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
+    torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
+    tuning.keep_freed_memory()
+    downloads.forget_checks()
+    try:
+        if kind == "evaluate":
+            return assembly.evaluate(spec, datasets, device)
+        with stop_requests() as stop:
+            return _train_with_restarts(spec, datasets, device, _DirectLink(show, check, stop))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Any:
+    """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
+    scaling, thread = spec.recipe.job.scaling, threading.get_ident()
+    stalls: list[str] = []
+    checkpoints, failures = Checkpoints(spec.recipe.job.folder), 0
+
+    def warn(text: str) -> None:
+        link.send(Event.note(text))
+
+    def interrupt(number: int, frame: Any) -> None:
+        raise watchdog.Stalled(f"{stalls[-1]}, which is scaling.timeout_minutes. The same command resumes.")
+
+    def give_up(text: str) -> None:
+        stalls.append(text)
+        if can_interrupt:
+            signal.pthread_kill(thread, signal.SIGUSR2)
+
+    while True:
+        saved = checkpoints.newest_step()
+        try:
+            with (
+                handling([signal.SIGUSR2], interrupt) as can_interrupt,
+                watchdog.watching(0, scaling.timeout_minutes * 60, warn, give_up),
+            ):
+                return session.train(spec, datasets, device, link)
+        except watchdog.Stalled:
+            failures = 1 if checkpoints.newest_step() > saved else failures + 1
+            if failures > scaling.max_failures:
+                raise
+            warn(f"{stalls[-1]}. Restart {failures} of {scaling.max_failures}.")

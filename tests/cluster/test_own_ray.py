@@ -1,0 +1,103 @@
+"""raydet inside a user's own TorchTrainer and Tuner, and what Ray's own callbacks hear."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import ray.train
+from ray import tune
+from ray.tune.logger import LoggerCallback
+from ray.tune.schedulers import HyperBandScheduler
+
+import raydet
+from examples import own_trainer, own_tuner
+from raydet import InputError
+from raydet.store.result import RunResult
+from tests.cluster.test_sweep import leftovers
+from tests.support import wandb_files
+from tests.support.jobs import column, differing, hook
+from tests.support.ranks import train_on_ranks
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def train_callback(file):
+    class Record(ray.train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            with open(file, "a") as lines:
+                is_there = checkpoint and bool(os.listdir(checkpoint.path))
+                print(json.dumps([metrics[0]["step"], metrics[0].get("total_val_loss"), is_there]), file=lines)
+
+    return Record()
+
+
+def heard(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+class Record(LoggerCallback):
+    def __init__(self):
+        self.results = []
+
+    def log_trial_result(self, iteration, trial, result):
+        self.results.append((trial.config["training.lr"], result["training_iteration"], result["step"]))
+
+
+SETTINGS = {"training.steps": 12, "evaluation.schedule.every": 4, "validation_loss.every": 4, "checkpoint.every": 5}
+
+
+def test_a_train_callback_hears_every_evaluation_and_the_checkpoints(tiny, tmp_path):
+    job = tiny(SETTINGS | {"scaling.workers": 2, "checkpoint.keep": 9})
+    result = raydet.train(job, callbacks=[train_callback(tmp_path / "heard")])
+    losses = column(result.folder, "total_val_loss")
+    assert [line for line in heard("heard") if not line[2]] == [[4, losses[4], None], [8, losses[8], None]]
+    assert {5, 12} <= {step for step, _, is_there in heard("heard") if is_there} <= {5, 10, 12}
+    assert isinstance(result.ray_result, ray.train.Result)
+    assert result.ray_result.metrics == {**result.metrics, "step": 12}
+    assert Path(result.ray_result.checkpoint.path, "state.pt").is_relative_to(result.folder)
+
+
+def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"absent\.json does not exist"):
+        raydet.train_loop(tiny({"data.train.0.path": "absent.json"}))
+    job = tiny(SETTINGS | {"hooks": [hook("Signal", step=8, rank=1, marker=str(tmp_path / "killed"))]})
+    result = own_trainer.fit(job, storage_path=str(tmp_path / "ray"), callbacks=[train_callback(tmp_path / "heard")])
+    assert Path("killed").exists()
+    assert differing(job.folder, train_on_ranks(tiny(SETTINGS | {"name": "whole"}), 2)) == []
+    assert {4, 8, 12} <= {line[0] for line in heard("heard")}
+    assert result.metrics["bbox/AP"] == RunResult.read(job.folder).metrics["bbox/AP"]
+    assert Path(
+        json.loads(Path(result.checkpoint.path, "checkpoint.json").read_text())["checkpoint"], "state.pt"
+    ).exists()
+    assert Path(job.folder, "report.html").exists()
+
+
+def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_path, cluster):
+    settings = {"scaling.workers": 2, "training.steps": 30, "validation_loss.every": 30, "wandb.mode": "offline"}
+    job, record = tiny(settings | {"sweep.rungs": [10, 20]}), Record()
+    results = own_tuner.fit(job, "total_val_loss", "min", storage_path=str(tmp_path / "ray"), callbacks=[record])
+    assert record.results == [(0.005, 1, 10), (0.005, 2, 20), (0.005, 3, 30), (1e-7, 1, 10)]
+    assert results.get_best_result().config == {"training.lr": 0.005}
+    stopped = results[1].metrics["folder"]
+    assert RunResult.read(stopped).reason == "scheduler"
+    assert {"model_final.pth", "report.html"} <= set(os.listdir(stopped))
+    assert any("exit" in line for line in wandb_files.records(stopped))
+    assert leftovers(cluster) == []
+
+
+def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny, cluster):
+    settings = {"scaling.workers": 1, "training.steps": 30, "validation_loss.every": 30, "sweep.concurrency": 1}
+    job = tiny(settings | {"sweep.space": {"training.lr": [1e-7, 0.005]}, "sweep.rungs": [10, 20]})
+    scheduler, record = HyperBandScheduler(metric="total_val_loss", mode="min", max_t=4, reduction_factor=2), Record()
+    result = raydet.sweep(job, scheduler=scheduler, callbacks=[record])
+    assert [(trial.values["training.lr"], trial.status) for trial in result.ranked] == [
+        (0.005, "finished"),
+        (1e-7, "stopped"),
+    ]
+    assert [iteration for _, iteration, _ in record.results[:2]] == [1, 1]  # the first waited for the second
+    assert all(rung.heard != rung.score for rung in result.rungs)
+    assert isinstance(result.ray_results, tune.ResultGrid)
+    alone = raydet.train(tiny({"training.steps": 30, "training.lr": 0.005}))
+    assert differing(alone.folder, Path(result.folder, result.best.name)) == []
+    assert leftovers(cluster) == []
