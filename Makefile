@@ -9,7 +9,7 @@ SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 Sho
 	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40
 HEADERS := $(CURDIR)/.env/include
 
-.PHONY: env demo weights test lint test-main test-cluster test-projects
+.PHONY: env demo weights test lint test-main test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -52,6 +52,14 @@ test-projects: $(READY)
 			&& git -C $$folder checkout --quiet $${source#*@}; } || exit 1; \
 	done
 	RAYDET_PROJECTS=$(PROJECTS) $(PYTHON) -m pytest tests/projects $(ARGS)
+
+# These two also run where there is no .env: make bench-gpu PYTHON=python3 READY=
+test-gpu: $(READY)
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pytest -m gpu tests/engine/test_gpu.py $(ARGS)
+
+bench-gpu: $(READY)
+	$(PYTHON) benchmarks/throughput.py --workers 1 --rounds 1 $(ARGS)
 
 # A head and two nodes in network namespaces, with a real S3 server. Needs root, iproute2 and seaweedfs.
 test-cluster: $(READY)

@@ -1,5 +1,6 @@
 # For Ray's cluster launcher on AWS: `ray up cluster.yaml`. It passes Ray's schema, and has never been run on a cloud.
 # Edit the three values marked CHANGE. docs/clusters.md has the rest.
+# The dashboard and `ray job submit` go through `ray dashboard cluster.yaml`, over SSH.
 cluster_name: raydet
 max_workers: 8
 idle_timeout_minutes: 5
@@ -8,12 +9,6 @@ provider:
   type: aws
   region: us-east-1
   cache_stopped_nodes: false
-  security_group:
-    GroupName: raydet
-    # Only SSH, and only from you. The dashboard and `ray job submit` go through `ray dashboard cluster.yaml`.
-    IpPermissions:
-      - {IpProtocol: tcp, FromPort: 22, ToPort: 22, IpRanges: [{CidrIp: 203.0.113.7/32}]}  # CHANGE to your address
-
 auth:
   ssh_user: ubuntu
 
@@ -25,6 +20,9 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: &image ami-00000000000000000  # CHANGE to your region's Ubuntu image with NVIDIA drivers
       IamInstanceProfile: &bucket_access {Name: raydet}  # CHANGE to a profile that may use your bucket and start nodes
+      # Without a group of your own, the launcher makes one that opens SSH to everyone, whatever rules are added to it.
+      # CHANGE to a group that allows port 22 from your address, and all traffic from its own members.
+      SecurityGroupIds: &group [sg-00000000000000000]
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
     min_workers: 0
@@ -34,6 +32,7 @@ available_node_types:
       InstanceType: g5.2xlarge
       ImageId: *image
       IamInstanceProfile: *bucket_access
+      SecurityGroupIds: *group
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
 
@@ -47,6 +46,7 @@ setup_commands:
   - sudo apt-get update -qq && sudo apt-get install -y -qq make python3-venv
   # The head has no GPU, but must have the workers' builds.
   - CONDA_OVERRIDE_CUDA=12.9 make -C ~/raydet env
+  - ~/raydet/.env/bin/python -m pip install --quiet boto3  # the head's autoscaler starts nodes with it
   - grep -q raydet/.env ~/.bashrc || echo 'export PATH=~/raydet/.env/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
 
 head_start_ray_commands:
@@ -55,3 +55,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  # Turns AWS's two-minute spot notice into a drain, on which a run saves and moves.
+  - setsid nohup python ~/raydet/tools/drain_on_spot_notice.py $RAY_HEAD_IP:6379 > /tmp/spot-notice.log 2>&1 &

@@ -5,30 +5,45 @@ optimizer or gradient exchange.
 """
 
 import argparse
+import json
 import statistics
 import time
 import warnings
+from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 
 import common
+import numpy as np
 import torch
 from detectron2.data import build_detection_train_loader
 from detectron2.engine import AMPTrainer, CallbackHook, SimpleTrainer
 from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
+from raydet.data import datasets
+from raydet.data.needs import Needs
 from raydet.engine import assembly
 from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
+from raydet.evaluation.scoring import coco_annotations
+from raydet.job import jobfile
 from raydet.model import tuning
 from raydet.model.build import build_model
 from raydet.preflight.resolve import Resolver
+from raydet.utils import private
 
 MODELS = {
     "raydet/retinanet_r18": 4,  # images for each worker
     "COCO-Detection/retinanet_R_50_FPN_1x.yaml": 2,
     "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml": 2,
+    "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml": 2,
 }
-WARM_UP = 2
+WARM_UP = 10 if torch.cuda.is_available() else 2
+VARIANTS = {
+    "raydet-fp32": {"precision": "fp32"},
+    "raydet-unbatched": {"batched_losses": False},
+    "raydet-compiled": {"compile": True},
+}
 
 
 def stock_optimizer(recipe, model):
@@ -70,16 +85,37 @@ def measure(device, job, kind):
         with EventStorage():
             for _ in range(resolved.steps):
                 model.zero_grad()
-                sum(model(batch).values()).backward()
+                with torch.autocast("cuda", enabled=device.type == "cuda"):
+                    losses = model(batch)
+                sum(losses.values()).backward()
                 mark()
     else:
         # Only the two ends are marked, so that a GPU is not made to wait in between.
         edges = (WARM_UP - 1, resolved.steps - 1)
         trainer.register_hooks([CallbackHook(after_step=lambda running: running.iter in edges and mark())])
         trainer.train(0, resolved.steps)
-    return (
-        (resolved.steps - WARM_UP) * job.training.batch_size / (ends[-1] - ends[WARM_UP - 1 if kind == "bare" else 0])
-    )
+    seconds = ends[-1] - ends[WARM_UP - 1 if kind == "bare" else 0]
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 1024 * getrusage(RUSAGE_SELF).ru_maxrss
+    return (resolved.steps - WARM_UP) * job.training.batch_size / seconds, peak / 2**30
+
+
+def with_masks(job):
+    """BCCD has boxes alone, so each cell's mask is the ellipse in its box."""
+    records = datasets.load(job.data, Needs()).train
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    circle = (np.stack([np.cos(angles), np.sin(angles)], 1) + 1) / 2
+    annotations = [
+        own | {"segmentation": [(circle * own["bbox"][2:] + own["bbox"][:2]).ravel().tolist()]}
+        for own in coco_annotations(records, shapes=False)
+    ]
+    sizes = enumerate(records.images.size.tolist())
+    images = [
+        {"id": index, "file_name": records.file(index), "height": size[0], "width": size[1]} for index, size in sizes
+    ]
+    categories = [{"id": label, "name": name} for label, name in enumerate(records.classes)]
+    file = Path(job.storage, "masks.json")
+    file.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    return jobfile.override(job, {"data": {"train": [{"path": str(file)}]}})
 
 
 def main():
@@ -88,27 +124,31 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--workers", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--side", type=int, default=800 if on_gpu else 240, help="the images' short side")
-    parser.add_argument("--steps", type=int, default=50 if on_gpu else 4, help="timed steps of each run")
+    parser.add_argument("--steps", type=int, default=40 if on_gpu else 4, help="timed steps of each run")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--images", type=int, default=8 if on_gpu else None, help="for each worker")
+    parser.add_argument(
+        "--kinds", nargs="+", help="of: stock, raydet, raydet-fp32, raydet-unbatched, raydet-compiled, bare"
+    )
     options = parser.parse_args()
-    automatic = tuning.choose_precision("auto", torch.device("cuda" if on_gpu else "cpu"))
-    kinds = ["stock", *(f"raydet {precision}" for precision in dict.fromkeys([automatic, "fp32"])), "bare"]
+    kinds = options.kinds or ["stock", "raydet", *["raydet-fp32"] * (not on_gpu and private.cpu_has_bf16()), "bare"]
     print(f"{common.hardware()}; {options.workers} workers, {options.side} px; images a second, median (least to most)")
     for config in options.models:
-        training = {"steps": options.steps + WARM_UP, "batch_size": MODELS.get(config, 2) * options.workers, "lr": 1e-7}
-        rates = {kind: [] for kind in kinds}
+        batch_size = (options.images or MODELS.get(config, 2)) * options.workers
+        training = {"steps": options.steps + WARM_UP, "batch_size": batch_size, "lr": 1e-7}
+        results = {kind: [] for kind in kinds}
         for _ in range(options.rounds):
             for kind in kinds:
-                precision = kind.partition(" ")[2] or "fp32"
-                settings = {"training": training | {"precision": precision}, "scaling.workers": options.workers}
+                settings = {"training": training | VARIANTS.get(kind, {}), "scaling.workers": options.workers}
                 job = common.bccd_job(config, settings, options.side)
-                rates[kind].append(common.on_ranks(options.workers, measure, job, kind)[0])
+                job = with_masks(job) if "mask" in config else job
+                results[kind].append(common.on_ranks(options.workers, measure, job, kind)[0])
         print(config)
-        for kind, own in rates.items():
-            print(
-                f"  {kind:12} {common.spread(own)}  x{statistics.median(own) / statistics.median(rates['stock']):.2f}",
-                flush=True,
-            )
+        first = statistics.median(rate for rate, _ in results[kinds[0]])
+        for kind, own in results.items():
+            rates, peaks = zip(*own, strict=True)
+            ratio = statistics.median(rates) / first
+            print(f"  {kind:17} {common.spread(rates)}  x{ratio:.2f}  peak {max(peaks):.1f} GiB", flush=True)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def init(
     skip: Annotated[list[str] | None, typer.Option(help="A file or folder inside DATA to leave out.")] = None,
 ) -> None:
     """Write a commented job file that suits the dataset."""
-    from raydet.data.starter import write_starter
+    from raydet.preflight.starter import write_starter
     from raydet.tracking.console import Screen
 
     screen = Screen()

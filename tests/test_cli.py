@@ -11,7 +11,7 @@ from PIL import Image
 
 import raydet
 from raydet.cli import main
-from tests.support.jobs import ROOT, shared, tiny_job_file
+from tests.support.jobs import ROOT, shared, tiny_job_file, write_coco
 
 
 @pytest.fixture
@@ -86,9 +86,10 @@ def test_check_exits_2_where_training_could_not_start(command, job_file, overrid
 
 
 @pytest.mark.parametrize(
-    ("folder", "preset"), [("bccd", "retinanet"), ("chess", "retinanet"), ("fruits_nuts", "mask_rcnn")]
+    ("folder", "preset"), [("bccd", "aligned"), ("chess", "aligned"), ("fruits_nuts", "mask_rcnn")]
 )
-def test_init_writes_a_job_that_trains(command, folder, preset):
+def test_init_writes_a_job_that_trains(command, folder, preset, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert command("init", shared(folder))[0] == 0
     assert raydet.load_job("job.yaml").model.config == f"raydet/{preset}_r18"
     quick = [
@@ -100,6 +101,18 @@ def test_init_writes_a_job_that_trains(command, folder, preset):
     ]
     assert command("train", "job.yaml", *quick)[0] == 0
     assert "already exists" in command("init", shared(folder))[2]
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_init_tiles_large_images_of_small_objects_and_suits_the_machine(command, monkeypatch, has_gpu):
+    monkeypatch.setattr("raydet.preflight.starter.machine_has_gpu", lambda: has_gpu)
+    cells = [("cell", (15 * number, 40, 12, 12)) for number in range(120)]
+    write_coco("aerial/all.json", [cells] * 5, size=(2000, 3000))
+    assert command("init", "aerial")[0] == 0
+    job = raydet.load_job("job.yaml")
+    assert 12 * job.model.overrides["INPUT.MIN_SIZE_TEST"] / job.tiling.size == 20
+    assert (job.evaluation.max_detections, job.model.weights) == (240, "zoo" if has_gpu else None)
+    assert ("mosaic" in [entry.target for entry in job.augment]) == has_gpu
 
 
 def test_eval_of_a_moved_run_gives_the_scores_in_its_result(command, trained, shapes):

@@ -15,6 +15,14 @@ GPUS = Capacity([Node(4), Node(32, 4), Node(16, 2)])
         (LAPTOP, {"workers": 2}, False, (2, 4, 0)),
         (LAPTOP, {"workers": 2}, True, (2, 1, 0)),
         (LAPTOP, {"workers": [2, 16]}, False, ((2, 16), 1, 0)),
+        (Capacity([Node(0)], True, [Node(8, 1)] * 4), {}, False, (1, 8, 1)),  # no GPU node is up yet
+        (Capacity([Node(0)], True, [Node(8, 1)] * 4), {"workers": 4}, True, (4, 8, 1)),
+        (
+            Capacity([Node.of({"CPU": 4, "GPU": 1}), Node.of({"CPU": 16, "GPU": 1, "accelerator_type:A10G": 1})]),
+            {"accelerator_type": "A10G"},
+            False,
+            (1, 16, 1),
+        ),
         (GPUS, {}, False, (4, 8, 1)),  # six GPUs do not divide a batch of 16
         (GPUS, {"workers": 2, "gpus_per_worker": 0}, False, (2, 16, 0)),
         (

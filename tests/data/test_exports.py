@@ -18,9 +18,9 @@ from raydet.data import datasets, readers
 from raydet.data.discover import discover
 from raydet.data.images import read_image
 from raydet.data.needs import Needs
-from raydet.data.starter import write_starter
 from raydet.job.schema import Data, Dataset
 from raydet.preflight.resolve import Resolver
+from raydet.preflight.starter import write_starter
 from tests.support.jobs import edit_json, write_coco
 
 CASES = Path(__file__).parent / "cases"

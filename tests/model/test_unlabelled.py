@@ -17,12 +17,12 @@ from raydet import InputError
 from raydet.data import datasets, sampling
 from raydet.data.loader import Request, load_batches
 from raydet.data.needs import Needs
-from raydet.data.starter import write_starter
 from raydet.inference.label import label
 from raydet.job.schema import Data
 from raydet.model import unlabelled
 from raydet.model.build import build_model
 from raydet.preflight.resolve import Resolver
+from raydet.preflight.starter import write_starter
 from tests.model.test_families import LAZY_RESIZE, SMALL
 from tests.support.jobs import ALL_FIVE, differing, edit_json, shared, write_coco
 from tests.support.ranks import train_on_ranks
@@ -174,6 +174,11 @@ def test_init_offers_the_key_and_check_names_it():
 
 
 def test_each_class_counts_once_and_label_fills_in_only_what_is_missing(tiny, shapes, split):
+    # So small a model finds circles only on the background that it learnt them on.
+    shutil.copy(shapes / "studio_train.json", "field_train.json")
+    edit_json(
+        "field_train.json", lambda own: own.update(annotations=[a for a in own["annotations"] if a["category_id"] != 1])
+    )
     result = raydet.train(tiny(split | {"training.steps": 60, "training.lr": 0.005, "data.train.0.holdout": 0.2}))
     by_class = [value for name, value in result.metrics.items() if name.startswith("bbox/AP-")]
     assert result.metrics["bbox/AP"] == pytest.approx(np.mean(by_class))

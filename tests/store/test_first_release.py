@@ -36,12 +36,17 @@ except KeyboardInterrupt:
 """
 
 
-def test_an_interrupted_run_keeps_the_defaults_and_the_reading_that_it_began_with(shapes, tmp_path, capsys):
+def first_release():
+    """Unpacks its package, and returns the folder to put on PYTHONPATH."""
     archive = subprocess.run(["git", "archive", FIRST_RELEASE, "raydet"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout does not have the first release in its history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall("first", filter="data")
+    return str(Path("first").absolute())
+
+
+def test_an_interrupted_run_keeps_the_defaults_and_the_reading_that_it_began_with(shapes, tmp_path, capsys):
     shutil.copytree(shapes, "data")
     for file in Path("data/images").glob("studio_train_00[0-3].png"):  # 14 bits
         Image.fromarray(np.asarray(Image.open(file).convert("L"), np.uint16) * 64).save(file)
@@ -68,7 +73,7 @@ def test_an_interrupted_run_keeps_the_defaults_and_the_reading_that_it_began_wit
         "scaling": {"workers": 0, "cpus_per_worker": 1, "gpus_per_worker": 0},
     }
     Path("job.yaml").write_text(json.dumps(job))
-    subprocess.run([sys.executable, "-c", BEGIN], env=os.environ | {"PYTHONPATH": "first"}, check=True)
+    subprocess.run([sys.executable, "-c", BEGIN], env=os.environ | {"PYTHONPATH": first_release()}, check=True)
     assert json.loads(Path("runs/job/run.json").read_text())["version"] == 1
 
     resumed = raydet.train(raydet.load_job("job.yaml"))

@@ -1,10 +1,11 @@
 _BASE_: base.yaml
 MODEL:
   META_ARCHITECTURE: AlignedDetector
-  FPN: {IN_FEATURES: [res3, res4, res5], NORM: BN}
+  BACKBONE: {FREEZE_AT: 2}  # it pays for the finest level
+  FPN: {IN_FEATURES: [res2, res3, res4, res5], NORM: BN}
   RETINANET:
-    IN_FEATURES: [p3, p4, p5]
-    NUM_CONVS: 2
+    IN_FEATURES: [p2, p3, p4, p5]
+    NUM_CONVS: 1
     NORM: BN
     SCORE_THRESH_TEST: 0.02
     NMS_THRESH_TEST: 0.6

@@ -1,14 +1,12 @@
 """`raydet init`: a commented job file that suits a dataset."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
-
-import numpy as np
 
 from raydet.data import datasets as loading
 from raydet.data import sampling
@@ -17,12 +15,10 @@ from raydet.data.discover import discover
 from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
 from raydet.job.schema import Dataset
+from raydet.model.gpu import machine_has_gpu
+from raydet.preflight.choices import BATCH, choose
 from raydet.utils import paths
 from raydet.utils.errors import InputError
-
-_BATCH = 8
-_EPOCHS = 25
-_SMALL_OBJECT_PIXELS = 20  # what the smaller objects should measure at the input, to match the presets' anchors
 
 _BARE_TEMPLATE = """\
 name: {name}
@@ -35,8 +31,8 @@ _TEMPLATE = """\
 # {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
 name: {name}
 model:
-  config: {preset}  # or a model-zoo name, or the path of your own config
-  overrides:  # any detectron2 key. This size suits the dataset's smaller objects.
+{model}
+  overrides:  # any detectron2 key. {size_reason}
     INPUT.MIN_SIZE_TRAIN: [{smaller}, {side}, {larger}]
     INPUT.MAX_SIZE_TRAIN: {longest}
     INPUT.MIN_SIZE_TEST: {side}
@@ -44,7 +40,7 @@ model:
 training:
   steps: {steps}  # {epochs} epochs; warm-up and decay follow
   batch_size: {batch}
-data:
+{lr}{augment}{tiling}data:
   train:{train}
   val:{val}
 sampling:
@@ -52,7 +48,7 @@ sampling:
 validation_loss: {{every: {tenth}}}
 evaluation:
   schedule: {{every: {fifth}, then: [{{at: {late}, every: {tenth}}}]}}  # more often towards the end
-scaling:
+{max_detections}scaling:
   workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
 """
 
@@ -74,26 +70,23 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
     sets["train"] = _entries(found.data.train, file, _never_labelled(found.data.train, datasets))
-    steps = min(max(math.ceil(_EPOCHS * len(train) / _BATCH / 100) * 100, 400), 90_000)
-    side = _input_side(datasets)
+    chosen = choose(datasets, machine_has_gpu())
+    steps, side = chosen.steps, chosen.side
     text = _TEMPLATE.format(
         name=name,
         images=len(train),
         boxes=train.boxes_per_class().sum(),
         classes=len(train.classes),
-        preset="raydet/mask_rcnn_r18" if _has_masks(datasets) else "raydet/retinanet_r18",
         smaller=side - 32,
-        side=side,
         larger=side + 32,
         longest=2 * side,
-        steps=steps,
-        epochs=max(round(steps / math.ceil(max(len(train), 1) / _BATCH)), 1),
-        batch=_BATCH,
+        batch=BATCH,
         threshold=sampling.suggest_threshold(train),
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
         **sets,
+        **asdict(chosen),
     )
     _write(file, text)
     return datasets
@@ -104,24 +97,6 @@ def _write(file: Path, text: str) -> None:
         paths.write_bytes(str(file), text.encode())
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}. Name another file with --out.") from None
-
-
-def _has_masks(datasets: Datasets) -> bool:
-    """Nearly all objects have one, and not just their box again, as some exporters write."""
-    train = datasets.train
-    rows = np.linspace(0, len(train.objects.label) - 1, min(200, len(train.objects.label))).astype(int)
-    masks = [train.annotation(row).get("segmentation") for row in rows]
-    shaped = [mask for mask in masks if isinstance(mask, dict) or (mask and len(mask[0]) > 10)]
-    return bool(shaped) and masks.count(None) <= len(masks) // 20
-
-
-def _input_side(datasets: Datasets) -> int:
-    train = datasets.train
-    sides = train.images.size.min(1)[train.objects.image]
-    if not sides.any():
-        return 320
-    shares = np.sqrt(train.objects.box[:, 2:].prod(1))[sides > 0] / sides[sides > 0]
-    return int(np.clip(round(_SMALL_OBJECT_PIXELS / np.quantile(shares, 0.1) / 32) * 32, 256, 640))
 
 
 def _quoted(text: object) -> str:
