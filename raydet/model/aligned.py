@@ -23,7 +23,7 @@ from raydet.model.batched.boxes import centres, decode, giou_loss, iou
 from raydet.model.batched.dense import Assignment, DenseDetector, class_loss
 
 _POINTS_PER_OBJECT = 10
-_SCORE_POWER, _IOU_POWER = 0.5, 6
+_SCORE_POWER, _IOU_POWER = 0.5, 3  # the paper has 1 and 6, which leaves a small object one point to learn from
 _BOX_WEIGHT = 2.0
 _FIRST_SCORE = 0.01
 _FIRST_REACH = 1.5  # strides from a point to each side of its box, before training
@@ -126,7 +126,7 @@ def assign(
 
     A point that several objects take goes to the one that its box fits best. An object's best point should score the
     best IoU among its points, and the others less, by their alignment. Also returns the weights of the box losses.
-    They leave that IoU out, or a small object, which the first boxes fit badly, would hardly be trained at all.
+    Each object's add up to 1, or a small object, which has few points and fits badly, would hardly be trained.
     """
     (x, y), images = centres(anchors).T.contiguous(), len(boxes)
     near = (anchors[:, 2] - anchors[:, 0]).min() * 0.51  # an object between the finest points still has one
@@ -150,7 +150,8 @@ def assign(
         return values.new_zeros(images, labels.shape[1]).scatter_reduce_(1, matched, values, "amax").gather(1, matched)
 
     weights = alignment / highest_of_its_object(alignment).clamp(min=1e-30)
-    return replace(assigned, quality=weights * highest_of_its_object(overlap)), weights
+    totals = weights.new_zeros(images, labels.shape[1]).scatter_add_(1, matched, weights).gather(1, matched)
+    return replace(assigned, quality=weights * highest_of_its_object(overlap)), weights / totals.clamp(min=1)
 
 
 def _alignment(scores: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:

@@ -80,7 +80,8 @@ def _augment(images: int, has_masks: bool, has_gpu: bool) -> str:
     if not has_gpu:
         return "augment: [color_jitter]  # there are few images, and the run is too short for mosaic to pay\n"
     mixing = "copy_paste" if has_masks else "mosaic"
-    return f"augment: [{{target: {mixing}, chance: 0.5, until: 0.9}}, scale_jitter, color_jitter]  # there are few images\n"
+    entries = f"{{target: {mixing}, chance: 0.5, until: 0.9}}, scale_jitter, color_jitter"
+    return f"augment: [{entries}]  # there are few images\n"
 
 
 def _has_masks(train: Records) -> bool:

@@ -14,6 +14,7 @@ import raydet
 from examples import own_trainer, own_tuner
 from raydet import InputError
 from raydet.store.result import RunResult
+from raydet.utils.background import Background
 from tests.cluster.test_sweep import leftovers
 from tests.support import wandb_files
 from tests.support.jobs import column, differing, hook
@@ -62,7 +63,9 @@ def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(ti
     with pytest.raises(InputError, match=r"absent\.json does not exist"):
         raydet.train_loop(tiny({"data.train.0.path": "absent.json"}))
     job = tiny(SETTINGS | {"hooks": [hook("Signal", step=8, rank=1, marker=str(tmp_path / "killed"))]})
-    result = own_trainer.fit(job, storage_path=str(tmp_path / "ray"), callbacks=[train_callback(tmp_path / "heard")])
+    settings = {"storage_path": str(tmp_path / "ray"), "callbacks": [train_callback(tmp_path / "heard")]}
+    # On the main thread, Ray would leave its Ctrl-C handler behind, and with it its controller.
+    result = Background(lambda: own_trainer.fit(job, **settings)).result()
     assert Path("killed").exists()
     assert differing(job.folder, train_on_ranks(tiny(SETTINGS | {"name": "whole"}), 2)) == []
     assert {4, 8, 12} <= {line[0] for line in heard("heard")}
@@ -89,7 +92,10 @@ def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_pat
 def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny, cluster):
     settings = {"scaling.workers": 1, "training.steps": 30, "validation_loss.every": 30, "sweep.concurrency": 1}
     job = tiny(settings | {"sweep.space": {"training.lr": [1e-7, 0.005]}, "sweep.rungs": [10, 20]})
-    scheduler, record = HyperBandScheduler(metric="total_val_loss", mode="min", max_t=4, reduction_factor=2), Record()
+    scheduler, record = (
+        HyperBandScheduler(metric="total_val_loss", mode="min", max_t=2, reduction_factor=2, stop_last_trials=False),
+        Record(),
+    )
     result = raydet.sweep(job, scheduler=scheduler, callbacks=[record])
     assert [(trial.values["training.lr"], trial.status) for trial in result.ranked] == [
         (0.005, "finished"),

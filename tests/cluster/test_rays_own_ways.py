@@ -30,25 +30,16 @@ def test_rays_retries_repeat_any_error_and_count_failures_over_the_whole_run(clu
     assert Path("attempts").read_text() == "xx"  # the NaN was tried again, and the checkpoint earned no further try
 
 
-def test_rays_elastic_scaling_ends_workers_with_no_chance_to_save(cluster, tmp_path):
-    def work():
-        if ray.train.get_context().get_world_size() == 1:
-            (tmp_path / "started").touch()
-            try:
-                while ray.train.get_preemption_info() is None:
-                    time.sleep(0.1)
-            finally:
-                (tmp_path / "saved").touch()
-
-    taken = cluster.util.placement_group([{"CPU": 2}])
+def test_rays_elastic_scaling_waits_for_resources_that_others_hold(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
+    taken = cluster.util.placement_group([{"CPU": 2}])  # of 3, so one worker would fit
     cluster.get(taken.ready())
-    scaling = ray.train.ScalingConfig(num_workers=(1, 2), elastic_resize_monitor_interval_s=1)
-    trainer = DataParallelTrainer(
-        work, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray"))
+    settings = ray.train.RunConfig(
+        storage_path=str(tmp_path), failure_config=ray.train.FailureConfig(controller_failure_limit=1)
     )
-    fitting = Background(trainer.fit)
-    while not Path("started").exists() and not fitting.wait(0.2):
-        pass
+    trainer = DataParallelTrainer(
+        lambda: None, scaling_config=ray.train.ScalingConfig(num_workers=(1, 2)), run_config=settings
+    )
+    with pytest.raises(ray.train.TrainingFailedError, match="waiting for 2 workers"):
+        Background(trainer.fit).result()
     cluster.util.remove_placement_group(taken)
-    fitting.result()
-    assert (Path("started").exists(), Path("saved").exists()) == (True, False)

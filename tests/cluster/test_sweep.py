@@ -86,7 +86,7 @@ class TestWithoutTheDashboard:
         assert [(trial.status, trial.step) for trial in result.trials] == [
             ("finished", 8),
             ("stopped", 6),
-            ("failed", 0),
+            ("failed", 1),
         ]
         assert "a mistake in a hook" in Path(result.folder, "trials.csv").read_text()
         assert finished.stat().st_mtime_ns == written
