@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
-from ray.cluster_utils import AutoscalingCluster
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 import raydet
 from raydet import InputError
@@ -31,7 +31,28 @@ def head(monkeypatch):
         "min_workers": 0,
         "max_workers": 1,
     }
-    config = AutoscalingCluster({"CPU": 0}, {"big": big}, idle_timeout_minutes=30)._config
+    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config = {f"{kind}_commands": [] for kind in commands} | {
+        "cluster_name": "fake",
+        "max_workers": 1,
+        "provider": {
+            "type": "fake_multinode",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "available_node_types": {
+            "big": big,
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        },
+        "head_node_type": "ray.head.default",
+        "idle_timeout_minutes": 30,
+        "upscaling_speed": 1.0,
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+    }
+    config["provider"] |= {"launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
     Path("autoscaler.json").write_text(json.dumps(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -47,7 +68,8 @@ def head(monkeypatch):
         command = [ray_command, "start", "--head", "--block", "--num-cpus=0", f"--port={address.split(':')[1]}"]
         command += ["--include-dashboard=false", "--disable-usage-stats", f"--object-store-memory={2**27}"]
         command += [f"--autoscaling-config={Path('autoscaler.json').absolute()}", f"--temp-dir={folder}"]
-        settings = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_ADDRESS": address, "RAY_enable_autoscaler_v2": "0"}
+        settings = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_ADDRESS": address, "RAY_enable_autoscaler_v2": "1"}
+        settings |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
         process = psutil.Popen(
             command, env=os.environ | settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )

@@ -14,20 +14,8 @@ def test_cluster_yaml_passes_rays_schema_and_opens_no_port_to_the_world():
     cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
     jsonschema.validate(cluster, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
     # Only then does the launcher make no group of its own, to which it always adds SSH from anywhere.
-    with mock.patch.dict(
-        sys.modules,
-        {
-            name: mock.Mock(__version__="1.40")
-            for name in (
-                "boto3",
-                "botocore",
-                "botocore.config",
-                "boto3.exceptions",
-                "boto3.resources",
-                "boto3.resources.base",
-            )
-        },
-    ):
+    absent = ["boto3", "boto3.exceptions", "boto3.resources.base", "botocore", "botocore.client", "botocore.config"]
+    with mock.patch.dict(sys.modules, {name: mock.Mock(__version__="1.40") for name in absent}):
         from ray.autoscaler._private.aws import config as launcher
 
         with mock.patch.object(launcher, "_upsert_security_groups", side_effect=AssertionError):

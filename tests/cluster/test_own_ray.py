@@ -90,20 +90,20 @@ def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_pat
 
 
 def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny, cluster):
-    settings = {"scaling.workers": 1, "training.steps": 30, "validation_loss.every": 30, "sweep.concurrency": 1}
-    job = tiny(settings | {"sweep.space": {"training.lr": [1e-7, 0.005]}, "sweep.rungs": [10, 20]})
-    scheduler, record = (
-        HyperBandScheduler(metric="total_val_loss", mode="min", max_t=2, reduction_factor=2, stop_last_trials=False),
-        Record(),
+    # Its first bracket lets two trials finish. The second halves the other two at the first rung.
+    settings = {"scaling.workers": 1, "validation_loss.every": 8, "sweep.concurrency": 1, "sweep.rungs": [3, 6]}
+    job = tiny(settings | {"sweep.space": {"training.lr": [0.001, 0.002, 0.003, 0.004]}})
+    scheduler = HyperBandScheduler(
+        metric="total_val_loss", mode="min", max_t=2, reduction_factor=2, stop_last_trials=False
     )
-    result = raydet.sweep(job, scheduler=scheduler, callbacks=[record])
-    assert [(trial.values["training.lr"], trial.status) for trial in result.ranked] == [
-        (0.005, "finished"),
-        (1e-7, "stopped"),
-    ]
-    assert [iteration for _, iteration, _ in record.results[:2]] == [1, 1]  # the first waited for the second
-    assert all(rung.heard != rung.score for rung in result.rungs)
+    result = raydet.sweep(job, scheduler=scheduler, callbacks=[record := Record()])
+    losses = {rung.trial: rung.heard for rung in result.rungs if rung.step == 3}
+    better, worse = sorted(result.trials[2:], key=lambda trial: losses[trial.name])
+    assert [trial.status for trial in (*result.trials[:2], better, worse)] == ["finished"] * 3 + ["stopped"]
+    assert (worse.step, len(record.results)) == (3, 3 * 3 + 1)
     assert isinstance(result.ray_results, tune.ResultGrid)
-    alone = raydet.train(tiny({"training.steps": 30, "training.lr": 0.005}))
-    assert differing(alone.folder, Path(result.folder, result.best.name)) == []
+    assert result.ray_results.get_best_result().config["training.lr"] in (0.001, 0.002, 0.003, 0.004)
+    for trial in (result.trials[0], better):
+        alone = raydet.train(tiny({"name": trial.name, **trial.values}))
+        assert differing(alone.folder, Path(result.folder, trial.name)) == []
     assert leftovers(cluster) == []

@@ -23,7 +23,8 @@ class ReportHook(StepHook):
         if self._control.has_new_checkpoint:
             self.report_checkpoint()
         if self._is_scored(self.step) and self.step < self.trainer.max_iter:  # the last goes with its checkpoint
-            self._link.report(distributed.from_rank_zero(self._writer.metrics.latest if self._writer else {}), None)
+            metrics = dict(self._writer.metrics.latest) if self._writer else {}  # Ray keeps it, so it is a copy
+            self._link.report(distributed.from_rank_zero(metrics), None)
 
     def report_checkpoint(self) -> None:
         """The newest that has not been reported, if there is one. Every rank calls this together."""
