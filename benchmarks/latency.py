@@ -1,4 +1,4 @@
-"""What Ray costs: the time to the first step, the gap between two trials, and the overhead of a step."""
+"""What Ray costs: the time to the first step, the gap between two trials, the overhead of a step, and reporting."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import common
+import torch
 from clock_hook import Clock
 
 from raydet.engine import assembly
@@ -71,6 +72,7 @@ def start_up(rounds):
 
 def bare_engine(device, job):
     common.use_fork()
+    torch.set_num_threads(1)
     tuning.keep_freed_memory()
     resolved = Resolver()(job)
     trainer, _ = assembly.build_trainer(RunSpec(resolved.recipe, None), resolved.datasets, device)
@@ -78,11 +80,11 @@ def bare_engine(device, job):
     trainer.train(0, resolved.steps)
 
 
-def step_overhead(rounds):
+def step_overhead(rounds, workers):
     """Validation and evaluation fall on the last step, which is not timed, and nor are those in which wandb starts."""
     settings = {
-        "training": {"steps": 21, "batch_size": 8, "log_every": 5},
-        "scaling.workers": 2,
+        "training": {"steps": 21, "batch_size": 4 * workers, "log_every": 5},
+        "scaling": {"workers": workers, "cpus_per_worker": 1},
         "wandb.mode": "offline",
     }
     settings |= {"random_size": {"ratio_range": [8, 8], "base": [256, 320]}, "validation_loss.max_images": 2}
@@ -98,7 +100,7 @@ def step_overhead(rounds):
         cores.append(float(cores_file.read_text()))
         seconds["Ray and hooks"].append((steps[20] - steps[10]) / 10)
         Path(job.storage, "clock").unlink()
-        common.on_ranks(2, bare_engine, job)
+        common.on_ranks(workers, bare_engine, job)
         steps = dict(tuple(map(float, line.split())) for line in Path(job.storage, "clock").read_text().splitlines())
         seconds["bare engine"].append((steps[20] - steps[10]) / 10)
     full, bare = (statistics.median(own) for own in seconds.values())
@@ -109,10 +111,29 @@ def step_overhead(rounds):
     print(f"by the run's own clock, hooks took {spent['hooks'] / (spent['compute'] + spent['data']):.2%} of a step")
 
 
+def reporting(workers):
+    """The steps are small ones, so that reporting weighs more than in most runs."""
+    settings = {"training": {"steps": 300, "batch_size": 2 * workers}, "scaling.workers": workers, "data.limit": 16}
+    settings |= {"evaluation.schedule.every": 100, "checkpoint.every": 100}
+    job = common.bccd_job("raydet/retinanet_r18", settings, side=96)
+    file = Path(job.storage, "reports")
+    _, steps = clocked(
+        job, ["-m", "raydet", "train", "job.yaml"], {"target": "clock_hook:ReportClock", "file": str(file)}
+    )
+    reports, total = [float(line) for line in file.read_text().split()], steps[-1][1] - steps[0][1]
+    print(f"{len(reports)} reports took {sum(reports):.2f} s of {total:.0f} s: {sum(reports) / total:.2%}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["start", "step"])
+    parser.add_argument("part", choices=["start", "step", "report"])
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--workers", type=int, default=2, help="for step and report")
     options = parser.parse_args()
     print(common.hardware())
-    (start_up if options.part == "start" else step_overhead)(options.rounds)
+    if options.part == "start":
+        start_up(options.rounds)
+    elif options.part == "step":
+        step_overhead(options.rounds, options.workers)
+    else:
+        reporting(options.workers)

@@ -27,7 +27,7 @@ from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.scoring import coco_annotations
 from raydet.job import jobfile
-from raydet.model import tuning
+from raydet.model import tuning, winograd
 from raydet.model.build import build_model
 from raydet.preflight.resolve import Resolver
 from raydet.utils import private
@@ -43,6 +43,7 @@ VARIANTS = {
     "raydet-fp32": {"precision": "fp32"},
     "raydet-unbatched": {"batched_losses": False},
     "raydet-compiled": {"compile": True},
+    "raydet-no-winograd": {},
 }
 
 
@@ -60,6 +61,8 @@ def stock_optimizer(recipe, model):
 def measure(device, job, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
+    if kind == "raydet-no-winograd":
+        winograd.suits = lambda layer: False
     resolved = Resolver()(job)
     recipe, ends = resolved.recipe, []
 
@@ -127,9 +130,7 @@ def main():
     parser.add_argument("--steps", type=int, default=40 if on_gpu else 4, help="timed steps of each run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--images", type=int, default=8 if on_gpu else None, help="for each worker")
-    parser.add_argument(
-        "--kinds", nargs="+", help="of: stock, raydet, raydet-fp32, raydet-unbatched, raydet-compiled, bare"
-    )
+    parser.add_argument("--kinds", nargs="+", choices=["stock", "raydet", *VARIANTS, "bare"])
     options = parser.parse_args()
     kinds = options.kinds or ["stock", "raydet", *["raydet-fp32"] * (not on_gpu and private.cpu_has_bf16()), "bare"]
     print(f"{common.hardware()}; {options.workers} workers, {options.side} px; images a second, median (least to most)")

@@ -4,7 +4,10 @@ kind: RayJob
 metadata:
   name: raydet-lvis
 spec:
-  entrypoint: raydet train /opt/raydet/jobs/lvis-sweep.yaml storage=s3://my-bucket/runs
+  # KubeRay's autoscaler does not tell a job its node types, so the workers' size is given here.
+  entrypoint: >-
+    raydet train /opt/raydet/jobs/lvis-sweep.yaml storage=s3://my-bucket/runs
+    scaling.autoscaling=true scaling.gpus_per_worker=1 scaling.cpus_per_worker=8
   shutdownAfterJobFinishes: true
   backoffLimit: 3  # if the head is lost, the same command resumes on a new cluster
   rayClusterSpec:

@@ -87,7 +87,8 @@ def worker_range(job: Job) -> tuple[int, int]:
 
 def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
     """The job with no `auto` left in its workers. With `shared`, it leaves room for a sweep's other trials."""
-    scaling, capacity = job.scaling, capacity.suiting(job.scaling) if job.scaling.workers else capacity
+    scaling, knows_node_types = job.scaling, bool(capacity.startable)
+    capacity = capacity.suiting(scaling) if scaling.workers else capacity
     nodes, possible = capacity.nodes, [*capacity.nodes, *capacity.startable]
     gpus = int(any(node.gpus for node in possible)) if scaling.gpus_per_worker == "auto" else scaling.gpus_per_worker
     if scaling.workers == 0:
@@ -112,14 +113,15 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
         cpus = max((size for size in sizes if pool.room(size, 0) >= most), default=1)
 
     can_grow = capacity.can_grow if scaling.autoscaling == "auto" else scaling.autoscaling
-    if scaling.autoscaling == "auto" and capacity.startable and Capacity(possible).room(cpus, gpus) < fewest:
+    if scaling.autoscaling == "auto" and knows_node_types and Capacity(possible).room(cpus, gpus) < fewest:
         can_grow, capacity, nodes = False, Capacity(possible), possible
     if (room := capacity.room(cpus, gpus)) < fewest and not can_grow:
         raise InputError(
             f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus}"
             f"{''.join(f' and {name}' for name in _other_resources(scaling))} each, and there is room "
             f"for {room} ({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
-            "Ask for fewer or smaller ones, or set scaling.autoscaling=true to wait for more nodes."
+            "Ask for fewer or smaller ones. To wait for more nodes, set scaling.autoscaling=true, and set "
+            "scaling.gpus_per_worker and scaling.cpus_per_worker to suit those nodes."
         )
     return jobfile.override(job, {"scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus})
 

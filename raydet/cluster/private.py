@@ -1,11 +1,16 @@
 """Every use of a name that Ray does not promise to keep."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
+import psutil
+import ray
 from ray._private.state import state
 from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME as CHECKPOINT_INDEX
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from raydet.utils import yamlio
 
 # TorchTrainer's parent. Unlike TorchTrainer, it does not make Ray Train's controller spend seconds importing torch.
 __all__ = [
@@ -20,9 +25,20 @@ __all__ = [
 
 def startable_nodes() -> list[tuple[dict[str, float], int]]:
     """The resources of each node type that an autoscaler may start, and the most nodes of that type."""
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else ()
-    return [(dict(group.resources), group.max_count if group.max_count >= 0 else 1000) for group in groups]
+    if (config := state.get_cluster_config()) and (groups := config.node_group_configs):
+        return [(dict(group.resources), group.max_count if group.max_count >= 0 else 1000) for group in groups]
+    # Ray's own autoscaler tells the cluster nothing of its node types. Its file is on the head, where jobs run.
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        files = [own.partition("=")[2] for own in arguments if own.startswith("--autoscaling-config=")]
+        if files and ours in arguments:
+            file = Path(process.cwd(), Path(files[0]).expanduser())
+            cluster = yamlio.parse(file.read_text(), str(file))
+            most = cluster.get("max_workers", 1000)
+            types = cluster.get("available_node_types", {}).values()
+            return [(own.get("resources", {}), min(own.get("max_workers", most), most)) for own in types]
+    return []
 
 
 def time_attribute(scheduler: object) -> str | None:

@@ -87,9 +87,10 @@ class Supervisor:
                     )
                 if not announced:
                     announced = True
-                    self._say(
-                        f"Waiting for room for {self._fewest} workers, each with {worker_resources(self._scaling)}."
-                    )
+                    each = worker_resources(self._scaling)
+                    self._say(f"Waiting for room for {self._fewest} workers, each with {each}.")
+                    if "GPU" in each and each["CPU"] <= 1:
+                        self._say("One CPU cannot feed a GPU. Set scaling.cpus_per_worker to a node's CPUs per GPU.")
         return 0
 
     def _attempt(self, workers: WorkerGroup) -> Any:

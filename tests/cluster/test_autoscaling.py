@@ -36,7 +36,9 @@ def head(monkeypatch):
         "cluster_name": "fake",
         "max_workers": 1,
         "provider": {
-            "type": "fake_multinode",
+            # As `fake_multinode`, it would need a file of defaults that Ray's wheel lacks.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -52,10 +54,10 @@ def head(monkeypatch):
         "file_mounts": {},
         "cluster_synced_files": [],
     }
-    config["provider"] |= {"launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
-    Path("autoscaler.json").write_text(json.dumps(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
+    config["provider"] |= {"launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID, "gcs_address": address}
+    Path("autoscaler.json").write_text(json.dumps(config))
     for name, value in {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",

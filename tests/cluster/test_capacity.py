@@ -39,9 +39,15 @@ def test_workers_are_sized_to_the_cluster(tiny, capacity, scaling, shared, expec
 
 
 @pytest.mark.parametrize(
-    ("capacity", "scaling"), [(LAPTOP, {"workers": 16}), (LAPTOP, {"gpus_per_worker": 1}), (GPUS, {"workers": [8, 16]})]
+    ("capacity", "scaling"),
+    [
+        (LAPTOP, {"workers": 16}),
+        (LAPTOP, {"gpus_per_worker": 1}),
+        (GPUS, {"workers": [8, 16]}),
+        (Capacity([Node.of({"CPU": 0})], True, [Node.of({"CPU": 8, "GPU": 1})]), {"accelerator_type": "A10G"}),
+    ],
 )
-def test_more_workers_than_a_fixed_cluster_has_are_refused(tiny, capacity, scaling):
+def test_more_workers_than_a_cluster_can_have_are_refused(tiny, capacity, scaling):
     with pytest.raises(InputError, match="there is room for"):
         place(tiny({"scaling": scaling, "training.batch_size": 16}), capacity)
 

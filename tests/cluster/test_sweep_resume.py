@@ -69,7 +69,7 @@ def test_a_killed_sweep_of_the_first_release_resumes_and_refuses_other_data(tiny
     job = tiny({"data.train": [{"path": "train.json", "images": str(shapes)}], "sweep": sweep, "scaling.workers": 1})
     tree = job.model_dump(mode="json", exclude_unset=True, exclude_defaults=True)
     Path("sweep.yaml").write_text(
-        json.dumps(tree | {"training": {"steps": 40, "batch_size": 4}, "checkpoint": {"every": 4}})
+        json.dumps(tree | {"name": "run", "training": {"steps": 40, "batch_size": 4}, "checkpoint": {"every": 4}})
     )
     is_in_the_second = lambda: list(Path("runs").glob("*/trial-001/checkpoints/*/manifest.json"))  # noqa: E731
     kill_when(is_in_the_second, env=os.environ | {"PYTHONPATH": first_release()})

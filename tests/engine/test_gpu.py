@@ -33,7 +33,7 @@ def test_a_resumed_run_ends_near_an_unbroken_one_and_exports(tiny, gpus, shapes,
     training = {"steps": 40, "batch_size": 4, "lr": 0.005, "precision": "fp32"}
     job = tiny({"scaling.gpus_per_worker": gpus, "training": training, "validation_loss.every": 40})
     whole = raydet.train(jobfile.override(job, {"name": "whole"}))
-    with pytest.raises(raydet.TrainingError):
+    with pytest.raises(KeyError, match="a mistake in a hook"):
         raydet.train(jobfile.override(job, {"hooks": [hook("Fail", step=38)]}))
     resumed = raydet.train(job)
     assert resumed.metrics["total_val_loss"] == pytest.approx(whole.metrics["total_val_loss"], rel=0.1 * gpus, abs=0)

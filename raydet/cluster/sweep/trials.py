@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray.tune.search import SearchAlgorithm
+from ray.tune.search import ConcurrencyLimiter, SearchAlgorithm, Searcher
 
 from raydet.cluster import private
 from raydet.cluster.mailbox import POLL_SECONDS
@@ -24,6 +24,7 @@ from raydet.utils import paths
 from raydet.utils.errors import RaydetError
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
+_MOST_WAITING = 200  # as for Tune's own grid search
 _FINISHING_SECONDS = 300  # for a stopped trial to write its last files
 
 
@@ -188,6 +189,9 @@ class TrialQueue(SearchAlgorithm):
 
     def __init__(self, trials: Trials, most_open: float) -> None:
         self._trials, self._most_open = trials, most_open
+        if most_open == math.inf:
+            # Tune reads from this how many trials may wait. With its default of one, HyperBand's brackets never fill.
+            self.searcher = ConcurrencyLimiter(Searcher(), _MOST_WAITING)
 
     def __reduce__(self) -> Any:
         return SearchAlgorithm, ()
