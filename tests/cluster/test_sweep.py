@@ -12,6 +12,7 @@ import raydet
 from raydet import InputError, TrainingError
 from raydet.job import jobfile
 from raydet.store.result import RunResult
+from raydet.store.sweep import SweepResult
 from tests.support import wandb_files
 from tests.support.jobs import column, differing, hook
 
@@ -79,6 +80,7 @@ class TestWithoutTheDashboard:
         finished = Path("runs/run-sweep/trial-000/result.json")
         written = finished.stat().st_mtime_ns
         assert RunResult.read("runs/run-sweep/trial-001").status == "interrupted"
+        assert SweepResult.read("runs/run-sweep").trials[1].status == "interrupted"
         with pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
             raydet.sweep(jobfile.override(job, {"training.lr": 0.5}))
 

@@ -110,6 +110,9 @@ class JobTrainable(tune.Trainable):
             return self._next_result()
         except Exception as error:
             self._let_go(error)
+            # Tune's callbacks hear of an error before Tune has stored it.
+            ending = (str(error), isinstance(error, TrialInterrupted))
+            ray.get(self._mailbox.put.remote(f"trial-{self.trial_id}", "ending", ending))
             raise
 
     def _start(self) -> bool:

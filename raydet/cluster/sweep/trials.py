@@ -14,7 +14,6 @@ from raydet.cluster import private
 from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.sweep.plan import SweepPlan, job_key
 from raydet.cluster.sweep.searcher import SCORE, Proposer, Values
-from raydet.cluster.sweep.trainable import TrialInterrupted
 from raydet.job import jobfile
 from raydet.store.history import read_history
 from raydet.store.result import RunResult
@@ -129,11 +128,9 @@ class Trials(tune.Callback):
         self.close(name, None)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        name, cause = f"trial-{trial.trial_id}", getattr(trial.get_pickled_error(), "cause", None)
-        if isinstance(cause, TrialInterrupted):
-            self.close(name, None, is_interrupted=True)
-        else:
-            self.close(name, str(cause) if cause else "Its supervisor died; the sweep's log.txt has more.")
+        name = f"trial-{trial.trial_id}"
+        ending = ray.get(self._mailbox.get.remote(name, "ending"))
+        self.close(name, *ending or ("Its supervisor died; the sweep's log.txt has more.", False))
 
     def close(self, name: str, failure: str | None, is_interrupted: bool = False) -> None:
         with self.lock:
