@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from detectron2.layers import ShapeSpec
 from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Boxes, pairwise_iou
 from detectron2.utils.events import EventStorage
@@ -18,7 +19,7 @@ from raydet.data.loader import Request, load_batches
 from raydet.model import gpu, tuning
 from raydet.model.batched import matching, rpn
 from raydet.model.batched.batch import Batch
-from raydet.model.batched.convert import batched_class
+from raydet.model.batched.convert import batched_class, use_batched_losses
 from raydet.model.batched.scalars import put_pending
 from raydet.model.build import build_model
 from raydet.preflight.resolve import Resolver
@@ -125,6 +126,17 @@ def test_waits_are_few_and_operators_do_not_grow_with_the_batch(tiny, name, wait
     small, large = count_step(ours, batch[:2]), count_step(ours, batch)
     assert (small.waits, large.waits, large.operators) == (waits, waits, small.operators)
     assert count_step(stock, batch[:2]).waits > 5
+
+
+def test_one_of_detectron2s_bundled_projects_keeps_its_own_draws(tiny):
+    from detectron2.projects.point_rend.mask_head import ConvFCHead
+
+    recipe = Resolver()(tiny({"model.config": "raydet/faster_rcnn_r18"})).recipe
+    plain, project = (build_model(recipe, torch.device("cpu")) for _ in range(2))
+    project.roi_heads.extra = ConvFCHead(ShapeSpec(4, 2, 2), conv_dim=4, fc_dims=[4], output_shape=(1,))
+    for model in (plain, project):
+        use_batched_losses(model, recipe)
+    assert (type(plain).__name__, type(project).__name__) == ("BatchedRCNN", "GeneralizedRCNN")
 
 
 def test_a_subclass_is_left_alone_and_the_switch_gives_detectron2s_own_step(tiny):

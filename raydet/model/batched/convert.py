@@ -20,7 +20,8 @@ def use_batched_losses(model: Any, recipe: Recipe) -> None:
     """As `training.batched_losses` says. By default a project's model keeps the random draws of its own script."""
     wanted = recipe.job.training.batched_losses
     if wanted == "auto":
-        wanted = recipe.revision > revisions.FIRST and not tuning.foreign_layers(model)
+        is_bundled_project = any(type(own).__module__.startswith("detectron2.projects") for own in model.modules())
+        wanted = recipe.revision > revisions.FIRST and not tuning.foreign_layers(model) and not is_bundled_project
     if wanted and (batched := batched_class(model)):
         model.__class__ = batched
 
