@@ -7,20 +7,36 @@ from typing import Any
 import psutil
 import ray
 from ray._private.state import state
-from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME as CHECKPOINT_INDEX
+from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
+from ray.train.v2.api.callback import UserCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raydet.utils import yamlio
 
 # TorchTrainer's parent. Unlike TorchTrainer, it does not make Ray Train's controller spend seconds importing torch.
 __all__ = [
-    "CHECKPOINT_INDEX",
     "DataParallelTrainer",
+    "WithoutCheckpointIndex",
     "new_trial",
     "rank_by_default",
     "startable_nodes",
     "time_attribute",
 ]
+
+
+class WithoutCheckpointIndex(UserCallback):
+    """Keeps Ray Train's controller from storing its index of checkpoints, which raydet never reads.
+
+    The controller would write it after every report, and end the run if the storage failed just then.
+    """
+
+    def __reduce__(self) -> Any:
+        return _switch_the_index_off, ()  # runs in the controller's process, before its first report
+
+
+def _switch_the_index_off() -> WithoutCheckpointIndex:
+    CheckpointManager._write_state_to_storage = lambda self: None  # type: ignore[method-assign]
+    return WithoutCheckpointIndex()
 
 
 def startable_nodes() -> list[tuple[dict[str, float], int]]:

@@ -64,8 +64,8 @@ class WorkerGroup:
         with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
             place: dict[str, Any] = {"storage_path": scratch}
             if task.kind == "train" and not task.is_trial:
-                # Ray takes a checkpoint where it lies only inside its own folder. Its index there is no record of ours.
-                paths.remove(paths.join(task.job.folder, "checkpoints", private.CHECKPOINT_INDEX))
+                # Ray takes a checkpoint where it lies only inside its own folder.
+                callbacks = [*callbacks, private.WithoutCheckpointIndex()]
                 system, folder = paths.locate(task.job.folder)
                 place = {"storage_filesystem": system, "storage_path": folder, "name": "checkpoints"}
             trainer: Any = private.DataParallelTrainer(

@@ -57,6 +57,7 @@ def test_a_train_callback_hears_every_evaluation_and_the_checkpoints(tiny, tmp_p
     assert isinstance(result.ray_result, ray.train.Result)
     assert result.ray_result.metrics == {**result.metrics, "step": 12}
     assert Path(result.ray_result.checkpoint.path, "state.pt").is_relative_to(result.folder)
+    assert list(Path(result.folder, "checkpoints").glob("*.json")) == []  # an index, which an outage would make fatal
 
 
 def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(tiny, tmp_path):
