@@ -88,7 +88,7 @@ def _predicted(opened: OpenedModel, parts: dict[int, list[str]], settings: Setti
     try:
         job = place(jobfile.override(opened.recipe.job, wanted), Capacity.of_the_cluster())
     except InputError as error:
-        raise InputError(str(error).replace("scaling.workers", "--workers").partition(", or set")[0]) from None
+        raise InputError(str(error).replace("scaling.workers", "--workers").partition(" To wait")[0]) from None
     ray.data.DataContext.get_current().enable_progress_bars = False
     items = [{"part": number, "files": pickle.dumps(files)} for number, files in parts.items()]
     predicted = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
