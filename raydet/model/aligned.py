@@ -4,66 +4,25 @@ Points are assigned to objects by task alignment (Feng et al., "TOOD", 2021), an
 focal loss (Li et al., "Generalized Focal Loss", 2020). It is set through the keys under MODEL.RETINANET.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import Conv2d, get_norm
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, build_backbone
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
-from torch import nn
 from torch.nn import functional
 
 from raydet.data.loader import Sample
+from raydet.model.aligned_head import AlignedHead, Distances
 from raydet.model.batched import matching
 from raydet.model.batched.batch import Batch
-from raydet.model.batched.boxes import centres, decode, giou_loss, iou
+from raydet.model.batched.boxes import centres, decode, giou_loss, iou, pick
 from raydet.model.batched.dense import Assignment, DenseDetector, class_loss
 
 _POINTS_PER_OBJECT = 10
 _SCORE_POWER, _IOU_POWER = 0.5, 3  # the paper has 1 and 6, which leaves a small object one point to learn from
-_BOX_WEIGHT = 2.0
-_FIRST_SCORE = 0.01
-_FIRST_REACH = 1.5  # strides from a point to each side of its box, before training
-
-
-class Distances:
-    """Box deltas as the logarithms of a point's distances to the four sides."""
-
-    def apply_deltas(self, deltas: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:
-        points, stride = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2:3] - anchors[:, :1]
-        reach = deltas.float().clamp(max=5).exp() * stride * _FIRST_REACH
-        return torch.cat([points - reach[:, :2], points + reach[:, 2:]], 1)
-
-
-class AlignedHead(nn.Module):
-    """A tower for classes and one for boxes. The levels share the last layer of each."""
-
-    def __init__(self, levels: int, channels: int, classes: int, depth: int, norm: Any) -> None:
-        super().__init__()
-
-        def tower() -> nn.Module:
-            layers = (
-                Conv2d(
-                    channels, channels, 3, padding=1, bias=not norm, norm=get_norm(norm, channels), activation=nn.SiLU()
-                )
-                for _ in range(depth)
-            )
-            return nn.Sequential(*layers)
-
-        self.class_towers, self.box_towers = (nn.ModuleList(tower() for _ in range(levels)) for _ in range(2))
-        self.cls_score, self.bbox_pred = nn.Conv2d(channels, classes, 1), nn.Conv2d(channels, 4, 1)
-        for layer, bias in ((self.cls_score, math.log(_FIRST_SCORE / (1 - _FIRST_SCORE))), (self.bbox_pred, 0)):
-            assert layer.bias is not None
-            nn.init.normal_(layer.weight, std=0.01)
-            nn.init.constant_(layer.bias, bias)
-
-    def forward(self, features: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        logits = [self.cls_score(tower(level)) for tower, level in zip(self.class_towers, features, strict=True)]
-        deltas = [self.bbox_pred(tower(level)) for tower, level in zip(self.box_towers, features, strict=True)]
-        return logits, deltas
+_BOX_WEIGHT, _DISTRIBUTION_WEIGHT = 6.0, 1.0
 
 
 @META_ARCH_REGISTRY.register()
@@ -78,7 +37,7 @@ class AlignedDetector(DenseDetector, RetinaNet):
         strides = [shape.stride for shape in shapes]
         super().__init__(
             backbone=backbone,
-            head=AlignedHead(len(shapes), shapes[0].channels, settings.NUM_CLASSES, settings.NUM_CONVS, settings.NORM),
+            head=AlignedHead(strides, shapes[0].channels, settings.NUM_CLASSES, settings.NUM_CONVS, settings.NORM),
             head_in_features=settings.IN_FEATURES,
             anchor_generator=DefaultAnchorGenerator(
                 sizes=[[own] for own in strides], aspect_ratios=[1.0], strides=strides
@@ -95,19 +54,40 @@ class AlignedDetector(DenseDetector, RetinaNet):
             input_format=cfg.INPUT.FORMAT,
         )
 
+    def network(self, images: torch.Tensor) -> Any:
+        """As for RetinaNet, but with the logits of the sides' bins in place of box deltas."""
+        by_name = self.backbone(images)
+        features = [by_name[name] for name in self.head_in_features]
+        return features, [
+            torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1)
+            for levels in self.head.logits(features)
+        ]
+
     def batch_losses(self, batch: Batch, outputs: Any, samples: list[Sample]) -> dict[str, torch.Tensor]:
-        features, (logits, deltas) = outputs
+        features, (logits, sides) = outputs
         anchors = torch.cat([level.tensor for level in self.anchor_generator(features)])
-        boxes = decode(self.box2box_transform, deltas, anchors)
-        assigned, weights = assign(batch, anchors, logits.detach().float().sigmoid(), boxes.detach())
+        boxes = decode(self.box2box_transform, self.head.distances(sides.detach()), anchors)
+        assigned, weights = assign(batch, anchors, logits.detach().float().sigmoid(), boxes)
         assert assigned.quality is not None
         normalizer = self.normalizer(assigned.quality.sum(), len(samples), at_first=0, momentum=0)
+        # Few points have a box loss. The most that there can be is known without waiting for the device.
+        weights, taken = weights.topk(min(_POINTS_PER_OBJECT * batch.classes.shape[1], len(anchors)))
+        overlap, distribution = self._box_losses(pick(sides, taken), anchors[taken], pick(assigned.boxes, taken))
+        weights = weights / weights.sum().clamp(min=1)
         return {
             "loss_cls": class_loss(quality_focal_loss, logits, assigned, batch.unlabelled) / normalizer,
-            "loss_box_reg": _BOX_WEIGHT
-            * (giou_loss(boxes, assigned.boxes) * weights).sum()
-            / weights.sum().clamp(min=1),
+            "loss_box_reg": _BOX_WEIGHT * (overlap * weights).sum(),
+            "loss_box_bins": _DISTRIBUTION_WEIGHT * (distribution * weights).sum(),
         }
+
+    def _box_losses(
+        self, sides: torch.Tensor, anchors: torch.Tensor, true: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each point, the GIoU loss of its box and the loss of its sides' distributions."""
+        boxes = decode(self.box2box_transform, self.head.distances(sides), anchors)
+        points, strides = centres(anchors), anchors[..., 2:3] - anchors[..., :1]
+        distances = torch.cat([points - true[..., :2], true[..., 2:] - points], -1) / strides
+        return giou_loss(boxes, true), self.head.distribution_loss(sides, distances)
 
 
 def quality_focal_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
