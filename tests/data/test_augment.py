@@ -135,20 +135,37 @@ def test_the_sheet_of_check_shows_the_augmentations(shapes, tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30), st.integers(8, 65)), min_size=16, max_size=16))
 def test_merging_what_each_tile_shows_gives_each_object_once(cells):
-    torch.manual_seed(0)
     corners = [(number % 4 * 100 + x, number // 4 * 100 + y, side) for number, (x, y, side) in enumerate(cells)]
-    truth = torch.tensor([[x, y, x + side, y + side] for x, y, side in corners]).float()
-    views, found = [*tiling.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)], []
+    truth = [[x, y, x + side, y + side] for x, y, side in corners]
+    assert merged_from_tiles(truth) == sorted(truth)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        [[100, 40, 145, 80], [120, 40, 175, 80]],  # they overlap, and look alike in the strip that two tiles share
+        [[left, 40, left + 40, 80] for left in range(100, 180, 12)],
+        [[20, 30, 380, 70]],  # longer than three tiles
+        [],
+    ],
+)
+def test_merging_keeps_crowded_objects_apart_and_joins_a_long_one(truth):
+    assert merged_from_tiles(truth) == truth
+
+
+def merged_from_tiles(truth):
+    """Each view finds exactly what it shows of the objects."""
+    torch.manual_seed(0)
+    truth, found = torch.tensor(truth).float().view(-1, 4), []
+    views = [*tiling.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)]
     for left, top, right, bottom in views:
         boxes = Boxes(truth - torch.tensor([left, top] * 2))
         whole = boxes.area()
         boxes.clip((bottom - top, right - left))
-        seen = Instances(
-            (0, 0), pred_boxes=boxes, scores=0.6 + 0.3 * torch.rand(16), pred_classes=torch.zeros(16).long()
-        )
+        scores, classes = 0.6 + 0.3 * torch.rand(len(truth)), torch.zeros(len(truth)).long()
+        seen = Instances((0, 0), pred_boxes=boxes, scores=scores, pred_classes=classes)
         found.append(seen[boxes.area() > 0.25 * whole])
-    merged = tiling.merge(found, views, (400, 400), 100)
-    assert sorted(merged.pred_boxes.tensor.tolist()) == sorted(truth.tolist())
+    return sorted(tiling.merge(found, views, (400, 400), 100).pred_boxes.tensor.tolist())
 
 
 def test_a_training_tile_has_the_boxes_that_it_shows(tiny):
