@@ -1,4 +1,4 @@
-"""AP on validation data against wall time: `python benchmarks/accuracy.py bccd|chess [--yolo PYTHON]`.
+"""AP on validation data against wall time: `python benchmarks/accuracy.py bccd|chess [--yolo PYTHON] [--parts]`.
 
 Each side trains in one process, on the same cores. The presets start from an ImageNet backbone. YOLO11n starts from
 random weights, and gets the time that the first preset took. Ultralytics is AGPL, so PYTHON is that of an environment
@@ -19,16 +19,30 @@ from PIL import Image
 import raydet
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
+from raydet.job import jobfile
 from raydet.preflight.resolve import Resolver
 
 SETS = {
     "bccd": {role: [{"path": str(common.DATA / "bccd"), "split": role}] for role in ("train", "val")},
     "chess": {"train": [{"path": str(common.DATA / "chess/valid/_annotations.coco.json"), "holdout": 0.3}]},
 }
+PARTS = {  # the aligned preset, with one thing changed
+    "no-finest-level": {
+        "model.overrides.MODEL.FPN.IN_FEATURES": ["res3", "res4", "res5"],
+        "model.overrides.MODEL.RETINANET.IN_FEATURES": ["p3", "p4", "p5"],
+    },
+    "step-decay": {
+        "model.overrides.SOLVER.LR_SCHEDULER_NAME": "WarmupMultiStepLR",
+        "model.overrides.SOLVER.STEPS": [240],
+    },
+    "ema": {"training.ema": 0.98},
+    "mosaic": {"augment": [{"target": "mosaic", "chance": 0.5, "until": 0.9}]},
+}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("dataset", choices=SETS)
 parser.add_argument("--presets", nargs="+", default=["retinanet_r18", "aligned_r18"])
 parser.add_argument("--yolo", metavar="PYTHON")
+parser.add_argument("--parts", action="store_true", help="also change the aligned preset in one part at a time")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--side", type=int, default=160, help="the images' short side")
 parser.add_argument("--steps", type=int, default=300, help="of 4 images")
@@ -52,8 +66,9 @@ def job(preset, seed):
     )
 
 
-def preset_row(preset, seed):
-    result = raydet.train(job(preset, seed))
+def preset_row(preset, seed, part=None):
+    changes = {"name": f"{options.dataset}-{part}-{seed}", **PARTS[part]} if part else {}
+    result = raydet.train(jobfile.override(job(preset, seed), changes))
     return sum(result.seconds.values()), result.metrics["bbox/AP"], result.metrics["bbox/AP50"]
 
 
@@ -93,6 +108,8 @@ def yolo_row(seed, seconds):
 
 
 table = {preset: [preset_row(preset, seed) for seed in options.seeds] for preset in options.presets}
+if options.parts:
+    table |= {part: [preset_row("aligned_r18", seed, part) for seed in options.seeds] for part in PARTS}
 if options.yolo:
     times = [row[0] for row in table[options.presets[0]]]
     table["YOLO11n"] = [yolo_row(seed, seconds) for seed, seconds in zip(options.seeds, times, strict=True)]

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 import torch
-from ultralytics import YOLO
+from ultralytics import YOLO, settings
 
 seconds, size, seed, threads = float(sys.argv[1]), *map(int, sys.argv[2:])
+settings.update(mlflow=False, tensorboard=False, raytune=False, sync=False)  # no tracker takes from its time
 model, marks = YOLO("yolo11n.yaml"), []
 model.add_callback("on_train_start", lambda _: (torch.set_num_threads(threads), marks.append(time.monotonic())))
 model.train(
