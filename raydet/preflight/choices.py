@@ -78,7 +78,7 @@ def _augment(images: int, has_masks: bool, has_gpu: bool) -> str:
     if images >= _FEW_IMAGES:
         return "augment: []  # with so many images, flips and resizing are enough to begin with\n"
     if not has_gpu:
-        return "augment: [color_jitter]  # there are few images, and the run is too short for mosaic to pay\n"
+        return "augment: [color_jitter]  # there are few images, and mosaic gains little in so short a run\n"
     mixing = "copy_paste" if has_masks else "mosaic"
     entries = f"{{target: {mixing}, chance: 0.5, until: 0.9}}, scale_jitter, color_jitter"
     return f"augment: [{entries}]  # there are few images\n"
