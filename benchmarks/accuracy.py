@@ -52,12 +52,11 @@ options = parser.parse_args()
 
 
 def job(preset, seed):
-    sizes = {"INPUT.MIN_SIZE_TRAIN": options.side, "INPUT.MIN_SIZE_TEST": options.side}
     return raydet.Job(
         name=f"{options.dataset}-{preset}-{seed}",
         storage=options.storage,
         seed=seed,
-        model={"config": f"raydet/{preset}", "overrides": sizes},
+        model=common.preset_at(preset, options.side),
         training={"steps": options.steps, "batch_size": 4},
         data=SETS[options.dataset],
         evaluation={"schedule": {"every": options.steps}},
@@ -116,5 +115,5 @@ if options.yolo:
 print(common.hardware())
 for name, own in table.items():
     seconds, ap, ap50 = zip(*own, strict=True)
-    spread = f"{statistics.mean(ap):.1f} ({min(ap):.1f} to {max(ap):.1f})"
+    spread = common.mean_and_range(ap)
     print(f"| {options.dataset} | {name} | {statistics.mean(seconds):.0f} | {spread} | {statistics.mean(ap50):.1f} |")

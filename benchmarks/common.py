@@ -32,6 +32,15 @@ def spread(values):
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
+def mean_and_range(scores):
+    return f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
+
+
+def preset_at(preset, side):
+    """A job's `model`: the preset, with one short side for training and scoring."""
+    return {"config": f"raydet/{preset}", "overrides": {"INPUT.MIN_SIZE_TRAIN": side, "INPUT.MIN_SIZE_TEST": side}}
+
+
 def bccd_job(config, overrides=(), side=240):
     """BCCD at one size, with nothing downloaded."""
     from raydet.job import jobfile

@@ -36,10 +36,7 @@ def job(side, seed):
         name=f"{side}-{options.preset}-{seed}",
         storage=options.storage,
         seed=seed,
-        model={
-            "config": f"raydet/{options.preset}",
-            "overrides": {"INPUT.MIN_SIZE_TRAIN": 160, "INPUT.MIN_SIZE_TEST": 160},
-        },
+        model=common.preset_at(options.preset, 160),
         training={"steps": steps, "batch_size": 4},
         data=data,
         tiling=tiling,
@@ -73,5 +70,5 @@ for side in SIDES:
     records = Resolver()(job(side, 0)).datasets.val[0].records
     boxes, repeated = map(sum, zip(*(duplicates(result.folder, records) for result in results), strict=True))
     ap, ap50 = ([result.metrics[name] for result in results] for name in ("bbox/AP", "bbox/AP50"))
-    spread = f"{statistics.mean(ap):.1f} ({min(ap):.1f} to {max(ap):.1f})"
+    spread = common.mean_and_range(ap)
     print(f"| {side} | {spread} | {statistics.mean(ap50):.1f} | {repeated} of {boxes} |")

@@ -9,6 +9,7 @@ import argparse
 import statistics
 from pathlib import Path
 
+import common
 from common import DATA, hardware
 
 import raydet
@@ -34,10 +35,7 @@ def job(name, seed, suffix="", **more):
         name=f"{options.preset}-{'plain' if options.no_cast else 'cast'}-{name}-{seed}",
         storage=options.storage,
         seed=seed,
-        model={
-            "config": f"raydet/{options.preset}",
-            "overrides": {"INPUT.MIN_SIZE_TRAIN": 160, "INPUT.MIN_SIZE_TEST": 160},
-        },
+        model=common.preset_at(options.preset, 160),
         training={"steps": 300, "batch_size": 4},
         data={
             "train": [

@@ -1,4 +1,4 @@
-# The aligned preset on BCCD, with augmentation, for five times the CPU time of jobs/bccd.yaml.
+# The aligned preset on BCCD, with augmentation, for about four times the CPU time of jobs/bccd.yaml.
 name: bccd-aligned-long
 model:
   config: raydet/aligned_r18
