@@ -9,10 +9,16 @@ FORMAT_VERSION = 1
 
 
 def read_history(folder: str) -> list[dict[str, Any]]:
-    """Oldest first. Each entry has the `step`, the trial that it `took_over`, and its values `before` and after."""
+    """Oldest first.
+
+    Each entry has the step that the trial had `reached`, the trial that it `took_over` and the `step` of that
+    checkpoint, and its swept values `before` and after.
+    """
     return list((documents.read(paths.join(folder, "history.json"), FORMAT_VERSION) or {}).get("takeovers", []))
 
 
-def add_takeover(folder: str, step: int, source: str, before: dict[str, Any] | None, values: dict[str, Any]) -> None:
-    entry = {"step": step, "took_over": source, "before": before, "values": values}
+def add_takeover(
+    folder: str, reached: int, step: int, source: str, before: dict[str, Any] | None, values: dict[str, Any]
+) -> None:
+    entry = {"reached": reached, "step": step, "took_over": source, "before": before, "values": values}
     documents.write(paths.join(folder, "history.json"), FORMAT_VERSION, {"takeovers": [*read_history(folder), entry]})

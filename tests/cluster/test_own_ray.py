@@ -13,6 +13,7 @@ from ray.tune.schedulers import HyperBandScheduler
 import raydet
 from examples import own_trainer, own_tuner
 from raydet import InputError
+from raydet.store.history import read_history
 from raydet.store.result import RunResult
 from raydet.utils.background import Background
 from tests.cluster.test_sweep import leftovers
@@ -108,3 +109,18 @@ def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny
         alone = raydet.train(tiny({"name": trial.name, **trial.values}))
         assert differing(alone.folder, Path(result.folder, trial.name)) == []
     assert leftovers(cluster) == []
+
+
+def test_pbt_ends_though_every_step_makes_the_score_worse(tiny):
+    # A trial that is ahead then always loses to one that waits at an earlier rung, and is sent back there.
+    falling = hook("Scores", by_step=[[2, 9], [4, 8], [6, 7], [8, 6]])
+    sweep = {"space": {"training.lr": [0.001, 0.002]}, "scheduler": "pbt", "rungs": [2, 4, 6], "concurrency": 1}
+    result = raydet.sweep(
+        tiny({"scaling.workers": 1, "evaluation.best.metric": "score", "hooks": [falling], "sweep": sweep})
+    )
+    assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 8)] * 2
+    for trial in result.trials:
+        steps = [rung.step for rung in result.rungs if rung.trial == trial.name]
+        assert steps == sorted(set(steps))
+    takeovers = [entry for trial in result.trials for entry in read_history(f"{result.folder}/{trial.name}")]
+    assert any(entry["step"] < entry["reached"] for entry in takeovers)

@@ -53,9 +53,9 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
     takeovers = read_history(str(file.parent))
     assert takeovers[0] == first
     assert column(file.parent, "lr")[50] == pytest.approx(takeovers[-1]["values"]["training.lr"])
-    source = column(file.parent.with_name(first["took_over"]), "total_val_loss")
-    # At its own rate of 1e-7, the loss would have stayed where it began.
-    assert column(file.parent, "total_val_loss")[50] < source[10]
+    # With its own weights and its own rate of 1e-7, the loss would have stayed where it began.
+    began = next(rung.score for rung in result.rungs if rung.trial == file.parent.name)
+    assert column(file.parent, "total_val_loss")[50] < began - 0.05
 
 
 def test_a_killed_sweep_of_the_first_release_resumes_and_refuses_other_data(tiny, shapes):

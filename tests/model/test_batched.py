@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.utils import private
 from tests.model.test_families import LAZY_RESIZE, SMALL
-from tests.support.jobs import TINY_MODEL, column, differing
+from tests.support.jobs import TINY_MODEL, column, differing, hook
 from tests.support.ranks import train_on_ranks
 
 CPU = torch.device("cpu")
@@ -143,10 +144,12 @@ def test_a_subclass_is_left_alone_and_the_switch_gives_detectron2s_own_step(tiny
     stock, _, _ = both_models(tiny, "retinanet")
     stock.__class__ = type("Mine", (type(stock),), {})
     assert batched_class(stock) is None
-    on, off = (
-        raydet.train(tiny({"name": str(flag), "training.batched_losses": flag})).folder for flag in (True, False)
-    )
-    assert differing(on, off)
+    settings = {"name": "on", "training.batched_losses": True, "hooks": [hook("NameModel", file="on.txt")]}
+    on = raydet.train(tiny(settings)).folder
+    settings = {"name": "off", "training.batched_losses": False, "hooks": [hook("NameModel", file="off.txt")]}
+    off = raydet.train(tiny(settings)).folder
+    # The weights need not tell the two apart: in bf16 they can be equal to the last bit.
+    assert (Path("on.txt").read_text(), Path("off.txt").read_text()) == ("BatchedRetinaNet", "RetinaNet")
     for name in ("total_loss", "num_pos_anchors"):
         assert column(on, name) == pytest.approx(column(off, name), rel=0.01)
 

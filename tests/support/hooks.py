@@ -100,6 +100,16 @@ class Scores(_Hook):
             self.trainer.storage.put_scalar("score", float(self._by_step[self.step]))
 
 
+class NameModel(_Hook):
+    """Writes the name of the model's class to a file."""
+
+    def __init__(self, file):
+        self._file = file
+
+    def before_train(self):
+        Path(self._file).write_text(type(self.model).__name__)
+
+
 class Counter(_Hook):
     def __init__(self, name, by):
         self._name, self._by, self._count = name, by, 0

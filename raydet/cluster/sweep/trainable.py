@@ -210,15 +210,20 @@ class JobTrainable(tune.Trainable):
         """The trial's own folder is its record. Another trial's checkpoint becomes the only one in it."""
         about = documents.read(paths.join(checkpoint, "checkpoint.json"), _CHECKPOINT_VERSION) or {}
         self._hold_folder()
-        self._reported, earlier = about["step"], history.read_history(self._folder)
-        entry = (about["step"], paths.name(about["folder"]), self.config)
-        is_done = bool(earlier) and (earlier[-1]["step"], earlier[-1]["took_over"], earlier[-1]["values"]) == entry
-        if about["folder"] != self._folder and not is_done:
+        self._reported = about["step"]
+        if about["folder"] == self._folder:
+            return
+        checkpoints, source = Checkpoints(self._folder), paths.name(about["folder"])
+        last = next(reversed(history.read_history(self._folder)), {})
+        reached = max(checkpoints.newest_step(), last.get("reached", 0))
+        # No rung is reported twice. PBT would send a trial whose score falls back to an earlier one for ever.
+        self._reported = max(self._reported, reached)
+        if (last.get("step"), last.get("took_over"), last.get("values")) != (about["step"], source, self.config):
             state = deserialise(paths.read_bytes(paths.join(checkpoint, "state.pt")))
             before = jobfile.load_job(paths.join(self._folder, "job.yaml")) if RunResult.read(self._folder) else None
-            Checkpoints(self._folder).write(about["step"], state | {"is_taken_over": True}, keep=1)
+            checkpoints.write(about["step"], state | {"is_taken_over": True}, keep=1)
             values = {key: jobfile.value_at(before, key) for key in self.config} if before else None
-            history.add_takeover(self._folder, about["step"], paths.name(about["folder"]), values, self.config)
+            history.add_takeover(self._folder, reached, about["step"], source, values, self.config)
 
     def _let_go(self, error: Exception | None = None) -> None:
         """Stops the workers at the rung where they wait, and leaves a whole folder."""
