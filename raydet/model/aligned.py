@@ -54,14 +54,9 @@ class AlignedDetector(DenseDetector, RetinaNet):
             input_format=cfg.INPUT.FORMAT,
         )
 
-    def network(self, images: torch.Tensor) -> Any:
+    def head_outputs(self, features: list[torch.Tensor]) -> list[tuple[list[torch.Tensor], int]]:
         """As for RetinaNet, but with the logits of the sides' bins in place of box deltas."""
-        by_name = self.backbone(images)
-        features = [by_name[name] for name in self.head_in_features]
-        return features, [
-            torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1)
-            for levels in self.head.logits(features)
-        ]
+        return [(levels, levels[0].shape[1]) for levels in self.head.logits(features)]
 
     def batch_losses(self, batch: Batch, outputs: Any, samples: list[Sample]) -> dict[str, torch.Tensor]:
         features, (logits, sides) = outputs

@@ -48,17 +48,21 @@ def merge(found: list[Instances], views: list[Window], size: tuple[int, int], mo
 
 
 def _sightings(found: Instances, view: int, views: list[Window], size: tuple[int, int]) -> list[_Sighting]:
+    """A view's detections. Of the whole image's, those that fit inside a tile are left to the tiles."""
     image, frames = torch.tensor([0, 0, size[1], size[0]]), torch.tensor(views)
-    frame, tiles = frames[view], frames[(frames != image).any(1)]
+    frame = frames[view]
     boxes, is_tile = found.pred_boxes.tensor + frame[:2].repeat(2), bool((frame != image).any())
     is_cut = (((boxes - frame).abs() < _EDGE * (frame[2:] - frame[:2]).repeat(2)) & (frame != image)).any(1)
-    fits_a_tile = ((boxes[:, None, :2] >= tiles[:, :2]) & (boxes[:, None, 2:] <= tiles[:, 2:])).all(2).any(1)
-    columns = (column.tolist() for column in (boxes, found.scores, found.pred_classes, is_cut, fits_a_tile))
-    return [
+    columns = (column.tolist() for column in (boxes, found.scores, found.pred_classes, is_cut))
+    sightings = [
         _Sighting(view, row, box, score, label, cut, is_tile)
-        for row, (box, score, label, cut, fits) in enumerate(zip(*columns, strict=True))
-        if is_tile or not fits
+        for row, (box, score, label, cut) in enumerate(zip(*columns, strict=True))
     ]
+    if is_tile:
+        return sightings
+    tiles = frames[(frames != image).any(1)]
+    fits_a_tile = ((boxes[:, None, :2] >= tiles[:, :2]) & (boxes[:, None, 2:] <= tiles[:, 2:])).all(2).any(1)
+    return [own for own in sightings if not fits_a_tile[own.row]]
 
 
 def _matches(by_view: list[list[_Sighting]], views: list[Window]) -> _Matches:

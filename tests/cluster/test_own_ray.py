@@ -94,7 +94,8 @@ def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_pat
 def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny, cluster):
     # Its first bracket lets two trials finish. The second halves the other two at the first rung.
     settings = {"scaling.workers": 1, "validation_loss.every": 8, "sweep.concurrency": 1, "sweep.rungs": [3, 6]}
-    job = tiny(settings | {"sweep.space": {"training.lr": [0.001, 0.002, 0.003, 0.004]}})
+    unlabelled = {"data.train.1.unlabelled": ["cross"]}
+    job = tiny(settings | unlabelled | {"sweep.space": {"training.lr": [0.001, 0.002, 0.003, 0.004]}})
     scheduler = HyperBandScheduler(
         metric="total_val_loss", mode="min", max_t=2, reduction_factor=2, stop_last_trials=False
     )
@@ -106,8 +107,9 @@ def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny
     assert isinstance(result.ray_results, tune.ResultGrid)
     assert result.ray_results.get_best_result().config["training.lr"] in (0.001, 0.002, 0.003, 0.004)
     for trial in (result.trials[0], better):
-        alone = raydet.train(tiny({"name": trial.name, **trial.values}))
+        alone = raydet.train(tiny({"name": trial.name, **unlabelled, **trial.values}))
         assert differing(alone.folder, Path(result.folder, trial.name)) == []
+    assert differing(raydet.train(tiny(better.values)).folder, alone.folder)  # so the trials did heed `unlabelled`
     assert leftovers(cluster) == []
 
 

@@ -58,11 +58,14 @@ class DenseDetector(BatchedDetector):
         """The features, and each of the head's outputs as (image, anchor, value) over all levels."""
         by_name = self.backbone(images)
         features = [by_name[name] for name in self.head_in_features]
-        outputs = zip(self.head(features), (self.num_classes, 4, 1), strict=False)
         return features, [
             torch.cat([level.permute(0, 2, 3, 1).reshape(len(images), -1, values) for level in levels], 1)
-            for levels, values in outputs
+            for levels, values in self.head_outputs(features)
         ]
+
+    def head_outputs(self: Any, features: list[torch.Tensor]) -> list[tuple[list[torch.Tensor], int]]:
+        """Each output by level, with the number of values that it has for one anchor."""
+        return list(zip(self.head(features), (self.num_classes, 4, 1), strict=False))
 
     def focal_loss(self: Any, logits: torch.Tensor, assigned: Assignment, batch: Batch) -> torch.Tensor:
         focal = partial(sigmoid_focal_loss, alpha=self.focal_loss_alpha, gamma=self.focal_loss_gamma)
