@@ -19,7 +19,7 @@ $(READY): environment.yml constraints.txt pyproject.toml
 	.bootstrap/bin/python tools/create_env.py .env
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 # conda-forge ships some packages without bytecode, and compiling it in every worker would triple start-up.
-	-$(PYTHON) -W ignore -m compileall -qq -j 0 .env/lib/python3.12
+	-$(PYTHON) -W ignore -m compileall -qq -j 0 .env/lib/python3.12 raydet
 	touch $@
 
 demo: $(READY)
@@ -29,8 +29,15 @@ demo: $(READY)
 weights: $(READY)
 	$(PYTHON) -c "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)"
 	$(PYTHON) -c "import huggingface_hub as hub; hub.snapshot_download('facebook/detr-resnet-50', allow_patterns=['*.json', '*.safetensors'])"
+
+# The cluster tests run alone: Ray gives its workers a low priority, so they would starve beside other tests.
 test: $(READY)
+ifdef ARGS
 	$(PYTHON) -m pytest $(ARGS)
+else
+	$(PYTHON) -m pytest --ignore tests/cluster --numprocesses logical --maxprocesses 4 --dist worksteal
+	$(PYTHON) -m pytest tests/cluster
+endif
 
 lint: $(READY)
 	.env/bin/ruff check .
