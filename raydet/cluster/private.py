@@ -17,6 +17,7 @@ from raydet.utils import yamlio
 __all__ = [
     "DataParallelTrainer",
     "WithoutCheckpointIndex",
+    "end_pbt_round",
     "new_trial",
     "rank_by_default",
     "startable_nodes",
@@ -60,6 +61,11 @@ def startable_nodes() -> list[tuple[dict[str, float], int]]:
 def time_attribute(scheduler: object) -> str | None:
     """What a Tune scheduler counts progress in."""
     return getattr(scheduler, "_time_attr", None)
+
+
+def end_pbt_round(scheduler: Any) -> None:
+    """Lets the trials of a synchronous `PopulationBasedTraining` train on to its next comparison."""
+    scheduler._next_perturbation_sync += scheduler._perturbation_interval
 
 
 def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:

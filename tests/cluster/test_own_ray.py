@@ -8,7 +8,7 @@ import pytest
 import ray.train
 from ray import tune
 from ray.tune.logger import LoggerCallback
-from ray.tune.schedulers import HyperBandScheduler
+from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
 
 import raydet
 from examples import own_trainer, own_tuner
@@ -126,3 +126,12 @@ def test_pbt_ends_though_every_step_makes_the_score_worse(tiny):
         assert steps == sorted(set(steps))
     takeovers = [entry for trial in result.trials for entry in read_history(f"{result.folder}/{trial.name}")]
     assert any(entry["step"] < entry["reached"] for entry in takeovers)
+
+
+def test_synchronous_pbt_goes_on_when_the_trial_that_it_waits_for_fails(tiny):
+    sweep = {"space": {"hooks": [[], [hook("Fail", step=1)]]}, "rungs": [4], "concurrency": 1}
+    scheduler = PopulationBasedTraining(
+        "training_iteration", perturbation_interval=1, custom_explore_fn=dict, synch=True, log_config=False
+    )
+    result = raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep}), scheduler=scheduler)
+    assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 8), ("failed", 1)]

@@ -146,7 +146,7 @@ def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, c
     from ray import tune
 
     from raydet.cluster import private
-    from raydet.cluster.sweep.scheduler import pauses_trials
+    from raydet.cluster.sweep.scheduler import ResumeStalledPBT, pauses_trials
     from raydet.cluster.sweep.trials import StopWhenSaved, TrialQueue
 
     queue = TrialQueue(trials, math.inf if pauses_trials(scheduler) else concurrency)
@@ -159,7 +159,7 @@ def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, c
             name=f"{time.strftime('%Y%m%d-%H%M%S')}",
             storage_path=paths.cache_path(paths.join(trials.state.folder, "ray")),
             verbose=0,
-            callbacks=[trials, *callbacks],
+            callbacks=[trials, ResumeStalledPBT(scheduler), *callbacks],
             stop=StopWhenSaved(trials),
             checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
         ),

@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from ray.tune import schedulers
+from ray.tune import Callback, schedulers
 from ray.tune.search.sample import Categorical, Float, Integer
 
 from raydet.cluster import private
@@ -78,6 +78,24 @@ def unknown_metrics(plan: SweepPlan, *listeners: Any) -> tuple[str, ...]:
 def pauses_trials(scheduler: Any) -> bool:
     """Such a scheduler needs all trials to exist at once, though only some of them run."""
     return isinstance(scheduler, schedulers.PopulationBasedTraining | schedulers.HyperBandScheduler)
+
+
+class ResumeStalledPBT(Callback):
+    """Synchronous PBT ends a round at the last trial's result. If that trial fails, the rest would wait for ever."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def __reduce__(self) -> Any:
+        return Callback, ()  # Tune pickles its settings
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if not isinstance(self._scheduler, schedulers.PopulationBasedTraining):
+            return
+        all_wait = {trial.status for trial in trials if not trial.is_finished()} == {"PAUSED"}
+        controller: Any = SimpleNamespace(get_trials=lambda: trials)
+        if all_wait and self._scheduler.choose_trial_to_run(controller) is None:
+            private.end_pbt_round(self._scheduler)
 
 
 @dataclass(frozen=True)
