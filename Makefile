@@ -63,7 +63,7 @@ test-projects: $(READY)
 # These two also run where there is no .env: make bench-gpu PYTHON=python3 READY=
 test-gpu: $(READY)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pytest -m gpu tests/engine/test_gpu.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu --numprocesses logical --maxprocesses 8 tests/engine tests/model $(ARGS)
 
 bench-gpu: $(READY)
 	$(PYTHON) benchmarks/throughput.py --workers 1 --rounds 1 $(ARGS)

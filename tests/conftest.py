@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
             pytest.skip("there is no CUDA device")
 
 
+@pytest.fixture(params=[0, pytest.param(1, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def gpus(request):
+    """For each worker. A test that takes this runs on CPUs, and again on a GPU if there is one."""
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -91,7 +91,7 @@ def allow_recompiles(shapes: int) -> None:
 def detectron2_has_cuda() -> bool:
     from detectron2 import _C
 
-    return bool(_C.has_cuda())
+    return hasattr(_C, "has_cuda") and bool(_C.has_cuda())
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from raydet.inference.export import export
 from raydet.job import jobfile
 from tests.support.hooks import watched
 from tests.support.jobs import ALL_FIVE, column, hook, weights
-
-pytestmark = pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+from tests.support.ranks import train_on_ranks
 
 
 @pytest.mark.parametrize(
@@ -65,3 +64,15 @@ def test_ray_workers_share_sizes_and_score_as_one_process_does(tiny, gpus, tmp_p
     assert all(map(math.isfinite, column(result.folder, "total_val_loss").values()))
     scores = raydet.evaluate(result.folder, {"scaling.workers": 0}, "final")
     assert scores["bbox/AP"] == pytest.approx(result.metrics["bbox/AP"], abs=0.5)
+
+
+@pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])
+def test_two_ranks_resume_with_the_losses_of_an_unbroken_run(tiny, gpus, preset):
+    """On a GPU this is DDP over NCCL, even if the ranks must share one card."""
+    settings = {**ALL_FIVE, "model.config": f"raydet/{preset}", "scaling.gpus_per_worker": gpus}
+    settings |= {"training.precision": "fp32"}
+    whole = train_on_ranks(tiny(settings | {"name": "whole"}), 2)
+    train_on_ranks(tiny(settings), 2, stop_at=3)
+    resumed = train_on_ranks(tiny(settings), 2)
+    for name in ("total_loss", "total_val_loss"):
+        assert column(resumed, name) == pytest.approx(column(whole, name), rel=0.1 * gpus, abs=0)

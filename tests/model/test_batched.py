@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from pathlib import Path
 
 import pytest
@@ -44,10 +45,10 @@ MODELS = {
 }
 
 
-def both_models(tiny, name, images=4, **overrides):
+def both_models(tiny, name, images=4, gpus=0, **overrides):
     config, settings = MODELS[name]
     resolved = Resolver()(tiny({"model": {"config": config, "weights": "none", "overrides": settings}, **overrides}))
-    stock, ours = (build_model(resolved.recipe, CPU).train() for _ in range(2))
+    stock, ours = (build_model(resolved.recipe, torch.device("cuda") if gpus else CPU).train() for _ in range(2))
     ours.__class__ = batched_class(ours)
     numbers = list(range(16 - images, 16))
     (batch,) = load_batches(resolved.datasets.train, resolved.recipe.mapper(True), [Request(numbers, numbers)])
@@ -64,11 +65,12 @@ def step(model, batch):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "retinanet unlabelled", "faster unlabelled"])
-def test_losses_statistics_and_gradients_equal_detectron2s(tiny, name, monkeypatch):
+def test_losses_statistics_and_gradients_equal_detectron2s(tiny, gpus, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # Both sides sample the last candidates first.
-    monkeypatch.setattr(torch, "randperm", lambda count, device: torch.arange(count).flip(0))
-    monkeypatch.setattr(matching, "draw_priorities", lambda like: torch.arange(like.shape[1]).float().expand_as(like))
-    stock, ours, batch = both_models(tiny, name.removesuffix(" unlabelled"))
+    monkeypatch.setattr(torch, "randperm", lambda count, device: torch.arange(count, device=device).flip(0))
+    monkeypatch.setattr(matching, "draw_priorities", lambda like: torch.ones_like(like).cumsum(1).float())
+    stock, ours, batch = both_models(tiny, name.removesuffix(" unlabelled"), gpus=gpus)
     batch[0]["instances"] = batch[0]["instances"][[0, 0, *range(len(batch[0]["instances"]))]]
     batch[0]["instances"].gt_classes[:2] = torch.tensor([2, 3])  # one box under several classes is a tie
     if name != "fcos":  # detectron2 0.6's own cannot take an empty image
@@ -127,6 +129,24 @@ def test_waits_are_few_and_operators_do_not_grow_with_the_batch(tiny, name, wait
     small, large = count_step(ours, batch[:2]), count_step(ours, batch)
     assert (small.waits, large.waits, large.operators) == (waits, waits, small.operators)
     assert count_step(stock, batch[:2]).waits > 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "most"), [("retinanet", 0), ("fcos", 0), ("faster", 5), ("mask", 5)])
+def test_cuda_itself_reports_no_more_waits_than_one_and_those_of_nms(tiny, name, most):
+    def waits(model):
+        with warnings.catch_warnings(record=True) as seen, EventStorage():
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                sum(model(batch).values()).backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return [f"{own.filename}:{own.lineno}" for own in seen if "called a synchronizing" in str(own.message)]
+
+    stock, ours, batch = both_models(tiny, name, gpus=1)
+    waits(ours)  # the first step also makes the normaliser
+    assert len(found := waits(ours)) <= most < len(waits(stock)), found
 
 
 def test_one_of_detectron2s_bundled_projects_keeps_its_own_draws(tiny):

@@ -105,8 +105,9 @@ def zoo_job(tiny, config, settings, **overrides):
     ],
     ids=lambda value: Path(value).stem if isinstance(value, str) else "",
 )
-def test_each_family_trains_is_scored_and_predicts(tiny, shapes, request, config, settings, data, metric):
+def test_each_family_trains_is_scored_and_predicts(tiny, gpus, shapes, request, config, settings, data, metric):
     overrides = {
+        "scaling.gpus_per_worker": gpus,
         "validation_loss": {"max_images": 2},
         "random_size": {"ratio_range": [2, 3], "base": [64, 64], "interval": 1},
     }

@@ -1,4 +1,4 @@
-"""Real gloo process groups without Ray. Forking them from a warm server makes them start in no time."""
+"""Real process groups without Ray. Forking them from a warm server makes them start in no time."""
 
 import multiprocessing
 import os
@@ -23,21 +23,26 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["raydet.engine.session", "wandb", "torch._dynamo"])
 
 
-def _enter(rank, size, file, call):
+def _enter(rank, size, file, call, gpus):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{file}", timedelta(minutes=5), size, rank)
+    if gpus:
+        # NCCL lets two ranks use one card if it takes them for two machines. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl" if gpus else "gloo", f"file://{file}", timedelta(minutes=5), size, rank)
     private.set_local_process_group(dist.group.WORLD)
     outcome = pickle.loads(call)()
     dist.destroy_process_group()
     return outcome
 
 
-def on_ranks(size, call):
+def on_ranks(size, call, gpus=0):
     """What `call` returns on each rank. The first to fail takes the others with it, as under Ray Train."""
     earlier = set(multiprocessing.active_children())
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, _CONTEXT) as pool:
-        ranks = [pool.submit(_enter, rank, size, f"{folder}/group", cloudpickle.dumps(call)) for rank in range(size)]
+        arguments = size, f"{folder}/group", cloudpickle.dumps(call), gpus
+        ranks = [pool.submit(_enter, rank, *arguments) for rank in range(size)]
         for rank in as_completed(ranks):
             if rank.exception():
                 for process in set(multiprocessing.active_children()) - earlier:
@@ -75,9 +80,12 @@ def train_on_ranks(job, size, stop_at=None):
     resolved = Resolver(revision=run_folder.revision_of(job.folder))(job)
     spec = run_folder.open_run(resolved, try_out(resolved, print, with_weights=not run_folder.can_resume(job)))
 
+    gpus = job.scaling.gpus_per_worker == 1
+
     def train():
         targets.import_project(job)
-        session.train(spec, resolved.datasets, torch.device("cpu"), Link(stop_at))
+        device = torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
+        session.train(spec, resolved.datasets, device, Link(stop_at))
 
-    on_ranks(size, train)
+    on_ranks(size, train, gpus)
     return job.folder
