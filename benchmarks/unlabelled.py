@@ -51,7 +51,10 @@ def job(name, seed, suffix="", **more):
 
 
 def one_seed(seed):
-    results = {"all labels": raydet.train(job("full", seed, "-full")), "ignored": raydet.train(job("ignored", seed))}
+    results = {
+        "all labels": raydet.train(job("full", seed, "-full")),
+        "ignored": raydet.train(job("ignored", seed, unlabelled=[])),
+    }
     first = results["unlabelled"] = raydet.train(job("unlabelled", seed, unlabelled="others"))
     folder = Path(first.folder, "labelled")
     second = folder / "job.yaml" if folder.exists() else label(first.folder, folder, None, print)

@@ -17,11 +17,13 @@ from raydet.inference import predict as predicting
 from raydet.inference import thresholds
 from raydet.inference.predictor import Predictor, Threshold
 from raydet.inference.sources import open_model
+from raydet.inference.training_images import mark_training_images
 from raydet.inference.videos import is_video
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model import gpu
 from raydet.preflight import run_folder
+from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.lock import LeaseLost, exclusive
@@ -31,7 +33,7 @@ from raydet.store.sweep import SweepResult
 from raydet.tracking import logs
 from raydet.tracking.console import Screen, printable
 from raydet.tracking.progress import RunProgress, counting, live
-from raydet.utils import paths, revisions
+from raydet.utils import paths
 from raydet.utils.errors import InputError, Interrupted
 
 
@@ -48,7 +50,7 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
     in_process = job.scaling.workers == 0
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
         require_ours(job.folder, "run.json")
-        resolved = Resolver(revision=revisions.CURRENT if fresh else run_folder.revision_of(job.folder))(job)
+        resolved = Resolver()(job, None if fresh else EarlierRun.read(job.folder))
         check = stack.enter_context(exclusive(job.folder))
         if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
@@ -113,6 +115,7 @@ def evaluate(
         assert datasets
         for problem in datasets.problems:
             screen.warn(str(problem))
+        datasets = mark_training_images(run, opened, screen.warn)
         batch = {"training.batch_size": None}  # any number of workers can score
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
             recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)

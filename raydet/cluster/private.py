@@ -81,3 +81,8 @@ def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:
 def rank_by_default(results: Any, metric: str, mode: str) -> None:
     """For `get_best_result()`. Given to the `Tuner`, they would be refused by a scheduler that has its own."""
     results._experiment_analysis.default_metric, results._experiment_analysis.default_mode = metric, mode
+
+
+def mode_of(listener: Any) -> str | None:
+    """`max` or `min`, if a scheduler or a searcher was given one. Only searchers show it."""
+    return getattr(listener, "_mode", None)

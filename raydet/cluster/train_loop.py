@@ -18,6 +18,7 @@ from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.preflight import run_folder
+from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolved, Resolver
 from raydet.preflight.try_out import TryOut, try_out
 from raydet.store import documents
@@ -42,7 +43,7 @@ def train_loop(job: Job) -> Callable[[], None]:
     job, screen = jobfile.override(jobfile.make_absolute(job), {"sweep": None, "scaling.workers": "auto"}), Screen()
     with logs.quiet():
         require_ours(job.folder, "run.json")
-        resolved = Resolver(revision=run_folder.revision_of(job.folder))(job)
+        resolved = Resolver()(job, EarlierRun.read(job.folder))
         run_folder.finished_result(resolved, screen.warn)  # refuses a folder that holds another job
         notes: list[str] = []
         tried = try_out(resolved, notes.append, with_weights=not run_folder.can_resume(job))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 
 from raydet.data import geometry
 from raydet.data.geometry import Sample
+from raydet.data.mirror import Axis, Mirror, axes_flipped_by
 from raydet.job import targets
 from raydet.job.schema import Augmentation, Target
 from raydet.utils.errors import InputError, suggest
@@ -24,7 +25,7 @@ class Context:
 
     is_bgr: bool = False
     ignore_label: int = 255
-    flipped_keypoints: Sequence[int] | None = None
+    mirror: Mirror = field(default_factory=Mirror)
 
 
 class BuiltIn:
@@ -116,13 +117,16 @@ def _uncovered(objects: Instances, covered: torch.Tensor) -> Instances:
 
 class _FromDetectron2(BuiltIn):
     def __init__(self, augmentation: Any) -> None:
-        self._augmentation = transforms.AugmentationList([augmentation])
+        self.augs = [augmentation]
 
     def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
         boxes = sample["instances"].gt_boxes.tensor.numpy().copy() if "instances" in sample else None
-        labels = sample["sem_seg"].numpy().astype(np.uint8) if "sem_seg" in sample else None
-        drawn = self._augmentation(transforms.AugInput(geometry.pixels_of(sample), boxes=boxes, sem_seg=labels))
-        return geometry.transformed(sample, drawn, context.flipped_keypoints)
+        labels = geometry.movable_labels(sample["sem_seg"].numpy()) if "sem_seg" in sample else None
+        image = transforms.AugInput(geometry.pixels_of(sample), boxes=boxes, sem_seg=labels)
+        drawn = context.mirror.apply(self.augs, image)
+        moved = geometry.transformed(sample, drawn)
+        context.mirror.relabel(moved, drawn)
+        return moved
 
 
 class _FromFunction(BuiltIn):
@@ -170,6 +174,10 @@ class Augmenter:
             for number, (entry, built) in enumerate(self._entries)
             if draws[number] < entry.chance and step <= entry.until * self._steps
         ]
+
+    def flipped_axes(self) -> set[Axis]:
+        """Those along which an entry asks for flips."""
+        return axes_flipped_by([built for _, built in self._entries])
 
     def everything(self) -> tuple[Sequence[int], int]:
         """All the entries, and the number of other images that they need."""

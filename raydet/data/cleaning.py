@@ -18,7 +18,7 @@ def file_names(records: Records, indices: np.ndarray) -> list[str]:
     return [paths.name(records.file(index)) for index in indices]
 
 
-def mend_boxes(records: Records, name: str, problems: Problems, keep_duplicates: bool) -> Records:
+def mend_boxes(records: Records, name: str, problems: Problems) -> Records:
     """Turns boxes with swapped corners round, drops repeated ones, and refuses boxes that are shares of the image."""
     objects = records.objects
     if (swapped := (objects.box[:, 2:] < 0).any(1)).any():
@@ -33,10 +33,9 @@ def mend_boxes(records: Records, name: str, problems: Problems, keep_duplicates:
         "relative_box", name, message, file_names(records, objects.image[shares]), bool(shares.sum() > sized.sum() / 2)
     )
     repeated = _repeated(records)
-    fate = "kept, as pycocotools keeps [it|them], which lowers the AP" if keep_duplicates else "dropped"
-    message = f"{{n}} [box is a duplicate|boxes are duplicates] of another in the same image, and [is|are] {fate}"
+    message = "{n} [box is a duplicate|boxes are duplicates] of another in the same image, and [is|are] dropped"
     problems.add("duplicate_box", name, message, file_names(records, objects.image[repeated]))
-    return records if keep_duplicates else records.keep_objects(~repeated)
+    return records.keep_objects(~repeated)
 
 
 def _repeated(records: Records) -> np.ndarray:
@@ -128,16 +127,28 @@ def clean_shapes(records: Records, name: str, needs: Needs, problems: Problems) 
     return records.keep_objects(keep), Shapes(has_rle, int(lengths.max(initial=0)) // 3, per_image)
 
 
-def drop_untrainable_images(records: Records, name: str, needs: Needs, shapes: Shapes, problems: Problems) -> Records:
-    keep = np.ones(len(records), bool)
+def drop_untrainable_images(
+    records: Records, name: str, needs: Needs, shapes: Shapes, is_background: np.ndarray, problems: Problems
+) -> Records:
+    """`is_background` says which images show no object of the job's classes, by their annotations."""
+    has_objects, keep = records.has_objects(), np.ones(len(records), bool)
+    is_spared = is_background & needs.keeps_background
     reasons = []
     if needs.filter_empty:
-        reasons.append(("no objects", ~records.has_objects()))
+        way_on = " To train on [it|them] as background, set data.background_images: keep"
+        reasons.append(("no objects", is_background, f". The config filters empty images.{way_on}"))
+        reasons.append(("only crowds or objects that were dropped", ~has_objects, ""))
     if shapes.visible_keypoints is not None:
-        reasons.append((f"under {needs.min_keypoints} keypoints", shapes.visible_keypoints < needs.min_keypoints))
-    for reason, unfit in reasons:
-        files = file_names(records, np.flatnonzero(unfit & keep))
-        keep &= ~unfit
+        reasons.append((f"under {needs.min_keypoints} keypoints", shapes.visible_keypoints < needs.min_keypoints, ""))
+    for reason, unfit, more in reasons:
+        dropped = unfit & keep & ~is_spared
+        keep &= ~dropped
         message = f"{{n}} [image has|images have] {reason} and [is|are] left out of training, leaving {keep.sum():,}"
-        problems.add("empty_image", name, message, files, fatal=not keep.any())
+        files = file_names(records, np.flatnonzero(dropped))
+        problems.add("empty_image", name, message + more, files, fatal=not keep.any())
+    message = (
+        "{n} [image has|images have] no objects, and [is|are] trained on as background. "
+        "If [it has|they have] not been labelled yet, set data.background_images: drop"
+    )
+    problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_spared)))
     return records.take(np.flatnonzero(keep))

@@ -1,25 +1,29 @@
 """Reads all of a job's datasets, once, into one training set and its validation sets."""
 
 import hashlib
-import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from raydet.data import cleaning, labels, readers
+from raydet.data import cleaning, labels, splitting, unlabelled
 from raydet.data.cleaning import Shapes
+from raydet.data.fingerprint import Fingerprint
 from raydet.data.image_checks import check_images
+from raydet.data.mirror import Mirror, find_mirror
 from raydet.data.needs import Needs
 from raydet.data.pixel_range import find_scaling
 from raydet.data.problems import Problem, Problems
-from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
-from raydet.data.unlabelled import mark_unlabelled
-from raydet.job.schema import Data, Dataset, Unlabelled
+from raydet.data.repeated_images import read_each_image_once
+from raydet.data.sets import LabelledSet, read_set, set_names
+from raydet.data.twins.groups import find_twins
+from raydet.job.schema import Data
 from raydet.utils import paths
-from raydet.utils.errors import InputError
+from raydet.utils.class_ids import ClassId, unique_ids
+from raydet.utils.errors import InputError, some
 from raydet.utils.imports import without_collection
 
 
@@ -27,24 +31,28 @@ from raydet.utils.imports import without_collection
 class ValSet:
     name: str
     records: Records
-    labels_by_id: dict[int | str, int]  # from the category ids of the user's file
+    labels_by_id: dict[ClassId, int]  # from the category ids of the user's file
     lvis: bool
     frequencies: dict[int, str]  # LVIS's own r, c or f, by label
     metadata: dict[str, Any]
+    trained_on: int = 0  # how many of its images, or versions of them, are in training
 
 
 @dataclass(frozen=True)
 class Datasets:
     train: Records
     val: tuple[ValSet, ...]
-    class_ids: tuple[int | str, ...]  # each class's id in the first of the user's files that has one
+    class_ids: tuple[ClassId, ...]  # each class's id in the first of the user's files that has one, if that is free
     metadata: dict[str, Any]
     has_rle: bool
     problems: tuple[Problem, ...]
     counts: tuple[dict[str, Any], ...]  # each set as its files state it
-    train_fingerprint: str
-    val_fingerprint: str
-    classes_by_id: tuple[str, ...] = ()  # all that the first file declares, in the order that stock detectron2 uses
+    classes_by_id: tuple[str, ...]  # all that the first file declares, in the order that stock detectron2 uses
+    mirror: Mirror
+    held_out: dict[str, list[str]]  # the images, by training set
+    left_out: dict[str, dict[str, str]]  # by training set and image: the validation image that it is a version of
+    train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
+    val_fingerprint: dict[str, str]  # checksums, by what they are of
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -52,207 +60,262 @@ class Datasets:
 
 
 @dataclass(frozen=True)
-class _Set:
-    name: str
-    origin: str
-    annotations: Annotations
-    records: Records
-    merges_case: bool
-    unlabelled: Unlabelled
+class Settled:
+    """What an earlier start of the run, or the run that its weights come from, has decided already."""
 
-    def labels_in(self, classes: tuple[str, ...]) -> list[int | None]:
-        return labels.positions_in(classes, self.records.classes, self.merges_case)
+    classes: tuple[str, ...] = ()  # they keep their numbers
+    has_begun: bool = False
+    held_out: Mapping[str, Sequence[str] | None] = field(default_factory=dict)  # None is by name alone
+    left_out: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    saw_left_out: bool = False  # whether its first steps trained on the images that are left out now
+    has_unlabelled: bool = False
+    merges_case: bool = False  # whether a name that differs from one of `classes` only in case is that class
+
+
+_NOTHING_SETTLED = Settled()
 
 
 @without_collection()
-def load(data: Data, needs: Needs, thorough: bool = False) -> Datasets:
+def load(
+    data: Data, needs: Needs, thorough: bool = False, settled: Settled = _NOTHING_SETTLED, for_training: bool = True
+) -> Datasets:
     """Faults in the images are collected in `problems`, so that the user hears of all of them at once."""
     problems = Problems()
-    train: list[_Set] = []
-    val: list[_Set] = []
-    counts = []
-    for role, sets, datasets in (("train", train, data.train), ("val", val, data.val)):
-        for dataset, name in zip(datasets, set_names(datasets, role), strict=True):
-            read = _read(dataset, name, role, needs)
-            problems += read.annotations.problems
-            boxes = dict(zip(read.records.classes, read.records.boxes_per_class().tolist(), strict=True))
-            counts.append(
-                {"name": name, "role": role, "images": len(read.records), "boxes": sum(boxes.values())}
-                | {"classes": {label: count for label, count in boxes.items() if count}}
-            )
-            if dataset.holdout:
-                read, held_out = _hold_out(read, dataset.holdout)
-                val.append(held_out)
-            sets.append(read)
-    if twice := [name for name, count in Counter(item.name for item in val).items() if count > 1]:
-        raise InputError(f"Two validation sets are named '{twice[0]}'. Give each a `name` of its own.")
+    train, val = (read_sets(data, role, needs, problems) for role in ("train", "val"))
+    counts = tuple(_count(item, role) for role, sets in (("train", train), ("val", val)) for item in sets)
+    if settled.merges_case:
+        train, val = ([_spelled_as(item, settled.classes) for item in sets] for sets in (train, val))
+    split = _split(train, val, data.limit, settled, for_training, problems)
+    sets = [*split.train, *split.val]
+    is_training = [True] * len(split.train) + [False] * len(split.val)
 
     deep_files: dict[bool, list[str]] = {True: [], False: []}  # by whether they are trained on
-
-    def clean(item: _Set, training: bool) -> _Set:
-        records = item.records.take(np.arange(min(len(item.records), data.limit or len(item.records))))
-        records, deep = check_images(
-            records, item.origin, needs if training else replace(needs, skips_bad_images=False), problems, thorough
-        )
-        deep_files[training] += deep
-        if not needs.reads_as_first_released:
-            keep_duplicates = not training and item.annotations.is_scored_as_written
-            records = cleaning.mend_boxes(records, item.origin, problems, keep_duplicates)
-            labels.report_crowds(records, item.origin, problems, is_needed=training and needs.filter_empty)
-        return replace(item, records=cleaning.clean_boxes(records, item.origin, problems))
-
-    train, val = [clean(item, training=True) for item in train], [clean(item, training=False) for item in val]
+    for place, item in enumerate(sets):
+        wanted = needs if is_training[place] else replace(needs, skips_bad_images=False)
+        records, deep = check_images(item.records, item.origin, wanted, problems, thorough)
+        deep_files[is_training[place]] += deep
+        records = cleaning.mend_boxes(records, item.origin, problems)
+        labels.report_crowds(records, item.origin, problems, is_needed=is_training[place] and needs.filter_empty)
+        sets[place] = replace(item, records=records)
     scaling = find_scaling(data.pixel_range, deep_files[True], deep_files[False], needs, problems)
-    classes = labels.label_space((item.records for item in train + val), data.classes, needs.reads_as_first_released)
+    cleaned = [cleaning.clean_boxes(item.records, item.origin, problems) for item in sets]
+    classes = _classes(data, sets, cleaned, needs, settled)
     if not classes and not needs.semantic:
         causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
-        raise InputError(f"{(train + val)[0].origin} has no boxes.{causes}")
-    shapes: list[Shapes] = []
+        raise InputError(f"{sets[0].origin} has no boxes.{causes}")
 
-    def fit(item: _Set, training: bool) -> Records:
-        records = labels.relabel(
-            replace(item.records, scaling=scaling), classes, item.origin, problems, item.merges_case
-        )
-        if any(dataset.unlabelled for dataset in data.train + data.val):
-            records = mark_unlabelled(records, item.unlabelled, item.labels_in(classes), item.annotations, item.origin)
+    taught = unlabelled.taught_labels(split.train, classes) if for_training else set(range(len(classes)))
+    has_unlabelled = settled.has_unlabelled or any(item.entry.unlabelled for item in sets)
+    if for_training:
+        has_unlabelled |= any(unlabelled.undeclared(item, classes, taught) for item in split.train)
+    fitted, shapes = [], []
+    for item, records, training in zip(sets, cleaned, is_training, strict=True):
+        records = labels.relabel(replace(records, scaling=scaling), classes, item.origin, problems)
+        if has_unlabelled:
+            records = unlabelled.mark_unlabelled(records, item, taught, problems)
         records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
-        shapes.append(found)
         if needs.semantic and "sem_seg_file_name" not in records.images.extra.fields(0):
             raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
-        return cleaning.drop_untrainable_images(records, item.origin, needs, found, problems) if training else records
+        if training:
+            is_background = _is_background(item, classes)
+            records = cleaning.drop_untrainable_images(records, item.origin, needs, found, is_background, problems)
+        fitted.append(records)
+        shapes.append(found)
 
-    parts = [fit(item, training=True) for item in train]
-    val_sets = tuple(_val_set(item, fit(item, training=False)) for item in val)
-    joined = Records.join(parts) if parts else val_sets[0].records.take(np.arange(0))
+    parts, val_parts = fitted[: len(split.train)], fitted[len(split.train) :]
+    joined = Records.join(parts) if parts else val_parts[0].take(np.arange(0))
+    val_sets = tuple(_val_set(item, records) for item, records in zip(split.val, val_parts, strict=True))
     if parts:
-        labels.report_gaps(joined, (item.records for item in val_sets), problems)
-        _report_overlap(joined, val_sets, problems, thorough)
-    file_ids = {label: own for item in reversed(train + val) for own, label in _labels_by_id(item, classes).items()}
-    first = (train + val)[0]
+        labels.report_gaps(joined, val_parts, problems)
+    if for_training and val_sets:
+        val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
+    metadata = _metadata(sets[0], classes) | _keypoint_names(sets, shapes)
+    mirror = find_mirror(data.mirror if parts else (), joined, metadata, needs.keypoints, needs.semantic)
+    if needs.keypoints and (names := metadata.get("keypoint_names")):
+        swaps = mirror.flips["horizontal"].keypoints
+        metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
+    file_ids = {label: class_id for item in reversed(sets) for class_id, label in item.labels_by_id(classes).items()}
     return Datasets(
         train=joined,
         val=val_sets,
-        class_ids=tuple(file_ids.get(label, label) for label in range(len(classes))),
-        metadata=_metadata(first, classes) | _keypoint_metadata(first, shapes),
+        class_ids=tuple(unique_ids([file_ids.get(label) for label in range(len(classes))])),
+        metadata=metadata,
         has_rle=any(found.has_rle for found in shapes),
         problems=tuple(dict.fromkeys(problems)),
-        counts=tuple(counts),
-        train_fingerprint=joined.fingerprint(),
-        val_fingerprint="-".join(item.records.fingerprint() for item in val_sets),
-        classes_by_id=_classes_by_id(first),
+        counts=counts,
+        classes_by_id=sets[0].class_order if sets[0].annotations.class_ids else (),
+        mirror=mirror,
+        held_out=split.held_out,
+        left_out=split.left_out,
+        train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
+        val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
     )
 
 
-def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
-    """Each set's `name`, or else the shortest end of its path that tells it from the others."""
-
-    def default(dataset: Dataset, depth: int) -> str:
-        parts = str(dataset.path or dataset.catalog).partition("?")[0].removesuffix(".json").split("/")
-        parts = [part for part in parts if not re.match(r"_annotations|(data|obj)\.", part)]
-        return "-".join([*parts[-depth:], *filter(None, [dataset.split if role == "val" else None])])
-
-    for depth in (1, 2, 3):
-        names = [dataset.name or (role == "val" and dataset.source) or default(dataset, depth) for dataset in datasets]
-        if len(set(names)) == len(names):
-            break
-    return names
+def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[LabelledSet]:
+    """Those of `train` or of `val`. Validation sets are scored apart, so two of them may share an image."""
+    entries = data.train if role == "train" else data.val
+    sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
+    for item in sets:
+        problems += item.annotations.problems
+    groups = [sets] if role == "train" else [[item] for item in sets]
+    return [item for group in groups for item in read_each_image_once(group, needs, problems)]
 
 
-def _read(dataset: Dataset, name: str, role: str, needs: Needs) -> _Set:
-    origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
-    if role == "val" and dataset.path and not dataset.split:
-        readers.require(dataset)
-        if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
-            dataset = dataset.model_copy(update={"split": "val"})
-    annotations = readers.read(dataset, dataset.source or name, needs)
-    records = annotations.records
-    if not len(records):
-        raise InputError(f"{origin} has no images. Remove it from data.{role}, or correct its path or split.")
-    names = labels.renamed(records.classes, dataset.rename, origin, needs.reads_as_first_released)
-    return _Set(
-        name, origin, annotations, replace(records, classes=names), needs.reads_as_first_released, dataset.unlabelled
-    )
+def _count(item: LabelledSet, role: str) -> dict[str, Any]:
+    boxes = Counter[str]()
+    for name, count in zip(item.records.classes, item.records.boxes_per_class().tolist(), strict=True):
+        boxes[name] += count
+    return {"name": item.name, "role": role, "images": len(item.records), "boxes": boxes.total(), "classes": {**+boxes}}
 
 
-def _hold_out(item: _Set, share: float) -> tuple[_Set, _Set]:
-    records = item.records
-    if len(records) < 2:
-        raise InputError(f"{item.origin} has one image, so none can be held out. Remove `holdout`.")
-    kept, held = hold_out(records, share)
-    return replace(item, records=kept), replace(item, records=held, name=f"{item.name}-holdout")
+def _spelled_as(item: LabelledSet, classes: tuple[str, ...]) -> LabelledSet:
+    by_key = {labels.class_key(name): name for name in classes}
+    names = tuple(by_key.get(labels.class_key(name), name) for name in item.records.classes)
+    return replace(item, records=replace(item.records, classes=names))
 
 
-def hold_out(records: Records, share: float) -> tuple[Records, Records]:
-    """The images that are kept and those held out. A hash of each file's name decides, so no seed or order matters."""
-    names = [paths.name(records.file(index)).encode(errors="replace") for index in range(len(records))]
-    order = np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
-    count = min(max(round(share * len(records)), 1), len(records) - 1)
-    return records.take(np.sort(order[count:])), records.take(np.sort(order[:count]))
+@dataclass(frozen=True)
+class _Split:
+    train: list[LabelledSet]
+    val: list[LabelledSet]
+    twins: splitting.Twins
+    held_out: dict[str, list[str]]
+    left_out: dict[str, dict[str, str]]
+    seen: list[str]  # the training images, with those that are left out
 
 
-def _labels_by_id(item: _Set, classes: tuple[str, ...]) -> dict[int | str, int]:
-    pairs = zip(item.annotations.class_ids, item.labels_in(classes), strict=False)
-    return {own: label for own, label in pairs if label is not None}
+def _split(
+    train: list[LabelledSet],
+    val: list[LabelledSet],
+    limit: int | None,
+    settled: Settled,
+    for_training: bool,
+    problems: Problems,
+) -> _Split:
+    """Holds images out, applies `data.limit`, and leaves the twins of validation images out of training."""
+    to_split = [item for item in train if item.entry.holdout]
+    whole = [item.first(limit) for item in train if not item.entry.holdout]
+    val = [item.first(limit) for item in val]
+    twins: splitting.Twins = {}
+    if (for_training and (val or to_split)) or any(item.name not in settled.held_out for item in to_split):
+        twins = find_twins(file for item in (*to_split, *whole, *val) for file in item.records.files())
+
+    sides: dict[int, bool] = {}
+    kept, held, held_out = [], [], {}
+    for item in train:
+        if item.entry.holdout:
+            files = item.records.files()
+            if item.name not in settled.held_out:
+                is_held = splitting.hold_out(files, item.entry.holdout, twins, sides)
+            else:
+                is_held = splitting.held_out_before(files, item.entry.holdout, settled.held_out[item.name])
+            splitting.require_two_sides(item, is_held)
+            held_out[item.name] = np.array(splitting.short_names(files), object)[is_held].tolist()
+            held.append(replace(item.take(is_held).first(limit), name=f"{item.name}-holdout"))
+            item = item.take(~is_held)
+        kept.append(item.first(limit))
+    val = held + val
+    if twice := [name for name, count in Counter(item.name for item in val).items() if count > 1]:
+        raise InputError(f"Two validation sets are named '{twice[0]}'. Give each a `name` of its own.")
+    if not for_training:
+        return _Split(kept, val, twins, held_out, {}, [])
+    seen = [file for item in kept for file in item.records.files()]
+    kept, left_out = _without_twins(kept, val, twins, settled, problems)
+    return _Split(kept, val, twins, held_out, left_out, seen)
 
 
-def _classes_by_id(item: _Set) -> tuple[str, ...]:
-    pairs = zip(item.annotations.class_ids, item.records.classes, strict=False)
-    if item.annotations.is_in_model_order:
-        return tuple(name for _, name in pairs)
-    return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
+def _without_twins(
+    train: list[LabelledSet], val: list[LabelledSet], twins: splitting.Twins, settled: Settled, problems: Problems
+) -> tuple[list[LabelledSet], dict[str, dict[str, str]]]:
+    """What a run has left out stays out, so that its validation sets can still change."""
+    found = splitting.twins_in_training(train, val, twins) if val else {}
+    if not splitting.report_twins(found, sum(len(item.records) for item in train), settled.has_begun, problems):
+        return train, {}
+    kept, left_out = [], {name: dict(listed) for name, listed in settled.left_out.items()}
+    for item in train:
+        if item.name in found or item.name in left_out:
+            every_file = item.annotations.records.files()
+            names = dict(zip(every_file, splitting.short_names(every_file), strict=True))
+            listed = left_out.setdefault(item.name, {})
+            listed |= {
+                names[file]: paths.name(twin) for file, twin in found.get(item.name, {}).items() if file in names
+            }
+            item = item.take(~splitting.are_listed(item.records.files(), listed))
+        if len(item.records):
+            kept.append(item)
+    return kept, left_out
 
 
-def _val_set(item: _Set, records: Records) -> ValSet:
+def mark_trained_on(val: Sequence[ValSet], train_files: Sequence[str], twins: splitting.Twins) -> tuple[ValSet, ...]:
+    """With `trained_on` filled in."""
+    counts = [splitting.count_trained_on(item.records.files(), train_files, twins) for item in val]
+    return tuple(replace(item, trained_on=count) for item, count in zip(val, counts, strict=True))
+
+
+def _classes(
+    data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: Settled
+) -> tuple[str, ...]:
+    if data.classes is not None:
+        return labels.chosen_classes(data.classes)
+    orders = [item.class_order for item in sets]
+    found = labels.label_space(cleaned, orders)
+    if settled.has_begun or any(label is not None for label in labels.positions_in(settled.classes, found)):
+        return labels.label_space(cleaned, orders, settled.classes)
+    # A table of the project's own has a row for each declared class, whether or not that has a box.
+    if needs.project_class_counts and (sets[0].entry.catalog or len(orders[0]) in needs.project_class_counts):
+        return labels.label_space(cleaned, orders, orders[0])
+    return found
+
+
+def _is_background(item: LabelledSet, classes: tuple[str, ...]) -> np.ndarray:
+    """For each image: whether its annotations have nothing of the job's classes, not even a crowd or a bad box."""
+    objects = item.records.objects
+    counts = np.array([*(label is not None for label in item.labels_in(classes)), True])  # the last is for IGNORED
+    shown = counts[objects.label] | objects.crowd
+    return np.bincount(objects.image[shown], minlength=len(item.records)) == 0
+
+
+def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
+    """Checksums of all that scoring reads."""
+    found = [Fingerprint.of(item.records, needs, is_scored=True) for item in val]
+    return {
+        "boxes": "-".join(part.boxes for part in found),
+        "fields": "-".join(part.fields for part in found),
+        "pixels": "-".join(hashlib.sha256(part.pixels).hexdigest()[:16] for part in found),
+    }
+
+
+def _val_set(item: LabelledSet, records: Records) -> ValSet:
     annotations = item.annotations
     named = zip(annotations.records.classes, item.labels_in(records.classes), strict=True)
     stated = annotations.frequencies
     frequencies = {label: stated[name] for name, label in named if label is not None and name in stated}
-    by_id = _labels_by_id(item, records.classes)
+    by_id = item.labels_by_id(records.classes)
     return ValSet(item.name, records, by_id, annotations.lvis, frequencies, _metadata(item, records.classes))
 
 
-def _metadata(item: _Set, classes: tuple[str, ...]) -> dict[str, Any]:
+def _metadata(item: LabelledSet, classes: tuple[str, ...]) -> dict[str, Any]:
     """The set's own metadata, less whatever describes its own numbering of the classes."""
     stale = ("json_file", "thing_colors", "class_image_count", "thing_dataset_id_to_contiguous_id")
     metadata = {key: value for key, value in item.annotations.metadata.items() if key not in stale}
     if "panoptic_json" in metadata:
-        metadata["thing_dataset_id_to_contiguous_id"] = _labels_by_id(item, classes)
+        metadata["thing_dataset_id_to_contiguous_id"] = item.labels_by_id(classes)
     return metadata | {"thing_classes": list(classes)}
 
 
-def _keypoint_metadata(first: _Set, shapes: list[Shapes]) -> dict[str, Any]:
+def _keypoint_names(sets: list[LabelledSet], shapes: list[Shapes]) -> dict[str, list[str]]:
     counts = {found.keypoint_count for found in shapes if found.visible_keypoints is not None} - {0}
     if not counts:
         return {}
     if len(counts) > 1:
         raise InputError(f"The datasets have {' and '.join(map(str, sorted(counts)))} keypoints. Use sets that agree.")
-    count, stated = counts.pop(), first.annotations.metadata
-    names = list(stated.get("keypoint_names", ()))
-    if len(names) != count:
-        names = [str(number) for number in range(count)]
-    mirrored = [
-        (name, other)
-        for name in names
-        for left, right in (("left", "right"), ("Left", "Right"), ("LEFT", "RIGHT"), ("L", "R"), (r"\bl_", "r_"))
-        if (other := re.sub(left, right, name, count=1)) != name and other in names
-    ]
-    return {"keypoint_names": names, "keypoint_flip_map": stated.get("keypoint_flip_map", mirrored)}
-
-
-def _report_overlap(train: Records, val: tuple[ValSet, ...], problems: Problems, by_content: bool) -> None:
-    def identities(records: Records) -> list[str]:
-        files = [records.file(index) for index in range(len(records))]
-        return [_digest(file) if by_content and not paths.is_remote(file) else file for file in files]
-
-    trained = set(identities(train)) if val else set()
-    for item in val:
-        shared = [index for index, identity in enumerate(identities(item.records)) if identity in trained]
-        message = "{n} validation [image is|images are] also in the training set, which flatters the scores"
-        problems.add("train_val_overlap", item.name, message, cleaning.file_names(item.records, np.array(shared)))
-
-
-def _digest(file: str) -> str:
-    try:
-        return hashlib.sha256(paths.read_bytes(file)).hexdigest()
-    except OSError:  # already reported as missing or unreadable
-        return file
+    count, names = counts.pop(), list(sets[0].annotations.metadata.get("keypoint_names", ()))
+    for item in sets:
+        theirs = list(item.annotations.metadata.get("keypoint_names", ()))
+        if theirs != names and sorted(theirs) == sorted(names):
+            raise InputError(
+                f"{sets[0].origin} and {item.origin} list the keypoints in different orders ({some(names)}; "
+                f"{some(theirs)}). Export them in one order."
+            )
+    return {"keypoint_names": names if len(names) == count else [str(number) for number in range(count)]}

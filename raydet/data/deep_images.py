@@ -16,7 +16,6 @@ class PixelScaling:
     """How values of more than 8 bits become 0 to 255. Images of 8 bits are never changed."""
 
     range: tuple[float, float] | None = None
-    as_first_released: bool = False  # the high byte, whatever that leaves of the picture
 
     def to_bytes(self, pixels: np.ndarray, file: str) -> np.ndarray:
         """Values beyond the range are clipped, and NaN is black."""

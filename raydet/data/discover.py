@@ -25,6 +25,7 @@ class Finding:
     fate: str = ""  # what is done with it, and why; empty until that is decided
     images: set[str] = field(default_factory=set)
     boxes: int = 0
+    content: int | None = None  # the same for two that have the same boxes on the same images
 
     def __str__(self) -> str:
         return f"{self.name}: {f'{len(self.images):,} images, {self.boxes:,} boxes; ' * bool(self.images)}{self.fate}"
@@ -48,6 +49,7 @@ def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
             finding.fate = "left out, as --skip asks"
         elif finding.dataset and not finding.fate:
             _measure(finding, may_be_detections=not paths.is_file(place))
+    _leave_out_copies(findings)
     if not (usable := [finding for finding in findings if not finding.fate]):
         seen = "".join(f"\n  {finding}" for finding in findings)
         raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}")
@@ -133,6 +135,8 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
         return
     records = read.records
     finding.images, finding.boxes = set(map(records.file, range(len(records)))), len(records.objects.label)
+    objects = records.objects
+    finding.content = hash((*records.files(), *records.classes, objects.box.tobytes(), objects.label.tobytes()))
     scored = sum(problem.count for problem in read.problems if problem.kind == "scored_box")
     causes = "".join(f". {problem}" for problem in read.problems if problem.kind in ("no_label_file", "unread_shape"))
     if any(problem.kind == "no_label_file" and problem.severity == "error" for problem in read.problems):
@@ -143,6 +147,16 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
         finding.fate = (
             "left out, as every box has a score, like a model's detections. To train on it, name the file itself"
         )
+
+
+def _leave_out_copies(findings: list[Finding]) -> None:
+    """Such as `train - Copy.json`. The shortest name is taken for the original."""
+    originals: dict[tuple[int, str | None], Finding] = {}
+    for finding in sorted(findings, key=lambda finding: len(finding.name)):
+        if finding.content is not None and not finding.fate:
+            original = originals.setdefault((finding.content, finding.split), finding)
+            if original is not finding:
+                finding.fate = f"left out, as it is a copy of {original.name}"
 
 
 def _assign(usable: list[Finding]) -> Data:

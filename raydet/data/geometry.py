@@ -19,20 +19,26 @@ def pixels_of(sample: Sample) -> np.ndarray:
     return np.ascontiguousarray(sample["image"].numpy().transpose(1, 2, 0))
 
 
-def transformed(sample: Sample, transform: Any, flipped_keypoints: Sequence[int] | None = None) -> Sample:
-    """A new sample. `flipped_keypoints` says which keypoint each becomes in a mirror."""
+def movable_labels(labels: np.ndarray) -> np.ndarray:
+    """A label map in a type that detectron2's transforms take, and that holds all of its values."""
+    fits_a_byte = labels.min(initial=0) >= 0 and labels.max(initial=0) < 256
+    return labels.astype(np.uint8 if fits_a_byte else np.float32)
+
+
+def transformed(sample: Sample, transform: Any) -> Sample:
+    """A new sample. If the transform flips, `Mirror.relabel` has yet to swap its labels."""
     moves = transforms.TransformList([transform])
     pixels = moves.apply_image(pixels_of(sample))
     moved = sample | {"image": torch.from_numpy(pixels.transpose(2, 0, 1).copy())}
     if "sem_seg" in sample:
-        labels = moves.apply_segmentation(sample["sem_seg"].numpy().astype(np.uint8))
+        labels = moves.apply_segmentation(movable_labels(sample["sem_seg"].numpy()))
         moved["sem_seg"] = torch.from_numpy(labels.astype(np.int64))
     if "instances" in sample:
-        moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2], flipped_keypoints)
+        moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2])
     return moved
 
 
-def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int], flipped: Sequence[int] | None) -> Instances:
+def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int]) -> Instances:
     fields = dict(objects.get_fields())
     boxes = Boxes(torch.as_tensor(moves.apply_box(objects.gt_boxes.tensor.numpy().copy())))
     whole = boxes.area()
@@ -53,7 +59,7 @@ def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int], flippe
         )
     if "gt_keypoints" in fields:
         points = objects.gt_keypoints.tensor.numpy()
-        rows = [transform_keypoint_annotations(own, moves, size, flipped) for own in points]
+        rows = [transform_keypoint_annotations(own, moves, size, range(len(own))) for own in points]
         fields["gt_keypoints"] = Keypoints(np.array(rows).reshape(points.shape))
     return Instances(size, **fields | {"gt_boxes": boxes})[is_visible & boxes.nonempty(1)]
 
@@ -80,7 +86,7 @@ def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int]
             joined[key][..., top : top + height, left : left + width] = part[key]
         if "instances" in part:
             shift = transforms.PadTransform(left, top, size[1] - left - width, size[0] - top - height)
-            objects.append(_moved_objects(part["instances"], transforms.TransformList([shift]), size, None))
+            objects.append(_moved_objects(part["instances"], transforms.TransformList([shift]), size))
         if "unlabelled_classes" in part:
             joined["unlabelled_classes"] = joined["unlabelled_classes"] | part["unlabelled_classes"]
     return joined | ({"instances": join_objects(objects)} if objects else {})

@@ -25,7 +25,7 @@ def check_images(
 
     Also returns the files of more than 8 bits among a sample, which is the same with and without `thorough`.
     """
-    files = [records.file(index) for index in range(len(records))]
+    files = records.files()
     present = _present(files)
     missing = [file for file, found in zip(files, present, strict=True) if not found]
     message = "{n} [image is|images are] missing. Set `images` to the folder that holds [it|them]"

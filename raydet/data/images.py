@@ -1,5 +1,6 @@
 """Opens images the way they were labelled: upright, in 8 bits."""
 
+import io
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -115,7 +116,7 @@ def read_image(
         if recorded and header.size != recorded:
             raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
         drafted = None
-        if (header.is_deep or header.bands not in (1, 3)) and not scaling.as_first_released:
+        if header.is_deep or header.bands not in (1, 3):
             image = from_values(deep_images.decode(stream), scaling, file)
             image.getexif()[ExifTags.Base.Orientation] = header.orientation
         else:
@@ -123,13 +124,29 @@ def read_image(
             drafted = image.draft(None, resize_to[::-1]) if resize_to and header.orientation == 1 else None
             image.load()
         image = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.mode != "RGB":
             image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if resize_to:
             return image.resize(resize_to[::-1], Image.Resampling.BILINEAR, box=drafted[1] if drafted else None)
         return image.copy() if image.format else image  # apart from its file
+
+
+def small_grey(content: bytes, file: str, side: int) -> Image.Image:
+    """A file's content as an upright grey picture that fits in a square of this side."""
+    with _named_faults(file):
+        stream = io.BytesIO(content)
+        header = _header(stream)
+        if header.is_deep or header.bands not in (1, 3):
+            values = np.nan_to_num(deep_images.decode(stream))
+            low, high = float(values.min()), float(values.max())
+            image = from_values(values, PixelScaling((low, high if high > low else low + 1)), file)
+            image.getexif()[ExifTags.Base.Orientation] = header.orientation
+        else:
+            image = Image.open(stream)
+            image.draft("L", (side, side))
+        grey = ImageOps.exif_transpose(image).convert("L")
+        grey.thumbnail((side, side))
+        return grey
 
 
 def from_values(pixels: np.ndarray, scaling: PixelScaling, name: str) -> Image.Image:

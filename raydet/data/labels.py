@@ -23,14 +23,9 @@ def class_key(name: str) -> str:
     return _spelling(name).casefold()
 
 
-def positions_in(classes: Sequence[str], names: Sequence[str], merge_case: bool = False) -> list[int | None]:
-    """Each of one file's `names` among `classes`. Case counts only where a side has two names that differ in it alone.
-
-    With `merge_case`, as in the first release, it never counts.
-    """
+def positions_in(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Each of one file's `names` among `classes`. Case counts only where a side has two names that differ in it."""
     by_key = {class_key(name): label for label, name in enumerate(classes)}
-    if merge_case:
-        return [by_key.get(class_key(name)) for name in names]
     exact = {_spelling(name): label for label, name in enumerate(classes)}
     counts = [Counter(map(class_key, set(map(_spelling, side)))) for side in (classes, names)]
     distinct = {key for count in counts for key in count if count[key] > 1}
@@ -39,35 +34,39 @@ def positions_in(classes: Sequence[str], names: Sequence[str], merge_case: bool 
     ]
 
 
-def renamed(names: Sequence[str], rename: Mapping[str, str], dataset: str, merge_case: bool) -> tuple[str, ...]:
-    for old, position in zip(rename, positions_in(names, list(rename), merge_case), strict=True):
+def renamed(names: Sequence[str], rename: Mapping[str, str], dataset: str) -> tuple[str, ...]:
+    for old, position in zip(rename, positions_in(names, list(rename)), strict=True):
         if position is None:
             raise InputError(f"{dataset}: `rename` names '{old}', which this dataset lacks. {suggest(old, names)}")
-    new_names, positions = list(rename.values()), positions_in(list(rename), names, merge_case)
+    new_names, positions = list(rename.values()), positions_in(list(rename), names)
     return tuple(
         (name if place is None else new_names[place]).strip() for name, place in zip(names, positions, strict=True)
     )
 
 
-def _used(records: Records) -> list[str]:
+def used_classes(records: Records) -> list[str]:
+    """Those that have a box."""
     return [name for name, boxes in zip(records.classes, records.boxes_per_class(), strict=True) if boxes]
 
 
-def label_space(sets: Iterable[Records], chosen: Sequence[str] | None, as_first_released: bool) -> tuple[str, ...]:
-    """The classes that the job lists, or else the sorted names that have a box, each as first spelled."""
-    if chosen is not None:
-        if twice := [name for name, count in Counter(map(_spelling, chosen)).items() if count > 1]:
-            raise InputError(f"data.classes lists '{twice[0]}' twice (outer spaces do not count).")
-        return tuple(name.strip() for name in chosen)
-    key = class_key if as_first_released else _spelling
-    classes: dict[str, str] = {}
+def chosen_classes(chosen: Sequence[str]) -> tuple[str, ...]:
+    """The classes that `data.classes` lists."""
+    if twice := [name for name, count in Counter(map(_spelling, chosen)).items() if count > 1]:
+        raise InputError(f"data.classes lists '{twice[0]}' twice (outer spaces do not count).")
+    return tuple(name.strip() for name in chosen)
+
+
+def label_space(sets: Sequence[Records], orders: Iterable[Sequence[str]], first: Sequence[str] = ()) -> tuple[str, ...]:
+    """`first`, and then the names that have a box, each as first spelled. `orders` has each set's own order."""
+    classes = {_spelling(name): name for name in first}
     for records in sets:
-        known = positions_in(list(classes.values()), records.classes, as_first_released)
-        counts = records.boxes_per_class(with_crowds=as_first_released)
-        for name, position, boxes in zip(records.classes, known, counts, strict=True):
+        known = positions_in(list(classes.values()), records.classes)
+        for name, position, boxes in zip(records.classes, known, records.boxes_per_class(), strict=True):
             if boxes and position is None:
-                classes.setdefault(key(name), name)
-    return tuple(sorted(classes.values()))
+                classes.setdefault(_spelling(name), name)
+    names = list(classes.values())
+    labels = [label for order in (first, *orders) for label in positions_in(names, order) if label is not None]
+    return tuple(names[label] for label in dict.fromkeys([*labels, *range(len(names))]))
 
 
 def report_crowds(records: Records, dataset: str, problems: Problems, is_needed: bool) -> None:
@@ -83,8 +82,8 @@ def report_crowds(records: Records, dataset: str, problems: Problems, is_needed:
     problems.add("only_crowds", dataset, message, only_crowds, fatal=is_needed and not real.any())
 
 
-def relabel(records: Records, classes: tuple[str, ...], dataset: str, problems: Problems, merge_case: bool) -> Records:
-    positions = [_LEFT_OUT if label is None else label for label in positions_in(classes, records.classes, merge_case)]
+def relabel(records: Records, classes: tuple[str, ...], dataset: str, problems: Problems) -> Records:
+    positions = [_LEFT_OUT if label is None else label for label in positions_in(classes, records.classes)]
     labels = np.array([*positions, IGNORED], np.int32)[records.objects.label]
     left_out = [
         records.classes[label] for label in records.objects.label[(labels == _LEFT_OUT) & ~records.objects.crowd]
@@ -95,17 +94,18 @@ def relabel(records: Records, classes: tuple[str, ...], dataset: str, problems: 
 
 
 def report_gaps(train: Records, val: Iterable[Records], problems: Problems) -> None:
-    trained = set(_used(train))
-    validated = {name for records in val for name in _used(records)}
+    trained = set(used_classes(train))
+    validated = {name for records in val for name in used_classes(records)}
     untrained = [name for name in train.classes if name not in trained]
     only_val = [name for name in untrained if name in validated]
     problems.add("class_only_in_val", "", "{n} [class is|classes are] in validation only, and will score 0", only_val)
     nowhere = [name for name in untrained if name not in validated]
-    problems.add("class_without_boxes", "", "{n} of data.classes [has|have] no box anywhere", nowhere)
+    message = "{n} [class keeps its number|classes keep their numbers] in the model, but [has|have] no box anywhere"
+    problems.add("class_without_boxes", "", message, nowhere)
     for source, by_class in boxes_by_source(train).items():
         message = (
-            "{n} [class is|classes are] never labelled in this source, whose images teach [it|them] as background. "
-            "If they may show [it|them], list [it|them] under the dataset's `unlabelled`"
+            "{n} [class has|classes have] no box in this source, whose file or whose job says that [it is|they are] "
+            "absent there. If its images may show [it|them], list [it|them] under the dataset's `unlabelled`"
         )
         missing = sorted(name for name, boxes in by_class.items() if boxes == 0 and name in trained)
         problems.add("class_missing_in_source", source, message, missing)

@@ -26,6 +26,7 @@ class DataMetadata:
     metadata: dict[str, Any]
     pixel_range: list[float] | None = None  # for images of more than 8 bits
     has_unlabelled: bool = False
+    most_objects: int = 0  # in one image
 
     @classmethod
     def of(cls, datasets: Datasets) -> Self:
@@ -38,6 +39,10 @@ class DataMetadata:
             metadata={key: datasets.metadata[key] for key in STORED_METADATA if key in datasets.metadata},
             pixel_range=list(datasets.train.scaling.range or ()) or None,
             has_unlabelled=any(own.has_unlabelled for own in (datasets.train, *(val.records for val in datasets.val))),
+            most_objects=max(
+                int(records.objects_per_image().max(initial=0))
+                for records in (datasets.train, *(val.records for val in datasets.val))
+            ),
         )
 
     @property

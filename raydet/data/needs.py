@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from raydet.data.omni3d_filter import Omni3dFilter
-from raydet.utils import revisions
 
 
 @dataclass(frozen=True)
@@ -15,12 +14,9 @@ class Needs:
     min_keypoints: int = 0
     semantic: bool = False
     filter_empty: bool = True
+    keeps_background: bool = False  # the filter then spares the images that have no objects at all
+    # A project's model may number classes by a table of its own. These are the class counts that its config states.
+    project_class_counts: tuple[int, ...] = ()
     omni3d: Omni3dFilter | None = None  # where the config has Omni3D's own settings
     own_mapper: bool = False  # the user's mappers read the images, so raydet need not be able to
     skips_bad_images: bool = False
-    revision: int = revisions.CURRENT
-
-    @property
-    def reads_as_first_released(self) -> bool:
-        """Whether this is for a run that must go on with the data as the first release read it."""
-        return self.revision == revisions.FIRST

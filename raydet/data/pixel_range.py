@@ -51,8 +51,6 @@ def find_scaling(
     problems: Problems,
 ) -> PixelScaling:
     """`train` and `val` are the files of more than 8 bits."""
-    if needs.reads_as_first_released:
-        return PixelScaling(as_first_released=True)
     train_spans, val_spans = _spans(train), _spans(val)
     if not (spans := train_spans or val_spans):
         return PixelScaling(None if wanted == "auto" else wanted)

@@ -1,6 +1,5 @@
 """A dataset as a few flat arrays, so that one copy in shared memory serves a whole node."""
 
-import hashlib
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -10,7 +9,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.deep_images import PixelScaling
-from raydet.utils import downloads, paths
+from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
 
@@ -128,6 +127,9 @@ class Records:
     def file(self, index: int) -> str:
         return self.images.file.item(index).decode(errors="surrogateescape")
 
+    def files(self) -> list[str]:
+        return [self.file(index) for index in range(len(self))]
+
     def rows(self, index: int) -> range:
         """Where an image's objects are in `objects`."""
         return range(*np.searchsorted(self.objects.image, (index, index + 1)))
@@ -166,10 +168,14 @@ class Records:
     def has_unlabelled(self) -> bool:
         return bool(self.images.unlabelled.any())
 
-    def has_objects(self) -> np.ndarray:
-        """For each image. Crowds and regions to ignore do not count."""
+    def objects_per_image(self) -> np.ndarray:
+        """Crowds and regions to ignore do not count."""
         real = ~self.objects.crowd & (self.objects.label >= 0)
-        return np.bincount(self.objects.image[real], minlength=len(self)) > 0
+        return np.bincount(self.objects.image[real], minlength=len(self))
+
+    def has_objects(self) -> np.ndarray:
+        """For each image."""
+        return self.objects_per_image() > 0
 
     def image_classes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each (image, class) pair that occurs, once."""
@@ -183,17 +189,6 @@ class Records:
     def boxes_per_class(self, with_crowds: bool = False) -> np.ndarray:
         counted = (self.objects.label >= 0) & (with_crowds | ~self.objects.crowd)
         return np.bincount(self.objects.label[counted], minlength=len(self.classes))
-
-    def fingerprint(self) -> str:
-        """Changes when the images' names or their objects do, but not when the dataset moves."""
-        digest = hashlib.sha256(repr((self.classes, self.sources)).encode())
-        objects = self.objects
-        for column in (self.images.size, self.images.source, objects.image, objects.box, objects.label, objects.crowd):
-            digest.update(np.ascontiguousarray(column))
-        if self.has_unlabelled:
-            digest.update(np.ascontiguousarray(self.images.unlabelled))
-        digest.update("\0".join(paths.name(self.file(index)) for index in range(len(self))).encode(errors="replace"))
-        return digest.hexdigest()[:16]
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -24,7 +24,8 @@ from raydet.model.batched.convert import use_batched_losses
 from raydet.model.batched.detector import BatchedDetector
 from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
-from raydet.utils import distributed, revisions
+from raydet.utils import distributed
+from raydet.utils.errors import InputError, some
 
 
 def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
@@ -32,7 +33,12 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
     recipe, job = spec.recipe, spec.recipe.job
     model = ready_model(recipe, spec.weights, device)
     precision = recipe.precision(model, device)
-    use_batched_losses(model, recipe)
+    patched = use_batched_losses(model, recipe)
+    if lost := [name for name in recipe.patches if name not in patched]:
+        raise InputError(
+            f"Your code replaces {some(lost)} on the driver, but not on the workers. "
+            "Do that when a module is imported, and list the module under `imports`."
+        )
     if recipe.cudnn_benchmark:
         torch.backends.cudnn.benchmark = True
     optimizer = recipe.build_optimizer(model)
@@ -111,7 +117,6 @@ def validation_hook(recipe: Recipe, datasets: Datasets, processes: int, weights:
         batch_size=settings.batch_size,
         num_workers=processes,
         weights=weights,
-        own_count=recipe.revision > revisions.FIRST,
     )
 
 

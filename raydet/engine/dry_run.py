@@ -20,10 +20,13 @@ from raydet.model import outputs, state
 from raydet.model.batched.convert import use_batched_losses
 from raydet.model.batched.scalars import put_pending
 from raydet.model.recipe import Recipe
-from raydet.utils.errors import InputError, is_about_nan
+from raydet.utils.errors import InputError, is_about_nan, some
 from raydet.utils.seeds import seeded
 
 _IMAGES = 2  # BatchNorm needs more than one
+_NEEDS_WORKERS = re.compile(
+    r"cuda|\bgpus?\b|\bcpus?\b|nvidia|process group|not implemented|allocate memory", re.IGNORECASE
+)
 
 
 @dataclass
@@ -32,6 +35,7 @@ class DryRun:
 
     notes: list[str] = field(default_factory=list)
     scalars: set[str] = field(default_factory=set)  # the names that training and evaluation put
+    losses: set[str] = field(default_factory=set)  # those of them that are losses
 
 
 def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
@@ -40,7 +44,9 @@ def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
     # TorchScript would remember what it made of these calls, and round differently in training.
     with seeded(0, state.device_of(model)), EventStorage() as storage, torch.jit.optimized_execution(False):
         let_everything_through(model)
-        use_batched_losses(model, recipe)
+        recipe.patches = use_batched_losses(model, recipe)
+        if recipe.patches:
+            found.notes.append(f"Your code replaces {some(recipe.patches)}, so the batched losses are not used.")
         # Predicting comes first, as a step on so few images may leave weights that are not finite.
         _predict(recipe, datasets, model)
         if datasets.val:
@@ -50,6 +56,12 @@ def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
         put_pending(storage)
         found.scalars |= set(storage.histories())
     return found
+
+
+def needs_workers(error: InputError) -> bool:
+    """Whether a dry run failed only for lack of what the workers have, such as a GPU or a process group."""
+    cause = error.__cause__
+    return isinstance(cause, NotImplementedError) or bool(cause and _NEEDS_WORKERS.search(str(cause)))
 
 
 def let_everything_through(model: nn.Module) -> None:
@@ -72,7 +84,8 @@ def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) ->
     labels = records.objects.label
     with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
     try:
-        images = [with_last_class, (with_last_class + 1) % len(records)]
+        backgrounds = np.flatnonzero(~records.has_objects()).tolist()  # not every model can take one
+        images = [with_last_class, next(iter(backgrounds), (with_last_class + 1) % len(records))]
         batch = _load(records, recipe.mapper(is_train=True), images, recipe.augmenter())
     except BadImage:  # training says so when it comes to that image, and can be told to skip it
         return
@@ -92,9 +105,10 @@ def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) ->
         recipe.has_reentrant_checkpoints = _has_reentrant_checkpoints(total)
         total.backward()
         optimizer.step()
-    found.scalars |= {*losses, "total_loss", "lr", "images_per_second"}
+    found.losses = {*losses, "total_loss"}
     if recipe.job.validation_loss:
-        found.scalars |= {"total_val_loss", *(f"val_{name}" for name in losses)}
+        found.losses |= {"total_val_loss", *(f"val_{name}" for name in losses)}
+    found.scalars |= {*found.losses, "lr", "images_per_second"}
 
 
 def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:

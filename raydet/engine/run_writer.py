@@ -30,7 +30,15 @@ class RunWriter:
         self.unreported: deque[tuple[dict[str, Any], str]] = deque(maxlen=1)  # a checkpoint's metrics and folder
         self._kept: dict[str, bytes | memoryview] = {}
         lazy_config = (f"config/{name}" for name in paths.listing(paths.join(job.folder, "config"), recursive=True))
-        for name in ("job.yaml", "config.yaml", *lazy_config, "model_best.pth", "analysis.json", "run.json"):
+        for name in (
+            "job.yaml",
+            "config.yaml",
+            *lazy_config,
+            "model_best.pth",
+            "analysis.json",
+            "images.json",
+            "run.json",
+        ):
             self._remember(name)
 
     def _remember(self, name: str) -> None:

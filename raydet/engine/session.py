@@ -32,9 +32,10 @@ from raydet.engine.trainer import Trainer
 from raydet.evaluation.analysis import write_analysis
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job import targets
-from raydet.job.schema import is_loss
+from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.targets import hooks_mention
 from raydet.model import state
+from raydet.model.batched.convert import use_batched_losses
 from raydet.model.build import ready_model
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.lock import LeaseLost
@@ -101,7 +102,11 @@ class Session:
         self.skipped = None
         if job.data.on_bad_image == "skip":
             self.skipped = SkippedImagesHook(job.training.log_every, len(self.datasets.train), self._say)
-        measuring, deciding = self._scoring_hooks() if self.datasets.val else ([], [])
+        if self.datasets.val:
+            measuring, deciding = self._scoring_hooks()
+        else:
+            self.best = self._best_hook(lambda step: False) if job.evaluation.best.metric else None
+            measuring, deciding = [], [self.best]
         scheduled: list[Any] = [hook for hook in measuring + deciding if hook and hook is not self.best]
         self.measuring = list(filter(None, measuring))
         self.losses = LossHook(job.training.log_every, lambda step: any(hook.is_due(step) for hook in scheduled))
@@ -117,6 +122,11 @@ class Session:
         stepping += [CallbackHook(after_step=self._save_final_early), self.skipped]
         recording = [self.wandb, self.metrics_hook, self.reports]
         recording += [CheckpointHook(job.checkpoint.every, control, self._save, also_at=self.spec.rungs)]
+        self.scoring = [self.precise_bn, *measuring, *deciding, *recording]
+        if own:  # they may patch the losses as training begins
+            own.append(CallbackHook(before_train=lambda _: use_batched_losses(self.model, self.spec.recipe)))
+        if hooks_mention(job, str(job.evaluation.best.metric)):
+            self.scoring += own
         return [*stepping, *measuring, *own, *deciding, *recording]
 
     def _scores_at(self, step: int) -> bool:
@@ -129,7 +139,7 @@ class Session:
     def _scoring_hooks(self) -> tuple[list[Any], list[Any]]:
         """Those that put scores, and those that act on them. The user's own hooks go between."""
         job, settings = self.job, self.job.evaluation
-        assert settings.schedule and settings.best.metric and settings.best.mode
+        assert settings.schedule and settings.best.metric
         processes = assembly.loader_processes(self.spec.recipe, self.trainer.device, scoring=True)
         self.evaluator = Evaluator(self.spec.recipe, self.datasets.val, processes)
         self.evaluation = EvaluationHook(
@@ -139,21 +149,26 @@ class Session:
             weights=self.weights,
         )
         validation = assembly.validation_hook(self.spec.recipe, self.datasets, processes, self.weights)
-        metric = settings.best.metric
-        source = validation if validation and is_loss(metric) else self.evaluation
-        self.best = BestHook(
-            metric,
-            self._save_best,
-            settings.best.mode,
-            settings.best.patience,
-            is_expected=(lambda step: step == self.trainer.max_iter) if hooks_mention(job, metric) else source.is_due,
-            basis=self.datasets.val_fingerprint,
-        )
+        source = validation if validation and is_validation_loss(settings.best.metric) else self.evaluation
+        self.best = self._best_hook(source.is_due)
         predictions = PredictionsHook(self.evaluation, self.evaluator, self.wandb.run, job.wandb.images)
         rungs = None
         if self.spec.rungs:
             rungs = RungHook(self.spec.rungs, list(filter(None, [validation, self.evaluation])), self._ask, self.best)
         return [validation, self.evaluation, predictions], [self.best, rungs]
+
+    def _best_hook(self, is_scored: Callable[[int], bool]) -> BestHook:
+        metric, mode = self.job.evaluation.best.metric, self.job.evaluation.best.mode
+        assert metric and mode
+        comes_from_a_hook = hooks_mention(self.job, metric)
+        return BestHook(
+            metric,
+            self._save_best,
+            mode,
+            self.job.evaluation.best.patience,
+            is_expected=(lambda step: step == self.trainer.max_iter) if comes_from_a_hook else is_scored,
+            basis=self.spec.validation,
+        )
 
     def _ask(self, step: int, scores: dict[str, float]) -> bool:
         """The scheduler may hand this step's checkpoint to another trial, so it is finished first."""
@@ -174,6 +189,10 @@ class Session:
             self.best.best = distributed.from_rank_zero(
                 self.writer.stored_best(self.best.basis) if self.writer else None
             )
+        if self.best and not self.best.best and trainer.step == self.job.training.steps and not trainer.hooks_to_run:
+            # The run is at its end, and its scores were taken on other data.
+            trainer.hooks_to_run = [hook for hook in trainer.hooks if hook in self.scoring]
+            self.saved_step = -1
         # A state that cannot be saved fails now, not at the first checkpoint.
         checkpoint_state.hook_states(trainer, shared=False)
         self.link.send(Event("start", trainer.step, self.hardware))
@@ -234,8 +253,8 @@ class Session:
         if distributed.from_rank_zero(bool(self.writer and self.writer.lacks_checkpoint)):
             self.saved_step = -1
         self._save(status=status, reason=reason)
-        if self.writer and self.evaluator and self.evaluation and self.best and is_loss(self.best.metric):
-            # The best validation loss need not fall on a step that has detections.
+        if self.writer and self.evaluator and self.evaluation and self.best and not is_score(self.best.metric):
+            # The best loss need not fall on a step that has detections.
             self.writer.save_analysis(self._analysis())
         if self.writer:
             self.writer.wait()
@@ -267,7 +286,8 @@ class Session:
             )
 
     def _analysis(self) -> Callable[[], None]:
-        assert self.evaluator and self.evaluation
+        if not (self.evaluator and self.evaluation):
+            return lambda: None
         return partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
 
     def _save_best(self, best: BestScore) -> None:

@@ -12,6 +12,7 @@ class RunSpec:
     recipe: Recipe
     weights: bytes | None  # None where a checkpoint is there to resume from
     run_id: str = ""
+    validation: str = ""  # names the validation data, as run.json does
     rungs: tuple[int, ...] = ()
     wandb_config: dict[str, object] = field(default_factory=dict)
     needs_dry_run: bool = False  # where the driver could not run the model

@@ -21,12 +21,15 @@ from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_grou
 from raydet.evaluation.segmentation import segmentation_evaluators
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
+from raydet.job.metrics import ON_TRAINING_IMAGES
 from raydet.job.schema import Target
 from raydet.model import tuning
 from raydet.model.outputs import completed, require_fitting_head
 from raydet.model.recipe import Recipe
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
+
+LVIS_LIMIT = 300  # detections in an image
 
 
 class Evaluator:
@@ -55,6 +58,9 @@ class Evaluator:
     def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
         self.latest, model = [], self._recipe.for_whole_images(model)
         by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
+        if any(val.trained_on for val in self._sets) and comm.is_main_process():
+            for val in self._sets:
+                by_set[val.name][ON_TRAINING_IMAGES] = min(100 * val.trained_on / len(val.records), 100)
         by_metric = defaultdict(list)
         for scores in by_set.values():
             for name, value in scores.items():
@@ -135,7 +141,10 @@ class Evaluator:
 def scorer_for(val: ValSet, recipe: Recipe) -> Scorer:
     settings, tasks = recipe.job.evaluation, [task for task in recipe.tasks if task != "sem_seg"]
     groups = frequency_groups(np.array(recipe.data_metadata.images_per_class), settings.frequency_bounds)
-    return Scorer(val, tasks, groups, recipe.oks_sigmas, settings.max_detections)
+    most = recipe.max_detections
+    if val.lvis and not settings.max_detections and val.records.objects_per_image().max() <= LVIS_LIMIT:
+        most = None  # its own limit is enough, and is that of published scores
+    return Scorer(val, tasks, groups, recipe.oks_sigmas, most)
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:

@@ -134,7 +134,11 @@ class Scorer:
                 | ({"bbox": box} if task == "keypoints" else {})
                 for (image, *box, score, label), shape in zip(results.tolist(), shapes, strict=True)
             ]
-        evaluation = hotcoco.COCOeval(self._truth, self._truth.load_res(results), task, lvis_style=self.val.lvis)
+        if self.val.lvis and self._most:  # LVIS also limits an image's detections over all classes
+            found: Any = hotcoco.LVISResults(self._truth, results, self._most)
+        else:
+            found = self._truth.load_res(results)
+        evaluation = hotcoco.COCOeval(self._truth, found, task, lvis_style=self.val.lvis)
         if self._most:
             evaluation.params.max_dets = [
                 *(own for own in evaluation.params.max_dets[:-1] if own < self._most),

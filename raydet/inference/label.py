@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,21 @@ import numpy as np
 import torch
 from torchvision.ops import box_convert, box_iou
 
-from raydet.data import datasets as loading
-from raydet.data import labels, readers
+from raydet.data import labels
+from raydet.data.datasets import read_sets
+from raydet.data.metadata import DataMetadata
+from raydet.data.problems import Problems
 from raydet.data.records import Records
-from raydet.data.unlabelled import mark_unlabelled
+from raydet.data.sets import LabelledSet, named
+from raydet.data.splitting import held_out_before
+from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.evaluation.scoring import Detections, as_text
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
-from raydet.job.schema import Dataset
 from raydet.store import documents
 from raydet.utils import paths
+from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
 
 _SAME_OBJECT_IOU = 0.6  # a detection that overlaps a person's box so much is that object under another name
@@ -30,57 +33,62 @@ _OURS = ("id", "image_id", "category_id", "bbox", "bbox_mode", "iscrowd")
 
 
 def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) -> Path:
-    """Writes a COCO file for each training set that has `unlabelled`, and returns the job file for a second round."""
+    """Writes a COCO file for each training set that has unlabelled classes, and returns the job for a second round."""
     saved = SavedRun.open(run)
-    job = jobfile.load_job(paths.join(saved.folder, "job.yaml"))
-    if not any(dataset.unlabelled for dataset in job.data.train):
-        raise InputError(f"No training set of {saved.folder} has `unlabelled`, so there is nothing to fill in.")
+    job, classes = jobfile.load_job(paths.join(saved.folder, "job.yaml")), saved.data_metadata.classes
+    needs, settled = saved.recipe().needs, saved.settled()
+    sets = read_sets(job.data.model_copy(update={"train": tuple(named(job.data.train))}), "train", needs, Problems())
+    taught = taught_labels(sets, tuple(classes))
+    marked = [_with_marks(item, classes, taught) for item in sets]
+    if not any(records.unlabelled()[:, : len(classes)].any() for records in marked):
+        raise InputError(f"No training set of {saved.folder} has `unlabelled` classes, so there is nothing to fill in.")
     if paths.listing(str(out)):
         raise InputError(f"{out} is not empty, and people may have corrected it. Name another folder with --out.")
     predictor = load_model(run, which)
     thresholds = predictor.best_thresholds()
     train, val = [], [dataset.model_dump(exclude_defaults=True) for dataset in job.data.val]
-    for number, (dataset, name) in enumerate(
-        zip(job.data.train, loading.set_names(job.data.train, "train"), strict=True)
-    ):
-        if not dataset.unlabelled:
-            train.append(dataset.model_dump(exclude_defaults=True) | {"name": name})
+    for number, (item, records) in enumerate(zip(sets, marked, strict=True)):
+        if not records.unlabelled()[:, : len(classes)].any():
+            train.append(item.entry.model_dump(exclude_defaults=True))
             continue
-        records, stem = _read(dataset, name, predictor.classes, saved), f"{number}-{re.sub(r'[^\w.-]', '_', name)}"
-        unlabelled = [own for own, is_so in zip(records.classes, records.unlabelled().all(0), strict=True) if is_so]
-        unlabelled = [own for own in unlabelled if own in predictor.classes]
-        if dataset.holdout:  # it stays as people labelled it
-            records, held = loading.hold_out(records, dataset.holdout)
-            val.append(
-                _write(held, Detections(), out / f"{stem}-holdout.json")
-                | {"name": f"{name}-holdout", "unlabelled": unlabelled}
-            )
+        stem = f"{number}-{re.sub(r'[^\w.-]', '_', item.name)}"
+        unlabelled = [name for name, is_so in zip(classes, records.unlabelled().all(0), strict=False) if is_so]
+        categories = _categories(item, records.classes, saved.data_metadata)
+        if item.entry.holdout:  # it stays as people labelled it
+            is_held = held_out_before(records.files(), item.entry.holdout, settled.held_out.get(item.name))
+            held, records = records.take(np.flatnonzero(is_held)), records.take(np.flatnonzero(~is_held))
+            entry = _write(held, Detections(), categories, out / f"{stem}-holdout.json")
+            val.append(entry | {"name": f"{item.name}-holdout", "source": None, "unlabelled": unlabelled})
         found = _detect(predictor, records, thresholds)
-        counts = np.bincount(found.rows[:, 6].astype(int), minlength=len(records.classes))
-        filled = [
-            f"{count:,} {own} (from {thresholds[own]:g})"
-            for own, count in zip(records.classes, counts, strict=True)
-            if count
-        ]
-        say(f"{name}: added {some(filled, 20) or 'no boxes'}, all marked as model-labelled.")
-        if left := [own for own in unlabelled if not counts[records.classes.index(own)]]:
-            say(f"{name}: {some(left, 20)} stay unlabelled, for lack of validation objects or of detections.")
-        kept = {"name": name, "source": dataset.source, "unlabelled": "lvis" if dataset.unlabelled == "lvis" else left}
-        train.append(_write(records, found, out / f"{stem}.json") | kept)
-    second = jobfile.override(job, {"name": f"{job.name}-labelled", "data.train": train, "data.val": val})
-    paths.write_bytes(str(out / "job.yaml"), jobfile.dump_job(second).encode())
+        counts = dict(zip(classes, np.bincount(found.rows[:, 6].astype(int), minlength=len(classes)), strict=True))
+        filled = [f"{count:,} {name} (from {thresholds[name]:g})" for name, count in counts.items() if count]
+        say(f"{item.name}: added {some(filled, 20) or 'no boxes'}, all marked as model-labelled.")
+        if left := [name for name in unlabelled if not counts[name]]:
+            say(f"{item.name}: {some(left, 20)} stay unlabelled, for lack of validation objects or of detections.")
+        kept = {"name": item.name, "unlabelled": "lvis" if item.entry.unlabelled == "lvis" else left}
+        train.append(_write(records, found, categories, out / f"{stem}.json") | kept)
+    changes = {"name": f"{job.name}-labelled", "data.train": train, "data.val": val, "data.classes": classes}
+    if job.data.mirror is None and (pairs := sets[0].annotations.metadata.get("keypoint_flip_map")):
+        changes["data.mirror"] = [list(pair) for pair in pairs]  # a COCO file has no place for them
+    paths.write_bytes(str(out / "job.yaml"), jobfile.dump_job(jobfile.override(job, changes)).encode())
     return out / "job.yaml"
 
 
-def _read(dataset: Dataset, name: str, classes: list[str], saved: SavedRun) -> Records:
+def _with_marks(item: LabelledSet, classes: list[str], taught: set[int]) -> Records:
     """The set as its files state it, with the model's classes first and then any others that it has."""
-    annotations = readers.read(dataset, name, saved.recipe().needs)
-    records = annotations.records
-    names = labels.renamed(records.classes, dataset.rename, name, merge_case=False)
-    others = [own for own, label in zip(names, labels.positions_in(classes, names), strict=True) if label is None]
-    every = (*classes, *dict.fromkeys(others))
-    records = labels.relabel(replace(records, classes=names), every, name, annotations.problems, merge_case=False)
-    return mark_unlabelled(records, dataset.unlabelled, labels.positions_in(every, names), annotations, name)
+    names = item.records.classes
+    others = [name for name, label in zip(names, labels.positions_in(classes, names), strict=True) if label is None]
+    records = labels.relabel(item.records, (*classes, *dict.fromkeys(others)), item.name, Problems())
+    return mark_unlabelled(records, item, taught, Problems())
+
+
+def _categories(item: LabelledSet, classes: tuple[str, ...], of_run: DataMetadata) -> list[dict[str, Any]]:
+    """With the run's own class ids, and the names of the set's keypoints."""
+    in_file = {label: class_id for class_id, label in item.labels_by_id(classes).items()}
+    ids = unique_ids([*of_run.class_ids, *map(in_file.get, range(len(of_run.class_ids), len(classes)))])
+    names = item.annotations.metadata.get("keypoint_names") or of_run.metadata.get("keypoint_names")
+    keypoints = {"keypoints": list(names)} if names else {}
+    return [{"id": class_id, "name": name, **keypoints} for class_id, name in zip(ids, classes, strict=True)]
 
 
 def _detect(predictor: Predictor, records: Records, thresholds: dict[str, float]) -> Detections:
@@ -95,9 +103,9 @@ def _detect(predictor: Predictor, records: Records, thresholds: dict[str, float]
     return Detections.join(parts)
 
 
-def _write(records: Records, found: Detections, file: Path) -> dict[str, Any]:
+def _write(records: Records, found: Detections, categories: list[dict[str, Any]], file: Path) -> dict[str, Any]:
     """Writes a COCO file, and returns the dataset entry for it."""
-    files = [records.file(index) for index in range(len(records))]
+    files, ids = records.files(), [category["id"] for category in categories]
     root = (
         paths.parent(files[0]) if paths.is_remote(files[0]) else os.path.commonpath(list(map(os.path.dirname, files)))
     )
@@ -107,12 +115,14 @@ def _write(records: Records, found: Detections, file: Path) -> dict[str, Any]:
         own = {key: value for key, value in records.images.extra.fields(index).items() if key != "image_id"}
         for key in ("neg_category_ids", "not_exhaustive_category_ids") if "neg_category_ids" in own else ():
             # LVIS's lists, in this file's ids.
-            own[key] = (np.flatnonzero(_lvis_list(records, index, key)) + 1).tolist()
+            own[key] = [ids[label] for label in np.flatnonzero(_lvis_list(records, index, key))]
+        if len(records.sources) > 1:
+            own["dataset_id"] = int(records.images.source[index])
         images.append(own | {"id": index + 1, "file_name": name, "height": height, "width": width})
-    annotations = [*(_persons(records, row) for row in range(len(records.objects.label)))]
+    annotations = [_persons(records, row, ids) for row in range(len(records.objects.label))]
     for row, (image, *box, score, label) in enumerate(found.rows.tolist()):
         annotations.append(
-            {"image_id": int(image) + 1, "category_id": int(label) + 1, "bbox": [round(side, 2) for side in box]}
+            {"image_id": int(image) + 1, "category_id": ids[int(label)], "bbox": [round(side, 2) for side in box]}
             | {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4), "model_labelled": True}
             | ({"segmentation": found.masks[row]} if found.masks else {})
             | ({"keypoints": _as_labelled(found.keypoints[row])} if found.keypoints else {})
@@ -121,10 +131,13 @@ def _write(records: Records, found: Detections, file: Path) -> dict[str, Any]:
         "info": {"description": "Annotations with model_labelled are a model's, and the others are people's."},
         "images": images,
         "annotations": [{"id": number} | own for number, own in enumerate(annotations, 1)],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(records.classes, 1)],
+        "categories": categories,
     }
     paths.write_bytes(str(file), documents.encode(content))
-    return {"path": str(file.absolute()), "images": root, "format": "coco"}
+    entry = {"path": str(file.absolute()), "images": root, "format": "coco"}
+    if len(records.sources) > 1:
+        return entry | {"sources": {str(number): source for number, source in enumerate(records.sources)}}
+    return entry | {"source": records.sources[0]}
 
 
 def _lvis_list(records: Records, index: int, key: str) -> np.ndarray:
@@ -132,15 +145,19 @@ def _lvis_list(records: Records, index: int, key: str) -> np.ndarray:
     return ~present & ~records.unlabelled(index) if key == "neg_category_ids" else present & records.unlabelled(index)
 
 
-def _persons(records: Records, row: int) -> dict[str, Any]:
-    objects = records.objects
-    own = {key: value for key, value in objects.extra.fields(row).items() if key not in _OURS}
+def _persons(records: Records, row: int, ids: list[ClassId]) -> dict[str, Any]:
+    objects, fields = records.objects, records.objects.extra.fields(row)
+    own = {key: value for key, value in fields.items() if key not in _OURS}
+    if "bbox_mode" in fields and own.get("keypoints") is not None:  # a catalog measures to the pixels' centres
+        own["keypoints"] = (np.reshape(own["keypoints"], (-1, 3)) - (0.5, 0.5, 0)).ravel().tolist()
+    if objects.difficult[row]:
+        own |= {"difficult": 1, "raydet_difficult": True}
     if isinstance(own.get("segmentation"), dict):
         own["segmentation"] = as_text(own["segmentation"])
     if isinstance(own.get("attributes"), dict):
         own["attributes"].pop("rotation", None)  # the box below has it already
     box, label = objects.box[row].tolist(), int(objects.label[row])
-    ours = {"image_id": int(objects.image[row]) + 1, "category_id": label + 1 if label >= 0 else -1, "bbox": box}
+    ours = {"image_id": int(objects.image[row]) + 1, "category_id": ids[label] if label >= 0 else -1, "bbox": box}
     return {"area": box[2] * box[3]} | own | ours | {"iscrowd": int(objects.crowd[row])}
 
 

@@ -6,14 +6,18 @@ from typing import Self
 
 from raydet.data import datasets as loading
 from raydet.data import metadata
-from raydet.data.datasets import Datasets
+from raydet.data.datasets import Datasets, Settled
 from raydet.data.metadata import DataMetadata
 from raydet.data.problems import raise_fatal
+from raydet.data.sets import named
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
 from raydet.model.configs import open_recipe
 from raydet.model.recipe import Recipe
+from raydet.preflight.earlier import settled_by
+from raydet.preflight.resolve import require_objects
 from raydet.store import weights
+from raydet.store.image_record import ImageRecord
 from raydet.store.run import RunRecord
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -41,11 +45,17 @@ class SavedRun:
 
     def recipe(self) -> Recipe:
         targets.import_project(self.job)
-        recipe = open_recipe(self.job, self.record.revision)
+        recipe = open_recipe(self.job)
+        recipe.stored_values = self.record.config_values
         recipe.score_as(self.record.tasks or recipe.tasks)
         recipe.fit(self.job, self.data_metadata)
         metadata.register(self.data_metadata)
         return recipe
+
+    def settled(self) -> Settled:
+        """What it has decided about its data."""
+        settled = settled_by(self.job, self.record, ImageRecord.read(self.folder))
+        return replace(settled, has_unlabelled=self.data_metadata.has_unlabelled)
 
     def weights(self, which: str | None) -> bytes:
         state, _ = weights.read_weights(weights.weights_file(self.folder, which))
@@ -58,7 +68,7 @@ class SavedRun:
             self.job, {"scaling": {"workers": 0} if self.job.scaling.workers == 0 else {}, "training.batch_size": None}
         )
         job = jobfile.override(job, overrides)
-        held_out = [dataset for dataset in job.data.train if dataset.holdout and job.data.val == self.job.data.val]
+        held_out = [entry for entry in named(job.data.train) if entry.holdout and job.data.val == self.job.data.val]
         if not job.data.val and not held_out:
             raise InputError(f"{self.folder} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
         data = job.data.model_copy(
@@ -68,10 +78,13 @@ class SavedRun:
             data = data.model_copy(update={"pixel_range": tuple(self.data_metadata.pixel_range)})
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
         recipe = replace(self, job=job.model_copy(update={"training": training})).recipe()
-        datasets = loading.load(data, recipe.needs)
+        datasets = loading.load(data, recipe.needs, settled=self.settled(), for_training=False)
         raise_fatal(datasets.problems)
-        names, pixel_range = [val.name for val in datasets.val], DataMetadata.of(datasets).pixel_range
-        recipe.fit(recipe.job, replace(self.data_metadata, val_names=names, pixel_range=pixel_range))
+        require_objects(datasets, recipe)
+        found = DataMetadata.of(datasets)
+        most_objects = max(found.most_objects, self.data_metadata.most_objects)
+        scored = replace(self.data_metadata, val_names=found.val_names, pixel_range=found.pixel_range)
+        recipe.fit(recipe.job, replace(scored, most_objects=most_objects))
         return recipe, datasets
 
 

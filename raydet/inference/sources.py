@@ -9,6 +9,7 @@ from detectron2.data import MetadataCatalog
 
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
+from raydet.data.labels import positions_in
 from raydet.data.metadata import DataMetadata
 from raydet.engine.dry_run import dry_run
 from raydet.inference.saved_run import SavedRun
@@ -22,7 +23,7 @@ from raydet.model.weights import Loaded, load_starting_weights
 from raydet.preflight.resolve import Resolver, unset_values
 from raydet.store.weights import serialise
 from raydet.utils import paths
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, some
 
 Source = str | os.PathLike[str] | Job
 
@@ -77,7 +78,7 @@ def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> Opened
         if not own_sets:
             raise InputError("The job has no validation data. Name some: 'data.val=[{path: val.json}]'")
         job = jobfile.override(job, {"data.val": [{"catalog": name} for name in own_sets]})
-    opened, loaded = _with_data(job) if job.data.train or job.data.val else _without_data(job)
+    opened, loaded = _with_data(job, for_scoring) if job.data.train or job.data.val else _without_data(job)
     if opened.recipe.job.model.weights == "none" or loaded.head_size is None:
         say("The starting weights hold no trained head, so the detections mean nothing. Set model.weights.")
     for note in loaded.notes:
@@ -91,13 +92,23 @@ def _load(recipe: Recipe, datasets: Datasets | None) -> tuple[OpenedModel, Loade
     return OpenedModel(recipe, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
 
 
-def _with_data(job: Job) -> tuple[OpenedModel, Loaded]:
+def _with_data(job: Job, for_scoring: bool) -> tuple[OpenedModel, Loaded]:
     resolved = Resolver(for_training=False)(job)
     opened, loaded = _load(resolved.recipe, resolved.datasets)
     classes, head = resolved.datasets.classes, loaded.head_classes or []
+    if (
+        for_scoring
+        and head
+        and not job.data.classes
+        and not any(label is not None for label in positions_in(head, classes))
+    ):
+        raise InputError(
+            f"The data has the classes {some(classes, 8)}, and the weights have {some(head, 8)}. "
+            f"Give each set a `rename`, such as {{{classes[0]}: {head[0]}}}, or train first."
+        )
     if not job.data.classes and set(classes) < set(head):
         # A softmax over fewer classes would give other scores than the model gave when it was trained.
-        return _with_data(jobfile.override(job, {"data.classes": head}))
+        return _with_data(jobfile.override(job, {"data.classes": head}), for_scoring)
     return opened, loaded
 
 

@@ -171,7 +171,7 @@ class Dataset(Section):
     sources: dict[str, str] = {}
     rename: dict[str, str] = {}
     holdout: Share | None = None
-    unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] = ()
+    unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -194,7 +194,17 @@ class Data(Section):
     test_mapper: Target | None = None
     pixel_range: Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low below high")] = "auto"
     on_bad_image: Literal["fail", "skip"] = "fail"
+    background_images: Literal["keep", "drop"] | None = None
+    mirror: Annotated[tuple[tuple[str, str], ...], _expects("pairs of names, such as [[eye_l, eye_r]]")] | None = None
     limit: Count | None = None
+
+    @field_validator("mirror")
+    @classmethod
+    def _each_name_has_one_partner(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+        names = [name for pair in pairs for name in pair]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"'{twice[0]}' is there twice, and a name has one mirror image")
+        return pairs
 
     @model_validator(mode="after")
     def _holdout_is_for_training_sets(self) -> Self:
@@ -383,11 +393,6 @@ class Job(Section):
             if key not in section.model_fields_set:
                 del values[key]
         return tree
-
-
-def is_loss(metric: str) -> bool:
-    """Whether the metric is a validation loss."""
-    return metric == "total_val_loss" or metric.startswith("val_loss")
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:

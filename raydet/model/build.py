@@ -17,14 +17,14 @@ def build_model(recipe: Recipe, device: torch.device, may_download: bool = False
     (seed,) = seeds.derive(recipe.job.seed, Stream.WEIGHTS)
     with seeds.seeded(seed, device), blame(f"the model of {recipe.job.model.config} cannot be built"):
         model = recipe.build_model(device, may_download)
-    if most := recipe.job.evaluation.max_detections:
-        _allow_detections(model, most)
+    if most := recipe.max_detections:
+        allow_detections(model, most)
     if recipe.data_metadata.has_unlabelled:
         unlabelled.mask_losses(model)
     return model
 
 
-def _allow_detections(model: nn.Module, most: int) -> None:
+def allow_detections(model: nn.Module, most: int) -> None:
     """Sets the model's limit. For more than detectron2's 100, the candidates that it chooses from grow too."""
     for module in model.modules():
         settings = vars(module)

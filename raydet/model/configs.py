@@ -11,22 +11,26 @@ from raydet.model import PRESETS, hub_models, zoo
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
-from raydet.utils import downloads, paths, revisions
+from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, suggest
 
 
-def open_recipe(job: Job, revision: int = revisions.CURRENT) -> Recipe:
+def open_recipe(job: Job) -> Recipe:
     """Loads the job's config, with its setup functions and overrides applied."""
     path = find_config(job.model.config)
     with blame(f"{job.model.config} cannot be loaded"):
-        recipe = _kind_of(path)(path, job, revision)
+        recipe = _kind_of(path)(path, job)
     recipe.needs = replace(
         recipe.needs, own_mapper=recipe.has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip"
     )
+    if background := job.data.background_images:
+        recipe.needs = replace(
+            recipe.needs, filter_empty=recipe.tasks != ("sem_seg",), keeps_background=background == "keep"
+        )
     return recipe
 
 
-def _kind_of(path: str) -> Callable[[str, Job, int], Recipe]:
+def _kind_of(path: str) -> Callable[[str, Job], Recipe]:
     if paths.suffix(path) == ".py":
         return LazyRecipe
     is_from_hub = "TRANSFORMERS" in CfgNode.load_yaml_with_base(path, allow_unsafe=True).get("MODEL", {})

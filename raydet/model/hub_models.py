@@ -78,6 +78,10 @@ def _processor(cfg: CfgNode) -> Any:
 
 
 class TransformersRecipe(YacsRecipe):
+    @property
+    def _is_ours(self) -> bool:
+        return True
+
     def _known_keys(self) -> CfgNode:
         cfg = get_cfg()
         cfg.MODEL.TRANSFORMERS = CfgNode({"CONFIG": [], "PROCESSOR": [], "NUM_CLASSES": 1})

@@ -4,6 +4,7 @@ import ast
 import copy
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,21 @@ from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, Target, flatten
 from raydet.model.mapper import FastMapper
-from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
-from raydet.utils import revisions
+from raydet.model.recipe import (
+    COCO_LIMIT,
+    OPTIMIZERS,
+    Defaults,
+    Loading,
+    Recipe,
+    group_norm,
+    shortest_warm_up,
+    tasks_of,
+)
 from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
-
-
+_LIMITS = (".max_detections_per_image", ".test_topk_per_image")
 _PLAIN_EVALUATOR = {"_target_", "dataset_name", "output_dir"}
 # The keys of `train` that raydet follows, or that a key of the job replaces.
 _HONOURED = tuple(
@@ -40,8 +48,8 @@ _HONOURED = tuple(
 
 
 class LazyRecipe(Recipe):
-    def __init__(self, path: str, job: Job, revision: int) -> None:
-        super().__init__(job, revision)
+    def __init__(self, path: str, job: Job) -> None:
+        super().__init__(job)
         model = job.model
         if model.trainer:
             raise InputError("model.trainer is for .yaml configs. A LazyConfig names its own parts: remove the key.")
@@ -58,6 +66,7 @@ class LazyRecipe(Recipe):
         self.settings = {key: value for key, value in described.items() if not key.startswith(_FREE_ON_RESUME)}
 
         loader = cfg.dataloader.train
+        limits = [value for key, value in described.items() if key.endswith(_LIMITS) and type(value) is int]
         self.defaults = Defaults(
             steps=cfg.train.max_iter,
             batch_size=loader.total_batch_size,
@@ -69,7 +78,9 @@ class LazyRecipe(Recipe):
             checkpoint_every=OmegaConf.select(cfg, "train.checkpointer.period", default=0),
             repeat_threshold=_repeat_threshold(loader.get("sampler")),
             clip_norm=self._clip_norm(),
-            seed=max(cfg.train.get("seed") or 0, 0) if revision > revisions.FIRST else 0,
+            seed=max(cfg.train.get("seed") or 0, 0),
+            max_detections=max(limits, default=COCO_LIMIT),
+            is_max_detections_chosen=any(key.endswith(_LIMITS) for key in chosen),
         )
         processes_are_chosen = "dataloader.train.num_workers" in chosen
         self.loading = Loading(
@@ -85,14 +96,11 @@ class LazyRecipe(Recipe):
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             semantic="sem_seg_head" in parts,
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
-            revision=revision,
         )
         self.tasks = tasks_of(self.needs, has_boxes)
         self.has_loss_without_objects = _name(cfg.model._target_) != "FCOS"  # in 0.6 it fails on such an image
         self.image_format = cfg.dataloader.test.mapper.get("image_format", "BGR")
-
-        if revision > revisions.FIRST:
-            self._read_script_settings(chosen)
+        self._read_script_settings(chosen)
 
     def _read_script_settings(self, chosen: dict[str, Any]) -> None:
         """What detectron2's `lazyconfig_train_net.py` acts on."""
@@ -106,6 +114,9 @@ class LazyRecipe(Recipe):
         target = cfg.model._target_
         module = target if isinstance(target, str) else target.__module__
         self.has_foreign_architecture = not module.startswith(("detectron2.", "raydet."))
+        if self.has_foreign_architecture:
+            counts = [node.num_classes for _, node in _nodes(cfg.model) if "num_classes" in node]
+            self.needs = replace(self.needs, project_class_counts=tuple(counts) or (0,))
 
     @property
     def has_own_mapper(self) -> bool:
@@ -181,7 +192,7 @@ class LazyRecipe(Recipe):
     def _schedule(self, optimizer: torch.optim.Optimizer) -> Any:
         settings, steps = copy.deepcopy(self.cfg).lr_multiplier, self.cfg.train.max_iter
         is_chosen = "lr_multiplier.warmup_length" in flatten(self.job.model.overrides)
-        if self.revision > revisions.FIRST and settings.get("warmup_length") and not is_chosen:
+        if settings.get("warmup_length") and not is_chosen:
             least = shortest_warm_up(settings.warmup_length * self.defaults.steps, steps) / steps
             settings.warmup_length = max(settings.warmup_length, least)
         return instantiate(settings)

@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from detectron2.data import DatasetMapper, transforms
 from detectron2.data import detection_utils as utils
+from detectron2.utils.file_io import PathManager
 from PIL import Image
 
 from raydet.data.deep_images import PixelScaling
+from raydet.data.geometry import movable_labels
 from raydet.data.images import read_image
+from raydet.data.mirror import Mirror
 from raydet.data.resize import fit_inside
 from raydet.job.schema import Tiling
 from raydet.model.tiling import random_tile
@@ -20,6 +23,11 @@ class FastMapper(DatasetMapper):
 
     scaling = PixelScaling()
     tiling: Tiling | None = None
+    mirror: Mirror | None = None
+
+    def swap_labels_by(self, mirror: Mirror, keypoints: int) -> None:
+        """In place of its parent's own swap, which knows only keypoints and horizontal flips."""
+        self.mirror, self.keypoint_hflip_indices = mirror, np.arange(keypoints)
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         return self.at_size(record, None)
@@ -36,16 +44,18 @@ class FastMapper(DatasetMapper):
         )
         labels = None
         if label_file := record.pop("sem_seg_file_name", None):
-            labels = utils.read_image(label_file, "L").squeeze(2)
+            labels = _read_label_map(label_file)
             labels = resize.apply_segmentation(labels) if resize else labels
 
         augmented = transforms.AugInput(utils.convert_PIL_to_numpy(image, self.image_format), sem_seg=labels)
-        applied = transforms.AugmentationList(augmentations)(augmented)
+        mirror = self.mirror or Mirror()
+        applied = mirror.apply(augmentations, augmented)
         record["image"] = torch.from_numpy(augmented.image.transpose(2, 0, 1).copy())
         if labels is not None:
             record["sem_seg"] = torch.from_numpy(augmented.sem_seg.astype(np.int64))
         if self.is_train and "annotations" in record:
             self._transform_annotations(record, resize + applied if resize else applied, augmented.image.shape[:2])
+        mirror.relabel(record, applied)
         record.pop("annotations", None)
         return record
 
@@ -63,3 +73,10 @@ class FastMapper(DatasetMapper):
             return transforms.ResizeTransform(*recorded, *fit_inside(*recorded, size))
         transform = resize.get_transform(np.broadcast_to(0, recorded))
         return transform if isinstance(transform, transforms.ResizeTransform) else None
+
+
+def _read_label_map(file: str) -> np.ndarray:
+    """The stored numbers, as scoring reads them. Converting to grey would cut them at 255, and mix up a palette's."""
+    with PathManager.open(file, "rb") as stream:
+        image = Image.open(stream)
+        return movable_labels(np.asarray(image if len(image.getbands()) == 1 else image.convert("L")))

@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,15 +17,18 @@ from raydet.data.augment import Augmenter, Context
 from raydet.data.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
+from raydet.data.mirror import Axis, Flip, Mirror, SafelyFlipped, axes_flipped_by
 from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule, tuning
 from raydet.model.mapper import FastMapper
 from raydet.model.tiling import Tiled
-from raydet.utils import revisions
 from raydet.utils.errors import InputError
 
+COCO_LIMIT = 100  # detections in an image
+# The names under which DatasetMapper and the mappers of detectron2's projects keep their augmentations.
+_AUGMENTATION_LISTS = ("augmentations", "augmentation", "tfm_gens")
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
@@ -46,6 +49,8 @@ class Defaults:
     optimizer: str | dict[str, Any] | None = None
     clip_norm: float = 0
     seed: int = 0
+    max_detections: int = COCO_LIMIT
+    is_max_detections_chosen: bool = False  # by `model.overrides`
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,29 @@ class Recipe(ABC):
     has_evaluator = False  # of the config's own, or of its trainer class
     has_foreign_architecture = False
     has_reentrant_checkpoints = False  # found by trying a step
+    patches: Sequence[str] = ()  # the user's replacements of detectron2's losses, found in the same way
     data_metadata: DataMetadata
 
-    def __init__(self, job: Job, revision: int) -> None:
-        self.job, self.revision = job, revision
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.mirror = Mirror()
+        self.stored_values: dict[str, Any] = {}  # config keys that a stored run keeps, whatever fitting would give
+
+    @property
+    def max_detections(self) -> int | None:
+        """The most detections in an image, for the model and the scorer. None leaves each its own limit."""
+        if self.job.evaluation.max_detections:
+            return self.job.evaluation.max_detections
+        limit, most_objects = self.defaults.max_detections, self.data_metadata.most_objects
+        if most_objects <= min(limit, COCO_LIMIT):
+            return None
+        if self.defaults.is_max_detections_chosen:
+            return limit if limit > COCO_LIMIT else None
+        return max(2 * most_objects, limit, COCO_LIMIT)  # the rest is room for false alarms
+
+    def is_library_key(self, key: str) -> bool:
+        """Whether a key of `settings` may be there under one version of detectron2, and not under another."""
+        return False
 
     @property
     def has_own_mapper(self) -> bool:
@@ -98,7 +122,7 @@ class Recipe(ABC):
     def precision(self, model: nn.Module, device: torch.device) -> str:
         """What `training.precision` comes to for this model on this device."""
         wanted = self.job.training.precision
-        if wanted == "auto" and self.revision > revisions.FIRST:
+        if wanted == "auto":
             is_foreign = bool(tuning.foreign_layers(model))
             if self.amp is False or (is_foreign and not self.amp):
                 return "fp32"
@@ -108,7 +132,7 @@ class Recipe(ABC):
 
     def scoring_batch_size(self, model: nn.Module) -> int:
         """A project's model has only ever been scored one image at a time, and may count on that."""
-        is_chosen = "batch_size" in self.job.evaluation.model_fields_set or self.revision == revisions.FIRST
+        is_chosen = "batch_size" in self.job.evaluation.model_fields_set
         return self.job.evaluation.batch_size if is_chosen or not tuning.foreign_layers(model) else 1
 
     def fit(self, job: Job, data_metadata: DataMetadata) -> None:
@@ -134,13 +158,26 @@ class Recipe(ABC):
     def scaling(self) -> PixelScaling:
         """How the run brings images of more than 8 bits to 8."""
         ends = self.data_metadata.pixel_range
-        return PixelScaling((ends[0], ends[1]) if ends else None, self.needs.reads_as_first_released)
+        return PixelScaling((ends[0], ends[1]) if ends else None)
 
     def mapper(self, is_train: bool) -> Mapper:
         mapper = self._chosen_mapper(is_train)
         if isinstance(mapper, FastMapper):
             mapper.scaling, mapper.tiling = self.scaling, self.job.tiling
+            if is_train:
+                mapper.swap_labels_by(self.mirror, self.data_metadata.keypoints)
+        elif is_train and any(flip.why_not for flip in self.mirror.for_foreign_mapper().flips.values()):
+            _change_augmentations(mapper, lambda listed: [SafelyFlipped(listed, self.mirror.for_foreign_mapper())])
         return mapper
+
+    def flips(self) -> list[tuple[Axis, Flip]]:
+        """Those that the mapper and `augment` ask for, each with what is done about it."""
+        mapper, augmenter = self._chosen_mapper(is_train=True), self.augmenter()
+        mirror = self.mirror if isinstance(mapper, FastMapper) else self.mirror.for_foreign_mapper()
+        in_mapper = axes_flipped_by([getattr(mapper, name, None) for name in _AUGMENTATION_LISTS])
+        flips = [(axis, mirror.flips[axis]) for axis in sorted(in_mapper)]
+        flips += [(axis, self.mirror.flips[axis]) for axis in sorted(augmenter.flipped_axes() if augmenter else ())]
+        return list(dict.fromkeys(flips))
 
     def augmenter(self) -> Augmenter | None:
         """What applies the job's `augment`, if it has any."""
@@ -148,8 +185,7 @@ class Recipe(ABC):
             return None
         if not self.needs.masks and any(entry.target == "copy_paste" for entry in self.job.augment):
             raise InputError("augment: copy_paste needs masks. Use a model that trains on them, or remove it.")
-        flipped = getattr(self.mapper(is_train=True), "keypoint_hflip_indices", None)
-        context = Context(self.image_format == "BGR", self.data_metadata.ignore_label, flipped)
+        context = Context(self.image_format == "BGR", self.data_metadata.ignore_label, self.mirror)
         return Augmenter(self.job.augment, self.job.training.steps or 1, context)
 
     def for_whole_images(self, model: nn.Module) -> nn.Module:
@@ -160,7 +196,7 @@ class Recipe(ABC):
             raise InputError(
                 "tiling works for boxes, masks and keypoints, with raydet's own mapper. Remove one of them."
             )
-        most, batch_size = self.job.evaluation.max_detections or 100, self.scoring_batch_size(model)
+        most, batch_size = self.max_detections or self.defaults.max_detections, self.scoring_batch_size(model)
         return Tiled(model, self.job.tiling, self.scoring_augmentations(), most, batch_size)
 
     def _chosen_mapper(self, is_train: bool) -> Mapper:
@@ -187,7 +223,7 @@ class Recipe(ABC):
     def scoring_augmentations(self) -> list[Any]:
         """Those of the mapper that scores, where it shows them, and otherwise the config's."""
         mapper = self.mapper(is_train=False)
-        if self.revision > revisions.FIRST and isinstance(mapper, DatasetMapper):
+        if isinstance(mapper, DatasetMapper):
             return list(mapper.augmentations.augs)
         return self.test_augmentations()
 
@@ -196,11 +232,9 @@ class Recipe(ABC):
         mapper: Any = self.mapper(is_train=True)
         listed = self.job.validation_loss.augmentations if self.job.validation_loss else None
         chosen = self.scoring_augmentations() if listed is None else [_augmentation(target) for target in listed]
-        # These are the names under which DatasetMapper and the mappers of detectron2's projects keep theirs.
-        for name in ("augmentations", "augmentation", "tfm_gens"):
-            if hasattr(mapper, name):
-                is_list = isinstance(getattr(mapper, name), list | tuple)
-                setattr(mapper, name, chosen if is_list else transforms.AugmentationList(chosen))
+        if not isinstance(mapper, FastMapper) and listed:
+            chosen = [SafelyFlipped(chosen, self.mirror.for_foreign_mapper())]
+        _change_augmentations(mapper, lambda _: chosen)
         return mapper  # type: ignore[no-any-return]
 
     def recording_reads(self) -> AbstractContextManager[None]:
@@ -241,6 +275,14 @@ class Recipe(ABC):
 
     @abstractmethod
     def test_augmentations(self) -> list[Any]: ...
+
+
+def _change_augmentations(mapper: Any, change: Callable[[list[Any]], list[Any]]) -> None:
+    for name in _AUGMENTATION_LISTS:
+        if isinstance(listed := getattr(mapper, name, None), list | tuple):
+            setattr(mapper, name, change(list(listed)))
+        elif isinstance(listed, transforms.Augmentation):
+            setattr(mapper, name, transforms.AugmentationList(change([listed])))
 
 
 def _augmentation(target: Target) -> Any:

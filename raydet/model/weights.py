@@ -25,6 +25,7 @@ from raydet.utils.errors import InputError, one_line, some
 
 _TIMM = "timm://"
 _DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")
+NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start that no file system holds
 
 
 @dataclass

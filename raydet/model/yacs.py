@@ -28,7 +28,7 @@ from raydet.model.mapper import FastMapper
 from raydet.model.project_trainer import ProjectTrainer
 from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
 from raydet.model.timm_backbone import PREFIX
-from raydet.utils import paths, revisions, yamlio
+from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, suggest
 
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
@@ -44,8 +44,8 @@ _FREE_ON_RESUME = (
 
 
 class YacsRecipe(Recipe):
-    def __init__(self, path: str, job: Job, revision: int) -> None:
-        super().__init__(job, revision)
+    def __init__(self, path: str, job: Job) -> None:
+        super().__init__(job)
         self._is_preset = Path(path).parent == PRESETS
         self._project = ProjectTrainer(job.model.trainer)
         self._chosen = flatten(job.model.overrides)
@@ -56,8 +56,7 @@ class YacsRecipe(Recipe):
         with self.recording_reads():
             _refuse_what_cannot_work(self.cfg)
             self._read_settings(balance)
-            if revision > revisions.FIRST:
-                self._read_script_settings()
+            self._read_script_settings()
 
     def _known_keys(self) -> CfgNode:
         return get_cfg()
@@ -106,7 +105,9 @@ class YacsRecipe(Recipe):
             repeat_threshold=loader.REPEAT_THRESHOLD if _SAMPLERS[1] == loader.SAMPLER_TRAIN else 0,
             balance=balance,
             optimizer=self._default_optimizer(),
-            seed=cfg.SEED if cfg.SEED >= 0 and self.revision > revisions.FIRST else 0,
+            seed=max(cfg.SEED, 0),
+            max_detections=cfg.TEST.DETECTIONS_PER_IMAGE,
+            is_max_detections_chosen="TEST.DETECTIONS_PER_IMAGE" in self._chosen,
             clip_norm=clip_norm,
         )
         self.loading = Loading(
@@ -119,7 +120,7 @@ class YacsRecipe(Recipe):
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             semantic=architecture in ("SemanticSegmentor", "PanopticFPN"),
             filter_empty=loader.FILTER_EMPTY_ANNOTATIONS and has_boxes,
-            revision=self.revision,
+            keeps_background=self._is_ours and "DATALOADER.FILTER_EMPTY_ANNOTATIONS" not in self._stated,
         )
         self.tasks = tasks_of(self.needs, has_boxes)
         self.image_format, self.oks_sigmas = cfg.INPUT.FORMAT, list(cfg.TEST.KEYPOINT_OKS_SIGMAS)
@@ -137,11 +138,22 @@ class YacsRecipe(Recipe):
         self.has_foreign_architecture = package not in ("detectron2", "raydet") or self._project.overrides(
             "build_model"
         )
+        if self.has_foreign_architecture or self.job.model.setups:
+            counts = [value for key, value in flatten(cfg).items() if _CLASS_COUNT.fullmatch(key.rpartition(".")[2])]
+            self.needs = replace(self.needs, project_class_counts=tuple(filter(_is_count, counts)))
+
+    @property
+    def _is_ours(self) -> bool:
+        """Whether raydet wrote the config."""
+        return self._is_preset
+
+    def is_library_key(self, key: str) -> bool:
+        return key.isupper() and key not in self._stated and key.removeprefix("SOLVER.") not in _COMMON_KEYS
 
     def _default_optimizer(self) -> str | dict[str, Any] | None:
         if self.job.training.optimizer or self._project.overrides("build_optimizer"):
             return None
-        if self.revision == revisions.FIRST or "OPTIMIZER" not in self.cfg.SOLVER:
+        if "OPTIMIZER" not in self.cfg.SOLVER:
             return {"target": "adamw", "betas": [0.9, 0.99]} if self._is_preset else "sgd"
         if (name := str(self.cfg.SOLVER.OPTIMIZER)).lower() not in OPTIMIZERS:
             raise InputError(
@@ -191,8 +203,8 @@ class YacsRecipe(Recipe):
         cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(map(val_name, data_metadata.val_names))
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
-        if job.evaluation.max_detections:
-            cfg.TEST.DETECTIONS_PER_IMAGE = job.evaluation.max_detections
+        if self.max_detections:
+            cfg.TEST.DETECTIONS_PER_IMAGE = self.max_detections
         cfg.MODEL.WEIGHTS = paths.join(job.folder, "model_best.pth" if data_metadata.val_names else "model_final.pth")
 
     def _class_count(self, key: str) -> int:
@@ -201,16 +213,19 @@ class YacsRecipe(Recipe):
         name = key.rpartition(".")[2]
         if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES":  # Mask2Former's instance models count their classes here
             return things if self.has_foreign_architecture and not self.needs.semantic else stuff
-        if self.revision == revisions.FIRST:
-            return things if key.startswith("MODEL.") and name == "NUM_CLASSES" else 0
         return things if _CLASS_COUNT.fullmatch(name) else 0
 
     def _fit_to_data(self) -> None:
         cfg, data_metadata = self.cfg, self.data_metadata
         for key, value in flatten(cfg).items():
-            if type(value) is int and (count := self._class_count(key)):
-                *sections, name = key.split(".")
-                reduce(dict.__getitem__, sections, cfg)[name] = count  # not a read
+            if _is_count(value) and (count := self._class_count(key)):
+                _put(cfg, key, count)
+        for key in self.stored_values.keys() & flatten(cfg).keys():
+            _put(cfg, key, self.stored_values[key])
+        if self.needs.keeps_background or self.job.data.background_images:
+            cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = not self.needs.keeps_background
+        if self.mirror.flips["horizontal"].classes or self.mirror.flips["horizontal"].why_not:
+            cfg.TEST.AUG.FLIP = False  # it would merge what it finds in the mirror image under the same class
         if self.needs.semantic:
             cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = data_metadata.ignore_label
         if self.needs.keypoints:
@@ -230,8 +245,7 @@ class YacsRecipe(Recipe):
             scaled = {round(step * ratio) for step in solver.STEPS}
             solver.STEPS = tuple(sorted(step for step in scaled if 0 < step < steps))
         if "SOLVER.WARMUP_ITERS" not in self._chosen and solver.WARMUP_ITERS:
-            keeps_some = self.revision > revisions.FIRST and not self._is_preset
-            least = math.ceil(shortest_warm_up(solver.WARMUP_ITERS, steps)) if keeps_some else 1
+            least = 1 if self._is_preset else math.ceil(shortest_warm_up(solver.WARMUP_ITERS, steps))
             solver.WARMUP_ITERS = max(round(solver.WARMUP_ITERS * ratio), least)
         solver.MAX_ITER, solver.WARMUP_ITERS = steps, min(solver.WARMUP_ITERS, steps - 1)
 
@@ -258,7 +272,7 @@ class YacsRecipe(Recipe):
             bias_lr_factor=solver.BIAS_LR_FACTOR,
             weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
         )
-        if self.revision > revisions.FIRST and (multiplier := solver.get("BACKBONE_MULTIPLIER", 1)) != 1:
+        if (multiplier := solver.get("BACKBONE_MULTIPLIER", 1)) != 1:
             groups = _with_backbone_rate(groups, model, solver.BASE_LR, multiplier)
         settings = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
         if name == "sgd":
@@ -303,6 +317,16 @@ def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multipli
                     group | {"params": members, "lr": group.get("lr", lr) * (multiplier if is_backbone else 1)}
                 )
     return split
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int
+
+
+def _put(cfg: CfgNode, key: str, value: Any) -> None:
+    """Sets a dotted key, without that counting as a read."""
+    *sections, name = key.split(".")
+    reduce(dict.__getitem__, sections, cfg)[name] = value
 
 
 def _plain(value: Any) -> str:

@@ -45,6 +45,7 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
             for val in datasets.val
         },
         "datasets": list(datasets.counts),
+        "left_out": datasets.left_out,
         "suggested_repeat_threshold": sampling.suggest_threshold(datasets.train),
         "steps": resolved.steps,
         "eval_steps": resolved.eval_steps,

@@ -26,7 +26,6 @@ class Choices:
     lr: str
     augment: str
     tiling: str
-    max_detections: str
 
 
 def choose(datasets: Datasets, has_gpu: bool) -> Choices:
@@ -46,10 +45,6 @@ def choose(datasets: Datasets, has_gpu: bool) -> Choices:
     epochs = 50 if has_gpu else 25
     views = len(train) * (short_side / seen) ** 2
     steps = min(max(math.ceil(epochs * views / BATCH / 100) * 100, 400), 90_000)
-    crowded = max(
-        int(np.bincount(own.objects.image, minlength=1).max())
-        for own in (train, *(val.records for val in datasets.val))
-    )
     return Choices(
         model=_model(has_masks, has_gpu),
         side=side,
@@ -59,7 +54,6 @@ def choose(datasets: Datasets, has_gpu: bool) -> Choices:
         lr="  lr: 0.005  # half of the zoo's rate for this batch size, as it is fine-tuning\n" * has_gpu,
         augment=_augment(len(train), has_masks, has_gpu),
         tiling=tiling,
-        max_detections=f"  max_detections: {2 * crowded}  # one image has {crowded} objects\n" * (crowded > 100),
     )
 
 

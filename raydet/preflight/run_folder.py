@@ -1,5 +1,6 @@
 """Decides whether a run starts, resumes or is done, and writes the files that describe it."""
 
+import hashlib
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -10,24 +11,19 @@ from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.preflight.checksums import checksums, describe_changes
+from raydet.preflight.earlier import EarlierRun, training_parts
 from raydet.preflight.resolve import Resolved
 from raydet.preflight.try_out import TryOut
 from raydet.store import run as run_files
 from raydet.store.checkpoints import Checkpoints
+from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
 from raydet.store.weights import keep_aside
 from raydet.tracking.console import Screen
 from raydet.tracking.loggers import tracker_environment, wandb_run
-from raydet.utils import paths, revisions
-from raydet.utils.errors import InputError
-
-
-def revision_of(folder: str) -> int:
-    """The rules of the run in this folder, or today's if it has not saved a step."""
-    record, result = RunRecord.read(folder), RunResult.read(folder)
-    has_begun = Checkpoints(folder).newest_step() or (result and result.step)
-    return record.revision if record and has_begun else revisions.CURRENT
+from raydet.utils import paths
+from raydet.utils.errors import InputError, some
 
 
 def can_resume(job: Job) -> bool:
@@ -46,11 +42,6 @@ def warn_of(resolved: Resolved, screen: Screen, notes: list[str]) -> None:
     job = resolved.job
     for warning in [*resolved.datasets.problems, *notes]:
         screen.warn(str(warning))
-    if resolved.recipe.revision < revisions.CURRENT:
-        screen.warn(
-            "This began under an earlier release, and keeps its defaults, its reading of the data and its pixel "
-            "scaling. A new run could differ: docs/run-folder.md says how."
-        )
     if wandb_run.choose_mode(job.wandb, _wandb_key(job)) == "offline":
         cause = "" if job.wandb.mode == "offline" or _wandb_key(job) else ", as there is no login"
         screen.say(f"wandb logs offline{cause}. `wandb sync` can send the run's wandb folder later.")
@@ -60,19 +51,28 @@ def _wandb_key(job: Job) -> str | None:
     return wandb_run.api_key() if job.wandb.mode in ("auto", "online") else None
 
 
+def require_same_run(earlier: EarlierRun, resolved: Resolved, settings_may_differ: bool = False) -> list[str]:
+    """Refuses other settings or other training data. Returns the kinds of fault that only today's reading mends."""
+    stored = earlier.record.identity
+    data_first = stored["the classes"] != list(resolved.datasets.classes) and not resolved.job.data.classes
+    if data_first and earlier.record.training["boxes"] != training_parts(resolved.datasets)["boxes"]:
+        earlier.require_same_training_data(resolved.datasets)  # a new class is new data, and has its ways on
+    if not settings_may_differ:
+        run_files.require_same(earlier.folder, stored, resolved.identity, resolved.recipe.is_library_key)
+    return earlier.require_same_training_data(resolved.datasets)
+
+
 def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult | None:
     """The result, if the folder holds this job trained to its end. Refuses a folder that holds another job."""
     folder = resolved.job.folder
     run_files.require_ours(folder, "run.json")
-    record, saved = RunRecord.read(folder), Checkpoints(folder).newest_step()
-    result = RunResult.read(folder)
-    if record is None or not (saved or (result and result.step)):
+    if not (earlier := EarlierRun.read(folder)):
         return None
-    run_files.require_same(folder, record.identity, resolved.identity)
-    earlier = jobfile.load_job(paths.join(folder, "job.yaml"))
-    if saved >= resolved.steps and (saved, saved) != (resolved.steps, earlier.training.steps):
+    result, saved = earlier.result, Checkpoints(folder).newest_step()
+    mended = require_same_run(earlier, resolved)
+    if saved >= resolved.steps and (saved, saved) != (resolved.steps, earlier.job.training.steps):
         raise InputError(f"{folder} is already at step {saved}. Raise training.steps above that, or use --fresh.")
-    if result is None or not _is_over(result, earlier, resolved):
+    if result is None or not _is_over(result, earlier.job, resolved):
         if result and result.status == "finished" and not saved:
             raise InputError(f"{folder} has no checkpoint to go on from. Name it in model.weights of a new run.")
         if result and not saved:
@@ -82,8 +82,13 @@ def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult
                 "which keeps this folder under another name."
             )
         return None
-    if record.validation != resolved.datasets.val_fingerprint:
-        say(f"The validation data has changed since these scores. For new ones: raydet eval {folder}")
+    if resolved.datasets.val and not earlier.has_same_validation(resolved.validation_parts):
+        if not saved:
+            raise InputError(f"The validation data has changed since {folder} ended. For scores: raydet eval {folder}")
+        say("The validation data has changed since this run ended, so its last weights are scored again.")
+        return None
+    if mended:
+        say(f"An earlier release trained this. Its data is now read better ({some(mended)}), which --fresh would use.")
     return result
 
 
@@ -97,27 +102,19 @@ def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = pr
     """Writes the files that describe the run. The caller holds the folder's lock."""
     job, recipe, folder = resolved.job, resolved.recipe, resolved.job.folder
     resumes = tried.weights is None
-    earlier, result = RunRecord.read(folder), RunResult.read(folder)
-    now = checksums(job, resolved.datasets.train)
+    before, result = RunRecord.read(folder), RunResult.read(folder)
+    earlier = EarlierRun.read(folder) if resumes else None
+    record = _record_of(resolved, before.id if before else uuid.uuid4().hex[:12], earlier)
     if earlier:
-        if resumes and (changes := describe_changes(earlier.checksums, now)):
-            warn(changes)
-        _keep_earlier_weights(folder, resumes, bool(result and result.status in ("finished", "stopped")), warn)
+        _say_what_differs(earlier, record, warn)
+    if before:
+        goes_further = bool(result and result.status in ("finished", "stopped") and result.step < resolved.steps)
+        _keep_earlier_weights(folder, resumes, goes_further, warn)
         paths.remove(paths.join(folder, "report.html"))  # it is written again at the end
     files = recipe.files()
-    record = RunRecord(
-        id=earlier.id if earlier else uuid.uuid4().hex[:12],
-        config=next(iter(files)),
-        facts=asdict(recipe.data_metadata),
-        sampling=sampling.summarise(resolved.datasets.train, resolved.weights),
-        identity=resolved.identity,
-        validation=resolved.datasets.val_fingerprint,
-        revision=recipe.revision,
-        tasks=list(recipe.tasks),
-        checksums=now,
-    )
     try:
         record.write(folder)
+        _images_of(resolved).write(folder)
         for name, content in (files | {"job.yaml": jobfile.dump_job(job).encode()}).items():
             paths.write_bytes(paths.join(folder, name), content)
         replace(
@@ -130,7 +127,55 @@ def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = pr
         ).write()
     except OSError as error:
         raise InputError(f"storage: {folder} cannot be written to: {error}") from None
-    return RunSpec(recipe, tried.weights, record.id, needs_dry_run=tried.needs_dry_run, **logins(job))
+    return RunSpec(
+        recipe, tried.weights, record.id, record.validation, needs_dry_run=tried.needs_dry_run, **logins(job)
+    )
+
+
+def _record_of(resolved: Resolved, run_id: str, earlier: EarlierRun | None) -> RunRecord:
+    recipe, parts = resolved.recipe, resolved.validation_parts
+    validation = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    if earlier and earlier.has_same_validation(parts):
+        validation = earlier.record.validation  # the best so far was stored under this name
+    inherited = resolved.earlier.record if resolved.earlier else None
+    return RunRecord(
+        id=run_id,
+        config=next(iter(recipe.files())),
+        facts=asdict(recipe.data_metadata),
+        sampling=sampling.summarise(resolved.datasets.train, resolved.weights),
+        identity=resolved.identity,
+        training=training_parts(resolved.datasets),
+        validation=validation,
+        validation_parts=parts,
+        checksums=checksums(resolved.job),
+        tasks=list(recipe.tasks),
+        job_values=inherited.job_values if inherited else {},
+        config_values=recipe.stored_values,
+        merges_case=bool(inherited and inherited.merges_case),
+    )
+
+
+def _images_of(resolved: Resolved) -> ImageRecord:
+    datasets, earlier = resolved.datasets, resolved.earlier
+    assert datasets.train_fingerprint
+    return ImageRecord(
+        held_out=datasets.held_out,
+        left_out=datasets.left_out,
+        saw_left_out=bool(earlier and (earlier.images is None or earlier.images.saw_left_out)),
+        trained_on={val.name: val.trained_on for val in datasets.val},
+        checksums=datasets.train_fingerprint.pixels,
+    )
+
+
+def _say_what_differs(earlier: EarlierRun, record: RunRecord, warn: Callable[[str], None]) -> None:
+    if changes := describe_changes(earlier.record.checksums, record.checksums):
+        warn(changes)
+    before, now = earlier.record.training, record.training
+    if earlier.record.unmended and before["boxes"] != now["boxes"]:
+        warn(
+            "This run began under an earlier release. It goes on with today's better reading of its data, as the "
+            f"lines above say: {now['images']:,} training images, where it had {before['images']:,}."
+        )
 
 
 def logins(job: Job) -> dict[str, Any]:
@@ -142,11 +187,14 @@ def logins(job: Job) -> dict[str, Any]:
     }
 
 
-def _keep_earlier_weights(folder: str, resumes: bool, had_ended: bool, warn: Callable[[str], None]) -> None:
+def _keep_earlier_weights(folder: str, resumes: bool, goes_further: bool, warn: Callable[[str], None]) -> None:
     """Those of an attempt that never reached a checkpoint, and the final ones of a run that is made longer."""
     if not resumes:
         paths.remove(paths.join(folder, "analysis.json"))
-    for which in ("final",) * had_ended if resumes else ("best", "final"):
+    to_keep = ["best", "final"]
+    if resumes:
+        to_keep = ["final"] if goes_further else []
+    for which in to_keep:
         if kept := keep_aside(folder, which, copy=resumes):
             warn(f"The earlier model_{which}.pth is kept as {kept}.")
 

@@ -14,6 +14,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.discover import discover
 from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
+from raydet.data.sets import set_names
 from raydet.job.schema import Dataset
 from raydet.model.gpu import machine_has_gpu
 from raydet.preflight.choices import BATCH, choose
@@ -43,12 +44,13 @@ training:
 {lr}{augment}{tiling}data:
   train:{train}
   val:{val}
+  background_images: keep  # images with no objects teach the model not to raise false alarms
 sampling:
   repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
 validation_loss: {{every: {tenth}}}
 evaluation:
   schedule: {{every: {fifth}, then: [{{at: {late}, every: {tenth}}}]}}  # more often towards the end
-{max_detections}scaling:
+scaling:
   workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
 """
 
@@ -64,7 +66,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     name = _quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place)))
     sets = {"train": _entries(found.data.train, file), "val": _entries(found.data.val, file)}
     try:
-        datasets = loading.load(found.data, Needs())
+        datasets = loading.load(found.data, Needs(keeps_background=True))
     except InputError as error:
         _write(file, _BARE_TEMPLATE.format(name=name, **sets))
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
@@ -105,12 +107,12 @@ def _quoted(text: object) -> str:
 
 
 def _never_labelled(sets: tuple[Dataset, ...], datasets: Datasets) -> list[list[str]]:
-    """For each training set, the classes that only others label."""
+    """For each training set, the classes that it declares, and that only others have boxes of."""
     by_source = boxes_by_source(datasets.train)
     trained = {name for boxes in by_source.values() for name in boxes if boxes[name]}
     return [
-        [name for name, boxes in by_source.get(source, {}).items() if name in trained and not boxes]
-        for source in loading.set_names(sets, "train")
+        [name for name, boxes in by_source.get(source, {}).items() if name in trained and boxes == 0]
+        for source in set_names(sets, "train")
     ]
 
 

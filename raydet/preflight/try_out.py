@@ -1,7 +1,6 @@
 """Builds and runs every part of a job once on the driver, so that a mistake is reported before workers start."""
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from raydet.data import metadata
-from raydet.engine.dry_run import DryRun, dry_run
+from raydet.engine.dry_run import DryRun, dry_run, needs_workers
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.job.targets import blame
@@ -22,13 +21,9 @@ from raydet.preflight.metric import check_metric
 from raydet.preflight.resolve import Resolved
 from raydet.store.weights import serialise
 from raydet.tracking.loggers import build_logger
-from raydet.utils import revisions
 from raydet.utils.errors import InputError, some, suggest
 
 _CPU = torch.device("cpu")
-_NEEDS_WORKERS = re.compile(
-    r"cuda|\bgpus?\b|\bcpus?\b|nvidia|process group|not implemented|allocate memory", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -69,14 +64,14 @@ def try_out(
     _check_compile(job, model)
     for note in [*(found.notes if found else ()), *recipe.unhonoured()]:
         say(note)
-    if found:
-        check_metric(recipe, datasets, found.scalars)
+    if found and job.evaluation.best.metric:
+        check_metric(job.evaluation.best.metric, recipe, datasets, found.scalars)
     return TryOut(weights, needs_gpu, needs_dry_run=found is None)
 
 
 def starting_model(recipe: Recipe, say: Callable[[str], None]) -> nn.Module:
     """Where the config names no weights, its backbone may fetch its own, as it would under the project's script."""
-    if recipe.job.model.weights != "none" or recipe.defaults.weights or recipe.revision == revisions.FIRST:
+    if recipe.job.model.weights != "none" or recipe.defaults.weights:
         return build_model(recipe, _CPU)
     try:
         return build_model(recipe, _CPU, may_download=True)
@@ -109,7 +104,7 @@ def _check_compile(job: Job, model: nn.Module) -> None:
 
 def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], None]) -> None:
     foreign = tuning.foreign_layers(model)
-    if foreign and recipe.job.training.precision == "auto" and recipe.revision > revisions.FIRST:
+    if foreign and recipe.job.training.precision == "auto":
         choice = "on: mixed precision, where the hardware has it" if recipe.amp else "off: fp32"
         say(
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
@@ -124,8 +119,7 @@ def _dry_run_here(resolved: Resolved, model: nn.Module) -> DryRun | None:
     try:
         return dry_run(recipe, resolved.datasets, model)
     except InputError as error:
-        cause = error.__cause__
-        if not cause or not (isinstance(cause, NotImplementedError) or _NEEDS_WORKERS.search(str(cause))):
+        if not needs_workers(error):
             raise
     with blame("the optimizer or its schedule cannot be built"):
         recipe.build_schedule(recipe.build_optimizer(model))

@@ -2,10 +2,13 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from raydet.utils import paths
 from raydet.utils.errors import InputError
+
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def encode(value: Any, indent: int | None = None) -> bytes:
@@ -25,8 +28,8 @@ def write(path: str, version: int, content: dict[str, Any]) -> None:
     paths.write_bytes(path, encode({"version": version, **content}, indent=1) + b"\n")
 
 
-def read(path: str, version: int) -> dict[str, Any] | None:
-    """The file's content without its version, or None if there is no such file."""
+def read(path: str, version: int, migrate: Migration = lambda content: content) -> dict[str, Any] | None:
+    """The file's content without its version, or None if there is no such file. An older one goes through `migrate`."""
     if not paths.is_file(path):
         return None
     try:
@@ -35,7 +38,7 @@ def read(path: str, version: int) -> dict[str, Any] | None:
     except (ValueError, KeyError, AttributeError, TypeError):
         raise Damaged(f"{path} is damaged. Restore it from a copy, or start over with --fresh.") from None
     require_version(path, found, version)
-    return content
+    return content if found == version else migrate(content)
 
 
 def require_version(path: str, found: Any, newest: int) -> None:

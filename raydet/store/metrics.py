@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from raydet.job.metrics import ON_TRAINING_IMAGES, is_score
 from raydet.store import documents
 from raydet.utils import paths
 
@@ -20,7 +21,7 @@ def read_metrics(folder: str) -> list[Row]:
 
 
 def _is_score(name: str) -> bool:
-    return "/AP" in name or "/AR" in name
+    return is_score(name) or name.endswith(ON_TRAINING_IMAGES)
 
 
 class MetricsLog:

@@ -2,15 +2,18 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
 from raydet.store import documents
-from raydet.utils import paths, revisions
+from raydet.store.migrations import migrate_run
+from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -19,37 +22,47 @@ class RunRecord:
     config: str  # the file of this folder that opens the model
     facts: dict[str, Any]  # classes, keypoint names and the like
     sampling: dict[str, Any]
-    identity: dict[str, Any]  # what a resume may not change
-    validation: str  # a fingerprint of the validation sets
-    revision: int = revisions.FIRST  # format 1 has neither this field nor those below
+    identity: dict[str, Any]  # the settings that a resume may not change
+    training: dict[str, Any]  # the number of training images, and checksums of their annotations
+    validation: str  # names the validation data. Two scores compare only where this is the same.
+    validation_parts: dict[str, Any]  # checksums of all that scoring reads
     checksums: dict[str, str] = field(default_factory=dict)  # of files that a resume warns about if they change
     tasks: list[str] | None = None  # what the model's outputs are scored as
+    # A run that began under an earlier release keeps these, in place of what its config would give today.
+    job_values: dict[str, Any] = field(default_factory=dict)
+    config_values: dict[str, Any] = field(default_factory=dict)
+    merges_case: bool = False  # whether names that differ only in case are one class, even within one file
+    unmended: list[str] = field(default_factory=list)  # the kinds of fault in the data that its release let through
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
-        content = documents.read(paths.join(folder, "run.json"), FORMAT_VERSION)
+        content = documents.read(paths.join(folder, "run.json"), FORMAT_VERSION, partial(migrate_run, folder))
         return None if content is None else cls(**content)
 
     def write(self, folder: str) -> None:
         documents.write(paths.join(folder, "run.json"), FORMAT_VERSION, asdict(self))
 
 
-def require_same(folder: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """A key that only one side has comes from another version of detectron2 or raydet, and is no difference."""
+def require_same(
+    folder: str, stored: dict[str, Any], wanted: dict[str, Any], may_lack: Callable[[str], bool] = lambda key: True
+) -> None:
+    """Refuses other settings. `may_lack` says which keys can be on one side only, as another version has added them."""
     wanted = json.loads(documents.encode(wanted))
+    compared = [key for key in stored | wanted if (key in stored and key in wanted) or not may_lack(key)]
     changes = [
-        f"{key} was {stored[key]!r} and is now {wanted[key]!r}"
-        for key in stored
-        if wanted.get(key, stored[key]) != stored[key]
+        f"{key} was {_shown(stored, key)} and is now {_shown(wanted, key)}"
+        for key in compared
+        if stored.get(key) != wanted.get(key)
     ]
-    is_about_data = any(change.startswith("the training data") for change in changes)
     if changes:
         raise InputError(
             f"{folder} was started with other settings: {some(changes, 6)}. "
             "Undo that to resume, or use --fresh or another `name` to start over."
-            + " To pass over an image that is damaged, leave it listed and set data.on_bad_image: skip."
-            * is_about_data
         )
+
+
+def _shown(settings: dict[str, Any], key: str) -> str:
+    return repr(settings[key]) if key in settings else "unset"
 
 
 def set_aside(folder: str, marker: str) -> str | None:

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from raydet.store import documents
-from raydet.utils import paths, revisions
+from raydet.store.migrations import migrate_sweep
+from raydet.utils import paths
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds")
 
 
@@ -57,7 +58,6 @@ class SweepResult:
     seconds: float = 0
     trials: list[Trial] = field(default_factory=list)
     rungs: list[Rung] = field(default_factory=list)  # in the order in which they were decided
-    revision: int = revisions.FIRST  # of all its trials; format 1 does not have it
     ray_results: Any = field(default=None, compare=False, repr=False)  # Tune's, for the trials that this call ran
 
     @property
@@ -78,7 +78,7 @@ class SweepResult:
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
-        content = documents.read(paths.join(folder, "sweep.json"), FORMAT_VERSION)
+        content = documents.read(paths.join(folder, "sweep.json"), FORMAT_VERSION, migrate_sweep)
         if content is None:
             return None
         content["trials"] = [Trial(**trial) for trial in content["trials"]]

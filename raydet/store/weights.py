@@ -5,6 +5,7 @@ from itertools import count
 from typing import Any
 
 from raydet.store import documents
+from raydet.store.run import RunRecord
 from raydet.utils import paths
 from raydet.utils.errors import InputError, one_line
 
@@ -43,6 +44,18 @@ def read_weights(file: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise documents.Damaged(f"{file} is damaged ({one_line(error):.100}). Restore or remove it.") from None
     documents.require_version(file, about["version"], FORMAT_VERSION)
     return state, about
+
+
+def classes_of(source: str) -> list[str]:
+    """The classes of a run folder or of one of its weights files. Other weights name none."""
+    if record := RunRecord.read(source) if paths.is_folder(source) else None:
+        return list(record.facts["classes"])
+    if paths.suffix(source) != ".pth" or not paths.is_file(source):
+        return []
+    try:
+        return list(read_weights(source)[1]["classes"])
+    except documents.Damaged:  # another program's file, or one that loading will refuse
+        return []
 
 
 def weights_file(folder: str, which: str | None = None) -> str:

@@ -39,5 +39,6 @@ def _read(folder: str) -> dict[str, Any]:
     rows, job = read_metrics(folder), paths.join(folder, "job.yaml")
     at_best = next((row for row in rows if result.best and row["step"] == result.best.step), {})
     settings = flatten(yamlio.parse(paths.read_text(job), job)) | flatten(record.identity)
+    settings["the training data"] = "{images} images, checksum {boxes}".format(**record.training)
     settings["the validation data"] = f"checksum {record.validation}"
     return {"result": result, "rows": rows, "scores": result.metrics | at_best, "settings": settings}

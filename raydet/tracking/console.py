@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from raydet.job.metrics import ON_TRAINING_IMAGES
 from raydet.job.schema import Job
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult, as_text
@@ -134,6 +135,8 @@ class Screen:
         for name in ("sem_seg/mIoU", "panoptic_seg/PQ"):
             if metrics.get(name) is not None:
                 self.say(f"{name} {metrics[name]:.2f}")
+        for caution in training_image_cautions(metrics):
+            self.warn(caution)
 
     def result(self, result: RunResult) -> None:
         self.scores(result.metrics)
@@ -159,6 +162,9 @@ class Screen:
                 self.warn(f"{trial.name} failed: {trial.reason}")
         if best := result.best:
             self.say(f"Best: {best.name}, with {result.metric} {best.score:.2f}.", "bold")
+            best_run = RunResult.read(paths.join(result.folder, best.name))
+            for caution in training_image_cautions(best_run.metrics if best_run else {}):
+                self.warn(caution)
         self._files(result.folder, ("best.yaml", "trials.csv", "report.html"))
 
     def _files(self, folder: str, names: Sequence[str]) -> None:
@@ -189,6 +195,17 @@ class Screen:
                 "red" if problem["severity"] == "error" else "yellow",
             )
         self.say("Ready to train." if found["can_train"] else "Training could not start.", "bold")
+
+
+def training_image_cautions(metrics: dict[str, Any]) -> list[str]:
+    """A sentence for each validation set whose images were trained on."""
+    suffix = f"/{ON_TRAINING_IMAGES}"
+    shares = {f"'{name.removesuffix(suffix)}'": share for name, share in metrics.items() if name.endswith(suffix)}
+    return [
+        f"These scores are on training images: {share:.3g}% of {name} was trained on, so new photos will score lower."
+        for name, share in (shares or {"the validation set": metrics.get(ON_TRAINING_IMAGES)}).items()
+        if share
+    ]
 
 
 def steps_text(steps: Sequence[int]) -> str:

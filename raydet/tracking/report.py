@@ -5,14 +5,14 @@ from typing import Any
 
 import jinja2
 
-from raydet.job.schema import is_loss
+from raydet.job.metrics import is_score
 from raydet.store import documents
 from raydet.store.metrics import Row, read_metrics
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.run import RunRecord
 from raydet.store.sweep import SweepResult, as_text
 from raydet.tracking import charts
-from raydet.tracking.console import duration, printable
+from raydet.tracking.console import duration, printable, training_image_cautions
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
@@ -80,12 +80,13 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
         )
 
     analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {"step": 0, "sets": []}
-    if not best or (analysis["step"] != best.step and not is_loss(best.metric)):
+    if not best or (analysis["step"] != best.step and is_score(best.metric)):
         analysis["sets"] = []  # they describe other weights than the best
     images = dict(zip(record.facts["classes"], record.facts["images_per_class"], strict=True))
     job = paths.join(result.folder, "job.yaml")
     return {
         "result": result,
+        "cautions": training_image_cautions(result.metrics),
         "figures": figures,
         "training": training,
         "analysed_step": analysis["step"],

@@ -185,6 +185,16 @@ def size_and_time(path: str) -> tuple[int, int]:
     return int(info.size or 0), int(info.mtime_ns or 0)
 
 
+@_retried
+def sizes_and_times(folder: str) -> dict[str, tuple[int, int]]:
+    """`size_and_time` of each file in a folder, by name, from one listing."""
+    from pyarrow import fs
+
+    system, inner = locate(folder)
+    found = system.get_file_info(fs.FileSelector(inner, allow_not_found=True))
+    return {entry.base_name: (entry.size, entry.mtime_ns) for entry in found if entry.is_file}
+
+
 def open_input(path: str) -> BinaryIO:
     """For reading a part of a file, without downloading a remote one whole."""
     if not is_remote(path):

@@ -71,6 +71,10 @@ def wandb_login(host: str) -> str | None:
     return getattr(login, "api_key", None)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """On a GPU, in a few launches for all of them."""
     return list(torch._foreach_mul(tensors, 1)) if tensors else []

@@ -118,7 +118,14 @@ def test_pbt_ends_though_every_step_makes_the_score_worse(tiny):
     falling = hook("Scores", by_step=[[2, 9], [4, 8], [6, 7], [8, 6]])
     sweep = {"space": {"training.lr": [0.001, 0.002]}, "scheduler": "pbt", "rungs": [2, 4, 6], "concurrency": 1}
     result = raydet.sweep(
-        tiny({"scaling.workers": 1, "evaluation.best.metric": "score", "hooks": [falling], "sweep": sweep})
+        tiny(
+            {
+                "scaling.workers": 1,
+                "evaluation.best": {"metric": "score", "mode": "max"},
+                "hooks": [falling],
+                "sweep": sweep,
+            }
+        )
     )
     assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 8)] * 2
     for trial in result.trials:

@@ -74,7 +74,14 @@ class TestWithoutTheDashboard:
         ctrl_c = hook("Signal", step=2, name="SIGINT", pid_file=str(tmp_path / "pid"), marker=str(tmp_path / "sent"))
         in_order = [scored(9), [*scored(1), ctrl_c, hook("Dawdle", workers=2)], [hook("Fail", step=1)]]
         sweep = {"space": {"hooks": [in_order[1], in_order[2], in_order[0]]}, "rungs": [6]}
-        job = tiny({"scaling.workers": 2, "evaluation.best.metric": "score", "sweep": sweep, "hooks": scored(0)})
+        job = tiny(
+            {
+                "scaling.workers": 2,
+                "evaluation.best": {"metric": "score", "mode": "max"},
+                "sweep": sweep,
+                "hooks": scored(0),
+            }
+        )
         with pytest.raises(KeyboardInterrupt):
             raydet.sweep(job)
         finished = Path("runs/run-sweep/trial-000/result.json")

@@ -7,6 +7,7 @@ from ray.tune.schedulers import MedianStoppingRule
 
 import raydet
 from raydet import InputError
+from raydet.cluster import private
 from raydet.cluster.sweep import scheduler as schedulers
 from raydet.cluster.sweep import space
 from raydet.cluster.sweep.plan import SweepPlan, job_key
@@ -37,11 +38,22 @@ def test_a_scheduler_that_could_not_be_fair_or_hear_its_metric_is_refused(tiny):
         schedulers.make_scheduler(plan, MedianStoppingRule())
     with pytest.raises(InputError, match="pbt has nothing to change"):
         schedulers.make_scheduler(plan, None)
-    with pytest.raises(InputError, match="Add a `validation_loss` section"):
-        schedulers.unknown_metrics(plan, MedianStoppingRule(metric="total_val_loss"))
-    assert schedulers.unknown_metrics(plan, *(MedianStoppingRule(metric=name) for name in ("mAP", "bbox/AP50"))) == (
-        "mAP",
-    )
+    for metric, message in (
+        ("total_val_loss", "add a `validation_loss` section"),
+        ("mAP", "'mAP' is not scored"),
+        ("num_pos_anchors", "Set its mode"),
+    ):
+        with pytest.raises(InputError, match=message):
+            schedulers.mode_for(MedianStoppingRule("step", metric), plan)
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("total_loss", "min"), ("loss_cls", "min"), ("bbox/AP50", "max")])
+def test_a_scheduler_or_a_searcher_lowers_a_loss(tiny, metric, mode):
+    from ray.tune.search.optuna import OptunaSearch
+
+    plan = plan_for(tiny)
+    assert private.mode_of(schedulers.make_scheduler(plan, MedianStoppingRule("step", metric))) == mode
+    assert schedulers.mode_for(OptunaSearch(metric=metric), plan) == mode
 
 
 @pytest.mark.parametrize("search", ["random", "optuna"])

@@ -1,7 +1,7 @@
 """Sweeps whose command ends early, each with a local Ray of its own."""
 
 import json
-import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+import raydet
 from raydet.job import jobfile
 from raydet.store.history import read_history
+from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult
-from tests.store.test_first_release import first_release
-from tests.support.jobs import column, shared
+from tests.support.jobs import ROOT, column, edit_json, shared
 
 SWEEP = [sys.executable, "-m", "raydet", "sweep", "sweep.yaml"]
 
@@ -58,29 +59,30 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
     assert column(file.parent, "total_val_loss")[50] < began - 0.05
 
 
-def test_a_killed_sweep_of_the_first_release_resumes_and_refuses_other_data(tiny, shapes):
-    Path("train.json").write_text((shapes / "studio_train.json").read_text())
-    sweep = {
-        "space": {"model.overrides.SOLVER.WEIGHT_DECAY": [0.01, 0.02]},
-        "rungs": [10],
-        "concurrency": 1,
-        "reduction_factor": 1.01,
+def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(shapes):
+    shutil.copytree(ROOT / "tests/store/released/unfinished-sweep-d4d115c", "runs/run-sweep")
+    shutil.copytree(shapes, "data")
+    job = {
+        "name": "run",
+        "imports": ["tests.support.toy"],
+        "python_path": [str(ROOT)],
+        "model": {"config": "raydet/retinanet_r18", "weights": "none", "overrides": {"MODEL.META_ARCHITECTURE": "Toy"}},
+        "training": {"steps": 4, "batch_size": 2},
+        "data": {"train": [{"path": "data/studio_train.json"}], "val": [{"path": "data/studio_val.json"}]},
+        "validation_loss": {"every": 2},
+        "evaluation": {"best": {"metric": "total_val_loss"}},
+        "wandb": {"mode": "disabled"},
+        "scaling": {"workers": 1},
+        "sweep": {"space": {"training.lr": [0.01, 0.1]}, "scheduler": "none"},
     }
-    job = tiny({"data.train": [{"path": "train.json", "images": str(shapes)}], "sweep": sweep, "scaling.workers": 1})
-    tree = job.model_dump(mode="json", exclude_unset=True, exclude_defaults=True)
-    Path("sweep.yaml").write_text(
-        json.dumps(tree | {"name": "run", "training": {"steps": 40, "batch_size": 4}, "checkpoint": {"every": 4}})
-    )
-    is_in_the_second = lambda: list(Path("runs").glob("*/trial-001/checkpoints/*/manifest.json"))  # noqa: E731
-    kill_when(is_in_the_second, env=os.environ | {"PYTHONPATH": first_release()})
-    assert json.loads(Path("runs/run-sweep/sweep.json").read_text())["version"] == 1
-    written = Path("runs/run-sweep/trial-000/result.json").stat().st_mtime_ns
-
-    content = json.loads(original := Path("train.json").read_text())
-    Path("train.json").write_text(json.dumps(content | {"annotations": content["annotations"][1:]}))
-    refused = subprocess.run(SWEEP, capture_output=True, text=True)
-    assert (refused.returncode, "the training data was" in refused.stderr) == (2, True)
-    Path("train.json").write_text(original)
+    Path("sweep.yaml").write_text(json.dumps(job))
+    (stored,) = SweepResult.read("runs/run-sweep").trials
+    edit_json("data/studio_train.json", lambda content: content["annotations"].pop())
+    with pytest.raises(raydet.InputError, match="the training data was"):
+        raydet.sweep(raydet.load_job("sweep.yaml"))
+    shutil.copy(shapes / "studio_train.json", "data")
     subprocess.run(SWEEP, check=True)
-    assert [trial.is_over for trial in SweepResult.read("runs/run-sweep").trials] == [True, True]
-    assert Path("runs/run-sweep/trial-000/result.json").stat().st_mtime_ns == written
+    first, second = SweepResult.read("runs/run-sweep").trials
+    assert (first.score, second.values) == (stored.score, {"training.lr": 0.1})
+    assert 0 < second.score < first.score
+    assert RunResult.read("runs/run-sweep/trial-001").classes == RunResult.read("runs/run-sweep/trial-000").classes

@@ -64,7 +64,7 @@ def one_square(label, left, top, as_bits):
 )
 @given(st.integers(0, 10**6), st.booleans())
 def test_boxes_masks_and_keypoints_stay_on_their_objects(entry, seed, as_bits):
-    augmenter = Augmenter([Augmentation.model_validate(entry)], 1, Context(flipped_keypoints=[0]))
+    augmenter = Augmenter([Augmentation.model_validate(entry)], 1, Context())
     with seeded(seed):
         first, *others = (one_square(label, *np.random.randint(0, 36, 2), as_bits) for label in (0, 1, 2, 1))
         sample = augmenter.apply(first, [0], iter(others))
@@ -190,7 +190,8 @@ def test_max_detections_reaches_the_model_and_scores_as_pycocotools_does(tiny):
     cells = [("cat", (x * 8, y * 8, 7, 7)) for x in range(12) for y in range(12)]
     sets = [{"path": str(write_coco("crowded.json", [cells], size=(96, 96)))}]
     job = {"data": {"train": sets, "val": sets}, "model.config": "raydet/aligned_r18", "training.steps": 1}
-    assert any("max_detections to 288" in str(problem) for problem in Resolver()(tiny(job)).datasets.problems)
+    low = {"evaluation.max_detections": 100}
+    assert any("max_detections to 288" in str(problem) for problem in Resolver()(tiny(job | low)).datasets.problems)
     job = tiny(job | {"evaluation.max_detections": 150, "model.overrides.MODEL.RETINANET.SCORE_THRESH_TEST": 0})
     job = raydet.job.jobfile.override(job, {"model.overrides.MODEL.RETINANET.NMS_THRESH_TEST": 1})
     assert len(raydet.load_model(raydet.train(job).folder)("crowded0.png")["instances"]) == 150

@@ -44,8 +44,13 @@ def test_classes_and_rename_choose_the_label_space_and_what_they_drop_is_reporte
     assert problem(loaded, "unlisted_class").examples == ("owl",)
 
 
-def test_a_source_that_never_labels_a_class_is_warned_of():
-    loaded = load([write_coco("a.json", [[("cat", BOX), ("dog", BOX)]]), write_coco("b.json", [[("cat", BOX)]])])
+def test_a_source_that_declares_a_class_and_has_no_box_of_it_is_warned_of():
+    loaded = load(
+        [
+            write_coco("a.json", [[("cat", BOX), ("dog", BOX)]]),
+            write_coco("b.json", [[("cat", BOX)]], {1: "cat", 2: "dog"}),
+        ]
+    )
     assert str(problem(loaded, "class_missing_in_source")).startswith("b: 1 class")
 
 
@@ -71,8 +76,8 @@ def test_images_with_only_crowds_leave_training_but_stay_in_validation():
     file = write_coco("a.json", [[("cat", BOX)], [("cat", BOX)], []])
     edit_json(file, lambda content: content["annotations"][1].update(iscrowd=1))
     loaded = load([file], [file])
-    assert (len(loaded.train), len(loaded.val[0].records), problem(loaded, "empty_image").count) == (1, 3, 2)
-    assert problem(loaded, "train_val_overlap").count == 1
+    assert (len(loaded.train), len(loaded.val[0].records), loaded.val[0].trained_on) == (1, 3, 1)
+    assert [item.examples for item in loaded.problems if item.kind == "empty_image"] == [("a2.png",), ("a1.png",)]
 
 
 def test_an_empty_set_is_an_error_that_names_it():

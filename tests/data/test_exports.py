@@ -196,6 +196,7 @@ def test_init_accounts_for_every_file_and_asks_where_there_are_two_readings():
         "found.json": "left out, as it holds a model's detections",
     }
     shutil.copy("d/Training/labels.json", "d/Training/second.json")
+    edit_json("d/Training/second.json", lambda content: content["annotations"][0].update(bbox=OTHER))
     with pytest.raises(InputError, match=r"Training/labels\.json and Training/second\.json .* two readings"):
         discover(str(Path("d").absolute()))
     (chosen,) = discover(str(Path("d").absolute()), ["Training/labels.json"]).data.train

@@ -42,7 +42,14 @@ def train(job, ranks):
         (2, 8, {"evaluation.evaluator": f"{FAULTS}:FailsInTraining"}),
         (2, 5, {"hooks": [{"target": f"{FAULTS}:FailOnRank", "step": 5, "rank": 1}]}),
         (1, 4, {"hooks": [{"target": f"{FAULTS}:FailInForward", "step": 5}]}),
-        (1, 4, {"hooks": [hook("Counter", name="count", by=1)], "evaluation.best.metric": "nothing_like_it"}),
+        (
+            1,
+            4,
+            {
+                "hooks": [hook("Counter", name="count", by=1)],
+                "evaluation.best": {"metric": "nothing_like_it", "mode": "max"},
+            },
+        ),
     ],
 )
 def test_an_error_saves_the_finished_step_and_the_mended_command_finishes_the_job(tiny, ranks, step, broken):
@@ -144,7 +151,7 @@ def test_too_many_bad_images_end_the_run_anyway(tiny, shapes):
 
 def test_a_folder_that_is_deleted_in_mid_run_is_saved_whole_again(tiny, capsys):
     scores = [hook("Scores", by_step=[[2, 9], [6, 1]])]
-    settings = {"evaluation": {"schedule": {"every": 2}, "best": {"metric": "score"}}, "hooks": scores}
+    settings = {"evaluation": {"schedule": {"every": 2}, "best": {"metric": "score", "mode": "max"}}, "hooks": scores}
     whole = raydet.train(tiny(settings | {"name": "whole"}))
     result = raydet.train(tiny(settings | {"hooks": [*scores, {"target": f"{FAULTS}:MoveFolder", "step": 5}]}))
     assert "was deleted or moved" in capsys.readouterr().out
@@ -153,7 +160,7 @@ def test_a_folder_that_is_deleted_in_mid_run_is_saved_whole_again(tiny, capsys):
     assert raydet.evaluate(result.folder) == raydet.evaluate(whole.folder)
 
 
-def test_a_resume_names_changed_pixels_weights_and_code_and_keeps_the_new_codes_numbers(tiny, shapes, trained, capsys):
+def test_a_resume_names_changed_weights_and_code_and_keeps_the_new_codes_numbers(tiny, shapes, trained, capsys):
     shutil.copytree(shapes, "data")
     shutil.copy(f"{trained.folder}/model_best.pth", "start.pth")
     code = "ALPHA = {}"
@@ -167,12 +174,11 @@ def test_a_resume_names_changed_pixels_weights_and_code_and_keeps_the_new_codes_
     folder = interrupted(tiny, settings)
     (state,) = folder.glob("checkpoints/*/state.pt")
     assert set(torch.load(state)["ranks"][0]["model"][""]) == {"loss_normalizer"}  # not its thresholds or loss weights
-    Image.open("data/images/studio_train_003.png").rotate(180).save("data/images/studio_train_003.png")
     shutil.copy(f"{trained.folder}/model_final.pth", "start.pth")
     Path("my_code.py").write_text(code.format(0.5))
     raydet.train(tiny(settings))
     (warning,) = (line for line in capsys.readouterr().out.splitlines() if "have changed" in line)
-    assert all(name in warning for name in ("my_code", "the starting weights", "studio_train_003.png"))
+    assert all(name in warning for name in ("my_code", "the starting weights"))
     del sys.modules["my_code"]
 
 

@@ -21,7 +21,7 @@ from tests.support.ranks import train_on_ranks
 def scored_by(*pairs, **best):
     return {
         "hooks": [hook("Scores", by_step=[list(pair) for pair in pairs])],
-        "evaluation.best": {"metric": "score", **best},
+        "evaluation.best": {"metric": "score", "mode": "max", **best},
     }
 
 
@@ -32,7 +32,7 @@ def test_the_run_folder_holds_what_the_manual_says(trained):
     assert (
         result["classes"]
         == torch.load(folder / "model_best.pth")["raydet"]["classes"]
-        == ["circle", "cross", "square", "triangle"]
+        == ["circle", "square", "triangle", "cross"]
     )
     assert result["best"]["value"] == max(column(folder, "bbox/AP").values()) > 5
     assert {"data", "compute", "validation", "evaluation", "checkpoints"} <= set(result["seconds"])

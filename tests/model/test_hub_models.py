@@ -100,7 +100,8 @@ def small_job(tiny, shapes, tmp_path, family, **overrides):
         "overrides": {"SOLVER.BACKBONE_MULTIPLIER": 1},
     }
     model["overrides"] |= {"INPUT.RANDOM_FLIP": "none", "INPUT.MIN_SIZE_TRAIN": 128, "INPUT.MIN_SIZE_TEST": 128}
-    return tiny({"model": model, "data": {"train": sets, "val": sets}, "training.batch_size": 2, **overrides})
+    data = {"train": sets, "val": sets}
+    return tiny({"model": model, "data": data, "training.batch_size": 2, **overrides})
 
 
 @pytest.mark.parametrize(("family", "steps"), [("rt_detr", 120), ("d_fine", 120), ("rf_detr", 400)])

@@ -129,7 +129,10 @@ def test_a_lazy_configs_seed_evaluator_and_warm_up_are_honoured_and_its_other_ke
         "for side in (dataloader.train, dataloader.test): side.mapper.augmentations = []\n"
         "train.seed, train.model_ema = 5, dict(enabled=True)\n"
     )
-    own = {"model": {"config": "mine.py", "weights": "none"}, "evaluation.best.metric": "mine/width"}
+    own = {
+        "model": {"config": "mine.py", "weights": "none"},
+        "evaluation.best": {"metric": "mine/width", "mode": "max"},
+    }
     resolved, notes = Resolver()(tiny(own | {"training.steps": 400})), []
     try_out(resolved, notes.append)
     assert (resolved.job.seed, resolved.recipe.has_evaluator) == (5, True)

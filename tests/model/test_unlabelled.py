@@ -165,12 +165,12 @@ def test_what_cannot_be_honoured_is_refused(tiny, split, overrides, message):
 
 
 def test_init_offers_the_key_and_check_names_it():
-    write_coco("d/a.json", [[("cat", BOX)]] * 5)
+    write_coco("d/a.json", [[("cat", BOX)]] * 5, {1: "cat", 2: "owl"})
     write_coco("d/b.json", [[("cat", BOX), ("owl\n", BOX)]] * 5)
     (problem,) = write_starter("d", Path("job.yaml"), [], print).problems
     assert "`unlabelled`" in str(problem)
     Path("job.yaml").write_text(Path("job.yaml").read_text().replace("# unlabelled", "unlabelled"))
-    assert [dataset.unlabelled for dataset in raydet.load_job("job.yaml").data.train] == [("owl",), ()]
+    assert [dataset.unlabelled for dataset in raydet.load_job("job.yaml").data.train] == [("owl",), None]
 
 
 def test_each_class_counts_once_and_label_fills_in_only_what_is_missing(tiny, shapes, split):

@@ -1,33 +1,94 @@
-"""Folders as released formats wrote them. They must open in every later release, so never write them again."""
+"""Folders as released formats wrote them. They must open in every later release, so never write them again.
 
+`retinanet-<commit>` is a real model that the release trained on `draw_data`'s images, and that was then interrupted.
+Its detections.json has what that release detected. `run-<format>` is a finished run of a toy.
+"""
+
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import raydet
+from raydet.data.deep_images import PixelScaling
+from raydet.preflight.earlier import EarlierRun
+from raydet.preflight.resolve import Resolver
 from raydet.store.result import RunResult
+from raydet.store.run import RunRecord
 from raydet.store.sweep import SweepResult
 from raydet.tracking.report import write_report
-from tests.support.jobs import ROOT, rows
+from tests.support.jobs import ROOT, edit_json, rows
+from tests.support.released import draw_data
 
 RELEASED = Path(__file__).parent / "released"
+CODE = {"python_path": [str(ROOT)]}
 
 
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("run-*")), ids=lambda folder: folder.name)
-def test_a_released_run_is_read_scored_and_resumed(folder, shapes, tmp_path):
-    run = shutil.copytree(folder, tmp_path / "runs/run")
-    (tmp_path / "data").symlink_to(shapes)
-    stored = RunResult.read(str(run))
-    assert (stored.status, stored.step) == ("finished", 4)
+def each(pattern):
+    return pytest.mark.parametrize("folder", sorted(RELEASED.glob(pattern)), ids=lambda folder: folder.name)
+
+
+def opened(folder):
+    draw_data("data")
+    return shutil.copytree(folder, Path("runs/run").absolute())
+
+
+@each("retinanet-*")
+def test_a_released_model_detects_and_scores_as_it_did(folder):
+    run = opened(folder)
+    model = raydet.load_model(run)
+    for name, expected in json.loads((folder / "detections.json").read_text()).items():
+        found = model(f"data/images/{name}")["instances"][: len(expected)]
+        assert [model.classes[label] for label in found.pred_classes] == [row["class"] for row in expected]
+        assert found.scores.tolist() == pytest.approx([row["score"] for row in expected], abs=1e-3)
+        assert found.pred_boxes.tensor.numpy() == pytest.approx(np.array([row["box"] for row in expected]), abs=0.05)
+    assert 70 < RunResult.read(str(run)).best.value == pytest.approx(raydet.evaluate(run)["bbox/AP"], abs=0.01)
     assert "Confusion" in Path(write_report(str(run))).read_text()
-    assert raydet.evaluate(run, {"python_path": [str(ROOT)]})["bbox/AP"] == stored.best.value
-    resumed = raydet.train(raydet.load_job(run / "job.yaml", {"training.steps": 6, "python_path": [str(ROOT)]}))
-    assert (resumed.evaluations, resumed.best) == (stored.evaluations + 1, stored.best)
-    assert rows(run)[:-1] == rows(folder)
 
 
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("sweep-*")), ids=lambda folder: folder.name)
+@each("retinanet-*")
+def test_an_interrupted_run_goes_on_with_the_better_reading_and_says_so_once(folder, capsys):
+    run = opened(folder)
+    stored, before = RunResult.read(str(run)), RunRecord.read(str(run))
+    resumed = raydet.train(raydet.load_job(run / "job.yaml", CODE))
+    said = capsys.readouterr().out
+    assert "Resuming from step 240" in said and "37 training images, where it had 36" in said
+    assert (resumed.step, resumed.classes) == (244, ["circle", "cross", "square", "triangle"])
+    assert resumed.metrics["bbox/AP"] == pytest.approx(stored.best.value, abs=5)
+    assert resumed.best.value >= stored.best.value and not list(run.glob("model_best.step*"))
+    assert RunRecord.read(str(run)).facts["pixel_range"] == before.facts["pixel_range"]
+    raydet.train(raydet.load_job(run / "job.yaml", CODE | {"training.steps": 245}))
+    assert "earlier release" not in capsys.readouterr().out
+
+
+def test_format_1_keeps_the_high_byte_its_heads_size_and_its_seed():
+    run = opened(RELEASED / "retinanet-d4d115c")
+    values = np.arange(2**16, dtype=np.uint16)
+    assert (PixelScaling(RunRecord.read(str(run)).facts["pixel_range"]).to_bytes(values, "") == values >> 8).all()
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("NUM_CLASSES: 4", "NUM_CLASSES: 9"))
+    job = raydet.load_job(run / "job.yaml", CODE | {"seed": None, "model.overrides.SEED": 7})
+    resolved = Resolver()(job, EarlierRun.read(str(run)))
+    assert (resolved.recipe.cfg.MODEL.RETINANET.NUM_CLASSES, resolved.job.seed) == (9, 0)
+
+
+@each("run-*")
+def test_a_finished_run_is_made_longer_unless_its_data_has_changed(folder, shapes, tmp_path):
+    run = shutil.copytree(folder, tmp_path / "runs/run")
+    shutil.copytree(shapes, "data")
+    stored, job = RunResult.read(str(run)), raydet.load_job(run / "job.yaml", CODE | {"training.steps": 6})
+    edit_json("data/studio_train.json", lambda content: content["annotations"][0].update(bbox=[1, 1, 9, 9]))
+    with pytest.raises(raydet.InputError, match="the training data was"):
+        raydet.train(job)
+    shutil.copy(shapes / "studio_train.json", "data")
+    resumed = raydet.train(job)
+    assert (stored.status, resumed.step, resumed.evaluations) == ("finished", 6, stored.evaluations + 1)
+    assert (resumed.best.step, rows(run)[:-1]) == (stored.best.step, rows(folder))
+
+
+@each("sweep-*")
 def test_a_released_sweep_is_read_and_reported(folder, tmp_path):
     sweep = SweepResult.read(str(shutil.copytree(folder, tmp_path / "sweep")))
     assert sweep.rungs

@@ -171,3 +171,9 @@ class StandStill(_Hook):
     def _set_normaliser(self, model, inputs, losses):
         if torch.is_grad_enabled():
             model.loss_normalizer = 50.0 + comm.get_rank()
+
+
+class PatchLosses(HookBase):
+    def before_train(self):
+        stock = self.trainer.model.losses
+        self.trainer.model.losses = lambda *given: stock(*given) | {"loss_patched": torch.ones(())}

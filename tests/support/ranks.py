@@ -14,6 +14,7 @@ import torch.distributed as dist
 from raydet.engine import session
 from raydet.job import targets
 from raydet.preflight import run_folder
+from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.tracking.events import Order
@@ -77,7 +78,7 @@ def train_on_ranks(job, size, stop_at=None):
     job = job.model_copy(
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
-    resolved = Resolver(revision=run_folder.revision_of(job.folder))(job)
+    resolved = Resolver()(job, EarlierRun.read(job.folder))
     spec = run_folder.open_run(resolved, try_out(resolved, print, with_weights=not run_folder.can_resume(job)))
 
     gpus = job.scaling.gpus_per_worker == 1

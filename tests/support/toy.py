@@ -22,3 +22,12 @@ class Toy(nn.Module):
             return [{"instances": Instances((128, 128), **found)} for _ in samples]
         colours = torch.stack([sample["image"].float().mean((1, 2)) for sample in samples]) / 255
         return {"loss": (self.scale * colours).square().mean()}
+
+
+@META_ARCH_REGISTRY.register()
+class ToyWithOddLoss(Toy):
+    """Nothing in its loss's name says that it is one."""
+
+    def forward(self, samples):
+        outputs = super().forward(samples)
+        return {"colour": outputs["loss"]} if self.training else outputs

@@ -37,18 +37,14 @@ def run_sweep(
         connect.before_importing_ray()
         from raydet.cluster.mailbox import open_mailbox
         from raydet.cluster.sweep.plan import SweepPlan
-        from raydet.cluster.sweep.scheduler import make_scheduler, replay, unknown_metrics
+        from raydet.cluster.sweep.scheduler import make_scheduler, mode_for, replay
         from raydet.cluster.sweep.searcher import make_proposer
         from raydet.cluster.sweep.trainable import trainable_for
         from raydet.cluster.sweep.trials import Trials
 
         plan = SweepPlan(job, space, searcher, scheduler is not None, fresh)
-        aliases = unknown_metrics(plan, scheduler, searcher)
-        plan.notes += [f"No trial reports '{name}', so it is taken to mean {plan.metric}." for name in aliases]
-        proposer, scheduler = (
-            make_proposer(plan.search, plan.space, job.seed, plan.mode),
-            make_scheduler(plan, scheduler),
-        )
+        proposer = make_proposer(plan.search, plan.space, job.seed, mode_for(searcher, plan))
+        scheduler = make_scheduler(plan, scheduler)
         check = stack.enter_context(exclusive(plan.folder))
         state = _open_state(plan, fresh)
         if connect.will_be_local():
@@ -63,7 +59,7 @@ def run_sweep(
         mailbox = stack.enter_context(open_mailbox())
         replay(scheduler, state.rungs, plan.rungs, plan.settings.reduction_factor)
         trials = Trials(plan, state, proposer, mailbox, scheduler.metric)
-        trainable = trainable_for(plan, concurrency, mailbox=mailbox, aliases=aliases)
+        trainable = trainable_for(plan, concurrency, mailbox=mailbox)
         tune = partial(_tune, trainable, trials, scheduler, concurrency, callbacks)
         was_interrupted = _run_trials(tune, trials, plan, mailbox, screen, check)
         state.status = "interrupted" if was_interrupted else "finished" if state.best else "failed"
@@ -87,7 +83,7 @@ def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
             plan.require_same_trials(state)
             state.status = "running"
             return state
-    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, revision=plan.revision)
+    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
 
 
 def _describe(plan: "SweepPlan", state: SweepResult, concurrency: int, screen: Screen) -> None:

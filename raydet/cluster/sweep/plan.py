@@ -10,12 +10,13 @@ from raydet.cluster.sweep import space as spaces
 from raydet.cluster.sweep.searcher import Values
 from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
+from raydet.preflight.earlier import EarlierRun, training_parts
 from raydet.preflight.resolve import Resolved, Resolver
+from raydet.preflight.run_folder import require_same_run
 from raydet.preflight.try_out import try_out
 from raydet.store.history import read_history
-from raydet.store.run import RunRecord, require_same
 from raydet.store.sweep import SweepResult, as_text
-from raydet.utils import paths, revisions
+from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
@@ -31,14 +32,7 @@ _PLAIN = (
     "checkpoint",
     "scaling",
 )
-_ADDED_SINCE_FORMAT_1 = (
-    "model.trainer",
-    "training.scheduler",
-    "data.train_mapper",
-    "data.pixel_range",
-    "augment",
-    "tiling",
-)
+_DECIDE_THE_DATA = ("data", "model.config", "model.weights")
 
 
 @dataclass
@@ -48,12 +42,18 @@ class TrialMaker:
     job: Job
     folder: str
     resolver: Resolver
+    first_begun: EarlierRun | None = None  # of a resumed sweep. New trials get its classes and its split.
+    is_fresh: bool = False  # whether the folder is about to be set aside
     metric: str = ""
 
     def resolve(self, values: Values, name: str = "trial") -> Resolved:
+        earlier = self.first_begun
+        if not self.is_fresh and any(key.startswith(_DECIDE_THE_DATA) for key in values):
+            earlier = EarlierRun.read(paths.join(self.folder, name))
         group = {"wandb.group": self.job.wandb.group or paths.name(self.folder)}
         try:
-            return self.resolver(jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder}))
+            job = jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder})
+            return self.resolver(job, earlier)
         except InputError as error:
             raise _blamed(error, values) from None
 
@@ -84,15 +84,21 @@ class SweepPlan:
         )
         if settings.scheduler == "pbt" and self.search != "grid":
             self.trials = settings.trials or _DEFAULT_POPULATION
-        earlier = None if fresh else SweepResult.read(self.folder)
-        self.revision = earlier.revision if earlier and earlier.has_begun else revisions.CURRENT
-        self.maker = TrialMaker(self.job, self.folder, Resolver(revision=self.revision))
+        self.maker = TrialMaker(self.job, self.folder, Resolver(), None if fresh else self._first_begun(), fresh)
         self.resolve = self.maker.resolve
         self.notes: list[str] = []
         self.jobs: list[Job] = []
         self._check()
         self.maker.metric = self.metric
         self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
+
+    def _first_begun(self) -> EarlierRun | None:
+        state = SweepResult.read(self.folder)
+        if not state or any(key.startswith(_DECIDE_THE_DATA) for key in self.space):
+            return None
+        return next(
+            filter(None, (EarlierRun.read(paths.join(self.folder, trial.name)) for trial in state.trials)), None
+        )
 
     def _check(self) -> None:
         tried = set()
@@ -153,36 +159,32 @@ class SweepPlan:
             for key, item in own.items()
         }
         identity |= {section: bool(own) if isinstance(own, dict) else own or False for section, own in shared.items()}
-        if not any(key.startswith(("data", "model")) for key in self.space):
-            datasets = self.first.datasets
-            identity["the data's checksum"] = f"{datasets.train_fingerprint}-{datasets.val_fingerprint}"
         return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
 
     def require_same_trials(self, state: SweepResult) -> None:
         """Refuses to resume if a trial's own values no longer give the data and the settings that it ran with."""
         for trial in state.trials:
-            if trial.step and (record := RunRecord.read(paths.join(self.folder, trial.name))):
+            if earlier := EarlierRun.read(paths.join(self.folder, trial.name)):
                 now = self.resolve(trial.values, trial.name)
-                stored = record.identity
-                if read_history(paths.join(self.folder, trial.name)):  # its settings have changed on purpose
-                    stored = {key: value for key, value in stored.items() if key.startswith("the ")}
-                require_same(
-                    self.folder,
-                    stored | {"the validation data": record.validation},
-                    now.identity | {"the validation data": now.datasets.val_fingerprint},
-                )
+                # A trial that took over another's checkpoint has changed its settings on purpose.
+                require_same_run(earlier, now, settings_may_differ=bool(read_history(earlier.folder)))
+                is_read_better = any(problem.kind in earlier.record.unmended for problem in now.datasets.problems)
+                if not earlier.has_same_validation(now.validation_parts) and not is_read_better:
+                    raise InputError(
+                        f"{self.folder} was started with other settings: the validation data has changed, so the "
+                        "scores would not compare. Undo that to resume, or use --fresh or another `name`."
+                    )
 
 
 def job_key(resolved: Resolved, values: Values) -> str:
     """The same for jobs that train and score alike, such as two thresholds that repeat no image."""
     sections = {"training", "validation_loss", "evaluation", "hooks"}
-    # Without defaults, so that a key which a later release adds leaves the stored ones valid.
     settings = resolved.job.model_dump(mode="json", include=sections, exclude_defaults=True)
     settings.setdefault("evaluation", {})["schedule"] = resolved.eval_steps
     identity = {key: value for key, value in resolved.identity.items() if not key.startswith("sampling.")}
-    identity = {key: value for key, value in identity.items() if value or key not in _ADDED_SINCE_FORMAT_1}
     others = {key: value for key, value in values.items() if not key.startswith(("sampling", "evaluation", "training"))}
-    described = json.dumps([settings, identity, others, resolved.datasets.val_fingerprint], sort_keys=True, default=str)
+    data = [training_parts(resolved.datasets), resolved.validation_parts]
+    described = json.dumps([settings, identity, others, data], sort_keys=True, default=str)
     return hashlib.sha256(described.encode() + resolved.weights.tobytes()).hexdigest()[:16]
 
 

@@ -12,10 +12,11 @@ from ray.tune.search.sample import Categorical, Float, Integer
 
 from raydet.cluster import private
 from raydet.cluster.sweep.plan import SweepPlan
+from raydet.cluster.sweep.searcher import SCORE
 from raydet.cluster.sweep.space import Space
 from raydet.cluster.sweep.trainable import RUNG_TIME
-from raydet.job.schema import is_loss
-from raydet.job.targets import hooks_mention
+from raydet.job.metrics import known_mode
+from raydet.preflight.metric import check_metric, find_mode
 from raydet.store.sweep import Rung
 from raydet.utils.errors import InputError
 
@@ -28,10 +29,9 @@ def make_scheduler(plan: SweepPlan, own: Any) -> Any:
     if (clock := private.time_attribute(own)) not in ("step", "training_iteration", None):
         raise InputError(f"The scheduler's time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
     scheduler = own or _from_the_job(plan)
-    metric = scheduler.metric or plan.metric
-    mode = "min" if is_loss(metric) else "max" if "/A" in metric else plan.mode
-    scheduler.set_search_properties(None if scheduler.metric else metric, None)
-    scheduler.set_search_properties(None, plan.mode if metric == plan.metric else mode)  # unless it has its own
+    mode = mode_for(scheduler, plan)
+    scheduler.set_search_properties(None if scheduler.metric else plan.metric, None)
+    scheduler.set_search_properties(None, mode)  # unless it has its own
     return scheduler
 
 
@@ -66,13 +66,20 @@ def _within(space: Space, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def unknown_metrics(plan: SweepPlan, *listeners: Any) -> tuple[str, ...]:
-    """The names that a scheduler or a searcher asks for and no trial reports. They stand for the job's metric."""
-    names = [name for listener in listeners if isinstance(name := getattr(listener, "metric", None), str)]
-    if any(map(is_loss, names)) and not plan.job.validation_loss:
-        raise InputError("The scheduler or the searcher names a validation loss. Add a `validation_loss` section.")
-    known = [name for name in names if "/" in name or "loss" in name or hooks_mention(plan.job, name)]
-    return tuple(name for name in names if name not in (*known, plan.metric, "score"))
+def mode_for(listener: Any, plan: SweepPlan) -> str:
+    """Whether a scheduler or a searcher should raise or lower its metric. Refuses one that no trial reports."""
+    metric, first = getattr(listener, "metric", None), plan.first
+    if not isinstance(metric, str) or metric in (plan.metric, SCORE):
+        return plan.mode
+    whose = f"The metric of {type(listener).__name__}"
+    if metric == "total_val_loss" and not plan.job.validation_loss:
+        raise InputError(f"{whose} is {metric}, so add a `validation_loss` section.")
+    if known_mode(metric):
+        check_metric(metric, first.recipe, first.datasets, key=whose)
+    mode = find_mode(metric, first.recipe, first.datasets, whose) or private.mode_of(listener)
+    if not mode:
+        raise InputError(f"{whose} is '{metric}', and raydet cannot tell whether more or less is better. Set its mode.")
+    return mode
 
 
 def pauses_trials(scheduler: Any) -> bool:

@@ -65,7 +65,6 @@ class Shared:
     python_path: tuple[str, ...]
     logins: dict[str, Any]
     mailbox: Any = None  # the driver's, if it is ours
-    aliases: tuple[str, ...] = ()  # other names for the job's own metric
 
 
 def trainable_for(plan: SweepPlan, at_once: int | None = None, **more: Any) -> type:
@@ -191,9 +190,8 @@ class JobTrainable(tune.Trainable):
 
     def _result(self, metrics: dict[str, Any], step: int, iteration: int, rung_time: float) -> dict[str, Any]:
         metrics = {name: math.nan if value is None else value for name, value in metrics.items()}
-        aliases = dict.fromkeys(("score", *self._shared.aliases), metrics.get(self._shared.maker.metric, math.nan))
         return (
-            aliases
+            {"score": metrics.get(self._shared.maker.metric, math.nan)}
             | metrics
             | {"step": step, "training_iteration": iteration, RUNG_TIME: rung_time, "folder": self._folder}
         )

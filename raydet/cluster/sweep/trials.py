@@ -45,6 +45,7 @@ class Trials(tune.Callback):
         for trial in state.trials:
             if taken_over := read_history(self._folder(trial)):
                 trial.values = taken_over[-1]["values"]
+            trial.key = self._key(trial.values)  # another release may have stored another
             if trial.is_over:
                 proposer.tell(trial.values, self._scores(trial))
         ray.get([mailbox.put.remote("rungs", rung.trial, rung) for rung in state.rungs])

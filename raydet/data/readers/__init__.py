@@ -19,7 +19,7 @@ def read(dataset: Dataset, source: str, needs: Needs | None = None) -> Annotatio
     require(dataset)
     kind = dataset.format or detect_format(path)
     if kind in ("voc", "yolo"):
-        return (voc if kind == "voc" else yolo).read(dataset, source, needs)
+        return (voc if kind == "voc" else yolo).read(dataset, source)
     if kind == "cvat":
         return cvat.read(dataset.model_copy(update={"path": _the_one(path, _files_in(path, "cvat"))}), source)
     if dataset.split and not paths.is_folder(path):

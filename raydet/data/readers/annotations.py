@@ -17,5 +17,5 @@ class Annotations:
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class name
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
     is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids
-    is_scored_as_written: bool = False  # whether other scorers read this format, and so set the standard
+    files: tuple[str, ...] = ()  # each image's annotation file, where a set has several
     problems: Problems = field(default_factory=Problems)

@@ -37,9 +37,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
     file_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     class_ids = tuple(file_ids.get(label, label + lvis) for label in range(len(records.classes)))
     del metadata["name"]
-    return Annotations(
-        records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True, is_scored_as_written=True
-    )
+    return Annotations(records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True)
 
 
 def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), source: str = "") -> Records:

@@ -48,6 +48,7 @@ class _Object(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: Flag = False
     ignore: Flag = False
+    raydet_difficult: bool = False  # VOC's flag, as `raydet label` writes it. Other scorers heed no `difficult`.
     score: Any = None
     rotation: Any = None
     attributes: Any = None  # CVAT keeps a box's rotation here
@@ -62,7 +63,7 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
     file.categories, labels = _index(file.categories, "categories", path)
     file.images, positions = _index(file.images, "images", path)
     builder = RecordsBuilder([str(_field(category, "name", "category", path)) for category in file.categories])
-    for image, image_file in zip(file.images, _image_files(file, dataset, lvis, needs, problems), strict=True):
+    for image, image_file in zip(file.images, _image_files(file, dataset, lvis, problems), strict=True):
         own_source = source
         if "dataset_id" in image and (dataset.sources or (omni3d and not dataset.source)):
             own_source = _source_of(image, dataset)
@@ -78,7 +79,6 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
         lvis=lvis,
         frequencies={str(item["name"]): item["frequency"] for item in file.categories if "frequency" in item},
         metadata={"keypoint_names": list(map(str, keypoints))} if keypoints else {},
-        is_scored_as_written=True,
         problems=problems,
     )
 
@@ -138,15 +138,13 @@ def _file_name(image: dict[str, Any], path: str) -> str:
     return str(name or _field(image, "file_name", "image", path)).replace("\\", "/")
 
 
-def _image_files(file: _File, dataset: Dataset, lvis: bool, needs: Needs, problems: Problems) -> list[str]:
+def _image_files(file: _File, dataset: Dataset, lvis: bool, problems: Problems) -> list[str]:
     path = str(dataset.path)
     names = [_file_name(image, path) for image in file.images]
     folders = [dataset.images] if dataset.images else usual_folders(path)
     folder = next((folder for folder in folders if names and paths.is_file(paths.join(folder, names[0]))), None)
     if lvis and not folder:  # LVIS v0.5 names its images as COCO 2014 did, and everyone has the 2017 files
         names = [re.sub(r"COCO_\w+2014_", "", name) for name in names]
-    if needs.reads_as_first_released:
-        return [paths.join(folder or folders[0], name) for name in names]
     return find_images(names, path, dataset.images, problems)
 
 
@@ -167,10 +165,11 @@ def _objects(
     path: str,
     problems: Problems,
 ) -> Objects:
-    decode, is_current = msgspec.json.Decoder(_Object, strict=False).decode, not needs.reads_as_first_released
+    decode = msgspec.json.Decoder(_Object, strict=False).decode
     count, omni3d_filter = len(file.annotations), needs.omni3d or Omni3dFilter()
     image, label = np.empty(count, np.int64), np.empty(count, np.int32)
     crowd, area, box = np.zeros(count, bool), np.empty(count), np.empty((count, 4))
+    difficult = np.zeros(count, bool)
     noted: dict[str, list[int]] = {kind: [] for kind in _NOTES}
     for row, raw in enumerate(file.annotations):
         try:
@@ -187,20 +186,19 @@ def _objects(
                 own = msgspec.json.decode(raw)
                 box[row] = omni3d_filter.box(own)
                 name, height = (*records.classes, "")[label[row]], records.images.size[position, 0]
-                is_ignored = (
-                    omni3d_filter.ignores(own, name, height) if is_current else own.get("behind_camera") is True
-                )
-                if is_ignored or not box[row].any():
+                if omni3d_filter.ignores(own, name, height) or not box[row].any():
                     label[row] = IGNORED
                     noted["ignored_3d_object"].append(position)
                 continue
             box[row] = _box(item, raw)
-            if is_current and item.ignore and _is_set(item.ignore):
+            if item.ignore and _is_set(item.ignore):
                 crowd[row] = True
                 noted["ignored_object"].append(position)
-            if is_current and (item.attributes or item.rotation) and (degrees := _rotation(item, raw)):
+            if (item.attributes or item.rotation) and (degrees := _rotation(item, raw)):
                 box[row] = shapes.box_around(shapes.turned(shapes.corners(box[row].tolist()), degrees))
                 noted["rotated_box"].append(position)
+            if item.raydet_difficult:
+                difficult[row] = True
             if item.score is not None:
                 noted["scored_box"].append(position)
         except (ValueError, TypeError, IndexError, msgspec.DecodeError) as error:
@@ -210,7 +208,7 @@ def _objects(
             raise InputError(f"{path}: annotation {name} {reason}.") from None
     for kind, message in _NOTES.items():
         problems.add(kind, path, message, [paths.name(records.file(position)) for position in noted[kind]])
-    objects = Objects(image, box, label, crowd, np.zeros(count, bool), area, Blobs.of(file.annotations))
+    objects = Objects(image, box, label, crowd, difficult, area, Blobs.of(file.annotations))
     return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
 
 

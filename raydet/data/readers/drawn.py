@@ -25,7 +25,7 @@ class DrawnObjects:
         self._labels = {name: label for label, name in enumerate(dict.fromkeys(declared))}
         self._by_file: dict[str, set[str]] = defaultdict(set, {"": set(declared)})  # the class names in each
         self._images: list[str] = []
-        self._file = ""
+        self._files: list[str] = []  # each image's annotation file
         self._rotated: list[str] = []
         self._unread: list[str] = []
         self.problems = Problems()
@@ -38,12 +38,12 @@ class DrawnObjects:
         own_id = len(self._images) if image_id is None else image_id
         self._builder.add_image(name, max(sides[0], 0), max(sides[1], 0), self._source, {"image_id": own_id})
         self._images.append(name)
-        self._file = annotation_file
+        self._files.append(annotation_file)
 
     def add_box(self, name: Any, box: Sequence[float], difficult: bool = False, extra: Any = None) -> None:
         if name is None or isinstance(name, list | dict) or not (name := str(name).strip()):
             raise ValueError("an object has no class name")
-        self._by_file[self._file].add(name)
+        self._by_file[self._files[-1]].add(name)
         label = self._labels.setdefault(name, len(self._labels))
         self._builder.add_object(shapes.numbers(*box), label, difficult=difficult, extra=extra)
 
@@ -64,7 +64,7 @@ class DrawnObjects:
         """Notes a shape that has no area, or that is not read."""
         self._unread.append(str(kind))
 
-    def build(self, beside: str | None = None, merge_case: bool = True) -> Annotations:
+    def build(self, beside: str | None = None) -> Annotations:
         """With `beside`, the images' names are as that annotation file records them; otherwise they are paths."""
         origin, records = str(self._dataset.path), self._builder.build()
         if beside:
@@ -74,8 +74,13 @@ class DrawnObjects:
         self.problems.add("rotated_box", origin, shapes.ROTATED, self._rotated)
         message = "{n} [shape is|shapes are] neither a box nor a polygon, and [is|are] left out"
         self.problems.add("unread_shape", origin, message, self._unread)
-        classes = self._one_spelling_each() if merge_case else list(self._labels)
-        return Annotations(replace(records, classes=tuple(classes)), class_ids=(), problems=self.problems)
+        return Annotations(
+            replace(records, classes=tuple(self._one_spelling_each())),
+            class_ids=(),
+            is_in_model_order=bool(self._by_file[""]),
+            files=tuple(self._files),
+            problems=self.problems,
+        )
 
     def _one_spelling_each(self) -> list[str]:
         """Names that differ only in case are one class, unless a single file has both."""

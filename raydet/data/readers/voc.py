@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from raydet.data.images import IMAGE_SUFFIXES
-from raydet.data.needs import Needs
 from raydet.data.problems import Problems
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml
@@ -19,17 +18,15 @@ from raydet.utils.errors import InputError, suggest
 _SPLITS = "ImageSets/Main"
 
 
-def annotation_files(root: str, with_hidden_folders: bool = False) -> tuple[str, list[str]]:
+def annotation_files(root: str) -> tuple[str, list[str]]:
     """The folder that holds the XML files, and their names."""
     folder = _first_folder(root, "Annotations", "annotations")
-    return folder, [name for name in _files(folder, root, with_hidden_folders) if paths.suffix(name) == ".xml"]
+    return folder, [name for name in _files(folder, root) if paths.suffix(name) == ".xml"]
 
 
-def _files(folder: str, root: str, with_hidden_folders: bool) -> list[str]:
-    if folder == root or with_hidden_folders:
-        return [
-            name for name in paths.listing(folder, recursive=folder != root) if not paths.name(name).startswith(".")
-        ]
+def _files(folder: str, root: str) -> list[str]:
+    if folder == root:
+        return [name for name in paths.listing(folder) if not name.startswith(".")]
     return paths.visible_files(folder)
 
 
@@ -37,25 +34,25 @@ def splits(root: str) -> list[str]:
     return [paths.stem(name) for name in paths.listing(paths.join(root, _SPLITS)) if name.endswith(".txt")]
 
 
-def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
-    root, is_old = str(dataset.path), needs.reads_as_first_released
-    folder, names = annotation_files(root, with_hidden_folders=is_old)
+def read(dataset: Dataset, source: str) -> Annotations:
+    root = str(dataset.path)
+    folder, names = annotation_files(root)
     files = {name[: -len(".xml")]: paths.join(folder, name) for name in names}
     documents = {
         key: _parse(files[key]) for key in (_keys_of_split(root, dataset.split, files) if dataset.split else files)
     }
     drawn = DrawnObjects(dataset, source)
-    images = _image_files(dataset, folder, documents, is_old, drawn.problems)
+    images = _image_files(dataset, folder, documents, drawn.problems)
     for (key, document), image in zip(documents.items(), images, strict=True):
         file = files[key]
         height, width = (_number(document, f"size/{side}", file, default=0) for side in ("height", "width"))
         drawn.add_image(image, height, width, file, image_id=key)
         for item in document.findall("object"):
-            _add(drawn, item, file, is_old)
-    return drawn.build(merge_case=not is_old)
+            _add(drawn, item, file)
+    return drawn.build()
 
 
-def _add(drawn: DrawnObjects, item: Any, file: str, is_old: bool) -> None:
+def _add(drawn: DrawnObjects, item: Any, file: str) -> None:
     if not (name := (item.findtext("name") or "").strip()):
         raise InputError(f"{file}: an object has no <name>. Add its class.")
     if item.find("robndbox") is not None and item.find("bndbox") is None:  # roLabelImg's, in radians
@@ -63,20 +60,18 @@ def _add(drawn: DrawnObjects, item: Any, file: str, is_old: bool) -> None:
         return drawn.add_turned_box(name, (x - width / 2, y - height / 2, width, height), math.degrees(angle))
     left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
     box = (left, top, right - left, bottom - top)
-    if not is_old and (degrees := _number(item, "attributes/attribute[name='rotation']/value", file, default=0)):
+    if degrees := _number(item, "attributes/attribute[name='rotation']/value", file, default=0):
         return drawn.add_turned_box(name, box, degrees)  # CVAT's
-    flags = ("difficult",) if is_old else ("difficult", "Difficult", "ignore")
+    flags = ("difficult", "Difficult", "ignore")
     difficult = any((item.findtext(flag) or "").strip().lower() in ("1", "1.0", "true") for flag in flags)
     drawn.add_box(name, box, difficult, {"difficult": 1} if difficult else None)
 
 
-def _image_files(
-    dataset: Dataset, folder: str, documents: dict[str, Any], is_old: bool, problems: Problems
-) -> list[str]:
+def _image_files(dataset: Dataset, folder: str, documents: dict[str, Any], problems: Problems) -> list[str]:
     """The file that `<filename>` names. That is often its name on the labeller's machine: then the XML's own stem."""
     root = str(dataset.path)
     image_folder = dataset.images or _first_folder(root, "JPEGImages", "images")
-    present = set(_files(image_folder, root, is_old))
+    present = set(_files(image_folder, root))
     by_stem = defaultdict(list)
     for name in sorted(name for name in present if paths.suffix(name) in IMAGE_SUFFIXES):
         by_stem[name.rpartition(".")[0]].append(name)
@@ -84,8 +79,6 @@ def _image_files(
         key: paths.name((document.findtext("filename") or "").strip().replace("\\", "/"))
         for key, document in documents.items()
     }
-    if is_old:
-        return [paths.join(image_folder, by_stem.get(key, [stated[key] or f"{key}.jpg"])[-1]) for key in documents]
     stated = {
         key: name and key[: -len(paths.name(key))] + name for key, name in stated.items()
     }  # in the same subfolder

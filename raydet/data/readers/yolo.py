@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from raydet.data.images import IMAGE_SUFFIXES, BadImage, upright_size
-from raydet.data.needs import Needs
 from raydet.data.problems import Problems
 from raydet.data.readers import shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
@@ -21,13 +20,13 @@ from raydet.utils.errors import InputError
 _NOMINAL_SIZE = (1000, 1000)
 
 
-def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+def read(dataset: Dataset, source: str) -> Annotations:
     path, problems = str(dataset.path), Problems()
     if paths.is_folder(path) and not (path := yolo_layout.description_in(path) or ""):
         raise InputError(f"{dataset.path} has no data.yaml, obj.data or classes.txt. Give that file's path.")
     description, split = yolo_layout.describe(path), dataset.split or "train"
     names, (pose, metadata) = yolo_layout.class_names(description, path), _pose(description, path)
-    listed = yolo_layout.images_of(description, split, path, with_hidden_folders=needs.reads_as_first_released)
+    listed = yolo_layout.images_of(description, split, path)
     files = [paths.join(dataset.images, paths.name(image)) for image in listed] if dataset.images else listed
     builder, outlines = RecordsBuilder(names), []
     with ThreadPoolExecutor(8) as pool:
@@ -51,7 +50,7 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
             f"all {{n}} polygons have {lengths.pop()} points. If they are poses, add `kpt_shape` to the description"
         )
         problems.add("possible_poses", path, message, [name for name, _ in outlines])
-    _report_unmatched(listed, label_files, path, f"{path} ({split})", needs, problems)
+    _report_unmatched(listed, label_files, path, f"{path} ({split})", problems)
     return Annotations(builder.build(), class_ids=tuple(range(len(names))), metadata=metadata, problems=problems)
 
 
@@ -66,12 +65,17 @@ def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict
     """The number of keypoints and of values for each, and what detectron2 must know to mirror them."""
     if "kpt_shape" not in description:
         return (), {}
-    with reading(f"{path}: `kpt_shape` or `flip_idx`"):
+    with reading(f"{path}: `kpt_shape`, `kpt_names` or `flip_idx`"):
         count, values = map(int, description["kpt_shape"])
         if not 0 < count < 10_000 or values not in (2, 3):
             raise ValueError("write [keypoints, 2 or 3]")
-        pairs = [(str(own), str(other)) for own, other in enumerate(description.get("flip_idx") or ()) if own < other]
-    return (count, values), {"keypoint_names": list(map(str, range(count))), "keypoint_flip_map": pairs}
+        by_class = description.get("kpt_names") or {}
+        listed = by_class if isinstance(by_class, list) else next(iter(by_class.values()), [])
+        names = list(map(str, listed if len(listed) == count else range(count)))
+        partners = enumerate(description.get("flip_idx") or ())
+        pairs = [(names[point], names[partner]) for point, partner in partners if point < partner]
+    # A `flip_idx` that swaps nothing says nothing: it is what exporters write when they have not been told.
+    return (count, values), {"keypoint_names": names} | ({"keypoint_flip_map": pairs} if pairs else {})
 
 
 def _keypoints(points: np.ndarray, width: int, height: int) -> list[float]:
@@ -120,7 +124,7 @@ def _rows(file: str, class_count: int, pose: tuple[int, ...]) -> Iterator[tuple[
 
 
 def _report_unmatched(
-    images: list[str], label_files: list[str | None], path: str, name: str, needs: Needs, problems: Problems
+    images: list[str], label_files: list[str | None], path: str, name: str, problems: Problems
 ) -> None:
     """Images without a label file, label files whose image is passed over, and label files that serve two images."""
     if bare := [image for image, file in zip(images, label_files, strict=True) if not file]:
@@ -131,8 +135,7 @@ def _report_unmatched(
             message += f". {elsewhere} holds oriented boxes in DOTA's format, which is not read. Export as YOLO or COCO"
         else:
             message += f". They are in {elsewhere}: rename that folder" if elsewhere else ", and count as background"
-        is_fatal = bool(elsewhere) and not needs.reads_as_first_released
-        problems.add_text("no_label_file", name, message, list(map(paths.name, bare)), is_fatal)
+        problems.add_text("no_label_file", name, message, list(map(paths.name, bare)), fatal=bool(elsewhere))
     used, passed_over, orphans = set(label_files), [], []
     for folder in dict.fromkeys(map(paths.parent, images)):
         others = {paths.stem(own): own for own in paths.listing(folder) if paths.suffix(own) != ".txt"}
@@ -155,7 +158,7 @@ def _report_unmatched(
         if file and first.setdefault(file, image) != image
     ]
     message = "{n} label [file|files] could be for two images. Remove one of each pair"
-    problems.add("two_images_for_a_label", name, message, twins, fatal=not needs.reads_as_first_released)
+    problems.add("two_images_for_a_label", name, message, twins, fatal=True)
 
 
 def _found_elsewhere(image: str, root: str) -> str | None:

@@ -63,11 +63,11 @@ def has_split(path: str, split: str) -> bool:
     return any(paths.is_file(option) or paths.is_folder(option) for option in options)
 
 
-def images_of(description: dict[str, Any], split: str, path: str, with_hidden_folders: bool) -> list[str]:
+def images_of(description: dict[str, Any], split: str, path: str) -> list[str]:
     """The paths of a split's images."""
     bases = _bases(description, path)
     places = [_find(entry, bases, path) for entry in _entries(description, split, path)]
-    return [image for place in places for image in _images_in(place, bases, with_hidden_folders)]
+    return [image for place in places for image in _images_in(place, bases)]
 
 
 def _bases(description: dict[str, Any], path: str) -> list[str]:
@@ -109,10 +109,9 @@ def _find(entry: str, bases: list[str], path: str) -> str:
     raise InputError(f"{path} names '{entry}', which is not there. Correct the path.")
 
 
-def _images_in(place: str, bases: list[str], with_hidden_folders: bool) -> list[str]:
+def _images_in(place: str, bases: list[str]) -> list[str]:
     if paths.is_folder(place):
-        names = paths.listing(place, recursive=True) if with_hidden_folders else paths.visible_files(place)
-        names = [name for name in names if not paths.name(name).startswith(".")]
+        names = paths.visible_files(place)
         return [paths.join(place, name) for name in names if paths.suffix(name) in IMAGE_SUFFIXES]
     images = []
     for line in filter(str.strip, paths.read_text(place, paths.MAX_ANNOTATION_BYTES).splitlines()):

@@ -24,7 +24,7 @@ class RungHook(StepHook):
     ) -> None:
         self._steps, self._sources, self._ask, self._best = steps, sources, ask, best
         self._scores: dict[str, float] = {}  # those that the scheduler has yet to answer
-        self._stopped = False  # as format 1 stored a verdict
+        self._stopped = False  # a verdict, which older checkpoints hold
 
     def is_due(self, step: int) -> bool:
         return step in self._steps and step < self.trainer.max_iter

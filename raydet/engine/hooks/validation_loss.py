@@ -45,9 +45,7 @@ class ValidationLossHook(StepHook):
         batch_size: int = 4,
         num_workers: int = 0,
         weights: Weights = nullcontext,
-        own_count: bool = True,
     ) -> None:
-        self._own_count = own_count
         self._every = ValidationLoss(every=every, max_images=max_images, batch_size=batch_size).every
         if not len(dataset):
             raise ValueError("The validation set is empty.")
@@ -86,10 +84,9 @@ class ValidationLossHook(StepHook):
         return self._mean([gathered[number] for number in range(count)])
 
     def _losses(self, batch: list[Sample]) -> _BatchLosses:
-        modules = list(self.model.modules()) if self._own_count else []
         try:
             with ExitStack() as stack, scratch_storage(self.step) as storage:
-                for module in modules:
+                for module in self.model.modules():
                     stack.enter_context(private.without_running_count(module))
                 losses = self.model(batch)
         except (FloatingPointError, AssertionError) as error:
@@ -101,7 +98,7 @@ class ValidationLossHook(StepHook):
         put_pending(storage)
         counted = storage.latest().get("num_pos_anchors")
         # Only a one-stage model's losses are all divided by the count.
-        if modules and hasattr(self.model, "loss_normalizer"):
+        if hasattr(self.model, "loss_normalizer"):
             divisor = float(self.model.loss_normalizer)  # type: ignore[arg-type]
             return _BatchLosses(values, divisor, counted[0] * len(batch) if counted else divisor)
         return _BatchLosses(values, len(batch), len(batch))

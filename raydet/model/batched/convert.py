@@ -11,19 +11,37 @@ from detectron2.modeling.proposal_generator import RPN
 from raydet.model import tuning
 from raydet.model.batched.boxes import BOX_LOSSES
 from raydet.model.batched.dense import BatchedFCOS, BatchedRetinaNet
+from raydet.model.batched.detector import BatchedDetector
+from raydet.model.batched.patches import patches
 from raydet.model.batched.rcnn import BatchedRCNN
 from raydet.model.recipe import Recipe
-from raydet.utils import revisions
+from raydet.utils.errors import InputError, some
+
+_STOCK_CLASSES: dict[type, type] = {BatchedFCOS: FCOS, BatchedRetinaNet: RetinaNet, BatchedRCNN: GeneralizedRCNN}
 
 
-def use_batched_losses(model: Any, recipe: Recipe) -> None:
-    """As `training.batched_losses` says. By default a project's model keeps the random draws of its own script."""
+def use_batched_losses(model: Any, recipe: Recipe) -> list[str]:
+    """As `training.batched_losses` says. Returns the user's patches, for whose sake `auto` has stood down.
+
+    It can be called again, once more of the user's code has run.
+    """
     wanted = recipe.job.training.batched_losses
-    if wanted == "auto":
-        is_bundled_project = any(type(own).__module__.startswith("detectron2.projects") for own in model.modules())
-        wanted = recipe.revision > revisions.FIRST and not tuning.foreign_layers(model) and not is_bundled_project
-    if wanted and (batched := batched_class(model)):
+    model.__class__ = _STOCK_CLASSES.get(type(model), type(model))
+    if not wanted or isinstance(model, BatchedDetector):  # our own detector has no other losses
+        return []
+    batched = batched_class(model)
+    patched = patches(model) if batched else []
+    if wanted is True and (patched or not batched):
+        cause = f"your code replaces {some(patched)}" if patched else f"they do not cover this {type(model).__name__}"
+        raise InputError(
+            f"training.batched_losses is true, but {cause}. Remove the key, to use the model's own losses."
+        )
+    # By default a project's model keeps the random draws of its own script.
+    is_bundled_project = any(type(part).__module__.startswith("detectron2.projects") for part in model.modules())
+    is_project = is_bundled_project or bool(tuning.foreign_layers(model))
+    if batched and not patched and (wanted is True or not is_project):
         model.__class__ = batched
+    return patched
 
 
 def batched_class(model: Any) -> type | None:

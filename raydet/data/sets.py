@@ -1,0 +1,92 @@
+"""One entry of `data.train` or `data.val`, as read, before the sets are brought into one label space."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from raydet.data import labels, readers
+from raydet.data.needs import Needs
+from raydet.data.readers.annotations import Annotations
+from raydet.data.records import Records
+from raydet.job.schema import Dataset
+from raydet.utils.class_ids import ClassId
+from raydet.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    name: str
+    origin: str  # how a message names it
+    entry: Dataset
+    annotations: Annotations  # all that its files state
+    records: Records  # the part of that which is used, with the classes renamed
+
+    def take(self, wanted: np.ndarray) -> Self:
+        """Only the images where `wanted` is true."""
+        return replace(self, records=self.records.take(np.flatnonzero(wanted)))
+
+    def first(self, count: int | None) -> Self:
+        """Only so many images, or with None all of them."""
+        return self.take(np.arange(len(self.records)) < count) if count else self
+
+    def labels_in(self, classes: tuple[str, ...]) -> list[int | None]:
+        """Where each of its own classes is among `classes`."""
+        return labels.positions_in(classes, self.records.classes)
+
+    def labels_by_id(self, classes: tuple[str, ...]) -> dict[ClassId, int]:
+        """The same, by the category ids of the user's file."""
+        pairs = zip(self.annotations.class_ids, self.labels_in(classes), strict=False)
+        return {class_id: label for class_id, label in pairs if label is not None}
+
+    @property
+    def classes_with_boxes(self) -> list[str]:
+        """In its files, whichever part of them is used."""
+        return labels.used_classes(replace(self.annotations.records, classes=self.records.classes))
+
+    @property
+    def class_order(self) -> tuple[str, ...]:
+        """All that it declares, as detectron2 would number them. A format that has no order is sorted."""
+        if self.annotations.is_in_model_order:
+            return self.records.classes
+        if not self.annotations.class_ids:
+            return tuple(sorted(self.records.classes))
+        pairs = zip(self.annotations.class_ids, self.records.classes, strict=True)
+        return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
+
+
+def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
+    """Each set's `name`, or else the shortest end of its path that tells it from the others."""
+
+    def default(dataset: Dataset, depth: int) -> str:
+        parts = str(dataset.path or dataset.catalog).partition("?")[0].removesuffix(".json").split("/")
+        parts = [part for part in parts if not re.match(r"_annotations|(data|obj)\.", part)]
+        return "-".join([*parts[-depth:], *filter(None, [dataset.split if role == "val" else None])])
+
+    for depth in (1, 2, 3):
+        names = [dataset.name or (role == "val" and dataset.source) or default(dataset, depth) for dataset in datasets]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def named(train: tuple[Dataset, ...]) -> list[Dataset]:
+    """The training sets with their names written out, so that some of them can be used without the others."""
+    names = set_names(train, "train")
+    return [entry.model_copy(update={"name": name}) for entry, name in zip(train, names, strict=True)]
+
+
+def read_set(dataset: Dataset, name: str, role: str, needs: Needs) -> LabelledSet:
+    """`role` is `train` or `val`."""
+    origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
+    if role == "val" and dataset.path and not dataset.split:
+        readers.require(dataset)
+        if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
+            dataset = dataset.model_copy(update={"split": "val"})
+    annotations = readers.read(dataset, dataset.source or name, needs)
+    records = annotations.records
+    if not len(records):
+        raise InputError(f"{origin} has no images. Remove it from data.{role}, or correct its path or split.")
+    names = labels.renamed(records.classes, dataset.rename, origin)
+    return LabelledSet(name, origin, dataset, annotations, replace(records, classes=names))

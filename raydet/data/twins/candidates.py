@@ -1,0 +1,94 @@
+"""The pairs of images that are worth a close look, found without comparing all pairs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from raydet.data.twins import likeness
+
+_BANDS, _BAND_BITS = 12, 21
+_MOST_DIFFERING_BITS = 40  # of 256
+# In a small or a smooth picture, only the 8 by 8 lowest frequencies rise above the noise.
+_COARSE_BITS = np.arange(256).reshape(16, 16)[:8, :8].ravel()
+_COARSE_BANDS, _MOST_DIFFERING_COARSE_BITS = 6, 8
+_SMALL_BUCKET = 12  # up to so many images with one band are all compared
+_NEAREST = 3  # in a larger bucket, as a fixed camera fills, each is compared with so many
+_COMPONENTS = 12
+
+
+def candidate_pairs(index: np.ndarray) -> np.ndarray:
+    """Rows of (image, other image, the other's flip), by their places in `index`.
+
+    Two hashes that differ in few bits almost surely share one whole band of them, so images are bucketed by each band.
+    """
+    found = [np.empty((0, 3), np.int64)]
+    crowded = np.zeros(len(index), bool)
+    for view in range(likeness.VIEWS):
+        hashes = np.ascontiguousarray(index["hashes"][:, :, view])  # by image and flip
+        for keys in _band_keys(hashes):
+            pairs, in_large_bucket = _sharing_a_key(keys)
+            found.append(_with_near_hashes(pairs, hashes))
+            crowded |= in_large_bucket
+    found.append(_nearest_sketches(index, np.flatnonzero(crowded)))
+    pairs = np.concatenate(found)
+    pairs[:, :2].sort(1)
+    return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+
+
+def _band_keys(hashes: np.ndarray) -> Iterator[np.ndarray]:
+    """For each band, its bits as a number, by image and flip."""
+    by_byte = np.ascontiguousarray(np.moveaxis(hashes, 2, 0))
+    rng = np.random.default_rng(0)
+    bands = rng.permutation(8 * likeness.HASH_BYTES)[: _BANDS * _BAND_BITS].reshape(_BANDS, _BAND_BITS).tolist()
+    bands += [rng.permutation(_COARSE_BITS)[:_BAND_BITS].tolist() for _ in range(_COARSE_BANDS)]
+    for band in bands:
+        keys = np.zeros(hashes.shape[:2], np.uint32)
+        for bit in band:
+            keys = keys * 2 + (by_byte[bit // 8] >> bit % 8 & 1)
+        yield keys
+
+
+def _sharing_a_key(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs in small buckets, and which images belong to a large one."""
+    order = np.argsort(keys[:, 0])
+    bucket_sizes = np.bincount(keys[:, 0], minlength=2**_BAND_BITS)
+    starts, sizes = (bucket_sizes.cumsum() - bucket_sizes)[keys], bucket_sizes[keys]
+    is_small = sizes <= _SMALL_BUCKET
+    others, flips = np.nonzero(is_small & (sizes > 0))
+    pairs = [np.empty((0, 3), np.int64)]
+    for member in range(_SMALL_BUCKET):
+        has_member = sizes[others, flips] > member
+        others, flips = others[has_member], flips[has_member]
+        pairs.append(np.column_stack([order[starts[others, flips] + member], others, flips]))
+    joined = np.concatenate(pairs)
+    return joined[joined[:, 0] != joined[:, 1]], ~is_small.all(1)
+
+
+def _with_near_hashes(pairs: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    images, others, flips = pairs.T
+    differing = np.bitwise_count(hashes[images, 0] ^ hashes[others, flips])  # by byte
+    is_near = differing.sum(1) <= _MOST_DIFFERING_BITS
+    is_near |= differing[:, _COARSE_BITS[::8] // 8].sum(1) <= _MOST_DIFFERING_COARSE_BITS
+    return pairs[is_near]  # type: ignore[no-any-return]
+
+
+def _nearest_sketches(index: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Pairs each of `images`, in each flip, with its nearest neighbours among them."""
+    if len(images) <= _NEAREST:
+        return np.empty((0, 3), np.int64)
+    sketches = index["sketch"][images].astype(np.float32)
+    sketches -= sketches.mean((1, 2), keepdims=True)
+    sketches /= sketches.std((1, 2), keepdims=True) + 1e-6
+    plain = sketches.reshape(len(images), -1)
+    axes = np.linalg.eigh(np.cov(plain.T))[1][:, -_COMPONENTS:]
+    tree, found = KDTree(plain @ axes), []
+    for flip, flipped_axes in enumerate(likeness.FLIPS):
+        flipped = np.flip(sketches, tuple(axis + 1 for axis in flipped_axes)).reshape(len(images), -1)
+        # An approximate search, whose time grows with the logarithm. The nearest to an unflipped image is itself.
+        nearest = tree.query(flipped @ axes, _NEAREST + 1, eps=2, workers=-1)[1]
+        others = np.repeat(images, _NEAREST + 1)
+        pairs = np.column_stack([images[nearest.ravel()], others, np.full(len(others), flip)])
+        for view in range(likeness.VIEWS):
+            found.append(_with_near_hashes(pairs, np.ascontiguousarray(index["hashes"][:, :, view])))
+    return np.concatenate(found)

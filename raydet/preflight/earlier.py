@@ -1,0 +1,93 @@
+"""A run that has begun: what it has settled, and whether a job may go on with it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from raydet.data.datasets import Datasets, Settled
+from raydet.data.sets import set_names
+from raydet.job import jobfile
+from raydet.job.schema import Job
+from raydet.store.checkpoints import Checkpoints
+from raydet.store.image_record import ImageRecord
+from raydet.store.result import RunResult
+from raydet.store.run import RunRecord
+from raydet.utils import paths
+from raydet.utils.errors import InputError, some
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    folder: str
+    job: Job
+    record: RunRecord
+    images: ImageRecord | None  # formats 1 and 2 have none
+    result: RunResult | None
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        """None unless the folder holds a run that has saved a step."""
+        record, result = RunRecord.read(folder), RunResult.read(folder)
+        if record is None or not ((result and result.step) or Checkpoints(folder).newest_step()):
+            return None
+        return cls(folder, jobfile.load_job(paths.join(folder, "job.yaml")), record, ImageRecord.read(folder), result)
+
+    def require_same_training_data(self, datasets: Datasets) -> list[str]:
+        """Refuses changed data. Returns what is mended now that the run's own release let through, if it differs."""
+        stored, now = self.record.training, training_parts(datasets)
+        if stored["boxes"] != now["boxes"]:
+            if mended := [problem.kind for problem in datasets.problems if problem.kind in self.record.unmended]:
+                return list(dict.fromkeys(mended))
+            before, after = ("{images} images, checksum {boxes}".format(**side) for side in (stored, now))
+            raise self._refusal(f"the training data was '{before}' and is now '{after}'", datasets)
+        if stored.get("fields", now["fields"]) != now["fields"]:
+            raise self._refusal("the training masks, keypoints, label maps or other fields have changed", datasets)
+        if changed := self._changed_images(datasets):
+            raise self._refusal(f"the pixels of {some(changed)} have changed", datasets)
+        return []
+
+    def _changed_images(self, datasets: Datasets) -> list[str]:
+        """Less those that were damaged, then or now. Mending such an image must not cost the run."""
+        assert datasets.train_fingerprint
+        if self.images is None:
+            return []
+        before, now = self.images.checksums, datasets.train_fingerprint.pixels
+        reported = " ".join([self.result.reason or "", *self.result.skipped_images]) if self.result else ""
+        changed = np.flatnonzero((before != now) & (before != 0) & (now != 0)).tolist()
+        return [name for index in changed if (name := paths.name(datasets.train.file(index))) not in reported]
+
+    def _refusal(self, what: str, datasets: Datasets) -> InputError:
+        twins = ""
+        if datasets.left_out and self.images and datasets.left_out != self.images.left_out:
+            twins = " The run has trained on versions of the new validation images; `raydet eval` can score on those."
+        return InputError(
+            f"{self.folder} was started with other data: {what}.{twins} Undo that to resume. "
+            f"To train further on the new data, use another `name` with model.weights={self.folder}. "
+            "To start over, use --fresh. To pass over an image that is damaged, leave it listed and set "
+            "data.on_bad_image: skip."
+        )
+
+    def has_same_validation(self, parts: dict[str, Any]) -> bool:
+        """A part that an earlier format did not store cannot be compared."""
+        return all(parts.get(name) == stored for name, stored in self.record.validation_parts.items())
+
+
+def training_parts(datasets: Datasets) -> dict[str, Any]:
+    """What run.json keeps of the training data's fingerprint."""
+    assert datasets.train_fingerprint
+    fingerprint = datasets.train_fingerprint
+    return {"images": len(datasets.train), "boxes": fingerprint.boxes, "fields": fingerprint.fields}
+
+
+def settled_by(job: Job, record: RunRecord, images: ImageRecord | None) -> Settled:
+    """What a stored run has decided about its data. `job` is its own."""
+    by_name_alone = dict.fromkeys(set_names(job.data.train, "train"))
+    return Settled(
+        classes=tuple(record.facts["classes"]),
+        has_begun=True,
+        held_out=images.held_out if images else by_name_alone,
+        left_out=images.left_out if images else {},
+        saw_left_out=images.saw_left_out if images else True,
+        merges_case=record.merges_case,
+    )
