@@ -65,7 +65,7 @@ def latency(run, options):
 def snippet(run, options):
     import pickle
 
-    export(run, "export", "onnx", None, print)
+    export(run, "runs/demo/export", "onnx", None, print)  # where the snippet looks
     records = open_model(run, None, print, for_scoring=True).datasets.val[0].records
     rng, images, annotations = np.random.default_rng(0), [], coco_annotations(records, shapes=True)
     for index in range(len(records)):

@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image, ImageOps
+from PIL import Image
 from ray import serve
 from starlette.responses import JSONResponse
 
@@ -17,9 +17,8 @@ class Detector:
 
     async def __call__(self, request):
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(await request.body())))
-            image.load()
-        except OSError as error:  # here, so that one bad request does not fail its whole batch
+            image = self.model.picture(Image.open(io.BytesIO(await request.body())))
+        except (OSError, raydet.InputError) as error:  # here, so that one bad request does not fail its whole batch
             return JSONResponse({"error": str(error)}, status_code=400)
         return await self.detect(image)
 

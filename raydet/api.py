@@ -11,14 +11,14 @@ import torch
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.launch import launch
-from raydet.cluster.predict import write_parquet
+from raydet.cluster.predict import PartedPrediction
 from raydet.engine.spec import RunSpec
 from raydet.inference import predict as predicting
 from raydet.inference import thresholds
-from raydet.inference.predictor import Predictor, Threshold
+from raydet.inference.inputs import Inputs, find_inputs, require_apart
+from raydet.inference.predictor import Predictor, Threshold, with_limit
 from raydet.inference.sources import open_model
 from raydet.inference.training_images import mark_training_images
-from raydet.inference.videos import is_video
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model import gpu
@@ -27,6 +27,7 @@ from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.lock import LeaseLost, exclusive
+from raydet.store.outputs import Outputs
 from raydet.store.result import RunResult
 from raydet.store.run import require_ours, set_aside
 from raydet.store.sweep import SweepResult
@@ -34,7 +35,7 @@ from raydet.tracking import logs
 from raydet.tracking.console import Screen, printable
 from raydet.tracking.progress import RunProgress, counting, live
 from raydet.utils import paths
-from raydet.utils.errors import InputError, Interrupted
+from raydet.utils.errors import InputError, Interrupted, counted, some
 
 
 def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> RunResult:
@@ -115,7 +116,7 @@ def evaluate(
         assert datasets
         for problem in datasets.problems:
             screen.warn(str(problem))
-        datasets = mark_training_images(run, opened, screen.warn)
+        datasets = mark_training_images(opened, screen.warn)
         batch = {"training.batch_size": None}  # any number of workers can score
         with _room_for(jobfile.override(recipe.job, batch)) as placed:
             recipe.fit(recipe.job.model_copy(update={"scaling": placed.scaling}), recipe.data_metadata)
@@ -123,29 +124,63 @@ def evaluate(
 
 
 def predict(
-    run: str, inputs: Sequence[str], out: str, threshold: Threshold, draw: bool, weights: str | None, workers: int
+    run: str,
+    places: Sequence[str],
+    out: str,
+    threshold: Threshold,
+    draw: bool,
+    weights: str | None,
+    workers: int,
+    overwrite: bool = False,
+    max_detections: int | None = None,
 ) -> None:
     """`raydet predict`. With no workers it needs no Ray. Raises at the end if any file could not be read."""
-    screen, out = Screen(), paths.join(os.getcwd(), out)
-    files = predicting.find_inputs(inputs, out)
-    with logs.quiet(), counting(screen, len(files), "files") as advance:
-        opened = open_model(run, weights, screen.warn)
-        least = thresholds.best_thresholds(run, weights) if threshold == "best" else threshold
-        settings = predicting.Settings(least, out, draw, predicting.common_root(files))
-        if workers:
-            outcome = write_parquet(opened, files, settings, workers, advance)
+    screen, outputs = Screen(), Outputs(paths.join(os.getcwd(), out), "predict")
+    inputs = find_inputs(places)
+    files = inputs.files
+    names = [*(PartedPrediction.names(files) if workers else ["detections.json"]), "unreadable.txt"]
+    if draw:
+        require_apart(files, outputs.folder)
+        names += [item.drawing for item in files]
+    outputs.require_free(names, [item.file for item in files])
+    with logs.quiet(), ExitStack() as stack:
+        opened = with_limit(open_model(run, weights, screen.warn), max_detections)
+        least = thresholds.best_thresholds(run, weights, opened) if threshold == "best" else threshold
+        settings = predicting.Settings(least, outputs.folder, draw)
+        check = stack.enter_context(exclusive(outputs.path("detections"))) if workers else lambda: None
+        parted = PartedPrediction(opened, files, settings) if workers else None
+        if overwrite:
+            outputs.remove_earlier()
+        elif not (parted and parted.goes_on()) and (aside := outputs.set_earlier_aside()):
+            screen.say(f"The earlier results are now in {aside}")
+        stack.enter_context(outputs.writing(names))
+        advance = stack.enter_context(counting(screen, len(files), "files"))
+        if parted:
+            outcome = parted.run(workers, advance, check)
         else:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
             outcome = predicting.write_json(Predictor(opened, device), files, settings, advance)
-    count, read = outcome.detections, len(files) - len(outcome.unreadable)
-    found = f"{count:,} detection{'s' * (count != 1)} in {read:,} {'file' if any(map(is_video, files)) else 'image'}"
-    screen.say(f"{found}{'s' * (read != 1)}: {paths.join(out, 'detections' if workers else 'detections.json')}")
-    paths.remove(listed := paths.join(out, "unreadable.txt"))
+        paths.remove(listed := outputs.path("unreadable.txt"))
+        if outcome.unreadable:
+            lines = "".join(f"{printable(line)}\n" for line in outcome.unreadable)
+            paths.write_bytes(listed, lines.encode(errors="replace"))
+    _say_what_was_predicted(screen, inputs, outcome, outputs.path("detections" if workers else "detections.json"))
     if outcome.unreadable:
-        paths.write_bytes(
-            listed, "".join(f"{printable(line)}\n" for line in outcome.unreadable).encode(errors="replace")
-        )
         raise InputError("\n".join([*outcome.unreadable[:20], f"{listed} lists all that could not be read."]))
+
+
+def _say_what_was_predicted(screen: Screen, inputs: Inputs, outcome: predicting.Outcome, result: str) -> None:
+    kind = "file" if any(item.is_video for item in inputs.files) else "image"
+    read = len(inputs.files) - len(outcome.unreadable)
+    screen.say(f"{counted(outcome.detections, 'detection')} in {counted(read, kind)}: {result}")
+    if inputs.passed_over:
+        kinds = some((f"{count:,} {suffix}" for suffix, count in inputs.passed_over.most_common()), 10)
+        screen.say(f"Passed over, as neither image nor video: {counted(inputs.passed_over.total(), 'file')} ({kinds}).")
+    if outcome.at_the_limit:
+        screen.warn(
+            f"{counted(outcome.at_the_limit, 'image')} reached the model's limit on detections, so others above the "
+            "threshold may be cut off. Raise it with --max-detections."
+        )
 
 
 def _check_this_machine(job: Job) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import sys
+import traceback
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -14,6 +15,7 @@ import typer
 
 import raydet
 from raydet.utils.errors import InputError, RaydetError
+from raydet.utils.secrets import redact
 
 app = typer.Typer(
     help="Train detectron2 models on Ray.",
@@ -35,7 +37,9 @@ class ExportFormat(StrEnum):
 
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB.yaml")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a job file for its starting weights.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, its model_best.pth, or a job file for its starting weights.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="A dotted key of the job file, with a YAML value.")
 ]
@@ -98,7 +102,7 @@ def check(
     with logs.quiet():
         found = checking.check(job, overrides or [], sheet)
     if as_json:
-        print(json.dumps(found))
+        print(redact(json.dumps(found)))
     else:
         Screen().check(found)
     if not found["can_train"]:
@@ -144,13 +148,20 @@ def predict(
     draw: Annotated[
         bool | None, typer.Option(help="Also draw the detections. By default, unless with --workers.")
     ] = None,
+    max_detections: Annotated[
+        int | None, typer.Option(min=1, help="The most detections in an image. By default the run's own limit.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace raydet's earlier results in the folder, and do not keep them.")
+    ] = False,
     workers: Annotated[int, typer.Option(min=0, help="Spread the work over Ray, and write Parquet.")] = 0,
 ) -> None:
     """Write detections in COCO's format, and drawn images and videos."""
     least = _threshold(threshold)
     from raydet import api
 
-    api.predict(run, inputs, out, least, not workers if draw is None else draw, weights and weights.value, workers)
+    draws = not workers if draw is None else draw
+    api.predict(run, inputs, out, least, draws, weights and weights.value, workers, overwrite, max_detections)
 
 
 def _threshold(text: str) -> float | Literal["best"]:
@@ -221,7 +232,9 @@ def report(
     from raydet.utils import paths
 
     folders = [paths.join(os.getcwd(), run) for run in runs]
-    print(write_comparison(folders, paths.join(os.getcwd(), out)) if len(runs) > 1 else write_report(folders[0]))
+    print(
+        redact(write_comparison(folders, paths.join(os.getcwd(), out)) if len(runs) > 1 else write_report(folders[0]))
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -235,3 +248,6 @@ def main(arguments: list[str] | None = None) -> None:
 
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception:
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

@@ -2,10 +2,13 @@ import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from raydet import InputError, load_job
 from raydet.job.jobfile import dump_job, known_keys
 from raydet.job.schema import Schedule
+from raydet.utils import yamlio
 from tests.support.jobs import ROOT
 
 CLEAN = """\
@@ -110,3 +113,29 @@ def test_the_manual_lists_every_key_and_no_other():
 )
 def test_a_schedule_evaluates_at_these_steps(schedule, last, epoch, steps):
     assert [step for step in range(1, last + 1) if Schedule(**schedule).is_due(step, last, epoch)] == steps
+
+
+def test_a_yaml_file_of_a_million_values_is_refused_before_it_is_parsed(monkeypatch):
+    monkeypatch.setattr(yamlio, "_yaml", lambda: pytest.fail("the slow parser was started"))
+    with pytest.raises(InputError, match="more than 200,000 values"):
+        yamlio.parse(f"hooks: [{'1, ' * 10**6}]", "job.yaml")
+
+
+@pytest.mark.parametrize("key", ["training.steps", "training.epochs", "training.batch_size"])
+def test_a_number_that_no_run_could_reach_is_refused(tiny, key):
+    with pytest.raises(InputError, match=f"{key}: it should be less than"):
+        tiny({key: 10**10})
+
+
+@given(
+    st.integers(1, 60),
+    st.integers(1, 9),
+    st.integers(0, 30),
+    st.sets(st.integers(1, 70), max_size=3),
+    st.integers(1, 4),
+)
+def test_a_schedules_steps_are_listed_without_asking_for_each(last, every, start, milestones, epoch):
+    then = [{"at": at, "every": at % 5 + 1} for at in sorted(milestones)]
+    schedule = Schedule(unit="epoch", every=every, start=start, then=then)
+    listed = [step for stretch in schedule.due_steps(last, epoch) for step in stretch]
+    assert listed == [step for step in range(1, last) if schedule.is_due(step, last, epoch)]

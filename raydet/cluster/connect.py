@@ -10,7 +10,7 @@ from pathlib import Path
 
 from raydet.job.schema import Job
 from raydet.utils import paths
-from raydet.utils.background import handling
+from raydet.utils.background import blocking, handling
 from raydet.utils.errors import InputError, one_line
 
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first means loopback only
@@ -63,8 +63,8 @@ def connected() -> Iterator[None]:
         raise InputError("RAY_ADDRESS names a cluster that this machine is not part of. Use `ray job submit` for it.")
     try:
         if will_be_local():
-            # Ray's processes inherit this, and so outlive a closed terminal for long enough to save.
-            with handling([signal.SIGHUP], signal.SIG_IGN):
+            # Ray's processes inherit this, and so outlive a closed terminal or a SIGTERM for long enough to save.
+            with handling([signal.SIGHUP], signal.SIG_IGN), blocking(signal.SIGTERM):
                 ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
         else:
             shipped = {} if _is_a_ray_job() else {"py_modules": [str(Path(__file__).parent.parent)]}

@@ -1,9 +1,13 @@
 """`raydet predict --workers`: Ray Data runs a pool of model actors over parts of the inputs."""
 
 import hashlib
+import json
+import math
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any
 
 import cloudpickle
@@ -13,15 +17,18 @@ import torch
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, place
 from raydet.data import metadata
+from raydet.inference.inputs import Input
 from raydet.inference.predict import GROUP, Outcome, Settings, detect
 from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
-from raydet.store.lock import exclusive
+from raydet.store import documents
 from raydet.store.predictions import PredictionParts, encode_part
 from raydet.store.weights import deserialise
+from raydet.utils import paths
 from raydet.utils.errors import InputError
+from raydet.utils.secrets import redact_all
 
 PART = 16 * GROUP  # files; a whole number of groups, so that batches are those of a single process
 
@@ -43,34 +50,76 @@ class PartPredictor:
         (number,), (files,), outcome = batch["part"].tolist(), batch["files"], Outcome()
         rows = detect(self._predictor, enumerate(pickle.loads(files), number * PART), self._settings, outcome)
         are_numbers = all(isinstance(own, int) for own in self._predictor.class_ids)
-        content = encode_part(rows, are_numbers, outcome.unreadable)
+        stamp = str(batch["stamp"][0])
+        content = encode_part(rows, are_numbers, lambda: redact_all(asdict(outcome)) | {"stamp": stamp})
         return {"part": batch["part"], "parquet": np.array([content], object)}
 
 
-def write_parquet(
-    opened: OpenedModel, files: list[str], settings: Settings, workers: int, advance: Callable[[int], None]
-) -> Outcome:
-    """Predicts the parts that are not there yet, and those that had an unreadable file, which may be mended now."""
-    store, parts = PredictionParts(settings.out), [files[start : start + PART] for start in range(0, len(files), PART)]
-    with exclusive(store.folder) as check:
-        store.begin(
-            {
-                "inputs": hashlib.sha256(b"\0".join(map(os.fsencode, files))).hexdigest(),
-                "weights": _checksum(opened.weights),
-                "thresholds": settings.threshold,
-                "part sizes": PART,
-            }
-        )
-        waiting = [number for number in range(len(parts)) if (found := store.summary(number)) is None or found[1]]
-        advance(len(files) - sum(len(parts[number]) for number in waiting))
+class PartedPrediction:
+    """The inputs in fixed parts, so that the same command does only those that are missing or out of date."""
+
+    def __init__(self, opened: OpenedModel, files: list[Input], settings: Settings) -> None:
+        self._opened, self._settings, self._store = opened, settings, PredictionParts(settings.out)
+        self._parts = [files[start : start + PART] for start in range(0, len(files), PART)]
+        recipe = opened.recipe
+        model = [recipe.files(), recipe.settings, recipe.data_metadata, recipe.job.tiling, recipe.max_detections]
+        model += [recipe.job.model.overrides, recipe.job.data.mapper, recipe.job.data.test_mapper]
+        identity = {
+            "inputs": hashlib.sha256(b"\0".join(os.fsencode(paths.address(item.file)) for item in files)).hexdigest(),
+            "weights": _checksum(opened.weights),
+            "model settings": hashlib.sha256(repr(model).encode(errors="replace")).hexdigest(),
+            "thresholds": settings.threshold,
+            "--draw": settings.draw,
+            "part sizes": PART,
+        }
+        self._identity = json.loads(documents.encode(identity))
+
+    @staticmethod
+    def names(files: list[Input]) -> list[str]:
+        """Of what it writes, apart from the drawings."""
+        return [PredictionParts.MANIFEST, *map(PredictionParts.name, range(math.ceil(len(files) / PART)))]
+
+    def goes_on(self) -> bool:
+        """Whether the folder holds this very prediction. Refuses to give up another that is only half done."""
+        stored = self._store.identity()
+        differing = [name for name, value in self._identity.items() if stored.get(name) != value]
+        if stored and differing and not stored.get("is_done"):
+            raise InputError(
+                f"{self._settings.out} was begun with other {' and '.join(differing)}, and is not finished. "
+                "Undo that to go on, or add --overwrite, or name another folder with --out."
+            )
+        return not differing
+
+    def run(self, workers: int, advance: Callable[[int], None], check: Callable[[], None]) -> Outcome:
+        """Predicts the parts that are not there, or whose files have changed, or that had an unreadable file."""
+        store, parts = self._store, self._parts
+        store.begin(self._identity)
+        waiting = {number: files for number, files in enumerate(parts) if not self._is_done(number)}
+        advance(sum(len(files) for number, files in enumerate(parts) if number not in waiting))
         if waiting:
             with connect.connected():
-                for row in _predicted(opened, {number: parts[number] for number in waiting}, settings, workers):
+                for row in _predicted(self._opened, waiting, self._settings, workers):
                     check()
                     store.write(row["part"], row["parquet"])
                     advance(len(parts[row["part"]]))
-    summaries = list(filter(None, map(store.summary, range(len(parts)))))
-    return Outcome(sum(count for count, _ in summaries), [text for _, texts in summaries for text in texts])
+        outcome = Outcome()
+        for summary in filter(None, map(store.summary, range(len(parts)))):
+            outcome.detections += summary["detections"]
+            outcome.unreadable += summary["unreadable"]
+            outcome.at_the_limit += summary["at_the_limit"]
+        store.begin(self._identity | {"is_done": not outcome.unreadable})
+        return outcome
+
+    def _is_done(self, number: int) -> bool:
+        summary = self._store.summary(number)
+        return summary is not None and not summary["unreadable"] and summary["stamp"] == _stamp(self._parts[number])
+
+
+def _stamp(files: list[Input]) -> str:
+    """Changes when one of the files does."""
+    with ThreadPoolExecutor(16) as pool:
+        states = list(pool.map(paths.state_of, [item.file for item in files]))
+    return hashlib.sha256(repr(states).encode()).hexdigest()[:16]
 
 
 def _checksum(weights: bytes) -> str:
@@ -81,7 +130,7 @@ def _checksum(weights: bytes) -> str:
     return digest.hexdigest()
 
 
-def _predicted(opened: OpenedModel, parts: dict[int, list[str]], settings: Settings, workers: int) -> Iterator[Any]:
+def _predicted(opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings, workers: int) -> Iterator[Any]:
     import ray.data
 
     wanted = {"scaling": {"workers": workers}, "training.batch_size": None}
@@ -90,7 +139,7 @@ def _predicted(opened: OpenedModel, parts: dict[int, list[str]], settings: Setti
     except InputError as error:
         raise InputError(str(error).replace("scaling.workers", "--workers").partition(" To wait")[0]) from None
     ray.data.DataContext.get_current().enable_progress_bars = False
-    items = [{"part": number, "files": pickle.dumps(files)} for number, files in parts.items()]
+    items = [{"part": number, "files": pickle.dumps(files), "stamp": _stamp(files)} for number, files in parts.items()]
     predicted = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
         PartPredictor,
         fn_constructor_args=(job, ray.put(cloudpickle.dumps(opened)), settings),

@@ -14,6 +14,7 @@ from raydet.cluster.mailbox import POLL_SECONDS
 from raydet.cluster.reservation import reserving
 from raydet.cluster.task import Task
 from raydet.cluster.worker_group import WorkerGroup
+from raydet.engine.restarts import Failures
 from raydet.store.checkpoints import Checkpoints
 from raydet.tracking.events import Event, Order
 from raydet.utils.errors import TrainingError
@@ -32,21 +33,21 @@ class Supervisor:
     def run(self) -> Any:
         """What rank 0 returned, or `interrupted` if the run was told to stop while it had no workers."""
         use_our_train_settings()
-        checkpoints, failures = Checkpoints(self._task.job.folder), 0
+        checkpoints, most = Checkpoints(self._task.job.folder), self._scaling.max_failures
+        failures = Failures()
         while workers := self._reuse_workers() or self._start_workers():
-            saved = checkpoints.names()[:1]
             try:
                 outcome = self._attempt(workers)
             except ray.train.TrainingFailedError as error:
                 if fatal := self._slots().get("error"):
                     raise fatal from None
-                failures = 1 if checkpoints.names()[:1] != saved else failures + 1
-                if failures > self._scaling.max_failures:
+                failures = failures.after_another(checkpoints.newest_step())
+                if not failures.allow_restart(most):
+                    times = "1 time" if failures.count == 1 else f"{failures.count} times in a row"
                     raise TrainingError(
-                        f"The workers failed {failures} time{'s in a row' * (failures > 1)}: {_cause(error)}. "
-                        "log.txt has more; the same command resumes."
+                        f"The workers failed {times}: {_cause(error)}. log.txt has more; the same command resumes."
                     ) from None
-                self._say(f"The workers failed ({_cause(error)}). Restart {failures} of {self._scaling.max_failures}.")
+                self._say(f"The workers failed ({_cause(error)}). Restart {failures.count} of {most}.")
                 continue
             if outcome != "running":
                 return outcome

@@ -26,6 +26,7 @@ from raydet.tracking.events import Event, Kind
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
+from raydet.utils.secrets import redact
 
 _IMAGES_LOOKED_FOR = 16
 _WAIT_FOR_A_TRIAL_SECONDS = 30
@@ -81,7 +82,7 @@ def _serve(task: Task, rank: int) -> Any:
         device = join_workers(task.job, link)
         return work(task.kind, spec, ray.get(task.datasets), device, link)
     except Exception as error:
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         if fatal := as_fatal(error, rank):
             with suppress(ray.exceptions.RayError):
                 ray.get(task.mailbox.put.remote(task.job.name, "error", fatal))

@@ -1,6 +1,7 @@
 """Opens images the way they were labelled: upright, in 8 bits."""
 
 import io
+import os
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -112,23 +113,58 @@ def read_image(
 ) -> Image.Image:
     """An RGB image. With `resize_to` (height, width), a JPEG is decoded at no more than the scale needed."""
     with _named_faults(file), open(downloads.local_copy(file), "rb") as stream:
-        header = _header(stream)
-        if recorded and header.size != recorded:
-            raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
-        drafted = None
-        if header.is_deep or header.bands not in (1, 3):
-            image = from_values(deep_images.decode(stream), scaling, file)
-            image.getexif()[ExifTags.Base.Orientation] = header.orientation
-        else:
-            image = Image.open(stream)
-            drafted = image.draft(None, resize_to[::-1]) if resize_to and header.orientation == 1 else None
-            image.load()
-        image = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
-        if image.mode != "RGB":
-            image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
-        if resize_to:
-            return image.resize(resize_to[::-1], Image.Resampling.BILINEAR, box=drafted[1] if drafted else None)
-        return image.copy() if image.format else image  # apart from its file
+        return _decode(stream, file, recorded, resize_to, scaling)
+
+
+def as_picture(image: Image.Image, scaling: PixelScaling) -> Image.Image:
+    """What `read_image` gives for the file that Pillow has opened. Pillow itself keeps only 8 bits of each colour."""
+    name = getattr(image, "filename", "") or "the image"
+    with _named_faults(name):
+        stream = _source_of(image)
+        if stream and _header(stream).is_deep and Image.open(stream).tobytes() == image.tobytes():  # it is unchanged
+            stream.seek(0)
+            return _decode(stream, name, None, None, scaling)
+        upright = ImageOps.exif_transpose(image)
+        if deep_images.is_deep(upright):
+            upright = from_values(np.atleast_3d(np.asarray(upright)), scaling, name)
+        return (upright.convert("RGBA") if "transparency" in upright.info else upright).convert("RGB")
+
+
+def _source_of(image: Image.Image) -> BinaryIO | None:
+    """The content of its file, if that is still to be had and may have more than 8 bits."""
+    if image.format not in ("PNG", "TIFF"):
+        return None
+    if stream := getattr(image, "fp", None):
+        stream.seek(0)
+        return io.BytesIO(stream.read())
+    file = getattr(image, "filename", "")
+    return io.BytesIO(paths.read_bytes(file)) if os.path.isfile(file) else None
+
+
+def _decode(
+    stream: BinaryIO,
+    file: str,
+    recorded: tuple[int, int] | None,
+    resize_to: tuple[int, int] | None,
+    scaling: PixelScaling,
+) -> Image.Image:
+    header = _header(stream)
+    if recorded and header.size != recorded:
+        raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
+    drafted = None
+    if header.is_deep or header.bands not in (1, 3):
+        image = from_values(deep_images.decode(stream), scaling, file)
+        image.getexif()[ExifTags.Base.Orientation] = header.orientation
+    else:
+        image = Image.open(stream)
+        drafted = image.draft(None, resize_to[::-1]) if resize_to and header.orientation == 1 else None
+        image.load()
+    image = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
+    if image.mode != "RGB":
+        image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+    if resize_to:
+        return image.resize(resize_to[::-1], Image.Resampling.BILINEAR, box=drafted[1] if drafted else None)
+    return image.copy() if image.format else image  # apart from its file
 
 
 def small_grey(content: bytes, file: str, side: int) -> Image.Image:

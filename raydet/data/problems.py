@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raydet.utils.errors import InputError, some
+from raydet.utils.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Problem:
 
     def __str__(self) -> str:
         examples = f" ({some(self.examples, 5)}{', ...' * (self.count > 5 == len(self.examples))})"
-        return f"{self.dataset}{': ' * bool(self.dataset)}{self.message}{examples * bool(self.examples)}"
+        return redact(f"{self.dataset}{': ' * bool(self.dataset)}{self.message}{examples * bool(self.examples)}")
 
 
 class Problems(list[Problem]):

@@ -27,6 +27,12 @@ class _Listing:
         files = self.owner.annotations.files
         return files[self.index] if files else self.owner.origin
 
+    @property
+    def is_exhaustive(self) -> bool:
+        """LVIS leaves objects out on purpose, and a model's boxes, as `raydet label` adds them, are never exact."""
+        annotations = self.owner.annotations
+        return not annotations.lvis and all(problem.kind != "scored_box" for problem in annotations.problems)
+
     def boxes(self) -> set[Box]:
         records = self.owner.records
         rows = [row for row in records.rows(self.index) if records.objects.label[row] >= 0]
@@ -71,7 +77,7 @@ def _repeats(earlier: _Listing, later: _Listing, file: str, needs: Needs) -> boo
         return False  # their other fields may make them two samples, such as two frames or crops
     differing = earlier.boxes() ^ later.boxes()
     is_contradiction = any(earlier.labels(name) and later.labels(name) for name, _ in differing)
-    if is_contradiction and not (earlier.owner.annotations.lvis or later.owner.annotations.lvis):
+    if is_contradiction and earlier.is_exhaustive and later.is_exhaustive:
         if earlier.annotation_file == later.annotation_file:
             raise InputError(f"{later.annotation_file} lists {file} twice, with different boxes. Keep one of them.")
         raise InputError(

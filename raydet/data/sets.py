@@ -11,6 +11,7 @@ from raydet.data.needs import Needs
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
 from raydet.job.schema import Dataset
+from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
 from raydet.utils.errors import InputError
 
@@ -60,7 +61,7 @@ def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     """Each set's `name`, or else the shortest end of its path that tells it from the others."""
 
     def default(dataset: Dataset, depth: int) -> str:
-        parts = str(dataset.path or dataset.catalog).partition("?")[0].removesuffix(".json").split("/")
+        parts = paths.address(str(dataset.path or dataset.catalog)).removesuffix(".json").split("/")
         parts = [part for part in parts if not re.match(r"_annotations|(data|obj)\.", part)]
         return "-".join([*parts[-depth:], *filter(None, [dataset.split if role == "val" else None])])
 

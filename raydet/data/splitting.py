@@ -17,7 +17,7 @@ MOST_LEFT_OUT = 1 / 5  # of the training images
 
 def short_names(files: Sequence[str]) -> list[str]:
     """Each file's name, with as many of its folders as tell the files apart. They survive a move of the set."""
-    depth, distinct = 1, len(set(files))
+    depth, distinct = 1, len(set(map(paths.address, files)))
     while len(set(names := [_path_end(file, depth) for file in files])) < distinct:
         depth += 1
     return names
@@ -31,8 +31,7 @@ def are_listed(files: Sequence[str], names: Iterable[str]) -> np.ndarray:
 
 
 def _path_end(file: str, depth: int) -> str:
-    address = file.partition("?")[0] if paths.is_remote(file) else file
-    return "/".join(address.split("/")[-depth:])
+    return "/".join(paths.address(file).split("/")[-depth:])
 
 
 def held_out_by_name(files: Sequence[str], share: float) -> np.ndarray:

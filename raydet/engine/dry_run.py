@@ -66,10 +66,8 @@ def needs_workers(error: InputError) -> bool:
 
 def let_everything_through(model: nn.Module) -> None:
     """Lowers the score thresholds, under which an untrained model would predict nothing to look at."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if type(value) is float and re.search(r"(score|cls|conf\w*)_thresh", name):
-                setattr(module, name, 0.0)
+    for module, name, _ in outputs.score_floors(model):
+        setattr(module, name, 0.0)
 
 
 def _load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter | None = None) -> list[Sample]:

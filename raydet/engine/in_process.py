@@ -9,6 +9,7 @@ import torch
 
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, session
+from raydet.engine.restarts import Failures
 from raydet.engine.spec import RunSpec
 from raydet.model import tuning
 from raydet.store.checkpoints import Checkpoints
@@ -60,7 +61,7 @@ def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device
     """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
     scaling, thread = spec.recipe.job.scaling, threading.get_ident()
     stalls: list[str] = []
-    checkpoints, failures = Checkpoints(spec.recipe.job.folder), 0
+    checkpoints, failures = Checkpoints(spec.recipe.job.folder), Failures()
 
     def warn(text: str) -> None:
         link.send(Event.note(text))
@@ -74,7 +75,6 @@ def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device
             signal.pthread_kill(thread, signal.SIGUSR2)
 
     while True:
-        saved = checkpoints.newest_step()
         try:
             with (
                 handling([signal.SIGUSR2], interrupt) as can_interrupt,
@@ -82,7 +82,7 @@ def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device
             ):
                 return session.train(spec, datasets, device, link)
         except watchdog.Stalled:
-            failures = 1 if checkpoints.newest_step() > saved else failures + 1
-            if failures > scaling.max_failures:
+            failures = failures.after_another(checkpoints.newest_step())
+            if not failures.allow_restart(scaling.max_failures):
                 raise
-            warn(f"{stalls[-1]}. Restart {failures} of {scaling.max_failures}.")
+            warn(f"{stalls[-1]}. Restart {failures.count} of {scaling.max_failures}.")

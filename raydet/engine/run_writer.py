@@ -15,6 +15,7 @@ from raydet.store.writer import BackgroundWriter
 from raydet.utils import paths
 
 _METRICS_SECONDS = 5
+Thresholds = Callable[[], dict[str, dict[str, float]]]  # it is slow, so it is called on the writer's thread
 
 
 class RunWriter:
@@ -26,6 +27,7 @@ class RunWriter:
         self._metrics_written = time.monotonic()
         self.metrics = MetricsLog(job.folder, step)
         self.result = RunResult.read(job.folder) or RunResult(job.folder, classes=classes)
+        self._run = weights.describe_run(job.folder)
         self.lacks_checkpoint = False
         self.unreported: deque[tuple[dict[str, Any], str]] = deque(maxlen=1)  # a checkpoint's metrics and folder
         self._kept: dict[str, bytes | memoryview] = {}
@@ -76,21 +78,27 @@ class RunWriter:
             self._metrics_written, content = time.monotonic(), self.metrics.content()
             self._submit("metrics.jsonl", lambda: paths.write_bytes(self.metrics.path, content))
 
-    def save_final(self, state: dict[str, Any], step: int) -> None:
-        about = {"classes": self._classes, "step": step}
-        self._submit("model_final.pth", lambda: weights.write_weights(self._folder, "final", state, about))
+    def _about(self, step: int, thresholds: Thresholds | None) -> dict[str, Any]:
+        return {"classes": self._classes, "step": step, "run": self._run, "thresholds": thresholds and thresholds()}
 
-    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, analyse: Callable[[], None]) -> None:
+    def save_final(self, state: dict[str, Any], step: int, thresholds: Thresholds | None = None) -> None:
+        """`thresholds` is there if these very weights have been scored."""
+
+        def write() -> None:
+            weights.write_weights(self._folder, "final", state, self._about(step, thresholds))
+
+        self._submit("model_final.pth", write)
+
+    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, thresholds: Thresholds | None) -> None:
         """result.json follows at once, so that the two agree however the run ends."""
-        about = {"classes": self._classes, "step": best.step, "best": asdict(best), "basis": basis}
         result = self.result = replace(self.result, best=best)
 
         def write() -> None:
+            about = self._about(best.step, thresholds) | {"best": asdict(best), "basis": basis}
             self._kept["model_best.pth"] = weights.write_weights(self._folder, "best", state, about)
             result.write()
 
         self._submit("model_best.pth", write)
-        self.save_analysis(analyse)
 
     def save_analysis(self, analyse: Callable[[], None]) -> None:
         def write() -> None:

@@ -26,7 +26,7 @@ from raydet.engine.hooks.predictions import PredictionsHook
 from raydet.engine.hooks.report import ReportHook
 from raydet.engine.hooks.rungs import RungHook
 from raydet.engine.hooks.skipped_images import SkippedImagesHook
-from raydet.engine.run_writer import RunWriter
+from raydet.engine.run_writer import RunWriter, Thresholds
 from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.analysis import write_analysis
@@ -247,7 +247,7 @@ class Session:
         if status in ("finished", "stopped") and self.precise_bn:
             self.precise_bn.measure()
         if status in ("finished", "stopped") and self.writer:
-            self.writer.save_final(self._exported(), self.trainer.step)
+            self.writer.save_final(self._exported(), self.trainer.step, self._thresholds())
         if self.writer:
             self.writer.wait()
         if distributed.from_rank_zero(bool(self.writer and self.writer.lacks_checkpoint)):
@@ -288,11 +288,23 @@ class Session:
     def _analysis(self) -> Callable[[], None]:
         if not (self.evaluator and self.evaluation):
             return lambda: None
-        return partial(write_analysis, self.job.folder, self.evaluator.latest, self.evaluation.measured_at)
+        return partial(
+            write_analysis,
+            self.job.folder,
+            self.evaluator.latest,
+            self.evaluation.measured_at,
+            self.evaluator.thresholds,
+        )
 
     def _save_best(self, best: BestScore) -> None:
         if self.writer and self.best:
-            self.writer.save_best(self._exported(), best, self.best.basis, self._analysis())
+            self.writer.save_best(self._exported(), best, self.best.basis, self._thresholds())
+            self.writer.save_analysis(self._analysis())
+
+    def _thresholds(self) -> Thresholds | None:
+        """Those of this step's weights, if they were scored."""
+        is_scored = self.evaluation and self.evaluation.measured_at == self.trainer.step
+        return self.evaluator.thresholds if self.evaluator and is_scored else None
 
     def _exported(self) -> dict[str, Any]:
         with self.weights():

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ _CLASSES_SHOWN = 20
 _WORST_IMAGES = 6
 
 
-def write_analysis(folder: str, sets: Sequence[Scored], step: int) -> None:
+def write_analysis(folder: str, sets: Sequence[Scored], step: int, thresholds: Callable[[], Any]) -> None:
     if sets:
-        content = {"step": step, "thresholds": class_thresholds(sets), "sets": [analyse(scored) for scored in sets]}
+        content = {"step": step, "thresholds": thresholds(), "sets": [analyse(scored) for scored in sets]}
         documents.write(paths.join(folder, "analysis.json"), ANALYSIS_VERSION, content)
 
 
@@ -67,6 +67,8 @@ def _outcomes(scored: Scored, matching: Any) -> tuple[np.ndarray, np.ndarray, Ob
 
 def class_thresholds(sets: Sequence[Scored]) -> dict[str, dict[str, float]]:
     """For each class that has validation objects: the score `threshold` with its best `f1`, over all the sets."""
+    if not sets:
+        return {}
     outcomes = [_outcomes(scored, scored.scorer.match(scored.detections, "bbox")) for scored in sets]
     hits, false = (np.concatenate([own[side][:, 5:] for own in outcomes]) for side in (0, 1))  # type: ignore[index]
     classes = sets[0].scorer.val.records.classes

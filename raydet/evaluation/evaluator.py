@@ -3,7 +3,8 @@
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import nn
 from raydet.data import metadata
 from raydet.data.datasets import ValSet
 from raydet.data.loader import Request, Sample, load_batches
+from raydet.evaluation.analysis import class_thresholds
 from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
 from raydet.evaluation.segmentation import segmentation_evaluators
 from raydet.evaluation.truth_file import publish_truth
@@ -42,6 +44,9 @@ class Evaluator:
         self._scorers: dict[str, Scorer] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
         self.latest: list[Scored] = []  # on rank 0
+        self.thresholds: Callable[[], dict[str, dict[str, float]]] = (
+            dict  # of `latest`, worked out when first asked for
+        )
 
     def __call__(self, model: nn.Module, is_final: bool = False) -> dict[str, float]:
         """Rank 0 gets the mean over the sets, and with several sets each one's scores under its name too.
@@ -58,6 +63,7 @@ class Evaluator:
     def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
         self.latest, model = [], self._recipe.for_whole_images(model)
         by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
+        self.thresholds = cache(partial(class_thresholds, self.latest))
         if any(val.trained_on for val in self._sets) and comm.is_main_process():
             for val in self._sets:
                 by_set[val.name][ON_TRAINING_IMAGES] = min(100 * val.trained_on / len(val.records), 100)

@@ -29,7 +29,7 @@ _COMPARED = 10  # of each image's best detections
 _LEAST_AGREEING = 0.9
 
 
-def examples(sets: Sequence[ValSet], tile: int | None) -> list[np.ndarray]:
+def examples(sets: Sequence[ValSet]) -> list[np.ndarray]:
     """A few validation images, or else drawn ones, and then copies of other shapes than the trace will see."""
     if sets:
         records = sets[0].records
@@ -40,8 +40,6 @@ def examples(sets: Sequence[ValSet], tile: int | None) -> list[np.ndarray]:
         with tempfile.TemporaryDirectory() as folder:
             draw_dataset(Path(folder), {("studio", "val"): 3})
             pictures = [Image.open(file).convert("RGB") for file in sorted(Path(folder).rglob("*.png"))]
-    if tile:
-        pictures = [own.crop((0, 0, min(own.width, tile), min(own.height, tile))) for own in pictures]
     first = pictures[0]
     pictures += [first.resize((round(first.width * x), round(first.height * y))) for x, y in ((0.55, 0.9), (1.7, 1.1))]
     return [np.array(picture) for picture in pictures]
@@ -60,9 +58,11 @@ def as_instances(outputs: dict[str, np.ndarray], size: tuple[int, ...]) -> Insta
 
 
 def require_same_detections(runner: Runner, predictor: Predictor, images: list[np.ndarray]) -> None:
-    """Raises unless the best detections of each side are found by the other. Blank images must run too."""
+    """Raises unless each side finds the other's best detections. Blank, tiny and thin ones must run."""
     for value in (0, 255):
         runner(np.full((48, 64, 3), value, np.uint8))
+    for size in ((2000, 100), (20, 1500), (3, 3)):  # these leave a model fewer anchors than it would keep
+        runner(np.array(Image.fromarray(images[0]).resize(size)))
     for image in images:
         exported, own = as_instances(runner(image), image.shape[:2]), predictor(Image.fromarray(image))["instances"]
         agrees = torch.cat([_is_found(own, exported), _is_found(exported, own), torch.ones(_COMPARED // 2)])

@@ -24,6 +24,7 @@ from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
 from raydet.store import documents
+from raydet.store.outputs import require_new
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
@@ -35,13 +36,16 @@ _OURS = ("id", "image_id", "category_id", "bbox", "bbox_mode", "iscrowd")
 def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) -> Path:
     """Writes a COCO file for each training set that has unlabelled classes, and returns the job for a second round."""
     saved = SavedRun.open(run)
-    job, classes = jobfile.load_job(paths.join(saved.folder, "job.yaml")), saved.data_metadata.classes
+    if not paths.is_folder(saved.place):
+        raise InputError(f"{saved.place} is a weights file. `raydet label` needs the run's folder, for its whole job.")
+    job, classes = jobfile.load_job(paths.join(saved.place, "job.yaml")), saved.data_metadata.classes
     needs, settled = saved.recipe().needs, saved.settled()
     sets = read_sets(job.data.model_copy(update={"train": tuple(named(job.data.train))}), "train", needs, Problems())
     taught = taught_labels(sets, tuple(classes))
     marked = [_with_marks(item, classes, taught) for item in sets]
     if not any(records.unlabelled()[:, : len(classes)].any() for records in marked):
-        raise InputError(f"No training set of {saved.folder} has `unlabelled` classes, so there is nothing to fill in.")
+        raise InputError(f"No training set of {saved.place} has `unlabelled` classes, so there is nothing to fill in.")
+    require_new(str(out.absolute() / "job.yaml"))
     if paths.listing(str(out)):
         raise InputError(f"{out} is not empty, and people may have corrected it. Name another folder with --out.")
     predictor = load_model(run, which)

@@ -2,30 +2,31 @@
 
 import io
 import mmap
-import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import batched, chain, pairwise
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from raydet.data.images import IMAGE_SUFFIXES
 from raydet.data.loader import Sample
 from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Detections
+from raydet.inference.inputs import Input
 from raydet.inference.predictor import Predictor, Threshold
-from raydet.inference.videos import VIDEO_SUFFIXES, Video, is_video, video_writer
+from raydet.inference.videos import Video, video_writer
 from raydet.store import documents
 from raydet.utils import paths
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, one_line
 
 Row = dict[str, Any]
 GROUP = 16  # files that are decoded, and then batched by size, together
 _DECODERS = 4
+_LONGEST_JPEG = 65_000
 
 
 @dataclass(frozen=True)
@@ -35,48 +36,24 @@ class Settings:
     threshold: Threshold
     out: str
     draw: bool
-    root: str  # the folder that holds all inputs; drawn files keep their place below it
 
 
 @dataclass
 class Outcome:
     detections: int = 0
     unreadable: list[str] = field(default_factory=list)  # a sentence for each file
+    at_the_limit: int = 0  # images and frames
 
 
-def find_inputs(places: Sequence[str], out: str) -> list[str]:
-    """The images and videos. Inside a folder, what an earlier call drew into `out` is passed over."""
-    files, suffixes = [], (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-    drawn = tuple(f"{_address(paths.join(out, kind))}/" for kind in ("images", "videos"))
-    for place in (paths.join(os.getcwd(), place) for place in places):
-        if paths.is_file(place):
-            files.append(place)
-            continue
-        if not paths.is_folder(place):
-            raise InputError(f"{place} does not exist. Name images or videos, or folders of them.")
-        found = [paths.join(place, name) for name in paths.visible_files(place) if paths.suffix(name) in suffixes]
-        if not (found := [file for file in found if not file.startswith(drawn) or place.startswith(out)]):
-            raise InputError(f"{place} holds no images or videos ({' '.join(suffixes)}).")
-        files += found
-    return list(dict.fromkeys(files))
-
-
-def _address(path: str) -> str:
-    """Without the options that a bucket's URI may end in."""
-    return path.partition("?")[0] if paths.is_remote(path) else path
-
-
-def common_root(files: Sequence[str]) -> str:
-    return os.path.commonpath({os.path.dirname(os.path.join("/", _address(file))) for file in files})
-
-
-def write_json(predictor: Predictor, files: list[str], settings: Settings, advance: Callable[[int], None]) -> Outcome:
+def write_json(predictor: Predictor, files: list[Input], settings: Settings, advance: Callable[[int], None]) -> Outcome:
     """Writes detections.json. Until then the detections wait on disk, so that memory does not grow with them."""
     outcome = Outcome()
     with tempfile.TemporaryFile() as spool:
         spool.write(b"[")
+        separator = b""
         for row in detect(predictor, enumerate(files), settings, outcome, advance):
-            spool.write(b",\n" * (spool.tell() > 1) + documents.encode(row))
+            spool.write(separator + documents.encode(row))
+            separator = b",\n"
         spool.write(b"]\n")
         spool.flush()
         with mmap.mmap(spool.fileno(), 0) as content, memoryview(content) as view:
@@ -86,77 +63,84 @@ def write_json(predictor: Predictor, files: list[str], settings: Settings, advan
 
 def detect(
     predictor: Predictor,
-    files: Iterable[tuple[int, str]],
+    files: Iterable[tuple[int, Input]],
     settings: Settings,
     outcome: Outcome,
     advance: Callable[[int], None] = lambda files: None,
 ) -> Iterator[Row]:
     """A row for each detection in the files, which come with their ids. The next group is decoded meanwhile."""
+    at_the_limit = predictor.images_at_the_limit
     with ThreadPoolExecutor(_DECODERS) as pool:
         groups = (
-            [(number, file, None if is_video(file) else pool.submit(predictor.sample, file)) for number, file in group]
-            for group in batched(files, GROUP)
+            [
+                (number, item, None if item.is_video else pool.submit(predictor.sample, item.file))
+                for number, item in group
+            ]
+            for group in batched(files, 1 if predictor.is_tiled else GROUP)  # a tiled image keeps its full size
         )
         for group, _ in pairwise(chain(groups, [[]])):
-            samples: dict[tuple[int, str], Sample] = {}
-            for number, file, decoding in group:
+            samples: dict[tuple[int, Input], Sample] = {}
+            for number, item, decoding in group:
                 try:
                     if decoding:
-                        samples[number, file] = decoding.result()
+                        samples[number, item] = decoding.result()
                         continue
-                    for row in _in_video(predictor, number, file, settings):
+                    for row in _in_video(predictor, number, item, settings):
                         outcome.detections += 1
                         yield row
                 except (InputError, FileNotFoundError) as error:
                     outcome.unreadable.append(str(error))
-            for (number, file), output in zip(
-                samples, predictor.run([*samples.values()], settings.threshold), strict=True
-            ):
-                found = _detections(output, number)
+                except ValueError as error:  # from a mapper of the user's own, as for an image of one row
+                    outcome.unreadable.append(f"{item.file} cannot be made the model's input ({one_line(error)}).")
+            results = predictor.detections([*samples.values()], settings.threshold)
+            for (number, item), (found, labels) in zip(samples, results, strict=True):
                 outcome.detections += len(found.rows)
-                yield from _rows(found, file, predictor)
+                yield from _rows(found, number, item.file, predictor)
                 if settings.draw:
                     content = io.BytesIO()
-                    _drawn(predictor.picture(file), output, found, number, predictor).save(content, "JPEG", quality=90)
-                    paths.write_bytes(_target(file, "images", ".jpg", settings), content.getvalue())
+                    _drawn(predictor.picture(item.file), found, labels, predictor).save(content, "JPEG", quality=90)
+                    paths.write_bytes(paths.join(settings.out, item.drawing), content.getvalue())
             advance(len(group))
+    outcome.at_the_limit += predictor.images_at_the_limit - at_the_limit
 
 
-def _in_video(predictor: Predictor, number: int, file: str, settings: Settings) -> Iterator[Row]:
-    video = Video(file)
-    with video_writer(_target(file, "videos", ".mp4", settings), video.rate) if settings.draw else nullcontext() as add:
-        for frames in batched(enumerate(video), predictor.batch_size):
-            outputs = predictor([picture for _, picture in frames], settings.threshold)
-            for (frame, picture), output in zip(frames, outputs, strict=True):
-                found = _detections(output, number)
-                yield from (row | {"frame": frame} for row in _rows(found, file, predictor))
+def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings) -> Iterator[Row]:
+    video = Video(item.file, predictor.scaling)
+    with video_writer(paths.join(settings.out, item.drawing), video) if settings.draw else nullcontext() as add:
+        for frames in _batches_until_it_fails(enumerate(video), predictor.batch_size):
+            results = predictor.detections([predictor.sample(picture) for _, picture in frames], settings.threshold)
+            for (frame, picture), (found, labels) in zip(frames, results, strict=True):
+                yield from (row | {"frame": frame} for row in _rows(found, number, item.file, predictor))
                 if add:
-                    add(_drawn(picture, output, found, number, predictor))
-    video.require_whole()
+                    add(_drawn(picture, found, labels, predictor))
 
 
-def _detections(output: dict[str, Any], number: int) -> Detections:
-    return Detections.of(output["instances"], number) if "instances" in output else Detections()
+def _batches_until_it_fails[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Unlike `batched`, it hands on the last frames of a video that is cut off."""
+    batch: list[T] = []
+    try:
+        for item in items:
+            batch.append(item)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except InputError:
+        yield batch
+        raise
+    yield batch
 
 
-def _drawn(
-    picture: Image.Image, output: dict[str, Any], found: Detections, number: int, predictor: Predictor
-) -> Image.Image:
-    if "sem_seg" in output:
-        picture = drawing.tint(picture, output["sem_seg"].argmax(0).cpu().numpy())
-    return drawing.draw(picture, drawing.predicted(found, number), predictor.classes)
+def _drawn(picture: Image.Image, found: Detections, labels: np.ndarray | None, predictor: Predictor) -> Image.Image:
+    if labels is not None:
+        picture = drawing.tint(picture, labels)
+    return drawing.draw(picture, drawing.predicted(found, 0), predictor.classes, min(max(picture.size), _LONGEST_JPEG))
 
 
-def _target(file: str, kind: str, suffix: str, settings: Settings) -> str:
-    name = os.path.relpath(os.path.join("/", _address(file)), settings.root)
-    return paths.join(settings.out, kind, name if paths.suffix(name) == suffix else name + suffix)
-
-
-def _rows(found: Detections, file: str, predictor: Predictor) -> Iterator[Row]:
-    for row, (image_id, *box, score, label) in enumerate(found.rows.tolist()):
+def _rows(found: Detections, image_id: int, file: str, predictor: Predictor) -> Iterator[Row]:
+    for row, (_, *box, score, label) in enumerate(found.rows.tolist()):
         yield {
-            "image_id": int(image_id),
-            "file_name": file,
+            "image_id": image_id,
+            "file_name": paths.address(file),
             "category_id": predictor.class_ids[int(label)],
             "category_name": predictor.classes[int(label)],
             "bbox": [round(value, 2) for value in box],

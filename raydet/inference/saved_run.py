@@ -1,8 +1,10 @@
-"""Opens a run folder again, wherever it is now."""
+"""Opens a run again, wherever it is now: from its folder, or from one of its weights files alone."""
 
+import hashlib
+import json
 import os
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from raydet.data import datasets as loading
 from raydet.data import metadata
@@ -12,36 +14,59 @@ from raydet.data.problems import raise_fatal
 from raydet.data.sets import named
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
+from raydet.model import zoo
 from raydet.model.configs import open_recipe
 from raydet.model.recipe import Recipe
 from raydet.preflight.earlier import settled_by
 from raydet.preflight.resolve import require_objects
-from raydet.store import weights
+from raydet.store import documents, image_record, weights
+from raydet.store import run as run_files
 from raydet.store.image_record import ImageRecord
 from raydet.store.run import RunRecord
-from raydet.utils import paths
+from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
 
 
 @dataclass(frozen=True)
 class SavedRun:
-    folder: str
-    job: Job  # with the folder's own copy of the config
+    place: str  # its folder, or the weights file
+    job: Job  # with the run's own copy of the config
     data_metadata: DataMetadata
     record: RunRecord
+    images: ImageRecord | None
+    weights_file: str | None = None  # where one was named
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> Self:
-        folder = paths.join(os.getcwd(), os.fspath(folder))
+    def open(cls, place: str | os.PathLike[str]) -> Self:
+        place = paths.join(os.getcwd(), os.fspath(place))
+        return cls._of_weights(place) if paths.is_file(place) else cls._of_folder(place)
+
+    @classmethod
+    def _of_folder(cls, folder: str) -> Self:
         record = RunRecord.read(folder)
         if record is None:
             hint = "Name one of its trials." if paths.is_file(paths.join(folder, "sweep.json")) else "Check the path."
             raise InputError(f"{folder} is not a run folder: it has no run.json. {hint}")
         job = jobfile.load_job(paths.join(folder, "job.yaml"))
-        changes = {"model.config": _local_config(folder, record.config), "python_path": [*job.python_path, os.getcwd()]}
-        if record.config == "config.yaml":
-            changes["model.overrides"] = {}  # type: ignore[assignment]
-        return cls(folder, jobfile.override(job, changes), DataMetadata(**record.facts), record)
+        if record.config == "config.yaml" or not _named_lazy_config(job, folder).startswith(str(zoo.ZOO)):
+            config = _local_config(folder, record.config)
+        else:
+            config = _named_lazy_config(job, folder)
+        return cls(folder, _with_config(job, config), DataMetadata(**record.facts), record, ImageRecord.read(folder))
+
+    @classmethod
+    def _of_weights(cls, file: str) -> Self:
+        _, about = weights.read_weights(file)
+        if "run" not in about:
+            if RunRecord.read(paths.parent(file)) is None:
+                raise InputError(f"An earlier release wrote {file}, and it needs the rest of its run folder beside it.")
+            return replace(cls._of_folder(paths.parent(file)), weights_file=file)
+        stored = json.loads(about["run"])
+        record = RunRecord(**documents.opened(stored["run.json"], file, run_files.FORMAT_VERSION))
+        images = ImageRecord.of(documents.opened(stored["images.json"], file, image_record.FORMAT_VERSION))
+        job = Job(**secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"])
+        config = _cached_config(stored["config.yaml"]) if stored["config.yaml"] else _lazy_config_here(job, file)
+        return cls(file, _with_config(job, config), DataMetadata(**record.facts), record, images, file)
 
     def recipe(self) -> Recipe:
         targets.import_project(self.job)
@@ -54,12 +79,16 @@ class SavedRun:
 
     def settled(self) -> Settled:
         """What it has decided about its data."""
-        settled = settled_by(self.job, self.record, ImageRecord.read(self.folder))
+        settled = settled_by(self.job, self.record, self.images)
         return replace(settled, has_unlabelled=self.data_metadata.has_unlabelled)
 
-    def weights(self, which: str | None) -> bytes:
-        state, _ = weights.read_weights(weights.weights_file(self.folder, which))
-        return bytes(weights.serialise(state))
+    def read_weights(self, which: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The state dict of the `best` or the `final` weights, and what was written about it."""
+        if which and self.weights_file:
+            raise InputError(
+                f"{self.weights_file} is one set of weights. To choose the {which}, name the run's folder."
+            )
+        return weights.read_weights(self.weights_file or weights.weights_file(self.place, which))
 
     def for_scoring(self, overrides: jobfile.Overrides) -> tuple[Recipe, Datasets]:
         """The run's model, and the data that `overrides` names or else its own validation sets."""
@@ -70,7 +99,7 @@ class SavedRun:
         job = jobfile.override(job, overrides)
         held_out = [entry for entry in named(job.data.train) if entry.holdout and job.data.val == self.job.data.val]
         if not job.data.val and not held_out:
-            raise InputError(f"{self.folder} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
+            raise InputError(f"{self.place} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
         data = job.data.model_copy(
             update={"train": tuple(held_out), "classes": tuple(self.data_metadata.classes) or None}
         )
@@ -86,6 +115,47 @@ class SavedRun:
         scored = replace(self.data_metadata, val_names=found.val_names, pixel_range=found.pixel_range)
         recipe.fit(recipe.job, replace(scored, most_objects=most_objects))
         return recipe, datasets
+
+
+def _with_config(job: Job, config: str) -> Job:
+    """A module is looked for in the run's own `python_path` only if the job names one."""
+    mappers = (job.data.mapper, job.data.train_mapper, job.data.test_mapper)
+    named = (job.imports, job.model.setups, job.model.trainer, job.evaluation.evaluator, *mappers)
+    names_code = any(named) or config.endswith(".py")
+    changes: dict[str, Any] = {
+        "model.config": config,
+        "python_path": [*job.python_path, os.getcwd()] if names_code else [],
+    }
+    if not config.endswith(".py"):
+        changes["model.overrides"] = {}  # a stored yacs config has them already
+    return jobfile.override(job, changes)
+
+
+def _named_lazy_config(job: Job, place: str) -> str:
+    """The zoo's own file for one of its names. A run must not bring along code that its job does not name."""
+    name = job.model.config
+    if in_zoo := zoo.configs().get(name if name.endswith(".py") else f"{name}.py"):
+        return str(in_zoo)
+    if not name.endswith(".py"):
+        raise InputError(f"{place} has a config that is Python code, and its job names {name}. It is not opened.")
+    return name
+
+
+def _lazy_config_here(job: Job, file: str) -> str:
+    named = _named_lazy_config(job, file)
+    for config in (named, paths.join(os.getcwd(), paths.name(named))):
+        if paths.is_file(config):
+            return config
+    raise InputError(
+        f"{file} was trained with the LazyConfig {named}. That is code, which a weights file does not hold. "
+        f"Put your copy of {paths.name(named)} in the working directory, or open the run's folder."
+    )
+
+
+def _cached_config(text: str) -> str:
+    file = os.path.join(paths.cache_root(), "configs", f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.yaml")
+    paths.write_bytes(file, text.encode())
+    return file
 
 
 def _local_config(folder: str, name: str) -> str:

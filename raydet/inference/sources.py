@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from detectron2.data import MetadataCatalog
@@ -35,10 +36,12 @@ class OpenedModel:
     recipe: Recipe
     weights: bytes
     datasets: Datasets | None = None
+    run: SavedRun | None = None  # unless it is a job's starting weights
+    about: dict[str, Any] = field(default_factory=dict)  # what the run wrote beside the weights
 
 
 def is_job(source: Source) -> bool:
-    """Whether it is a job or a job file, and not a run folder."""
+    """Whether it is a job or a job file, and not a run or its weights."""
     if isinstance(source, Job):
         return True
     return paths.suffix(os.fspath(source)) in (".yaml", ".yml") and not paths.is_folder(os.fspath(source))
@@ -60,7 +63,8 @@ def open_model(
     else:
         run = SavedRun.open(source)
         recipe, datasets = run.for_scoring(overrides) if for_scoring else (run.recipe(), None)
-        opened = OpenedModel(recipe, run.weights(which), datasets)
+        weights, about = run.read_weights(which)
+        opened = OpenedModel(recipe, bytes(serialise(weights)), datasets, run, about)
     recipe, datasets = opened.recipe, opened.datasets
     if for_scoring and datasets and (recipe.has_evaluator or recipe.has_test_augmentation):
         metadata.register(recipe.data_metadata, datasets)

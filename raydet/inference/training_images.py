@@ -1,7 +1,7 @@
 """Tells how many of the images that a model is scored on it has been trained on."""
 
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,23 +13,18 @@ from raydet.data.problems import Problems
 from raydet.data.twins.groups import find_twins
 from raydet.data.twins.image_index import index_images
 from raydet.inference.saved_run import SavedRun
-from raydet.inference.sources import OpenedModel, Source, is_job
-from raydet.job.schema import Job
+from raydet.inference.sources import OpenedModel
 from raydet.model.weights import NOT_FILES
-from raydet.store.image_record import ImageRecord
-from raydet.store.run import RunRecord
-from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 
-def mark_training_images(source: Source, opened: OpenedModel, say: Callable[[str], None]) -> Datasets:
-    """The model's validation sets, with `trained_on` filled in where it comes from a run."""
+def mark_training_images(opened: OpenedModel, say: Callable[[str], None]) -> Datasets:
+    """The model's validation sets, with `trained_on` filled in where its weights come from a run."""
     datasets, needs = opened.datasets, opened.recipe.needs
     assert datasets
-    folder = str(opened.recipe.job.model.weights) if isinstance(source, Job) or is_job(source) else os.fspath(source)
-    if folder.startswith(NOT_FILES) or not paths.is_folder(folder) or RunRecord.read(folder) is None:
+    if not (run := opened.run or _run_of(str(opened.recipe.job.model.weights))):
         return datasets
-    run, images = SavedRun.open(folder), ImageRecord.read(folder)
+    images = run.images
     is_its_own = val_fingerprint(datasets.val, needs).items() <= run.record.validation_parts.items()
     if images and is_its_own:
         counts = zip(datasets.val, images.trained_on.values(), strict=True)
@@ -46,6 +41,12 @@ def mark_training_images(source: Source, opened: OpenedModel, say: Callable[[str
         copies = np.isin(index["checksum"], images.checksums if images else []) & index["has_detail"]
         marked.append(replace(val, trained_on=max(val.trained_on, int(copies.sum()))))
     return replace(datasets, val=tuple(marked))
+
+
+def _run_of(weights: str) -> SavedRun | None:
+    with suppress(InputError):  # they are not a run's
+        return None if weights.startswith(NOT_FILES) else SavedRun.open(weights)
+    return None
 
 
 def _training_files(run: SavedRun, needs: Needs) -> list[str]:

@@ -1,61 +1,120 @@
-"""Reads and writes videos frame by frame, with OpenCV."""
+"""Reads and writes videos frame by frame, with PyAV."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import cv2
+import av
 import numpy as np
 from PIL import Image
 
+from raydet.data.deep_images import PixelScaling
+from raydet.data.images import from_values
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg")
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".asf", ".flv"),
+    *(".3gp", ".ogv", ".mxf", ".vob", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".y4m"),
+)
+# FFmpeg also opens playlists, which name other files and addresses, and text, which it shows as a terminal would.
+_CONTAINERS = (
+    "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,flv,ogg,mxf,h264,hevc,mjpeg,jpeg_pipe,yuv4mpegpipe,gif,nut,dv,m4v"
+)
+_LONGEST_SIDE = 8190  # that MPEG-4 can store
 
 
-def is_video(file: str) -> bool:
-    return paths.suffix(file) in VIDEO_SUFFIXES
+def _open(stream: Any) -> Any:
+    """From an open file, as FFmpeg cannot take every name."""
+    return av.open(stream, "r", container_options={"format_whitelist": _CONTAINERS})
+
+
+def holds_a_video(file: str) -> bool:
+    """For a file whose suffix does not say."""
+    try:
+        with paths.open_input(file) as stream, _open(stream) as container:
+            return any(
+                video.width and not video.disposition.attached_pic & video.disposition
+                for video in container.streams.video
+            )
+    except (av.FFmpegError, OSError):
+        return False
 
 
 class Video:
-    """Iterating gives its frames, upright."""
+    """Iterating gives its frames, upright and in 8 bits. It raises at the end if the file is cut off or damaged."""
 
-    def __init__(self, file: str) -> None:
-        self._file, self._capture = file, cv2.VideoCapture(downloads.local_copy(file))
-        if not self._capture.isOpened():
-            raise InputError(f"{file} cannot be read as a video. Replace it.")
-        self.rate = self._capture.get(cv2.CAP_PROP_FPS) or 25
-        self._announced, self._count = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0
+    def __init__(self, file: str, scaling: PixelScaling) -> None:
+        self._file, self._scaling = file, scaling
+        self.rate = Fraction(25)  # it is known from the first frame on
+        self._count = 0
 
     def __iter__(self) -> Iterator[Image.Image]:
-        while (frame := self._capture.read()[1]) is not None:
-            self._count += 1
-            yield Image.fromarray(frame[..., ::-1])
-        self._capture.release()
+        try:
+            with open(downloads.local_copy(self._file), "rb") as stream, _open(stream) as container:
+                if not container.streams.video:
+                    raise InputError(f"{self._file} holds no video. Leave it out.")
+                yield from self._frames(container)
+        except (av.FFmpegError, OSError) as error:
+            where = f"is damaged after {self._count:,} frames" if self._count else "cannot be read as a video"
+            raise InputError(f"{self._file} {where} ({error.strerror}). Replace it.") from None
 
-    def require_whole(self) -> None:
-        """After the last frame. Some formats only estimate their length, so a few may be missing."""
-        if self._count < max(0.9 * self._announced - 1, 1):
-            raise InputError(f"{self._file} ends after {self._count:,} of {self._announced:,} frames. Replace it.")
+    def _frames(self, container: Any) -> Iterator[Image.Image]:
+        video, end = container.streams.video[0], 0.0
+        self.rate = video.average_rate or video.guessed_rate or self.rate
+        for packet in container.demux():
+            time = packet.dts if packet.pts is None else packet.pts
+            if time is not None:
+                end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
+            for frame in packet.decode() if packet.stream.index == video.index else ():
+                self._count += 1
+                yield self._picture(frame)
+        # A count of frames is often an estimate, but a container knows how long it lasts. Only AVI's own is its count.
+        seconds = (
+            video.frames * video.time_base
+            if container.format.name == "avi"
+            else (container.duration or 0) / av.time_base
+        )
+        if not self._count or end < 0.97 * seconds - 2 / self.rate:
+            announced = max(video.frames or round(seconds * self.rate), 1)
+            raise InputError(f"{self._file} ends after {self._count:,} of {announced:,} frames. Replace it.")
+
+    def _picture(self, frame: Any) -> Image.Image:
+        bits, is_grey = frame.format.components[0].bits, frame.format.name.startswith(("gray", "ya"))
+        # Ten bits of YUV are a camera's finer steps between black and white, unless the run knows better.
+        if 8 < bits <= 16 and (is_grey or frame.format.is_rgb or self._scaling.range):
+            values = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le") >> (16 - bits)
+            picture = from_values(np.atleast_3d(values), self._scaling, self._file).convert("RGB")
+        else:
+            picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+        return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
 @contextmanager
-def video_writer(file: str, rate: float) -> Iterator[Any]:
+def video_writer(file: str, source: Video) -> Iterator[Callable[[Image.Image], None]]:
     """Yields a function that adds a picture. The file appears at the end, with the frames so far."""
     with tempfile.TemporaryDirectory() as folder:
-        local, writer = Path(folder, "video.mp4"), cv2.VideoWriter()
+        local = Path(folder, "video.mp4")
+        container: Any = av.open(str(local), "w")
 
         def add(picture: Image.Image) -> None:
-            if not writer.isOpened():
-                writer.open(str(local), cv2.VideoWriter.fourcc(*"mp4v"), rate, picture.size)
-            writer.write(np.ascontiguousarray(np.asarray(picture)[..., ::-1]))
+            if not container.streams.video:
+                stream = container.add_stream(
+                    "mpeg4", Fraction(source.rate).limit_denominator(max(60000 // int(source.rate + 1), 1))
+                )
+                scale = min(_LONGEST_SIDE / max(picture.size), 1)
+                stream.width, stream.height = (max(2 * round(side * scale / 2), 2) for side in picture.size)
+                stream.options = {"qmax": "4"}
+            container.mux(container.streams.video[0].encode(av.VideoFrame.from_image(picture)))
 
         try:
             yield add
         finally:
-            writer.release()
-            if local.exists():
+            for stream in container.streams.video:
+                container.mux(stream.encode())
+            container.close()
+            if local.exists() and local.stat().st_size:
                 paths.write_bytes(file, local.read_bytes())

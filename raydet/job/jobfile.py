@@ -8,7 +8,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from raydet.job.schema import Job
-from raydet.utils import paths, yamlio
+from raydet.utils import paths, secrets, yamlio
 from raydet.utils.errors import InputError, suggest
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -36,6 +36,10 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
     tree = _anchor(
         {key: value for key, value in tree.items() if value is not None or key not in Job.model_fields}, "", folder
     )
+    if paths.name(path) == "job.yaml" and paths.is_file(paths.join(folder, "run.json")):
+        # A run's own job is about the folder that it is in, which may be a copy.
+        tree = secrets.lend_login(tree, folder) if paths.is_remote(folder) else tree
+        tree |= {"storage": paths.parent(folder), "name": paths.name(folder)}
     tree.setdefault("name", paths.stem(path))
     tree.setdefault("storage", paths.join(here, "runs"))
     tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))
@@ -62,7 +66,8 @@ def value_at(job: Job, key: str) -> Any:
 
 
 def dump_job(job: Job) -> str:
-    return yamlio.dump(job.as_dict())
+    """The text of a job file. It has no passwords, so they must be given again."""
+    return yamlio.dump(job.without_secrets())
 
 
 def _as_mapping(overrides: Overrides) -> Mapping[str, Any]:
@@ -157,7 +162,7 @@ def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, t
     else:
         expected = {"model_type": "expected a section of keys", "tuple_type": "expected a list"}
         message = f"{expected.get(error['type'], error['msg'].replace('Input should', 'it should'))}"
-        message += f", not {error['input']!r:.80}"
+        message += f", not {secrets.redact(repr(error['input'])):.80}"
     raise InputError(f"{origin}: {key}{': ' * bool(key)}{message}.")
 
 

@@ -20,9 +20,11 @@ from pydantic import (
     model_validator,
 )
 
-from raydet.utils import paths
+from raydet.utils import paths, secrets
 
 FORMAT_VERSION = 1
+MAX_STEPS = 100_000_000
+_MAX_SIDE = 32_768  # of the input, in pixels
 
 
 def _expects(description: str) -> WrapValidator:
@@ -136,9 +138,9 @@ class Model(Section):
 
 
 class Training(Section):
-    steps: Count | None = None
-    epochs: Positive | None = None
-    batch_size: Count | None = None
+    steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
+    epochs: Annotated[Positive, Field(le=MAX_STEPS)] | None = None
+    batch_size: Annotated[Count, Field(le=100_000)] | None = None
     lr: Positive | None = None
     precision: Precision = "auto"
     accumulate: Count = 1
@@ -227,6 +229,8 @@ class RandomSize(Section):
     def _has_width(self) -> Self:
         if self.ratio_range[0] * self.base[1] < self.base[0]:
             raise ValueError("the smallest size would have no width; raise ratio_range or widen base")
+        if max(*self.base, 32 * self.ratio_range[1] * max(self.base[1] / self.base[0], 1)) > _MAX_SIDE:
+            raise ValueError(f"the largest size is over {_MAX_SIDE:,} pixels; ratio_range counts in units of 32")
         return self
 
 
@@ -261,6 +265,17 @@ class Schedule(Section):
         if any(first.at >= second.at for first, second in pairwise(self.then)):
             raise ValueError("list the milestones of then in rising order")
         return self
+
+    def due_steps(self, last_step: int, epoch_steps: int = 1) -> list[range]:
+        """The steps before the last at which `is_due`, without asking for each."""
+        unit = epoch_steps if self.unit == "epoch" else 1
+        end = math.ceil(last_step / unit)
+        stretches = pairwise([Milestone(at=1, every=self.every), *self.then, Milestone(at=end, every=1)])
+        ranges = []
+        for stretch, following in stretches:
+            first = math.ceil(max(stretch.at, self.start) / stretch.every) * stretch.every
+            ranges.append(range(first * unit, min(following.at, end) * unit, stretch.every * unit))
+        return ranges
 
     def is_due(self, step: int, last_step: int, epoch_steps: int = 1) -> bool:
         progress, rest = divmod(step, epoch_steps if self.unit == "epoch" else 1)
@@ -298,6 +313,7 @@ class Wandb(Section):
     tags: Annotated[tuple[str, ...], _OneOrMore] = ()
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     images: Natural = 8
+    upload_images: bool = True
     log_model: bool = False
 
 
@@ -349,7 +365,7 @@ class Job(Section):
     evaluation: Evaluation = Evaluation()
     hooks: Annotated[tuple[Target, ...], _OneOrMore] = ()
     checkpoint: Checkpoint = Checkpoint()
-    wandb: Wandb = Wandb()
+    wandb: Wandb = Wandb(upload_images=False)  # a login alone is no consent to send the user's pictures
     loggers: Annotated[tuple[Target, ...], _OneOrMore] = (Target(target="tensorboard"),)
     scaling: Scaling = Scaling()
     sweep: Sweep | None = None
@@ -393,6 +409,19 @@ class Job(Section):
             if key not in section.model_fields_set:
                 del values[key]
         return tree
+
+    def without_secrets(self) -> dict[str, Any]:
+        """`as_dict`, as it may be stored or sent: without the logins of URIs, or arguments such as `api_key`."""
+        return _without_secret_arguments(secrets.redact_all(self.as_dict()))  # type: ignore[no-any-return]
+
+
+def _without_secret_arguments(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_secret_arguments(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    secret = [key for key in value if "target" in value and secrets.is_secret_argument(key)]
+    return {key: _without_secret_arguments(item) for key, item in value.items() if key not in secret}
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:

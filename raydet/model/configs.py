@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from detectron2.config import CfgNode
-
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.model import PRESETS, hub_models, zoo
+from raydet.model import PRESETS, hub_models, safe_yaml, zoo
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.yacs import YacsRecipe
@@ -33,7 +31,7 @@ def open_recipe(job: Job) -> Recipe:
 def _kind_of(path: str) -> Callable[[str, Job], Recipe]:
     if paths.suffix(path) == ".py":
         return LazyRecipe
-    is_from_hub = "TRANSFORMERS" in CfgNode.load_yaml_with_base(path, allow_unsafe=True).get("MODEL", {})
+    is_from_hub = "TRANSFORMERS" in safe_yaml.load(path).get("MODEL", {})
     return hub_models.TransformersRecipe if is_from_hub else YacsRecipe
 
 

@@ -32,6 +32,7 @@ from raydet.model.recipe import (
     tasks_of,
 )
 from raydet.utils.errors import InputError, suggest
+from raydet.utils.secrets import redact
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
@@ -212,7 +213,10 @@ class LazyRecipe(Recipe):
 
     def files(self) -> dict[str, bytes]:
         root = os.path.commonpath([file.parent for file in self._sources])
-        return {f"config/{file.relative_to(root).as_posix()}": content for file, content in self._sources.items()}
+        return {
+            f"config/{file.relative_to(root).as_posix()}": redact(content.decode("latin-1")).encode("latin-1")
+            for file, content in self._sources.items()
+        }
 
 
 def _with_imports(file: Path, seen: set[Path]) -> Iterator[Path]:

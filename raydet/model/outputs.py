@@ -1,9 +1,11 @@
 """What a model's predictions hold, and so how it is scored."""
 
+import re
 from typing import Any
 
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances
+from torch import nn
 
 from raydet.utils.errors import InputError
 
@@ -42,6 +44,16 @@ def completed(instances: Instances) -> Instances:
         boxes = BitMasks(masks).get_bounding_boxes().to(masks.device)
         return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": boxes, "pred_masks": masks})
     return instances
+
+
+def score_floors(model: nn.Module) -> list[tuple[nn.Module, str, float]]:
+    """The attributes by which a model drops its low scores, each with its module and its value."""
+    return [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) is float and re.search(r"(score|cls|conf\w*)_thresh", name)
+    ]
 
 
 def require_fitting_head(instances: Instances, classes: int) -> None:

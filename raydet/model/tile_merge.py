@@ -8,9 +8,9 @@ from detectron2.layers import batched_nms
 from detectron2.structures import Boxes, Instances, pairwise_iou
 
 Window = tuple[int, int, int, int]  # left, top, right, bottom
-_SAME_OBJECT_IOU = 0.5
-_DUPLICATE_IOU = 0.7
-_EDGE = 0.015  # a box within this share of a tile's side from a seam counts as cut by it
+SAME_OBJECT_IOU = 0.5
+DUPLICATE_IOU = 0.7
+EDGE = 0.015  # a box within this share of a tile's side from a seam counts as cut by it
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,9 @@ class _Sighting:
 _Matches = dict[_Sighting, list[tuple[_Sighting, float]]]  # each with the IoU by which it agrees
 
 
-def merge(found: list[Instances], views: list[Window], size: tuple[int, int], most: int) -> Instances:
+def merge(
+    found: list[Instances], views: list[Window], size: tuple[int, int], most: int, least_score: float = 0
+) -> Instances:
     """One detection for each object, from those that each view gave in its own pixels.
 
     Detections in two views are one object if they agree within what both views show. Its box is the mean of the tiles
@@ -43,7 +45,8 @@ def merge(found: list[Instances], views: list[Window], size: tuple[int, int], mo
         scores=torch.tensor([sum(part.score for part in parts) / len(parts) for parts in objects]),
         pred_classes=torch.tensor([parts[0].label for parts in objects], dtype=torch.long),
     )
-    kept = batched_nms(merged.pred_boxes.tensor, merged.scores, merged.pred_classes, _DUPLICATE_IOU)[:most]
+    kept = batched_nms(merged.pred_boxes.tensor, merged.scores, merged.pred_classes, DUPLICATE_IOU)[:most]
+    kept = kept[merged.scores[kept] >= least_score]
     return _with_shapes(merged[kept], [objects[number] for number in kept.tolist()], found, views)
 
 
@@ -52,7 +55,7 @@ def _sightings(found: Instances, view: int, views: list[Window], size: tuple[int
     image, frames = torch.tensor([0, 0, size[1], size[0]]), torch.tensor(views)
     frame = frames[view]
     boxes, is_tile = found.pred_boxes.tensor + frame[:2].repeat(2), bool((frame != image).any())
-    is_cut = (((boxes - frame).abs() < _EDGE * (frame[2:] - frame[:2]).repeat(2)) & (frame != image)).any(1)
+    is_cut = (((boxes - frame).abs() < EDGE * (frame[2:] - frame[:2]).repeat(2)) & (frame != image)).any(1)
     columns = (column.tolist() for column in (boxes, found.scores, found.pred_classes, is_cut))
     sightings = [
         _Sighting(view, row, box, score, label, cut, is_tile)
@@ -81,7 +84,7 @@ def _matches(by_view: list[list[_Sighting]], views: list[Window]) -> _Matches:
             continue
         (firsts, first_boxes), (seconds, second_boxes) = within(one, region), within(other, region)
         overlaps = pairwise_iou(first_boxes, second_boxes)
-        agrees = overlaps > _SAME_OBJECT_IOU
+        agrees = overlaps > SAME_OBJECT_IOU
         for (row, column), overlap in zip(agrees.nonzero().tolist(), overlaps[agrees].tolist(), strict=True):
             if firsts[row].label == seconds[column].label:
                 matches[firsts[row]].append((seconds[column], overlap))

@@ -15,6 +15,7 @@ from raydet.job.schema import Tiling
 from raydet.model.outputs import completed
 from raydet.model.tile_merge import Window, merge
 
+_THINNEST = 64  # as an aspect ratio
 _WHOLE_IMAGE_CHANCE = 0.1  # in training, so that the model also knows the scale of the whole image
 _AROUND_AN_OBJECT_CHANCE = 0.8  # or most tiles of a sparse image would be empty
 
@@ -56,6 +57,7 @@ class Tiled(nn.Module):
         super().__init__()
         self.model, self._tiling, self._most, self._batch_size = model, tiling, most, batch_size
         self._resize = transforms.AugmentationList(resize)
+        self.least_score = 0.0  # of the objects that are worth a mask of the whole image's size
 
     def forward(self, samples: list[Sample]) -> list[dict[str, Instances]]:
         return [{"instances": self._detect(pixels_of(sample))} for sample in samples]
@@ -69,13 +71,21 @@ class Tiled(nn.Module):
         if self._tiling.whole_image:
             views.append((0, 0, width, height))
             found += self._look(pixels, views[-1:])
-        return merge(found, views, (height, width), self._most)
+        return merge(found, views, (height, width), self._most, self.least_score)
 
     def _look(self, pixels: np.ndarray, views: Any) -> list[Instances]:
         inputs = []
         for left, top, right, bottom in views:
-            tile = transforms.AugInput(np.ascontiguousarray(pixels[top:bottom, left:right]))
+            tile = transforms.AugInput(_thick_enough(np.ascontiguousarray(pixels[top:bottom, left:right])))
             self._resize(tile)
             image = torch.from_numpy(tile.image.transpose(2, 0, 1).copy())
             inputs.append({"image": image, "height": bottom - top, "width": right - left})
         return [completed(output["instances"]).to("cpu") for output in self.model(inputs)]
+
+
+def _thick_enough(pixels: np.ndarray) -> np.ndarray:
+    """Resizing would leave a very thin strip no pixel, so its rows or columns are repeated."""
+    for axis in (0, 1):
+        if pixels.shape[axis] * _THINNEST < pixels.shape[1 - axis]:
+            pixels = pixels.repeat(math.ceil(pixels.shape[1 - axis] / pixels.shape[axis] / _THINNEST), axis)
+    return pixels

@@ -18,6 +18,7 @@ from raydet.model import hub_models, zoo
 from raydet.model.class_rows import class_axes
 from raydet.model.configs import find_config
 from raydet.model.recipe import Recipe
+from raydet.model.safe_pickle import require_only_arrays
 from raydet.model.timm_backbone import TimmBackbone, create_features
 from raydet.store.weights import weights_file
 from raydet.utils import downloads, paths
@@ -132,6 +133,11 @@ class _Loader(DetectionCheckpointer):
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._load_model(checkpoint)
+
+    def _load_file(self, filename: str) -> Any:
+        if filename.endswith(".pkl"):
+            require_only_arrays(filename)
+        return super()._load_file(filename)
 
     def _load_model(self, checkpoint: Any) -> Any:
         self._adapt(checkpoint)

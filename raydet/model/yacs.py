@@ -23,13 +23,14 @@ from raydet.data.needs import Needs
 from raydet.data.omni3d_filter import Omni3dFilter
 from raydet.job import targets
 from raydet.job.schema import Job, Target, flatten
-from raydet.model import PRESETS, config_reads, zoo
+from raydet.model import PRESETS, config_reads, safe_yaml, zoo
 from raydet.model.mapper import FastMapper
 from raydet.model.project_trainer import ProjectTrainer
 from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
 from raydet.model.timm_backbone import PREFIX
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, suggest
+from raydet.utils.secrets import redact
 
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 _CLASS_COUNT = re.compile(r"(NUM|N)_(CLASS|CLASSES|THING_CLASSES|CATEGORIES)")
@@ -49,7 +50,7 @@ class YacsRecipe(Recipe):
         self._is_preset = Path(path).parent == PRESETS
         self._project = ProjectTrainer(job.model.trainer)
         self._chosen = flatten(job.model.overrides)
-        self._stated = {*flatten(CfgNode.load_yaml_with_base(path, allow_unsafe=True)), *self._chosen}
+        self._stated = {*flatten(safe_yaml.load(path)), *self._chosen}
         self._reads: set[str] = set()
         balance = self._load(path)
         self.settings = {key: value for key, value in flatten(self.cfg).items() if not key.startswith(_FREE_ON_RESUME)}
@@ -74,7 +75,7 @@ class YacsRecipe(Recipe):
         is_omni3ds = "BALANCE_DATASETS" in cfg.DATALOADER
         cfg.DATALOADER.setdefault("BALANCE_DATASETS", False)
         try:
-            cfg.merge_from_file(path)
+            safe_yaml.merge(cfg, path)
         except KeyError as error:
             raise InputError(f"{path}: {error.args[0]}. Name the function that adds it in model.setup.") from None
         for key, value in self._chosen.items():
@@ -303,7 +304,7 @@ class YacsRecipe(Recipe):
         return list(build_augmentation(self.cfg, is_train=False))
 
     def files(self) -> dict[str, bytes]:
-        return {"config.yaml": self.cfg.dump().encode()}
+        return {"config.yaml": redact(self.cfg.dump()).encode()}
 
 
 def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multiplier: float) -> list[dict[str, Any]]:
@@ -338,7 +339,7 @@ def _plain(value: Any) -> str:
 def _base_values() -> set[tuple[str, str]]:
     """What detectron2's base configs and our presets set for heads that a config built on them may not use."""
     files = [*zoo.ZOO.glob("Base-*.yaml"), *PRESETS.glob("*.yaml")]
-    stated = (flatten(CfgNode.load_yaml_with_base(str(file), allow_unsafe=True)) for file in files)
+    stated = (flatten(safe_yaml.load(str(file))) for file in files)
     return {(key, _plain(value)) for values in stated for key, value in values.items()}
 
 

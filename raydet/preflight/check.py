@@ -1,6 +1,8 @@
 """`raydet check`: all that can be known about a job without training it."""
 
+import os
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from raydet.data.plan import draw_sizes
 from raydet.data.problems import Problem
 from raydet.evaluation import drawing
 from raydet.job import jobfile
+from raydet.job.schema import Job
 from raydet.preflight.resolve import Resolved, Resolver
 from raydet.preflight.try_out import try_out
+from raydet.store.outputs import Outputs, one_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
@@ -22,7 +26,9 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
     """What `--json` prints. Every image is decoded. A fault that stops the reading is the only problem listed."""
     try:
         job = jobfile.load_job(job_file, overrides)
+        outputs, sheet_name = _place_for_the_sheet(job, sheet)
         resolved = Resolver(thorough=True).despite_problems(job)
+        eval_steps = resolved.eval_steps
     except InputError as error:
         return _verdict([_as_problem(error)]) | {"train": None, "eval_steps": []}
     datasets = resolved.datasets
@@ -34,8 +40,7 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
             weights = str(resolved.job.model.weights)
             try_out(resolved, notes.append, with_weights="://" not in weights and weights != "zoo")
             problems += [Problem("model", "warning", "", 1, note) for note in notes]
-            folder = Path("." if paths.is_remote(job.storage) else job.storage)
-            written = _write_sheet(resolved, sheet or folder / f"{job.name}-samples.jpg")
+            written = _write_sheet(resolved, outputs, sheet_name)
         except InputError as error:
             problems.append(_as_problem(error))
     return _verdict(problems) | {
@@ -48,7 +53,7 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
         "left_out": datasets.left_out,
         "suggested_repeat_threshold": sampling.suggest_threshold(datasets.train),
         "steps": resolved.steps,
-        "eval_steps": resolved.eval_steps,
+        "eval_steps": eval_steps,
         "sheet": written,
     }
 
@@ -65,7 +70,19 @@ def _verdict(problems: list[Problem]) -> dict[str, Any]:
     }
 
 
-def _write_sheet(resolved: Resolved, file: Path) -> str:
+def _place_for_the_sheet(job: Job, chosen: Path | None) -> tuple[Outputs, str]:
+    """A chosen file must be free. In place of the usual one, the next free name will do."""
+    if chosen:
+        outputs, name = one_file(str(chosen.absolute()), "check", "--sheet")
+    else:
+        outputs = Outputs(os.getcwd() if paths.is_remote(job.storage) else job.storage, "check", "--sheet")
+        names = (f"{job.name}-samples{f'-{number}' if number > 1 else ''}.jpg" for number in count(1))
+        name = next(name for name in names if outputs.is_ours(name) or not paths.exists(outputs.path(name)))
+    outputs.require_free([name])
+    return outputs, name
+
+
+def _write_sheet(resolved: Resolved, outputs: Outputs, name: str) -> str:
     """Images just as the model will get them."""
     job, recipe = resolved.job, resolved.recipe
     loader = TrainLoader(
@@ -82,9 +99,10 @@ def _write_sheet(resolved: Resolved, file: Path) -> str:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
     samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]
     pictures = [drawing.draw_sample(sample, recipe.image_format, recipe.data_metadata.classes) for sample in samples]
+    file = outputs.path(name)
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        drawing.sheet(pictures).save(file)
+        with outputs.writing([name]):
+            drawing.sheet(pictures).save(file)
     except (OSError, ValueError) as error:
         raise InputError(f"{file} cannot be written ({error}). Name another with --sheet.") from None
-    return str(file)
+    return file

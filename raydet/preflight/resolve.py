@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
 
+_MOST_EVALUATIONS = 1_000_000
 _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape")
 _IDENTITY = (
     *("seed", "model.setup", "data.mapper", "sampling.repeat_threshold", "sampling.balance", "random_size"),
@@ -61,12 +63,17 @@ class Resolved:
     @property
     def eval_steps(self) -> list[int]:
         schedule, epoch = self.job.evaluation.schedule, self.job.epoch_steps(len(self.datasets.train))
-        return [step for step in range(1, self.steps + 1) if schedule and schedule.is_due(step, self.steps, epoch)]
+        if not schedule:
+            return []
+        stretches = schedule.due_steps(self.steps, epoch)
+        if (count := sum(map(len, stretches))) > _MOST_EVALUATIONS:
+            raise InputError(f"evaluation.schedule comes to {count:,} evaluations. Raise its `every`.")
+        return [*chain.from_iterable(stretches), self.steps]
 
     @property
     def identity(self) -> dict[str, Any]:
         """What a resumed run may not change, because the steps so far would no longer be this job's."""
-        settings = self.job.as_dict()
+        settings = self.job.without_secrets()
         identity = {}
         for key in _IDENTITY:
             section, _, name = key.rpartition(".")

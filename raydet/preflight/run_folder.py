@@ -21,7 +21,7 @@ from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
 from raydet.store.weights import keep_aside
 from raydet.tracking.console import Screen
-from raydet.tracking.loggers import tracker_environment, wandb_run
+from raydet.tracking.loggers import announcements, tracker_environment, wandb_run
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
@@ -42,9 +42,8 @@ def warn_of(resolved: Resolved, screen: Screen, notes: list[str]) -> None:
     job = resolved.job
     for warning in [*resolved.datasets.problems, *notes]:
         screen.warn(str(warning))
-    if wandb_run.choose_mode(job.wandb, _wandb_key(job)) == "offline":
-        cause = "" if job.wandb.mode == "offline" or _wandb_key(job) else ", as there is no login"
-        screen.say(f"wandb logs offline{cause}. `wandb sync` can send the run's wandb folder later.")
+    for line in filter(None, [wandb_run.announcement(job.wandb, _wandb_key(job)), *announcements(job.loggers)]):
+        screen.say(line)
 
 
 def _wandb_key(job: Job) -> str | None:

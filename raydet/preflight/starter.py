@@ -18,8 +18,10 @@ from raydet.data.sets import set_names
 from raydet.job.schema import Dataset
 from raydet.model.gpu import machine_has_gpu
 from raydet.preflight.choices import BATCH, choose
+from raydet.store.outputs import require_new
 from raydet.utils import paths
 from raydet.utils.errors import InputError
+from raydet.utils.secrets import redact
 
 _BARE_TEMPLATE = """\
 name: {name}
@@ -57,8 +59,7 @@ scaling:
 
 def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[str], None]) -> Datasets:
     """Writes a job file for the data in `place`. `say` hears what is done with each annotation file."""
-    if file.exists():
-        raise InputError(f"{file} already exists. Name another file with --out.")
+    require_new(str(file.absolute()))
     place = paths.join(os.getcwd(), place)
     found = discover(place, skip)
     for finding in found.findings:
@@ -96,7 +97,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
 
 def _write(file: Path, text: str) -> None:
     try:
-        paths.write_bytes(str(file), text.encode())
+        paths.write_bytes(str(file), redact(text).encode())
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}. Name another file with --out.") from None
 
@@ -120,7 +121,7 @@ def _entries(datasets: tuple[Dataset, ...], file: Path, never_labelled: Sequence
     entries = []
     for dataset, missing in zip_longest(datasets, never_labelled):
         entry, path = dataset.model_dump(exclude_defaults=True), Path(str(dataset.path))
-        if path.is_relative_to(file.absolute().parent):
+        if not paths.is_remote(str(dataset.path)) and path.is_relative_to(file.absolute().parent):
             entry["path"] = path.relative_to(file.absolute().parent).as_posix()
         pairs = [f"{key}: {_quoted(value)}" for key, value in entry.items()]
         if missing:

@@ -7,20 +7,23 @@ from typing import Any
 
 from raydet.utils import paths
 from raydet.utils.errors import InputError
+from raydet.utils.secrets import redact
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def encode(value: Any, indent: int | None = None) -> bytes:
-    """Strict JSON, in which a number that is not finite is null."""
-    return json.dumps(_finite(value), indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
+    """Strict JSON, in which a number that is not finite is null, and no URI has a password."""
+    return json.dumps(_storable(value), indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
 
 
-def _finite(value: Any) -> Any:
+def _storable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {_storable(key): _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_storable(item) for item in value]
+    if isinstance(value, str):
+        return redact(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -33,10 +36,17 @@ def read(path: str, version: int, migrate: Migration = lambda content: content) 
     if not paths.is_file(path):
         return None
     try:
-        content: dict[str, Any] = json.loads(paths.read_text(path, paths.MAX_ANNOTATION_BYTES))
-        found = content.pop("version")
-    except (ValueError, KeyError, AttributeError, TypeError):
-        raise Damaged(f"{path} is damaged. Restore it from a copy, or start over with --fresh.") from None
+        content = json.loads(paths.read_text(path, paths.MAX_ANNOTATION_BYTES))
+    except ValueError:
+        content = None
+    return opened(content, path, version, migrate)
+
+
+def opened(content: Any, path: str, version: int, migrate: Migration = lambda content: content) -> dict[str, Any]:
+    """As `read`, for a document that has been parsed already."""
+    if not isinstance(content, dict) or "version" not in content:
+        raise Damaged(f"{path} is damaged. Restore it from a copy, or start over with --fresh.")
+    found = content.pop("version")
     require_version(path, found, version)
     return content if found == version else migrate(content)
 

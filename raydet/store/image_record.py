@@ -2,7 +2,7 @@
 
 import base64
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,8 +23,11 @@ class ImageRecord:
     @classmethod
     def read(cls, folder: str) -> Self | None:
         content = documents.read(paths.join(folder, "images.json"), FORMAT_VERSION)
-        if content is None:
-            return None
+        return None if content is None else cls.of(content)
+
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> Self:
+        """From the document, without its version."""
         return cls(**content | {"checksums": np.frombuffer(base64.b64decode(content["checksums"]), "<u8")})
 
     def write(self, folder: str) -> None:

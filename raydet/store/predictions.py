@@ -2,18 +2,17 @@
 
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from raydet.store import documents
 from raydet.utils import paths  # before pyarrow
-from raydet.utils.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # each part says which state of its inputs it was made from
 
 
-def encode_part(rows: Iterable[dict[str, Any]], ids_are_numbers: bool, unreadable: list[str]) -> bytes:
-    """`unreadable` is read once the rows have all come."""
+def encode_part(rows: Iterable[dict[str, Any]], ids_are_numbers: bool, about: Callable[[], dict[str, Any]]) -> bytes:
+    """`about` is called once the rows have all come."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -31,41 +30,39 @@ def encode_part(rows: Iterable[dict[str, Any]], ids_are_numbers: bool, unreadabl
     rows = [row | {"file_name": row["file_name"].encode(errors="backslashreplace").decode()} for row in rows]
     rows = rows if ids_are_numbers else [row | {"category_id": str(row["category_id"])} for row in rows]
     file = io.BytesIO()
-    parquet.write_table(pa.Table.from_pylist(rows, pa.schema(columns, {"unreadable": json.dumps(unreadable)})), file)
+    parquet.write_table(pa.Table.from_pylist(rows, pa.schema(columns, {"raydet": json.dumps(about())})), file)
     return file.getvalue()
 
 
 class PredictionParts:
     """The folder `detections`. Parquet's readers pass over its manifest, whose name starts with an underscore."""
 
+    MANIFEST = "detections/_manifest.json"
+
     def __init__(self, out: str) -> None:
-        self.folder = paths.join(out, "detections")
+        self._out = out
+
+    @staticmethod
+    def name(number: int) -> str:
+        """Of a part, in the output folder."""
+        return f"detections/part-{number:06}.parquet"
+
+    def identity(self) -> dict[str, Any]:
+        """The inputs, weights and settings that the parts here were made with."""
+        return documents.read(paths.join(self._out, self.MANIFEST), FORMAT_VERSION) or {}
 
     def begin(self, identity: dict[str, Any]) -> None:
-        """Refuses a folder whose parts came from other inputs, weights or settings."""
-        manifest = paths.join(self.folder, "_manifest.json")
-        stored = documents.read(manifest, FORMAT_VERSION)
-        if stored is None and paths.visible_files(self.folder):
-            raise InputError(f"{self.folder} holds files that raydet did not write. Name another folder with --out.")
-        if differing := [name for name in stored or () if stored and stored[name] != identity.get(name)]:
-            raise InputError(
-                f"{self.folder} was begun with other {' and '.join(differing)}. Undo that to go on, "
-                "or name another folder with --out."
-            )
-        documents.write(manifest, FORMAT_VERSION, identity)
-
-    def _file(self, number: int) -> str:
-        return paths.join(self.folder, f"part-{number:06}.parquet")
+        documents.write(paths.join(self._out, self.MANIFEST), FORMAT_VERSION, identity)
 
     def write(self, number: int, content: bytes) -> None:
-        paths.write_bytes(self._file(number), content)
+        paths.write_bytes(paths.join(self._out, self.name(number)), content)
 
-    def summary(self, number: int) -> tuple[int, list[str]] | None:
-        """A written part's number of detections, and why any of its files could not be read."""
+    def summary(self, number: int) -> dict[str, Any] | None:
+        """What a written part says about itself, with its number of `detections`."""
         from pyarrow import parquet
 
-        if not paths.is_file(self._file(number)):
+        if not paths.is_file(path := paths.join(self._out, self.name(number))):
             return None
-        with paths.open_input(self._file(number)) as file:
+        with paths.open_input(path) as file:
             about = parquet.read_metadata(file)
-        return about.num_rows, json.loads(about.metadata[b"unreadable"])
+        return {"detections": about.num_rows, **json.loads(about.metadata[b"raydet"])}

@@ -24,7 +24,7 @@ class BestScore:
 
 @dataclass(frozen=True)
 class RunResult:
-    folder: str
+    folder: str = field(repr=False)  # a URI may hold a password
     status: Status = "running"
     reason: str | None = None  # why it stopped or failed
     step: int = 0

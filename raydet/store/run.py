@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import count
 from typing import Any, Self
 
 from raydet.store import documents
 from raydet.store.migrations import migrate_run
+from raydet.store.outputs import unused_name
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
@@ -70,9 +70,7 @@ def set_aside(folder: str, marker: str) -> str | None:
     require_ours(folder, marker)
     if not paths.listing(folder):
         return None
-    stem = f"{paths.name(folder)}.old-{time.strftime('%Y%m%d-%H%M%S')}"
-    places = (paths.join(paths.parent(folder), f"{stem}{f'-{number}' * bool(number)}") for number in count())
-    place = next(place for place in places if not paths.is_folder(place))
+    place = unused_name(folder, time.strftime(".old-%Y%m%d-%H%M%S"))
     paths.move(folder, place)
     return place
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from raydet.store import documents
 from raydet.store.migrations import migrate_sweep
 from raydet.utils import paths
+from raydet.utils.secrets import redact
 
 FORMAT_VERSION = 3
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds")
@@ -50,7 +51,7 @@ class Rung:
 
 @dataclass
 class SweepResult:
-    folder: str
+    folder: str = field(repr=False)  # a URI may hold a password
     metric: str
     mode: str
     identity: dict[str, Any] = field(repr=False)
@@ -89,7 +90,7 @@ class SweepResult:
         content = asdict(replace(self, ray_results=None))
         del content["ray_results"]
         documents.write(paths.join(content.pop("folder"), "sweep.json"), FORMAT_VERSION, content)
-        paths.write_bytes(paths.join(self.folder, "trials.csv"), self._table().encode())
+        paths.write_bytes(paths.join(self.folder, "trials.csv"), redact(self._table()).encode())
 
     @property
     def swept_keys(self) -> list[str]:

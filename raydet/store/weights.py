@@ -1,15 +1,17 @@
-"""model_best.pth and model_final.pth: what stock detectron2 loads, with the class names beside the weights."""
+"""model_best.pth and model_final.pth: what stock detectron2 loads, and all that raydet needs beside the weights."""
 
 import io
+import json
 from itertools import count
 from typing import Any
 
 from raydet.store import documents
 from raydet.store.run import RunRecord
-from raydet.utils import paths
+from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, one_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `run` and `thresholds`
+_NOT_OF_THE_MODEL = ("storage", "hooks", "loggers", "wandb", "sweep", "checkpoint")
 
 
 def serialise(content: Any) -> memoryview:
@@ -40,10 +42,28 @@ def read_weights(file: str) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         loaded = deserialise(content)
         state, about = loaded["model"], loaded["raydet"]
+    except KeyError:
+        raise documents.Damaged(f"raydet did not write {file}. Name it in model.weights of a job file.") from None
     except Exception as error:  # torch raises whatever its zip and pickle readers do
         raise documents.Damaged(f"{file} is damaged ({one_line(error):.100}). Restore or remove it.") from None
     documents.require_version(file, about["version"], FORMAT_VERSION)
     return state, about
+
+
+def describe_run(folder: str) -> str:
+    """As JSON, what makes a weights file a model without its folder. Each part has its own file's format."""
+    record = json.loads(paths.read_bytes(paths.join(folder, "run.json")))
+    job = yamlio.parse(paths.read_text(paths.join(folder, "job.yaml")), "job.yaml")
+    images = json.loads(paths.read_bytes(paths.join(folder, "images.json")))
+    is_yacs = record["config"] == "config.yaml"  # a LazyConfig is code, which has no place in a file of weights
+    return json.dumps(
+        {
+            "run.json": record | {"identity": {}, "sampling": {}, "checksums": {}},
+            "images.json": images | {"checksums": ""},
+            "job.yaml": {key: value for key, value in job.items() if key not in _NOT_OF_THE_MODEL},
+            "config.yaml": paths.read_text(paths.join(folder, "config.yaml")) if is_yacs else None,
+        }
+    )
 
 
 def classes_of(source: str) -> list[str]:

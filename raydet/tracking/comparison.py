@@ -8,13 +8,14 @@ from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
 from raydet.store.run import RunRecord
 from raydet.tracking import charts
-from raydet.tracking.report import points_of, render
+from raydet.tracking.report import points_of, render, require_room_for_a_page
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 
 
 def write_comparison(folders: Sequence[str], path: str) -> str:
     """Curves, AP by class at each run's best step, and the settings that differ. Returns `path`."""
+    require_room_for_a_page(path)
     folders = list(dict.fromkeys(folders))
     names = list(map(paths.name, folders))
     runs = dict(zip(names if len(set(names)) == len(names) else folders, map(_read, folders), strict=True))

@@ -18,14 +18,15 @@ from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths
 from raydet.utils.errors import some
+from raydet.utils.secrets import redact
 
 _ROWS = 40
 _LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
 
 
 def printable(text: object) -> str:
-    """Control characters, which a terminal would obey, are spelled out."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
+    """Control characters, which a terminal would obey, are spelled out, and passwords are left out."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], redact(str(text)))
 
 
 def duration(seconds: float) -> str:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any
 
 from raydet.utils import paths
+from raydet.utils.secrets import redact
 
 # With the dashboard off, Ray Train says this every second. Trials stop themselves, so we do not need its cleaner.
 _NOISE = "State API may be temporarily unavailable"
@@ -26,10 +27,10 @@ class _Diversion(io.TextIOBase):
         if _NOISE in text or (self._after_noise and text == "\n"):
             self._after_noise = text != "\n"
         elif self.held is not None:
-            self.held.append(text)
+            self.held.append(redact(text))
         else:
             with suppress(OSError, ValueError):  # a full disk must not hide the message that says so
-                (self.file or sys.__stderr__).write(text)  # type: ignore[union-attr]
+                (self.file or sys.__stderr__).write(redact(text))  # type: ignore[union-attr]
         return len(text)
 
     def fileno(self) -> int:

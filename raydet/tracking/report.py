@@ -8,6 +8,7 @@ import jinja2
 from raydet.job.metrics import is_score
 from raydet.store import documents
 from raydet.store.metrics import Row, read_metrics
+from raydet.store.outputs import one_file
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.run import RunRecord
 from raydet.store.sweep import SweepResult, as_text
@@ -15,12 +16,25 @@ from raydet.tracking import charts
 from raydet.tracking.console import duration, printable, training_image_cautions
 from raydet.utils import paths
 from raydet.utils.errors import InputError
+from raydet.utils.secrets import redact
 
 _MOST_POINTS = 1000
 _MOST_BARS = 24
 
 
+def require_room_for_a_page(path: str) -> None:
+    """Refuses a file of the user's. A page says in its title that it is raydet's, so it needs no list beside it."""
+    outputs, name = one_file(path, "report")
+    if paths.is_file(path):
+        with paths.open_input(path) as file:
+            if " · raydet</title>".encode() in file.read(4096):
+                outputs.adopt([name])
+    outputs.require_free([name])
+
+
 def write_report(folder: str) -> str:
+    """Writes report.html into the folder of a run or a sweep, and returns its path."""
+    require_room_for_a_page(paths.join(folder, "report.html"))
     if sweep := SweepResult.read(folder):
         template, content = "sweep.html", _sweep(sweep)
     elif (result := RunResult.read(folder)) and (record := RunRecord.read(folder)):
@@ -41,7 +55,7 @@ def render(template: str, path: str, name: str, content: dict[str, Any]) -> str:
         "score": lambda value: "-" if value is None else f"{value:.2f}",
     }
     page = environment.get_template(template).render(name=name, **content)
-    paths.write_bytes(path, page.encode(errors="backslashreplace"))
+    paths.write_bytes(path, redact(page).encode(errors="backslashreplace"))
     return path
 
 

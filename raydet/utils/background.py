@@ -61,3 +61,13 @@ def handling(numbers: Sequence[signal.Signals], handler: Any) -> Iterator[bool]:
     finally:
         for number, before in earlier.items():
             signal.signal(number, before)
+
+
+@contextmanager
+def blocking(number: signal.Signals) -> Iterator[None]:
+    """Holds a signal back during the block. A process that is started there never gets it, whatever handler it sets."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -4,9 +4,14 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from raydet.utils.secrets import redact
+
 
 class RaydetError(Exception):
     """A failure whose message says what happened and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
 
 class InputError(RaydetError, ValueError):
@@ -37,8 +42,13 @@ def some(items: Iterable[object], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as `1 image` or `1,200 images`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return redact(" ".join(f"{type(error).__name__}: {error}".split()))
 
 
 def is_about_nan(error: BaseException) -> bool:
@@ -55,7 +65,7 @@ def would_repeat(error: BaseException, rank: int) -> RaydetError | None:
     if isinstance(error, RuntimeError | OSError) and not isinstance(error, NotImplementedError):
         return None
     place = traceback.extract_tb(error.__traceback__)[-1]
-    what = one_line(error) if len(str(error)) < 300 else str(error).strip().splitlines()[-1]
+    what = one_line(error) if len(str(error)) < 300 else redact(str(error)).strip().splitlines()[-1]
     return TrainingError(
         f"Rank {rank} failed: {what} ({place.filename}, line {place.lineno}). log.txt has the traceback."
     )

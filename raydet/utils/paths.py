@@ -3,12 +3,11 @@
 import ctypes
 import hashlib
 import io
+import math
 import os
 import posixpath
-import re
 import shutil
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -17,22 +16,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, Concatenate
 
 from raydet.utils.errors import InputError
+from raydet.utils.secrets import redact, with_escaped_login
 
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20
-# How pyarrow words a lost connection or an overloaded server, as opposed to a missing file or a refused login.
-_PASSING_FAULT = re.compile(
-    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|UNAVAILABLE|INTERNAL_FAILURE|InternalError|curlCode|timed? ?out"
-    r"|status (429|5\d\d)|connection (re|ab|cl)",
-    re.IGNORECASE,
-)
+_S3_FIRST_PAUSE = 0.025  # in seconds. pyarrow doubles it with each attempt.
+_MOST_LOOKUP_SECONDS = 15  # for a bucket's region. A mistyped bucket fails in the same way, and must not take minutes.
 
 # Imported first, PyPI's pyarrow would load the system's C++ library, which may be too old for conda's torch.
 if (_conda_cpp := Path(sys.base_prefix, "lib", "libstdc++.so.6")).exists():
     ctypes.CDLL(str(_conda_cpp))
-
-
-outage = threading.Event()  # set while remote storage is being tried again
 
 
 class StorageError(OSError):
@@ -40,21 +33,33 @@ class StorageError(OSError):
 
 
 def with_retries[T](path: str, action: Callable[[], T]) -> T:
-    """Runs an action on a path. On remote storage, a failure that may pass is tried again for `retry_seconds()`."""
+    """Runs an action on a path. On remote storage, a lost connection is tried again for `retry_seconds()`.
+
+    pyarrow does that itself for S3 and GCS, and gives all their faults one type. So there, a long wait tells an outage.
+    """
     if not is_remote(path):
         return action()
-    deadline, pause = time.monotonic() + retry_seconds(), 0.5
+    start = time.monotonic()
+    try:
+        return _trying_again(action, (ConnectionError, TimeoutError), retry_seconds())
+    except (StorageError, FileNotFoundError):
+        raise
+    except OSError as error:
+        if isinstance(error, ConnectionError | TimeoutError) or time.monotonic() - start > max(
+            retry_seconds() / 2, 0.5
+        ):
+            raise StorageError(redact(f"{path} has not answered for {retry_seconds():g} s: {error}")) from error
+        raise
+
+
+def _trying_again[T](action: Callable[[], T], faults: Any, seconds: float) -> T:
+    deadline, pause = time.monotonic() + seconds, 0.5
     while True:
         try:
-            done = action()
-            outage.clear()
-            return done
-        except OSError as error:
-            if isinstance(error, StorageError) or not _PASSING_FAULT.search(str(error)):
-                raise
+            return action()
+        except faults:
             if time.monotonic() + pause > deadline:
-                raise StorageError(f"{path} has not answered for {retry_seconds():g} s: {error}") from error
-        outage.set()
+                raise
         time.sleep(pause)
         pause = min(2 * pause, 10)
 
@@ -81,8 +86,8 @@ def join(base: str, *parts: str) -> str:
         if is_remote(part) or part.startswith("/"):
             base = part
         elif is_remote(base):
-            address, mark, options = base.partition("?")
-            scheme, _, path = address.partition("://")
+            place, mark, options = with_escaped_login(base).partition("?")
+            scheme, _, path = place.partition("://")
             base = f"{scheme}://{posixpath.normpath(posixpath.join(path, part))}{mark}{options}"
         else:
             base = os.path.normpath(os.path.join(base, part))
@@ -94,7 +99,12 @@ def parent(path: str) -> str:
 
 
 def name(path: str) -> str:
-    return posixpath.basename((path.partition("?")[0] if is_remote(path) else path).rstrip("/"))
+    return posixpath.basename(address(path).rstrip("/"))
+
+
+def address(path: str) -> str:
+    """Without the login and the options that a URI may have."""
+    return redact(path).partition("?")[0] if is_remote(path) else path
 
 
 def stem(path: str) -> str:
@@ -111,8 +121,8 @@ def locate(path: str) -> tuple[Any, str]:
 
     if not is_remote(path):
         return fs.LocalFileSystem(), os.path.abspath(path)
-    address, mark, options = path.partition("?")
-    scheme, _, rest = address.partition("://")
+    place, mark, options = with_escaped_login(path).partition("?")
+    scheme, _, rest = place.partition("://")
     bucket, _, key = rest.partition("/")
     system, root = _connect(f"{scheme}://{bucket}/{mark}{options}")
     return system, posixpath.join(root, key).rstrip("/")
@@ -123,13 +133,24 @@ def _connect(uri: str) -> tuple[Any, str]:
     from pyarrow import fs
 
     try:
-        return fs.FileSystem.from_uri(uri)
+        lookup_seconds = min(retry_seconds(), _MOST_LOOKUP_SECONDS)
+        system, root = _trying_again(lambda: fs.FileSystem.from_uri(uri), OSError, lookup_seconds)
     except (ValueError, OSError) as error:
         raise InputError(f"{uri} cannot be opened: {error}") from None
+    if system.type_name == "s3":  # a URI cannot say how long to keep trying
+        _, (settings,) = system.__reduce__()
+        attempts = math.ceil(math.log2(2 + retry_seconds() / _S3_FIRST_PAUSE))
+        system = fs.S3FileSystem(**settings | {"retry_strategy": fs.AwsDefaultS3RetryStrategy(attempts)})
+    return system, root
 
 
 def is_file(path: str) -> bool:
     return bool(_info(path).is_file) if is_remote(path) else os.path.isfile(path)
+
+
+def exists(path: str) -> bool:
+    """Whether anything has this name, even a link that leads nowhere."""
+    return _info(path).type.name != "NotFound" if is_remote(path) else os.path.lexists(path)
 
 
 def is_folder(path: str) -> bool:
@@ -185,6 +206,17 @@ def size_and_time(path: str) -> tuple[int, int]:
     return int(info.size or 0), int(info.mtime_ns or 0)
 
 
+def state_of(path: str) -> tuple[int, ...]:
+    """Numbers that change when the file does. They are none for a file that is not there."""
+    if is_remote(path):
+        return size_and_time(path)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # a copy may keep the first two
+
+
 @_retried
 def sizes_and_times(folder: str) -> dict[str, tuple[int, int]]:
     """`size_and_time` of each file in a folder, by name, from one listing."""
@@ -197,32 +229,24 @@ def sizes_and_times(folder: str) -> dict[str, tuple[int, int]]:
 
 def open_input(path: str) -> BinaryIO:
     """For reading a part of a file, without downloading a remote one whole."""
-    if not is_remote(path):
-        return open(path, "rb")
-    system, inner = locate(path)
-    return io.BufferedReader(_Seekable(system.open_input_file(inner)), 2**15)
-
-
-class _Seekable(io.RawIOBase):
-    """A pyarrow file, as Python's buffered reader wants one."""
-
-    def __init__(self, file: Any) -> None:
-        self.readinto, self.seek, self.tell = file.readinto, file.seek, file.tell  # type: ignore[method-assign]
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+    return io.BufferedReader(_open(path), 2**15) if is_remote(path) else open(path, "rb")
 
 
 @_retried
 def read_bytes(path: str, limit: int | None = None) -> bytes:
-    system, inner = locate(path)
-    with system.open_input_file(inner) as file:
-        if limit is not None and file.size() > limit:
-            raise InputError(f"{path} is {file.size() >> 20} MiB; the limit for such a file is {limit >> 20} MiB.")
+    with _open(path) as file:
+        length = file.seek(0, os.SEEK_END)
+        if limit is not None and length > limit:
+            raise InputError(f"{path} is {length >> 20} MiB; the limit for such a file is {limit >> 20} MiB.")
+        file.seek(0)
         return bytes(file.read())
+
+
+def _open(path: str) -> Any:
+    if not is_remote(path):
+        return open(path, "rb")  # pyarrow cannot name a local file whose name is not UTF-8
+    system, inner = locate(path)
+    return system.open_input_file(inner)
 
 
 def read_input(path: str, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
@@ -255,7 +279,7 @@ def write_bytes(path: str, content: bytes | memoryview) -> None:
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = target.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -282,6 +306,8 @@ def _write_remote(path: str, content: bytes | memoryview) -> None:
 @_retried
 def remove(path: str) -> None:
     """Deletes a file or a folder, if it is there."""
+    if not is_remote(path) and os.path.isfile(path):
+        return os.remove(path)
     system, inner = locate(path)
     if is_file(path):
         system.delete_file(inner)
@@ -308,5 +334,5 @@ def cache_path(path: str, section: str = "") -> str:
     """The place on this node's disk that stands for a remote path. A local path stands for itself."""
     if not is_remote(path):
         return path
-    digest = hashlib.sha256(parent(path).encode()).hexdigest()[:24]
+    digest = hashlib.sha256(os.fsencode(redact(parent(path)))).hexdigest()[:24]
     return os.path.join(cache_root(), section, digest, name(path))

@@ -99,9 +99,13 @@ def detectron2_has_cuda() -> bool:
 
 
 @contextmanager
-def cascade_without_gradient_scaling() -> Iterator[None]:
-    """Cascade R-CNN scales gradients in a Python function, which no exported file can hold."""
-    from detectron2.modeling.roi_heads import cascade_rcnn
+def traceable_heads() -> Iterator[None]:
+    """For the block, detectron2's box heads can be traced."""
+    from detectron2.modeling.roi_heads import cascade_rcnn, fast_rcnn
 
-    with mock.patch.object(cascade_rcnn._ScaleGradient, "apply", lambda features, scale: features):
+    with ExitStack() as stack:
+        # Cascade R-CNN scales gradients in a Python function, which no exported file can hold.
+        stack.enter_context(mock.patch.object(cascade_rcnn._ScaleGradient, "apply", lambda features, scale: features))
+        for module in (fast_rcnn, cascade_rcnn):  # Python's `len` would freeze the number of proposals
+            stack.enter_context(mock.patch.object(module, "len", lambda items: items.__len__(), create=True))
         yield

@@ -4,8 +4,10 @@ import io
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import yaml
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.nodes import MappingNode, SequenceNode
@@ -26,9 +28,9 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
-    return yaml
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    return reader
 
 
 def parse(text: str, origin: str) -> Any:
@@ -36,8 +38,11 @@ def parse(text: str, origin: str) -> Any:
         line, name = text.count("\n", 0, odd.end()) + 1, unicodedata.name(odd[1]).lower()
         raise InputError(f"{origin}, line {line}: there is a {name}, as pasted text has. Type a plain space there.")
     try:
-        _check_size(_yaml().compose(text), origin)
-        return _yaml().load(text)
+        require_few_values(text, origin)
+        reader = _yaml()
+        root = reader.compose(text)
+        _check_size(root, origin)
+        return None if root is None else reader.constructor.construct_document(root)
     except RecursionError:
         raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
     except (YAMLError, ValueError, TypeError) as error:
@@ -47,6 +52,30 @@ def parse(text: str, origin: str) -> Any:
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         fix = "Keep one of them." if isinstance(error, DuplicateKeyError) else "Correct the YAML there."
         raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. {fix}") from None
+
+
+def require_few_values(text: str, origin: str) -> None:
+    """Counts them with libyaml, as the full parser would need minutes to find that there are millions."""
+    counts: list[tuple[int, Any]] = [(0, None)]  # for each open list or mapping: the values so far, and its anchor
+    by_anchor: dict[Any, int] = {}
+    with suppress(yaml.YAMLError):  # the full parser says what is wrong
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                counts.append((1, event.anchor))
+                if len(counts) > 2 * MAX_DEPTH:
+                    raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
+                continue
+            values = by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if isinstance(event, yaml.CollectionEndEvent):
+                values, anchor = counts.pop()
+                by_anchor[anchor] = values
+            counts[-1] = (counts[-1][0] + values, counts[-1][1])
+            if counts[-1][0] > MAX_VALUES:
+                raise _too_many(origin)
+
+
+def _too_many(origin: str) -> InputError:
+    return InputError(f"{origin} comes to more than {MAX_VALUES:,} values. Make it shorter, or use fewer aliases.")
 
 
 def _check_size(root: Any, origin: str) -> None:
@@ -62,7 +91,7 @@ def _check_size(root: Any, origin: str) -> None:
             children = [child for pair in node.value for child in pair]
         seen += len(children)
         if seen > MAX_VALUES:
-            raise InputError(f"{origin} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+            raise _too_many(origin)
         pending += [(child, depth + 1) for child in children]
 
 
@@ -84,10 +113,10 @@ def line_of(text: str, keys: Sequence[str | int]) -> int | None:
 
 
 def dump(value: Any) -> str:
-    yaml = _yaml()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.width = 1000
+    writer = _yaml()
+    writer.default_flow_style = False
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.width = 1000
     text = io.StringIO()
-    yaml.dump(value, text)
+    writer.dump(value, text)
     return text.getvalue()

@@ -16,11 +16,11 @@ from tests.support.jobs import ALL_FIVE, differing, rows
 from tests.support.ranks import train_on_ranks
 
 
-def test_a_command_survives_a_rival_ctrl_c_and_sigkill(tiny):
+def test_a_command_survives_a_rival_ctrl_c_sigterm_and_sigkill(tiny):
     job = tiny(
         {
             **ALL_FIVE,
-            "training": {"steps": 90, "batch_size": 2, "log_every": 1},
+            "training": {"steps": 120, "batch_size": 2, "log_every": 1},
             "scaling.workers": 2,
             "checkpoint.every": 5,
             "evaluation.schedule.every": 20,
@@ -51,6 +51,14 @@ def test_a_command_survives_a_rival_ctrl_c_and_sigkill(tiny):
     assert first.returncode == 130
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
+    ended, saved = start_and_wait_for_a_checkpoint(), checkpoints.newest_step()
+    family = psutil.Process(ended.pid).children(recursive=True)
+    for member in [ended, *family]:  # as systemd and SLURM send it
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(signal.SIGTERM)
+    assert "Saved. The same command resumes." in (said := ended.communicate()[0]) and "failed" not in said
+    assert (ended.returncode, checkpoints.newest_step() > saved) == (130, True)
+
     second = start_and_wait_for_a_checkpoint()
     family = psutil.Process(second.pid).children(recursive=True)
     for member in [second, *family]:  # or it could finish while the rival is still starting
@@ -72,4 +80,4 @@ def test_a_command_survives_a_rival_ctrl_c_and_sigkill(tiny):
             agent.kill()
     whole = train_on_ranks(jobfile.override(job, {"name": "whole"}), 2)
     assert differing(whole, job.folder) == []
-    assert [row["step"] for row in rows(job.folder)] == list(range(1, 91))
+    assert [row["step"] for row in rows(job.folder)] == list(range(1, 121))

@@ -51,6 +51,8 @@ def test_workers_give_the_one_process_result_through_a_killed_worker_and_a_rerun
     written = parts[0].stat().st_mtime_ns
     with pytest.raises(InputError, match="begun with other thresholds"):
         predict("many", 2, 0.3)
+    os.remove("photos/1099.png")
+    shutil.copy(files[1], "photos/1099.png")  # another picture under the same name
     predict("many", 1)
     assert (parts[0].stat().st_mtime_ns, Path("many/unreadable.txt").exists()) == (written, False)
 

@@ -84,3 +84,9 @@ def test_an_elastic_run_starts_with_what_is_free_and_grows(tiny, tmp_path, clust
     second = [json.loads(line)["step"] for line in Path("seen/1.jsonl").read_text().splitlines()]
     assert second[0] > 2
     assert sum(len(line["images"]) for line in watched("seen")) == 60 * 4  # no step was lost and done again
+
+
+def test_a_hook_that_always_fails_is_restarted_only_max_failures_times(tiny):
+    job = tiny({"scaling.workers": 1, "scaling.max_failures": 1, "hooks": [hook("AlwaysFails")]})
+    with pytest.raises(raydet.TrainingError, match="failed 2 times in a row"):
+        raydet.train(job)

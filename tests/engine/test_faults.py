@@ -196,15 +196,16 @@ def test_a_mapper_that_blocks_is_named_and_the_run_restarts(tiny, capsys):
 
 @pytest.fixture
 def outage(monkeypatch):
-    """While it is set, file:// storage fails as pyarrow's S3 does without a network."""
+    """While it is set, file:// storage has lost its connection."""
     is_down, locate = threading.Event(), paths.locate
 
     def flaky(path):
         if is_down.is_set() and paths.is_remote(path):
-            raise OSError("AWS Error NETWORK_CONNECTION during PutObject operation: curlCode: 7")
+            raise ConnectionResetError("Connection reset by peer")
         return locate(path)
 
     monkeypatch.setattr(paths, "locate", flaky)
+    monkeypatch.setattr("raydet.store.writer._PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(faults.Outage, "is_down", is_down)
     return is_down
 

@@ -1,5 +1,6 @@
 """Exported models, run as the manual says."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -7,19 +8,29 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
+import imagecodecs
 import numpy as np
 import onnxruntime
 import pytest
+import tifffile
 import torch
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
-from PIL import Image
+from PIL import Image, ImageOps
+from torchvision.ops import box_iou
 
 import raydet
+from raydet.data.deep_images import PixelScaling
+from raydet.data.images import read_image
 from raydet.inference import export_check, graph
-from raydet.inference.export import _onnx_runner, _trace, export
+from raydet.inference.export import _onnx_runner, _torchscript_runner, _trace, export
 from raydet.inference.graph import Graph
+from raydet.inference.tiled_graph import Views
+from raydet.job.schema import Tiling
+from raydet.model.tiling import windows
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL, zoo_job
+from tests.support.drawn import photo, scene, write_set
 from tests.support.jobs import ROOT, shared
 
 SNIPPET = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
@@ -27,7 +38,7 @@ SNIPPET = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(
 
 def test_the_manuals_snippet_needs_no_torch_and_detects_as_the_run_does(trained, shapes):
     said = []
-    export(trained.folder, "export", "onnx", None, said.append)
+    export(trained.folder, "runs/demo/export", "onnx", None, said.append)
     assert re.match(r"studio \(3 images\): bbox/AP [\d.]+ exported, [\d.]+ in raydet", said[0])
     Image.open(shapes / "images/studio_train_000.png").resize((333, 217)).save("other.png")
     code = f"{SNIPPET}\nimport sys\nassert 'torch' not in sys.modules\nnp.savez('found', **detect('other.png'))"
@@ -36,8 +47,8 @@ def test_the_manuals_snippet_needs_no_torch_and_detects_as_the_run_does(trained,
     expected = model("other.png")["instances"][:5]
     assert found["boxes"][:5] == pytest.approx(expected.pred_boxes.tensor.numpy(), abs=0.05)
     assert found["scores"][:5] == pytest.approx(expected.scores.numpy(), abs=1e-3)
-    about = json.loads(Path("export/model.json").read_text())
-    assert (about["version"], about["classes"], about["class_ids"]) == (1, model.classes, model.class_ids)
+    about = json.loads(Path("runs/demo/export/model.json").read_text())
+    assert (about["version"], about["classes"], about["class_ids"]) == (2, model.classes, model.class_ids)
     assert about["thresholds"][0] == model.best_thresholds()[model.classes[0]]
 
 
@@ -75,7 +86,6 @@ def test_the_graphs_resize_is_pillows():
 )
 def test_each_family_exports_with_and_without_detections(tiny, config, settings, kind):
     from raydet.engine.dry_run import let_everything_through
-    from raydet.inference.export import _torchscript_runner
     from raydet.inference.predictor import Predictor
     from raydet.inference.sources import open_model
     from raydet.model.build import build_model
@@ -90,10 +100,10 @@ def test_each_family_exports_with_and_without_detections(tiny, config, settings,
         if re.search(r"(cls_score|objectness_logits|predictor)\.weight", name):  # or all scores would be tied
             weight.data *= 10
     predictor.model.load_state_dict(model.state_dict())
-    images = export_check.examples(opened.datasets.val, None)
+    images = export_check.examples(opened.datasets.val)
 
     def exported():
-        with private.cascade_without_gradient_scaling():
+        with private.traceable_heads():
             content = _trace(traced := Graph(model, opened.recipe), images[0], kind)
         return _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, traced.names)
 
@@ -162,6 +172,82 @@ def test_a_run_whose_data_is_gone_is_still_exported_and_says_so(trained, shapes)
     said = []
     session = onnxruntime.InferenceSession(export("moved", "export", "onnx", None, said.append))
     assert "checked on drawn images only" in said[0]
+    stored = json.loads(Path("moved/analysis.json").read_text())["thresholds"]
+    assert json.loads(Path("export/model.json").read_text())["thresholds"][0] == stored["circle"]["threshold"] != 0.5
     assert [(own.name, own.type, own.shape) for own in session.get_inputs()] == [
         ("image", "tensor(uint8)", ["height", "width", 3])
     ]
+
+
+@pytest.mark.parametrize("pixel_range", [None, [1000, 40000]])
+def test_the_manuals_snippet_reads_any_file_as_raydet_does(pixel_range):
+    names = {"np": np, "cv2": cv2, "Image": Image, "ImageOps": ImageOps, "about": {"pixel_range": pixel_range}}
+    exec(SNIPPET[SNIPPET.index("def read") : SNIPPET.index("def detect")], names)
+    deep, turned = np.asarray(photo(0).resize((60, 40)), np.uint16) * 250, Image.Exif()
+    turned[0x0112] = 6
+    photo(0).resize((60, 40)).save("turned.jpg", exif=turned)
+    photo(0).convert("P").save("palette.png")
+    Image.fromarray(deep[..., 0]).save("grey16.png")
+    Path("rgb16.png").write_bytes(imagecodecs.png_encode(deep))
+    tifffile.imwrite("rgb16.tif", deep)
+    tifffile.imwrite("float.tif", deep[..., 0].astype(np.float32))
+    for file in [
+        "turned.jpg",
+        "palette.png",
+        "grey16.png",
+        "rgb16.png",
+        "rgb16.tif",
+        *["float.tif"] * bool(pixel_range),
+    ]:
+        assert (names["read"](file) == np.asarray(read_image(file, scaling=PixelScaling(pixel_range)))).all(), file
+
+
+def test_a_folder_never_holds_one_models_file_beside_anothers_description(trained):
+    export(trained.folder, "out", "onnx", "best", print)
+    file = Path(export(trained.folder, "out", "torchscript", "final", print))
+    about = json.loads(Path("out/model.json").read_text())
+    assert sorted(path.name for path in Path("out").glob("model*")) == ["model.json", "model.ts"]
+    assert (about["run"], about["step"], about["sha256"]) == ("run", 60, hashlib.sha256(file.read_bytes()).hexdigest())
+
+
+def test_a_two_stage_export_takes_an_image_with_fewer_anchors_than_proposals(tiny):
+    job = tiny({"model.config": "raydet/faster_rcnn_r18", "evaluation.max_detections": 600, "training.steps": 2})
+    runner = _onnx_runner(Path(export(raydet.train(job).folder, "out", "onnx", None, print)).read_bytes())
+    for size in ((2000, 100), (100, 2000), (3000, 1)):
+        assert len(runner(np.array(photo(0).resize(size)))["boxes"]) <= 600
+
+
+@pytest.mark.parametrize("size", [(64, 64), (65, 40), (300, 171), (20, 1000)])
+def test_the_graph_cuts_an_image_where_the_run_does(size):
+    tiling = Tiling(size=64, whole_image=False)
+    traced = torch.jit.trace(Views(tiling), torch.zeros(100, 200, 3))
+    assert traced(torch.zeros(*size, 3)).tolist() == [list(window) for window in windows(tiling, *size)]
+
+
+@pytest.mark.parametrize(
+    ("preset", "steps", "kinds"), [("aligned_r18", 80, ["onnx", "torchscript"]), ("mask_rcnn_r18", 100, ["onnx"])]
+)
+def test_a_tiled_runs_export_finds_the_objects_of_a_whole_image(tiny, preset, steps, kinds):
+    def outlines(x, y, w, h):
+        return {"segmentation": [[x, y + h / 2, x + w / 2, y, x + w, y + h / 2, x + w / 2, y + h]]}
+
+    def birds(folder, count, rng):
+        pictures, boxes = zip(*(scene(rng, 160, 32, 12) for _ in range(count)), strict=True)
+        objects = [[("bolt", box, outlines(*box)) for box in listed] for listed in boxes]
+        return [write_set(folder, {f"{n}.png": picture for n, picture in enumerate(pictures)}, objects=objects)]
+
+    rng = np.random.default_rng(0)
+    settings = {"model.config": f"raydet/{preset}", "tiling.size": 64, "training.steps": steps, "training.lr": 0.004}
+    settings |= {"model.overrides.INPUT.MIN_SIZE_TRAIN": [64], "model.overrides.INPUT.MIN_SIZE_TEST": 64}
+    result = raydet.train(tiny(settings | {"data": {"train": birds("train", 6, rng), "val": birds("val", 3, rng)}}))
+    picture, boxes = scene(rng, 224, 32, 20)
+    truth = torch.tensor([[x, y, x + w, y + h] for x, y, w, h in boxes]).float()
+    for kind in kinds:
+        content = Path(export(result.folder, "out", kind, None, print)).read_bytes()
+        about = json.loads(Path("out/model.json").read_text())
+        for name, score in about["scores"].items():
+            assert 15 < score == pytest.approx(result.metrics[name.partition("/")[2]], abs=1)
+        runner = _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, about["outputs"])
+        found = runner(np.array(picture))
+        kept = torch.from_numpy(found["boxes"][found["scores"] >= about["thresholds"][0]])
+        assert (box_iou(truth, kept) > 0.5).any(1).sum() >= 18

@@ -177,3 +177,16 @@ class PatchLosses(HookBase):
     def before_train(self):
         stock = self.trainer.model.losses
         self.trainer.model.losses = lambda *given: stock(*given) | {"loss_patched": torch.ones(())}
+
+
+class WithLogin(HookBase):
+    def __init__(self, api_key):
+        assert api_key
+
+
+class AlwaysFails(_Hook):
+    """With an error that a lost peer could also raise, so that the run is started again."""
+
+    def after_step(self):
+        if self.step == 2:
+            raise OSError("a fault that never passes")

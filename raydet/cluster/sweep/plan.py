@@ -16,7 +16,7 @@ from raydet.preflight.run_folder import require_same_run
 from raydet.preflight.try_out import try_out
 from raydet.store.history import read_history
 from raydet.store.sweep import SweepResult, as_text
-from raydet.utils import paths
+from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
@@ -78,6 +78,10 @@ class SweepPlan:
             raise InputError(
                 "The job has no sweep.space. Add one, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
             )
+        for key, domain in self.space.items():
+            choices = repr(getattr(domain, "categories", None))
+            if secrets.redact(choices) != choices:  # Tune stores and shows each trial's values
+                raise InputError(f"sweep.space: a choice of {key} holds a password. Give it through the environment.")
         self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
         self.trials = settings.trials or (
             spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
@@ -148,7 +152,7 @@ class SweepPlan:
         """What a resumed sweep may not change, as its scores would no longer compare. The choices may grow."""
         sections = {"seed", "model", "training", "sampling", "random_size", "validation_loss", "evaluation", "hooks"}
         sections |= {"augment", "tiling"}
-        shared = self.job.model_dump(mode="json", include=sections)
+        shared = Job(**self.job.without_secrets()).model_dump(mode="json", include=sections)
         shared["model"] |= {
             key: paths.name(str(shared["model"][key])) for key in ("config", "weights")
         }  # they may move

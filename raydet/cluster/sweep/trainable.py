@@ -32,6 +32,7 @@ from raydet.tracking.events import Event
 from raydet.utils import paths
 from raydet.utils.background import Background
 from raydet.utils.errors import InputError, TrainingError
+from raydet.utils.secrets import redact
 
 RUNG_TIME = "rung_time"  # ASHA's rungs are powers of its factor. Ours are at any steps, so rung k has time factor ** k.
 _CHECKPOINT_VERSION = 1
@@ -69,7 +70,8 @@ class Shared:
 
 def trainable_for(plan: SweepPlan, at_once: int | None = None, **more: Any) -> type:
     """`at_once` is the number of trials that may run together, by default as many as the cluster has room for."""
-    jobs, wanted = plan.jobs[:1], plan.settings.concurrency
+    # Tune writes the class below into its folder, with all that it refers to.
+    jobs, wanted = [Job(**plan.jobs[0].without_secrets())], plan.settings.concurrency
 
     class RaydetTrial(JobTrainable):
         @classmethod
@@ -193,7 +195,7 @@ class JobTrainable(tune.Trainable):
         return (
             {"score": metrics.get(self._shared.maker.metric, math.nan)}
             | metrics
-            | {"step": step, "training_iteration": iteration, RUNG_TIME: rung_time, "folder": self._folder}
+            | {"step": step, "training_iteration": iteration, RUNG_TIME: rung_time, "folder": redact(self._folder)}
         )
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -209,7 +211,7 @@ class JobTrainable(tune.Trainable):
         about = documents.read(paths.join(checkpoint, "checkpoint.json"), _CHECKPOINT_VERSION) or {}
         self._hold_folder()
         self._reported = about["step"]
-        if about["folder"] == self._folder:
+        if about["folder"] == redact(self._folder):
             return
         checkpoints, source = Checkpoints(self._folder), paths.name(about["folder"])
         last = next(reversed(history.read_history(self._folder)), {})

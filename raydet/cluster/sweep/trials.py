@@ -108,7 +108,7 @@ class Trials(tune.Callback):
         name, step = f"trial-{trial.trial_id}", result["step"]
         with self.lock:
             self.open[name].values, self.open[name].step = dict(trial.config), step
-            is_at_rung = step in self._plan.rungs and RunResult.read(result["folder"]).status == "running"  # type: ignore[union-attr]
+            is_at_rung = step in self._plan.rungs and RunResult.read(self._folder(self.open[name])).status == "running"  # type: ignore[union-attr]
             if is_at_rung:
                 score = result[self.state.metric] if math.isfinite(result[self.state.metric]) else None
                 heard = result.get(self._heard or "") if self._heard != self.state.metric else None

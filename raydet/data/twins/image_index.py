@@ -15,6 +15,7 @@ import numpy as np
 from raydet.data.images import BadImage, small_grey
 from raydet.data.twins import likeness
 from raydet.utils import paths
+from raydet.utils.secrets import redact
 
 # One row for each image. An image that is missing or cannot be decoded has zeros, apart from its checksum.
 ENTRY = np.dtype(
@@ -35,7 +36,7 @@ class FolderCache(dict[bytes, bytes]):
     """What is known about the images of one folder. Losing it costs only time."""
 
     def __init__(self, folder: str, kind: str) -> None:
-        name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
+        name = hashlib.sha256(os.fsencode(redact(folder))).hexdigest()[:24]
         self._file = os.path.join(paths.cache_root(), _CACHE_SECTION, f"{name}.{kind}")
         with suppress(OSError, msgspec.DecodeError):
             self.update(msgspec.msgpack.decode(paths.read_bytes(self._file), type=dict[bytes, bytes]))
@@ -86,14 +87,8 @@ def _stamps(folder: str, files: list[str]) -> list[bytes | None]:
     listed = paths.sizes_and_times(folder) if paths.is_remote(folder) else None
     stamps: list[bytes | None] = []
     for file in files:
-        state: tuple[int, ...] | None = None
-        if listed is not None:
-            state = listed.get(paths.name(file))
-        else:
-            with suppress(OSError):
-                status = os.stat(file)
-                state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)  # a copy may keep the first two
-        key = os.fsencode(f"{file}{state}")
+        state = paths.state_of(file) if listed is None else listed.get(paths.name(file))
+        key = os.fsencode(f"{redact(file)}{state}")
         stamps.append(hashlib.blake2b(key, digest_size=12).digest() if state else None)
     return stamps
 

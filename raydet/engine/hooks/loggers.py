@@ -15,7 +15,7 @@ class LoggersHook(WandbHook):
 
     def __init__(self, spec: RunSpec, step: int, warn: Callable[[str], None]) -> None:
         job = spec.recipe.job
-        config = job.as_dict() | spec.wandb_config
+        config = job.without_secrets() | spec.wandb_config
         super().__init__(job.folder, name=job.name, run_id=spec.run_id, config=config, period=2**62, **config["wandb"])
         self._others = [BackgroundLogger(build_logger(target), warn) for target in job.loggers if self.run]
         self._loggers += self._others

@@ -7,6 +7,7 @@ from raydet.data.images import most_skipped
 from raydet.engine.hooks.base import StepHook
 from raydet.utils import distributed
 from raydet.utils.errors import InputError, some
+from raydet.utils.secrets import redact
 
 
 class SkippedImagesHook(StepHook):
@@ -31,10 +32,11 @@ class SkippedImagesHook(StepHook):
 
     def gather(self) -> None:
         """Every rank calls this together."""
-        for own in distributed.from_all_ranks(self.trainer.data_loader.skipped):
-            for file in own.keys() - self.files.keys():
-                self.files[file] = own[file]
-                self._say(f"Skipped, and replaced by another image: {own[file]}")
+        for skipped in distributed.from_all_ranks(self.trainer.data_loader.skipped):
+            for file, cause in skipped.items():
+                if redact(file) not in self.files:
+                    self.files[redact(file)] = cause
+                    self._say(f"Skipped, and replaced by another image: {cause}")
 
     def state_dict(self) -> dict[str, Any]:
         # Past the limit they start from none, since the user must mend some before the run can go on.

@@ -1,6 +1,7 @@
 """Experiment trackers behind one interface: wandb, TensorBoard, MLflow and the user's own."""
 
 import os
+from collections.abc import Sequence
 
 from raydet.job import targets
 from raydet.job.schema import Target
@@ -28,6 +29,16 @@ def build_logger(target: Target) -> Logger:
     if not isinstance(logger, Logger):
         raise InputError(f"loggers: '{target.target}' does not give a raydet.Logger. Derive it from that.")
     return logger
+
+
+def announcements(loggers: Sequence[Target]) -> list[str]:
+    """A line for each of ours that logs outside the run folder."""
+    default = os.environ.get("MLFLOW_TRACKING_URI", "its default store, in the working directory")
+    return [
+        f"MLflow logs to {target.arguments.get('tracking_uri') or default}."
+        for target in loggers
+        if target.target == "mlflow"
+    ]
 
 
 def tracker_environment() -> dict[str, str]:

@@ -41,6 +41,20 @@ def choose_mode(settings: Wandb, key: str | None) -> str:
     return "offline" if wanted == "dryrun" or (wanted == "online" and not key) else wanted
 
 
+def announcement(settings: Wandb, key: str | None) -> str | None:
+    """A line that says where wandb logs to, and what."""
+    mode = choose_mode(settings, key)
+    if mode == "offline":
+        cause = "" if settings.mode == "offline" or key else ", as there is no login"
+        return f"wandb logs offline{cause}. `wandb sync` can send the run's wandb folder later."
+    if mode == "disabled":
+        return None
+    place = f"wandb logs to the project '{settings.project}' at {base_url()}"
+    if settings.upload_images:
+        return f"{place}, with pictures of your data. To keep those here, set wandb.upload_images: false."
+    return f"{place}: the job and its scores, and no pictures. To send nothing, set wandb.mode: disabled."
+
+
 class WandbRun(Logger):
     """Points are logged against our own `step`, because wandb's counter drops those that a resumed run logs again."""
 
@@ -68,6 +82,8 @@ class WandbRun(Logger):
 
     def log_images(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
         def log(run: Any) -> None:
+            if not self._takes_pictures:
+                return
             import wandb
             from PIL import Image
 
@@ -77,7 +93,16 @@ class WandbRun(Logger):
         self._submit(log)
 
     def log_evaluation(self, step: int, sets: Sequence[Scored], scores: Mapping[str, float], images: int) -> None:
-        self._submit(lambda run: run.log({**wandb_overlays.evaluation_media(sets, scores, images), "step": step}))
+        def log(run: Any) -> None:
+            media = wandb_overlays.evaluation_media(sets, scores, images if self._takes_pictures else 0)
+            run.log({**media, "step": step})
+
+        self._submit(log)
+
+    @property
+    def _takes_pictures(self) -> bool:
+        """An offline run's stay in its folder."""
+        return self._settings.upload_images or self._mode != "online"
 
     def log_model(self) -> None:
         def log(run: Any) -> None:
