@@ -49,7 +49,7 @@ def accuracy(scratch, out):
         joined = [group for group in by_photo.values() if len(group) > 1]
         print(f"| {name} | {len(files):,} |", *(f"{np.mean(found[kind]):.0%} |" for kind in COPIES), len(joined), "|")
         if joined:
-            out.mkdir(exist_ok=True)
+            out.mkdir(parents=True, exist_ok=True)
             pairs = [Image.open(file).resize((160, 110)) for group in joined for file in (group[0], group[-1])]
             sheet(pairs, columns=12).save(out / f"{name}.png")
 

@@ -45,9 +45,9 @@ def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) ->
     marked = [_with_marks(item, classes, taught) for item in sets]
     if not any(records.unlabelled()[:, : len(classes)].any() for records in marked):
         raise InputError(f"No training set of {saved.place} has `unlabelled` classes, so there is nothing to fill in.")
-    require_new(str(out.absolute() / "job.yaml"))
     if paths.listing(str(out)):
         raise InputError(f"{out} is not empty, and people may have corrected it. Name another folder with --out.")
+    require_new(str(out.absolute() / "job.yaml"))
     predictor = load_model(run, which)
     thresholds = predictor.best_thresholds()
     train, val = [], [dataset.model_dump(exclude_defaults=True) for dataset in job.data.val]

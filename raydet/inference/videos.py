@@ -37,7 +37,7 @@ def holds_a_video(file: str) -> bool:
     try:
         with paths.open_input(file) as stream, _open(stream) as container:
             return any(
-                video.width and not video.disposition.attached_pic & video.disposition
+                video.codec_context.width and not video.disposition.attached_pic & video.disposition
                 for video in container.streams.video
             )
     except (av.FFmpegError, OSError):
@@ -50,7 +50,7 @@ class Video:
     def __init__(self, file: str, scaling: PixelScaling) -> None:
         self._file, self._scaling = file, scaling
         self.rate = Fraction(25)  # it is known from the first frame on
-        self._count = 0
+        self._count = self._announced = 0
 
     def __iter__(self) -> Iterator[Image.Image]:
         try:
@@ -59,12 +59,15 @@ class Video:
                     raise InputError(f"{self._file} holds no video. Leave it out.")
                 yield from self._frames(container)
         except (av.FFmpegError, OSError) as error:
-            where = f"is damaged after {self._count:,} frames" if self._count else "cannot be read as a video"
-            raise InputError(f"{self._file} {where} ({error.strerror}). Replace it.") from None
+            if self._count:
+                raise self._cut_off() from None
+            raise InputError(f"{self._file} cannot be read as a video ({error.strerror}). Replace it.") from None
 
     def _frames(self, container: Any) -> Iterator[Image.Image]:
         video, end = container.streams.video[0], 0.0
         self.rate = video.average_rate or video.guessed_rate or self.rate
+        seconds = _stated_seconds(container)
+        self._announced = video.frames or round(seconds * self.rate)
         for packet in container.demux():
             time = packet.dts if packet.pts is None else packet.pts
             if time is not None:
@@ -72,15 +75,16 @@ class Video:
             for frame in packet.decode() if packet.stream.index == video.index else ():
                 self._count += 1
                 yield self._picture(frame)
-        # A count of frames is often an estimate, but a container knows how long it lasts. Only AVI's own is its count.
-        seconds = (
-            video.frames * video.time_base
-            if container.format.name == "avi"
-            else (container.duration or 0) / av.time_base
+        # FFmpeg withholds the length of a WMV file that is shorter than its header says.
+        is_short_wmv = container.format.name == "asf" and not seconds
+        if not self._count or is_short_wmv or end < 0.97 * seconds - 2 / self.rate:
+            raise self._cut_off()
+
+    def _cut_off(self) -> InputError:
+        of = f" of {self._announced:,}" if self._announced > self._count else ""
+        return InputError(
+            f"{self._file} ends after {self._count:,}{of} frames, as it is cut off or damaged. Replace it."
         )
-        if not self._count or end < 0.97 * seconds - 2 / self.rate:
-            announced = max(video.frames or round(seconds * self.rate), 1)
-            raise InputError(f"{self._file} ends after {self._count:,} of {announced:,} frames. Replace it.")
 
     def _picture(self, frame: Any) -> Image.Image:
         bits, is_grey = frame.format.components[0].bits, frame.format.name.startswith(("gray", "ya"))
@@ -91,6 +95,14 @@ class Video:
         else:
             picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
         return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+
+def _stated_seconds(container: Any) -> float:
+    """A count of frames is often an estimate, but a container knows how long it lasts. AVI counts that in frames."""
+    video = container.streams.video[0]
+    if container.format.name == "avi":
+        return float(video.frames * video.time_base)
+    return float((container.duration or 0) / av.time_base)
 
 
 @contextmanager
@@ -106,8 +118,9 @@ def video_writer(file: str, source: Video) -> Iterator[Callable[[Image.Image], N
                     "mpeg4", Fraction(source.rate).limit_denominator(max(60000 // int(source.rate + 1), 1))
                 )
                 scale = min(_LONGEST_SIDE / max(picture.size), 1)
-                stream.width, stream.height = (max(2 * round(side * scale / 2), 2) for side in picture.size)
-                stream.options = {"qmax": "4"}
+                codec = stream.codec_context
+                codec.width, codec.height = (max(2 * round(side * scale / 2), 2) for side in picture.size)
+                codec.options = {"qmax": "4"}
             container.mux(container.streams.video[0].encode(av.VideoFrame.from_image(picture)))
 
         try:

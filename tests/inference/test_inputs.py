@@ -32,7 +32,8 @@ def model(trained):
 def write_video(file, frames, codec="mpeg4", pixels="yuv420p", times=None, audio_seconds=0, container=None):
     with open(file, "wb") as stream, av.open(stream, "w", format=container) as output:
         video = output.add_stream(codec, 25)
-        video.width, video.height, video.pix_fmt = frames[0].width, frames[0].height, pixels
+        codec = video.codec_context
+        codec.width, codec.height, codec.pix_fmt = frames[0].width, frames[0].height, pixels
         if audio_seconds:
             audio = output.add_stream("pcm_s16le", 8000, layout="mono")
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * audio_seconds), np.int16), layout="mono")

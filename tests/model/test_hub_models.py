@@ -100,7 +100,7 @@ def small_job(tiny, shapes, tmp_path, family, **overrides):
         "overrides": {"SOLVER.BACKBONE_MULTIPLIER": 1},
     }
     model["overrides"] |= {"INPUT.RANDOM_FLIP": "none", "INPUT.MIN_SIZE_TRAIN": 128, "INPUT.MIN_SIZE_TEST": 128}
-    data = {"train": sets, "val": sets, "classes": ["circle", "square", "triangle"]}
+    data = {"train": sets, "val": sets}
     return tiny({"model": model, "data": data, "training.batch_size": 2, **overrides})
 
 
