@@ -6,7 +6,7 @@ DETECTRON2 ?= ../detectron2
 PROJECTS ?= $(CURDIR)/.projects
 SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 ShoufaChen/DiffusionDet@1efb36d \
 	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
-	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40
+	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af
 HEADERS := $(CURDIR)/.env/include
 
 .PHONY: env demo weights test lint test-main test-cluster test-projects test-gpu bench-gpu

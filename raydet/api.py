@@ -13,8 +13,9 @@ from raydet.cluster.capacity import Capacity, place
 from raydet.cluster.launch import launch
 from raydet.cluster.predict import PartedPrediction
 from raydet.engine.spec import RunSpec
+from raydet.evaluation.label_maps import SegmentNames
+from raydet.inference import map_files, thresholds
 from raydet.inference import predict as predicting
-from raydet.inference import thresholds
 from raydet.inference.inputs import Inputs, find_inputs, require_apart
 from raydet.inference.predictor import Predictor, Threshold, with_limit
 from raydet.inference.sources import open_model
@@ -22,6 +23,7 @@ from raydet.inference.training_images import mark_training_images
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model import gpu
+from raydet.model.tasks import label_map_tasks
 from raydet.preflight import run_folder
 from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
@@ -145,6 +147,10 @@ def predict(
     outputs.require_free(names, [item.file for item in files])
     with logs.quiet(), ExitStack() as stack:
         opened = with_limit(open_model(run, weights, screen.warn), max_detections)
+        map_tasks = label_map_tasks(opened.recipe.tasks)
+        if map_tasks:
+            names += map_files.names(files, map_tasks)
+            outputs.require_free(names, [item.file for item in files])
         least = thresholds.best_thresholds(run, weights, opened) if threshold == "best" else threshold
         settings = predicting.Settings(least, outputs.folder, draw)
         check = stack.enter_context(exclusive(outputs.path("detections"))) if workers else lambda: None
@@ -154,6 +160,8 @@ def predict(
         elif not (parted and parted.goes_on()) and (aside := outputs.set_earlier_aside()):
             screen.say(f"The earlier results are now in {aside}")
         stack.enter_context(outputs.writing(names))
+        if map_tasks:
+            map_files.write_classes(outputs.folder, SegmentNames(opened.recipe.data_metadata))
         advance = stack.enter_context(counting(screen, len(files), "files"))
         if parted:
             outcome = parted.run(workers, advance, check)
@@ -165,6 +173,8 @@ def predict(
             lines = "".join(f"{printable(line)}\n" for line in outcome.unreadable)
             paths.write_bytes(listed, lines.encode(errors="replace"))
     _say_what_was_predicted(screen, inputs, outcome, outputs.path("detections" if workers else "detections.json"))
+    if map_tasks:
+        screen.say(f"Label maps: {' and '.join(map(outputs.path, map_tasks))}")
     if outcome.unreadable:
         raise InputError("\n".join([*outcome.unreadable[:20], f"{listed} lists all that could not be read."]))
 

@@ -63,3 +63,39 @@ def trained(shapes, tmp_path_factory):
     }
     overrides["data.val.1"] = {"path": str(shapes / "field_val.json"), "name": "field"}
     return raydet.train(jobs.tiny_job(shapes, tmp_path_factory.mktemp("trained"), overrides))
+
+
+@pytest.fixture(scope="module")
+def scene_job(tmp_path_factory):
+    """Makes jobs for a project's model on the drawn scenes, from its name, the kind of set and dotted overrides."""
+    import raydet
+    from raydet.job.jobfile import override
+    from tests.support import scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    scenes.register(folder)
+    (config := folder / "scenes.yaml").write_text(
+        "MODEL: {DEVICE: cpu}\n"
+        "INPUT: {FORMAT: RGB, MIN_SIZE_TRAIN: [64], MIN_SIZE_TEST: 64}\n"
+        "DATALOADER: {NUM_WORKERS: 0}\n"
+        "SOLVER: {MAX_ITER: 4, IMS_PER_BATCH: 4, STEPS: [], WARMUP_ITERS: 0}\n"
+        "VERSION: 2\n"
+    )
+
+    def make(architecture, kind, overrides=()):
+        project = "tests.support.scene_project"
+        model = {"config": str(config), "setup": f"{project}:setup", "weights": "none"}
+        job = raydet.Job(
+            name="scenes",
+            imports=[project],
+            model=model | {"overrides": {"MODEL.META_ARCHITECTURE": architecture}},
+            data={split: [f"{split}_{kind}"] for split in scenes.SPLITS},
+            training={"log_every": 1},
+            wandb={"mode": "disabled"},
+            scaling={"workers": 0, "cpus_per_worker": 1},
+        )
+        return override(job, overrides)
+
+    make.folder = folder
+    yield make
+    scenes.unregister()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.data import transforms
-from detectron2.structures import BitMasks, Instances
+from detectron2.structures import BitMasks, Instances, Keypoints
 from torchvision.transforms import v2
 
 from raydet.data import geometry
@@ -81,7 +81,7 @@ class ColorJitter(BuiltIn):
 
 
 class CopyPaste(BuiltIn):
-    """Pastes about `share` of another image's objects on top. What they cover is taken out of the masks below."""
+    """Pastes about `share` of another image's objects on top. The masks and keypoints below lose what is covered."""
 
     other_images = 1
 
@@ -112,6 +112,12 @@ def _uncovered(objects: Instances, covered: torch.Tensor) -> Instances:
     left = Instances(
         objects.image_size, **objects.get_fields() | {"gt_masks": masks, "gt_boxes": masks.get_bounding_boxes()}
     )
+    if left.has("gt_keypoints"):
+        points = left.gt_keypoints.tensor.clone()
+        columns = points[..., 0].long().clamp(0, covered.shape[1] - 1)
+        rows = points[..., 1].long().clamp(0, covered.shape[0] - 1)
+        points[covered[rows, columns]] = 0  # detectron2 trains on any point whose visibility is not 0
+        left.gt_keypoints = Keypoints(points)
     return left[masks.tensor.sum((1, 2)) > geometry.LEAST_VISIBLE * whole.sum((1, 2))]
 
 

@@ -37,13 +37,19 @@ class ValSet:
     metadata: dict[str, Any]
     trained_on: int = 0  # how many of its images, or versions of them, are in training
 
+    @property
+    def is_panoptic(self) -> bool:
+        """Whether it has the segments that PQ is measured against."""
+        return "pan_seg_file_name" in self.records.label_map_keys or "panoptic_json" in self.metadata
+
 
 @dataclass(frozen=True)
 class Datasets:
     train: Records
     val: tuple[ValSet, ...]
     class_ids: tuple[ClassId, ...]  # each class's id in the first of the user's files that has one, if that is free
-    metadata: dict[str, Any]
+    catalog: str | None  # the first set's name, if it is in `DatasetCatalog`
+    metadata: dict[str, Any]  # the first set's
     has_rle: bool
     problems: tuple[Problem, ...]
     counts: tuple[dict[str, Any], ...]  # each set as its files state it
@@ -53,10 +59,16 @@ class Datasets:
     left_out: dict[str, dict[str, str]]  # by training set and image: the validation image that it is a version of
     train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
     val_fingerprint: dict[str, str]  # checksums, by what they are of
+    embedded_images: dict[str, str]  # every machine unpacks these for itself
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.train.classes
+
+    @property
+    def all_records(self) -> list[Records]:
+        """The training set, if there is one, and each validation set."""
+        return [records for records in (self.train, *(val.records for val in self.val)) if len(records)]
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Settled:
 
 
 _NOTHING_SETTLED = Settled()
+_ID_MAP = "thing_dataset_id_to_contiguous_id"
 
 
 @without_collection()
@@ -83,6 +96,9 @@ def load(
     problems = Problems()
     train, val = (read_sets(data, role, needs, problems) for role in ("train", "val"))
     counts = tuple(_count(item, role) for role, sets in (("train", train), ("val", val)) for item in sets)
+    _require_one_numbering([*train, *val])
+    if all(item.has_only_label_maps for item in (*train, *val)):
+        needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
     if settled.merges_case:
         train, val = ([_spelled_as(item, settled.classes) for item in sets] for sets in (train, val))
     split = _split(train, val, data.limit, settled, for_training, problems)
@@ -114,7 +130,7 @@ def load(
         if has_unlabelled:
             records = unlabelled.mark_unlabelled(records, item, taught, problems)
         records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
-        if needs.semantic and "sem_seg_file_name" not in records.images.extra.fields(0):
+        if needs.semantic and not records.label_map_keys:
             raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
         if training:
             is_background = _is_background(item, classes)
@@ -124,21 +140,23 @@ def load(
 
     parts, val_parts = fitted[: len(split.train)], fitted[len(split.train) :]
     joined = Records.join(parts) if parts else val_parts[0].take(np.arange(0))
-    val_sets = tuple(_val_set(item, records) for item, records in zip(split.val, val_parts, strict=True))
-    if parts:
+    if parts and not all(item.has_only_label_maps for item in sets):
         labels.report_gaps(joined, val_parts, problems)
+    file_ids = {label: class_id for item in reversed(sets) for class_id, label in item.labels_by_id(classes).items()}
+    class_ids = tuple(unique_ids([file_ids.get(label) for label in range(len(classes))]))
+    val_sets = tuple(_val_set(item, records, class_ids) for item, records in zip(split.val, val_parts, strict=True))
     if for_training and val_sets:
         val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
-    metadata = _metadata(sets[0], classes) | _keypoint_names(sets, shapes)
+    metadata = _metadata(sets[0], classes, class_ids) | _keypoint_names(sets, shapes)
     mirror = find_mirror(data.mirror if parts else (), joined, metadata, needs.keypoints, needs.semantic)
     if needs.keypoints and (names := metadata.get("keypoint_names")):
         swaps = mirror.flips["horizontal"].keypoints
         metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
-    file_ids = {label: class_id for item in reversed(sets) for class_id, label in item.labels_by_id(classes).items()}
     return Datasets(
         train=joined,
         val=val_sets,
-        class_ids=tuple(unique_ids([file_ids.get(label) for label in range(len(classes))])),
+        class_ids=class_ids,
+        catalog=sets[0].entry.catalog,
         metadata=metadata,
         has_rle=any(found.has_rle for found in shapes),
         problems=tuple(dict.fromkeys(problems)),
@@ -149,6 +167,7 @@ def load(
         left_out=split.left_out,
         train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
+        embedded_images={image: file for item in sets for image, file in item.annotations.embedded_images.items()},
     )
 
 
@@ -160,6 +179,18 @@ def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[L
         problems += item.annotations.problems
     groups = [sets] if role == "train" else [[item] for item in sets]
     return [item for group in groups for item in read_each_image_once(group, needs, problems)]
+
+
+def _require_one_numbering(sets: Sequence[LabelledSet]) -> None:
+    """The numbers in label maps are used as they are, so they must mean the same in every set."""
+    with_maps = [item for item in sets if item.records.label_map_keys and "stuff_classes" in item.annotations.metadata]
+    for item in with_maps[1:]:
+        first, other = (list(each.annotations.metadata["stuff_classes"]) for each in (with_maps[0], item))
+        if first != other:
+            raise InputError(
+                f"{with_maps[0].origin} and {item.origin} have different `stuff_classes` ({some(first)}; "
+                f"{some(other)}). Give their label maps one numbering."
+            )
 
 
 def _count(item: LabelledSet, role: str) -> dict[str, Any]:
@@ -256,6 +287,15 @@ def mark_trained_on(val: Sequence[ValSet], train_files: Sequence[str], twins: sp
 def _classes(
     data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: Settled
 ) -> tuple[str, ...]:
+    painted = [item for item in sets if item.has_only_label_maps]
+    if painted and "pan_seg_file_name" in painted[0].records.label_map_keys:
+        declared = painted[0].records.classes
+        if data.classes is not None and tuple(data.classes) != declared:
+            raise InputError(
+                f"{painted[0].origin} numbers its classes in its label maps, which are not renumbered. "
+                f"So the classes must be its own ({some(declared, 8)}): remove data.classes, or name another set."
+            )
+        return declared
     if data.classes is not None:
         return labels.chosen_classes(data.classes)
     orders = [item.class_order for item in sets]
@@ -286,22 +326,33 @@ def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
     }
 
 
-def _val_set(item: LabelledSet, records: Records) -> ValSet:
+def _val_set(item: LabelledSet, records: Records, class_ids: Sequence[ClassId]) -> ValSet:
     annotations = item.annotations
     named = zip(annotations.records.classes, item.labels_in(records.classes), strict=True)
     stated = annotations.frequencies
     frequencies = {label: stated[name] for name, label in named if label is not None and name in stated}
     by_id = item.labels_by_id(records.classes)
-    return ValSet(item.name, records, by_id, annotations.lvis, frequencies, _metadata(item, records.classes))
+    metadata = _metadata(item, records.classes, class_ids)
+    if not item.has_only_label_maps:
+        metadata.pop("json_file", None)  # it may hold other images and classes; an evaluator gets a file of the run's
+    return ValSet(item.name, records, by_id, annotations.lvis, frequencies, metadata)
 
 
-def _metadata(item: LabelledSet, classes: tuple[str, ...]) -> dict[str, Any]:
-    """The set's own metadata, less whatever describes its own numbering of the classes."""
-    stale = ("json_file", "thing_colors", "class_image_count", "thing_dataset_id_to_contiguous_id")
-    metadata = {key: value for key, value in item.annotations.metadata.items() if key not in stale}
-    if "panoptic_json" in metadata:
-        metadata["thing_dataset_id_to_contiguous_id"] = item.labels_by_id(classes)
-    return metadata | {"thing_classes": list(classes)}
+def _metadata(item: LabelledSet, classes: tuple[str, ...], class_ids: Sequence[ClassId]) -> dict[str, Any]:
+    """All of the set's own metadata. What describes its numbering of the classes follows the run's numbering."""
+    if not classes:
+        return {"thing_classes": []} | item.annotations.metadata
+    metadata = item.annotations.metadata | {"thing_classes": list(classes)}
+    if item.records.classes != classes:
+        metadata.pop("class_image_count", None)
+        colours = dict(zip(item.labels_in(classes), metadata.pop("thing_colors", ()), strict=False))
+        if colours:
+            metadata["thing_colors"] = [colours.get(label, (128, 128, 128)) for label in range(len(classes))]
+        if metadata.pop(_ID_MAP, None) and "panoptic_json" in metadata:
+            metadata[_ID_MAP] = item.labels_by_id(classes)
+    if class_ids and all(isinstance(class_id, int) for class_id in class_ids):
+        metadata.setdefault(_ID_MAP, {class_id: label for label, class_id in enumerate(class_ids)})
+    return metadata
 
 
 def _keypoint_names(sets: list[LabelledSet], shapes: list[Shapes]) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 _HOLDOUT = 0.2
+_SKIPPED = "left out, as --skip asks"
 
 
 @dataclass
@@ -43,10 +44,10 @@ def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
     if paths.is_file(place):
         findings = list(_splits_of(place, readers.detect_format(place), paths.name(place)))
     else:
-        findings = list(_in_folder(place))
+        findings = list(_in_folder(place, skip))
     for finding in findings:
-        if any(finding.name == own or finding.name.startswith((f"{own.rstrip('/')}/", f"{own} (")) for own in skip):
-            finding.fate = "left out, as --skip asks"
+        if _is_skipped(finding.name, skip):
+            finding.fate = _SKIPPED
         elif finding.dataset and not finding.fate:
             _measure(finding, may_be_detections=not paths.is_file(place))
     _leave_out_copies(findings)
@@ -56,7 +57,11 @@ def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
     return Discovery(_assign(usable), findings)
 
 
-def _in_folder(root: str) -> Iterator[Finding]:
+def _is_skipped(name: str, skip: Sequence[str]) -> bool:
+    return any(name == given or name.startswith((f"{given.rstrip('/')}/", f"{given} (")) for given in skip)
+
+
+def _in_folder(root: str, skip: Sequence[str]) -> Iterator[Finding]:
     files = paths.visible_files(root)
     by_folder: dict[tuple[str, str], list[str]] = defaultdict(list)  # the formats that have a file for each image
     described = []
@@ -66,7 +71,13 @@ def _in_folder(root: str) -> Iterator[Finding]:
             described.append(folder)
             yield from _splits_of(file, "yolo", name)
         elif paths.suffix(name) in (".json", ".xml"):
-            kind = formats.of_json(file) if paths.suffix(name) == ".json" else formats.of_xml(file)
+            try:
+                kind = formats.of_json(file) if paths.suffix(name) == ".json" else formats.of_xml(file)
+            except InputError:
+                if not _is_skipped(name, skip):
+                    raise
+                yield Finding(name, fate=_SKIPPED)
+                continue
             if kind in ("voc", "labelme", "createml"):
                 by_folder[_voc_root(folder) if kind == "voc" else folder, kind].append(name)
             elif kind in ("detections", "other"):

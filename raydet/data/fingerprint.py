@@ -9,11 +9,10 @@ import msgspec
 import numpy as np
 
 from raydet.data.needs import Needs
-from raydet.data.records import Records
+from raydet.data.records import LABEL_MAP_KEYS, Records
 from raydet.data.twins.image_index import index_images
 from raydet.utils import paths
 
-_LABEL_MAPS = ("sem_seg_file_name", "pan_seg_file_name")
 _LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _NUMBERING = ("id", "image_id", "category_id")  # an export may number the same content anew
 
@@ -65,8 +64,8 @@ def _fields(records: Records, needs: Needs, is_scored: bool) -> str:
         label_maps = []
         for index in range(len(records)):
             fields = records.images.extra.fields(index)
-            add(fields, list(_LVIS_LISTS))
-            label_maps += [fields[key] for key in _LABEL_MAPS if key in fields]
+            add(fields, [*_LVIS_LISTS, "segments_info"])
+            label_maps += [fields[key] for key in LABEL_MAP_KEYS if key in fields]
         digest.update(np.ascontiguousarray(index_images(label_maps)["checksum"]))
     return digest.hexdigest()[:16]
 

@@ -192,12 +192,13 @@ class TrainLoader:
         seed: int = 0,
         num_workers: int = 0,
         ignore_label: int = 255,
+        factors: np.ndarray | None = None,
     ) -> None:
         records = dataset if isinstance(dataset, Records) else from_dicts(dataset)
         if not len(records):
             raise InputError("The training set is empty.")
         height, width = records.images.size.T
-        weights = sampling.image_weights(records, repeat_threshold, balance)
+        weights = sampling.image_weights(records, repeat_threshold, balance, factors)
         self.plan = BatchPlan(weights, batch_size, seed, width > height if aspect_ratio_grouping else None)
         self._dataset, self._mapper, self._processes, self._ignore_label = dataset, mapper, num_workers, ignore_label
         self._sizes: np.ndarray | None = None

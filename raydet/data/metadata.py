@@ -1,8 +1,9 @@
 """What a model must know about its data, and how detectron2's catalogs hear of it."""
 
+import ast
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -27,6 +28,9 @@ class DataMetadata:
     pixel_range: list[float] | None = None  # for images of more than 8 bits
     has_unlabelled: bool = False
     most_objects: int = 0  # in one image
+    catalog: str | None = None  # the training set's name in `MetadataCatalog`
+    # The rest of its metadata, as Python literals, since JSON would turn a dict's whole-number keys into text.
+    literals: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, datasets: Datasets) -> Self:
@@ -43,7 +47,30 @@ class DataMetadata:
                 int(records.objects_per_image().max(initial=0))
                 for records in (datasets.train, *(val.records for val in datasets.val))
             ),
+            catalog=datasets.catalog,
+            literals=_literals(datasets.metadata),
         )
+
+    @property
+    def catalog_metadata(self) -> dict[str, Any]:
+        """All that is stored of the training set's metadata."""
+        return {key: ast.literal_eval(text) for key, text in self.literals.items()} | self.metadata
+
+    @property
+    def map_classes(self) -> list[str]:
+        """The name of each number in a semantic label map. A panoptic set may number its things there too."""
+        names, stored = self.stuff_classes, self.catalog_metadata
+        things = set(stored.get("thing_dataset_id_to_contiguous_id", {}).values())
+        stuff = sorted(stored.get("stuff_dataset_id_to_contiguous_id", {}).values())
+        is_joint = stored.get("evaluator_type") == "coco_panoptic_seg" and "sem_seg_root" not in stored
+        if (
+            is_joint
+            and len(names) == len(stuff)
+            and things == set(range(len(self.classes)))
+            and things.isdisjoint(stuff)
+        ):
+            return [*self.classes, *names]  # each list names only its own kind, and the things come first
+        return names
 
     @property
     def keypoints(self) -> int:
@@ -58,23 +85,45 @@ class DataMetadata:
         return int(self.metadata.get("ignore_label", 255))
 
 
+def _literals(metadata: dict[str, Any]) -> dict[str, str]:
+    """Those values that can be read back without running code."""
+    texts = {}
+    for key in metadata.keys() - set(STORED_METADATA):
+        with suppress(ValueError, SyntaxError):
+            ast.literal_eval(text := repr(metadata[key]))
+            texts[key] = text
+    return dict(sorted(texts.items()))
+
+
 def val_name(name: str) -> str:
     return f"{name}@raydet-val"
 
 
 def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> None:
     """Puts the sets in the catalogs, in the run's label space, for code that looks up `cfg.DATASETS`."""
-    shared = _describe(data_metadata)
+    described = _describe(data_metadata)
     # A project's `build_evaluator` chooses by this, and every set of ours can be scored as a COCO set.
     kind = {"evaluator_type": "coco" if data_metadata.classes else "sem_seg"}
+    is_trained_on = bool(datasets and len(datasets.train))
+    train_metadata = datasets.metadata if datasets and is_trained_on else _without_the_data(data_metadata)
     _replace(
         TRAIN_NAME,
         lambda: list(datasets.train) if datasets else [],
-        kind | shared | {"is_empty": not (datasets and len(datasets.train))},
+        kind | described | train_metadata | data_metadata.metadata | {"is_empty": not is_trained_on},
     )
     for val in datasets.val if datasets else ():
-        own = kind | {key: value for key, value in val.metadata.items() if value not in ("lvis", "pascal_voc")}
-        _replace(val_name(val.name), lambda val=val: list(val.records), own | shared)  # type: ignore[misc]
+        val_metadata = kind | val.metadata | described
+        if val_metadata["evaluator_type"] in ("lvis", "pascal_voc"):  # their evaluators read the original files
+            val_metadata |= kind
+        _replace(val_name(val.name), lambda val=val: list(val.records), val_metadata)  # type: ignore[misc]
+
+
+def _without_the_data(data_metadata: DataMetadata) -> dict[str, Any]:
+    """What could not be stored, such as an array, comes from the project's own registration, where that has run."""
+    name = data_metadata.catalog
+    registered = MetadataCatalog.get(name).as_dict() if name in MetadataCatalog else {}
+    renumbered = ("name", "thing_classes", "thing_colors", "class_image_count", "thing_dataset_id_to_contiguous_id")
+    return {key: value for key, value in registered.items() if key not in renumbered} | data_metadata.catalog_metadata
 
 
 def _describe(data_metadata: DataMetadata) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from raydet.data.deep_images import PixelScaling
 from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
+LABEL_MAP_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
 
 
 @dataclass(frozen=True)
@@ -103,26 +104,34 @@ class Records:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        from detectron2.structures import BoxMode
-
         height, width = self.images.size[index].tolist()
         record = self.images.extra.fields(index)
         record.setdefault("source", self.sources[self.images.source[index]])
         record |= {"file_name": downloads.path_of(self.file(index)), "height": height, "width": width}
-        # detectron2 cannot train on a region to ignore, but it does skip crowds.
-        record["annotations"] = [
-            self.annotation(row)
-            | {
-                "bbox": self.objects.box[row].tolist(),
-                "bbox_mode": BoxMode.XYWH_ABS,
-                "category_id": int(self.objects.label[row]),
-                "iscrowd": int(self.objects.crowd[row] or self.objects.label[row] < 0),
-            }
-            for row in self.rows(index)
-        ]
-        for annotation in record["annotations"] if self.keeps_ignored else ():
-            annotation |= {"ignore": annotation["category_id"] < 0, "iscrowd": 0, "pose": annotation.get("R_cam")}
+        if record.pop("annotations", ()) is None:  # as in a semantic set, which detectron2 tells by the missing key
+            return record
+        record["annotations"] = [self._as_detectron2_has_it(row) for row in self.rows(index)]
         return record
+
+    def _as_detectron2_has_it(self, row: int) -> dict[str, Any]:
+        from detectron2.structures import BoxMode
+
+        annotation, label = self.annotation(row), int(self.objects.label[row])
+        box, mode = self.objects.box[row].tolist(), annotation.get("bbox_mode")
+        if not isinstance(mode, BoxMode):
+            annotation |= {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS}
+        elif box != BoxMode.convert([float(value) for value in annotation["bbox"]], mode, BoxMode.XYWH_ABS):
+            annotation["bbox"] = BoxMode.convert(box, BoxMode.XYWH_ABS, mode)  # a catalog's box, which was mended
+        # detectron2 cannot train on a region to ignore, but it does skip crowds.
+        annotation |= {"category_id": label, "iscrowd": int(self.objects.crowd[row] or label < 0)}
+        if self.keeps_ignored:
+            annotation |= {"ignore": label < 0, "iscrowd": 0, "pose": annotation.get("R_cam")}
+        return annotation
+
+    @property
+    def label_map_keys(self) -> set[str]:
+        """Which of `sem_seg_file_name` and `pan_seg_file_name` it has, by its first record, as in detectron2."""
+        return set(LABEL_MAP_KEYS) & self.images.extra.fields(0).keys() if len(self) else set()
 
     def file(self, index: int) -> str:
         return self.images.file.item(index).decode(errors="surrogateescape")

@@ -44,8 +44,17 @@ def balance_weights(records: Records, balance: Balance) -> np.ndarray:
     return weights / weights.min()
 
 
-def image_weights(records: Records, repeat_threshold: float = 0, balance: Balance = False) -> np.ndarray:
-    """How many times each image appears in a pass, on average; the least frequent one appears once."""
+def image_weights(
+    records: Records, repeat_threshold: float = 0, balance: Balance = False, factors: np.ndarray | None = None
+) -> np.ndarray:
+    """How many times each image appears in a pass, on average; the least frequent one appears once.
+
+    That is then multiplied by `factors`, a project's own. An image whose factor is 0 counts for nothing.
+    """
+    if factors is not None:
+        drawn, weights = np.flatnonzero(factors), np.zeros(len(records))
+        weights[drawn] = image_weights(records.take(drawn), repeat_threshold, balance) * factors[drawn]
+        return weights
     weights = repeat_factors(records, repeat_threshold)
     if balance:
         weights = weights * balance_weights(records, balance)

@@ -42,6 +42,11 @@ class LabelledSet:
         return {class_id: label for class_id, label in pairs if label is not None}
 
     @property
+    def has_only_label_maps(self) -> bool:
+        """As a semantic set has, and one of `register_coco_panoptic`."""
+        return bool(self.records.label_map_keys) and not len(self.annotations.records.objects.label)
+
+    @property
     def classes_with_boxes(self) -> list[str]:
         """In its files, whichever part of them is used."""
         return labels.used_classes(replace(self.annotations.records, classes=self.records.classes))

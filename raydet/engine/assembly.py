@@ -12,6 +12,7 @@ from detectron2.utils import comm
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.loader import TrainLoader
+from raydet.data.readers.labelme import unpack_images
 from raydet.data.records import Records
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
@@ -31,6 +32,7 @@ from raydet.utils.errors import InputError, some
 def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
     """The trainer, and a description of what it runs on."""
     recipe, job = spec.recipe, spec.recipe.job
+    unpack_images(datasets.embedded_images)
     model = ready_model(recipe, spec.weights, device)
     precision = recipe.precision(model, device)
     patched = use_batched_losses(model, recipe)
@@ -50,6 +52,7 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         seed=job.seed,
         precision=precision,
         clip_norm=job.training.clip_norm or 0,
+        clip_norm_type=recipe.clip_norm_type,
         cfg=recipe.cfg,
         reduces_after_backward=recipe.has_reentrant_checkpoints,
     )
@@ -83,6 +86,7 @@ def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> T
         seed=job.seed,
         num_workers=loader_processes(recipe, device),
         ignore_label=recipe.data_metadata.ignore_label,
+        factors=recipe.image_factors,
     )
     loader.augmenter = recipe.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
@@ -124,6 +128,7 @@ def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> dict[st
     """A worker's part of `raydet eval`. Rank 0 gets the scores."""
     recipe = spec.recipe
     metadata.register(recipe.data_metadata, datasets)
+    unpack_images(datasets.embedded_images)
     distributed.prepare_agreement()
     # Laid out as in training, since the layout decides the order in which a convolution adds.
     model = ready_model(recipe, spec.weights, device)

@@ -27,6 +27,7 @@ def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None
         "model": model.state_dict(),
         "optimizer": trainer.optimizer.state_dict(),
         "scaler": trainer.grad_scaler.state_dict(),
+        "opens_own_fp16": trainer.opens_own_fp16,
         "seconds": dict(trainer.seconds),
     }
     if after_failure:
@@ -63,6 +64,9 @@ def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
         for name, moment in moments.items():
             if isinstance(moment, torch.Tensor) and moment.ndim > 1 and moment.shape == parameter.shape:
                 moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+    if snapshot.get("opens_own_fp16"):
+        trainer.opens_own_fp16 = True
+        trainer.scale_gradients()
     if snapshot["scaler"]:
         trainer.grad_scaler.load_state_dict(snapshot["scaler"])
     saved = snapshot["hooks"] | own["hooks"]

@@ -16,7 +16,7 @@ from raydet.data.loader import Augmenting, Request, Sample, load_batches
 from raydet.data.records import Records
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.targets import blame
-from raydet.model import outputs, state
+from raydet.model import outputs, state, tasks
 from raydet.model.batched.convert import use_batched_losses
 from raydet.model.batched.scalars import put_pending
 from raydet.model.recipe import Recipe
@@ -36,6 +36,8 @@ class DryRun:
     notes: list[str] = field(default_factory=list)
     scalars: set[str] = field(default_factory=set)  # the names that training and evaluation put
     losses: set[str] = field(default_factory=set)  # those of them that are losses
+    optimizer: str = ""  # its class's name
+    schedule: str = ""
 
 
 def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
@@ -79,6 +81,8 @@ def _load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter
 
 
 def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) -> None:
+    if recipe.image_factors is not None:
+        records = records.take(np.flatnonzero(recipe.image_factors))
     labels = records.objects.label
     with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
     try:
@@ -89,7 +93,10 @@ def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) ->
         return
     with blame("the optimizer or its schedule cannot be built"):
         optimizer = recipe.build_optimizer(model)
-        recipe.build_schedule(optimizer)
+        found.optimizer, found.schedule = (
+            type(optimizer).__name__,
+            recipe.schedule_name(recipe.build_schedule(optimizer)),
+        )
     what = f"a training step fails on {records.file(with_last_class)}, with {len(records.classes)} classes"
     with blame(what):
         try:
@@ -134,13 +141,14 @@ def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
         return
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
         (output,) = recipe.for_whole_images(model.eval())(batch)
-    if "instances" in output:
+    if "instances" in output and not tasks.has_only_label_maps(datasets):
         outputs.require_fitting_head(outputs.completed(output["instances"]), len(records.classes))
-    if recipe.has_foreign_architecture and (tasks := outputs.tasks_in(output)) and tasks != recipe.tasks:
-        metric = str(recipe.job.evaluation.best.metric)
-        if any(f"{task}/" in metric for task in set(recipe.tasks) - set(tasks)):
-            raise InputError(f"The model is scored as {', '.join(tasks)}. Set evaluation.best.metric={tasks[-1]}/AP.")
-        recipe.tasks = tasks
+    if recipe.has_foreign_architecture and (seen := outputs.tasks_in(output)):
+        seen, metric = tasks.scorable(seen, datasets), str(recipe.job.evaluation.best.metric)
+        if any(f"{task}/" in metric for task in set(recipe.tasks) - set(seen)):
+            main = tasks.main_score(seen, datasets)
+            raise InputError(f"The model is scored as {', '.join(seen)}. Set evaluation.best.metric={main}.")
+        recipe.tasks = seen
 
 
 def _evaluate(recipe: Recipe, datasets: Datasets, model: nn.Module, found: DryRun) -> None:

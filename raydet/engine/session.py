@@ -292,6 +292,7 @@ class Session:
             write_analysis,
             self.job.folder,
             self.evaluator.latest,
+            self.evaluator.latest_maps,
             self.evaluation.measured_at,
             self.evaluator.thresholds,
         )

@@ -36,6 +36,7 @@ class Trainer(TrainerBase):
         seed: int = 0,
         precision: str = "fp32",
         clip_norm: float = 0,
+        clip_norm_type: float = 2,
         cfg: Any = None,
         reduces_after_backward: bool = False,
     ) -> None:
@@ -43,9 +44,11 @@ class Trainer(TrainerBase):
         self.device = state.device_of(model)
         self.model = _distributed(model.train(), self.device)
         self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
-        self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=False)
         if precision == "fp16":
-            gpu.start_momentum(optimizer)
+            self.scale_gradients()
+        self.opens_own_fp16 = False  # whether the model was seen to open an fp16 autocast itself
+        self._may_open_fp16 = precision != "fp16" and bool(tuning.foreign_layers(model))
         self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext  # settings for the two passes
         self.schedule = Schedule(scheduler, optimizer)
         self.attributes_as_built = state.attributes(model)
@@ -60,6 +63,7 @@ class Trainer(TrainerBase):
         self.input_size = (0, 0)
         self.seconds: dict[str, float] = defaultdict(float)
         self._seed, self._precision, self._clip_norm = seed, precision, clip_norm
+        self._clip_norm_type = clip_norm_type
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         copies_images = self.device.type == "cuda" and not isinstance(model, BatchedDetector)  # which copies its own
         self._copies = torch.cuda.Stream(self.device) if copies_images else None
@@ -68,6 +72,12 @@ class Trainer(TrainerBase):
     @property
     def hooks(self) -> list[HookBase]:
         return list(self._hooks)
+
+    def scale_gradients(self) -> None:
+        """From now on, so that small ones do not vanish in fp16."""
+        if not self.grad_scaler.is_enabled():
+            self.grad_scaler = torch.amp.GradScaler(self.device.type)
+            gpu.start_momentum(self.optimizer)
 
     def train(self, start_iter: int, max_iter: int) -> None:
         # TorchScript rewrites a function such as the focal loss after its first calls, and then rounds differently.
@@ -124,7 +134,7 @@ class Trainer(TrainerBase):
             self.is_between_steps = False
             self.grad_scaler.unscale_(self.optimizer)
             if self._clip_norm:
-                nn.utils.clip_grad_norm_(self._trained, self._clip_norm, foreach=True)
+                nn.utils.clip_grad_norm_(self._trained, self._clip_norm, self._clip_norm_type, foreach=True)
             self.grad_scaler.step(self.optimizer)
             self.grad_scaler.update()
         self.step, self.is_between_steps = self.iter + 1, True
@@ -160,7 +170,7 @@ class Trainer(TrainerBase):
         for piece in pieces:
             samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
             with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward):
-                with tuning.autocast(self._precision, self.device):
+                with tuning.autocast(self._precision, self.device), self._watching_for_fp16():
                     losses = self.model(samples)
                 losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
                 self.grad_scaler.scale(sum(losses.values()) * piece.weight).backward()
@@ -171,6 +181,23 @@ class Trainer(TrainerBase):
         for hook in self._hooks:
             if hasattr(hook, "after_backward"):  # not in 0.6
                 hook.after_backward()
+
+    @contextmanager
+    def _watching_for_fp16(self) -> Iterator[None]:
+        """Only the first forward pass is watched. It ends before the first backward pass, which is then scaled."""
+        if not self._may_open_fp16:
+            yield
+            return
+
+        def watch(module: nn.Module, inputs: Any) -> None:
+            kind = self.device.type
+            self.opens_own_fp16 |= torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+
+        with nn.modules.module.register_module_forward_pre_hook(watch):
+            yield
+        self._may_open_fp16 = False
+        if self.opens_own_fp16:
+            self.scale_gradients()
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager[Any]:
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not wanted else nullcontext()

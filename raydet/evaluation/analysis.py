@@ -1,4 +1,4 @@
-"""analysis.json: what the report says about the best checkpoint's boxes. It outlives the data it was made from."""
+"""analysis.json: what the report says about the best checkpoint. It outlives the data it was made from."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ from raydet.data.images import picture_of
 from raydet.data.records import Objects
 from raydet.evaluation import drawing
 from raydet.evaluation.scoring import Scored
+from raydet.evaluation.segmentation import ScoredMaps
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
 from raydet.utils import paths
@@ -19,10 +20,33 @@ _CLASSES_SHOWN = 20
 _WORST_IMAGES = 6
 
 
-def write_analysis(folder: str, sets: Sequence[Scored], step: int, thresholds: Callable[[], Any]) -> None:
-    if sets:
+def write_analysis(
+    folder: str, sets: Sequence[Scored], maps: Sequence[ScoredMaps], step: int, thresholds: Callable[[], Any]
+) -> None:
+    """`sets` are the scored boxes, and `maps` the scored label maps."""
+    if sets or maps:
         content = {"step": step, "thresholds": thresholds(), "sets": [analyse(scored) for scored in sets]}
+        content["label_maps"] = [_analyse_maps(scored) for scored in maps]
         documents.write(paths.join(folder, "analysis.json"), ANALYSIS_VERSION, content)
+
+
+def _analyse_maps(scored: ScoredMaps) -> dict[str, Any]:
+    by_class: dict[str, dict[str, Any]] = {}
+    for key, value in scored.scores.items():
+        score, _, name = key.partition("/")[2].partition("-")
+        if name:
+            by_class.setdefault(name, {})[score] = value
+    for label, name in enumerate(scored.classes):
+        if name in by_class:
+            by_class[name]["colour"] = drawing.colour(label)
+    worst = []
+    for example in scored.worst:
+        picture = picture_of(scored.val.records, example.index)
+        entry = {"file": paths.name(scored.val.records.file(example.index)), "wrong": 100 * example.wrong}
+        for side, maps in (("truth", example.truth), ("prediction", example.predicted)):
+            entry[side] = _jpeg(drawing.draw(maps.drawn_on(picture), [], [], 420))
+        worst.append(entry)
+    return {"name": scored.val.name, "classes": by_class, "worst": worst}
 
 
 def analyse(scored: Scored) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from raydet.data.datasets import ValSet
 from raydet.data.loader import Request, Sample, load_batches
 from raydet.evaluation.analysis import class_thresholds
 from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
-from raydet.evaluation.segmentation import segmentation_evaluators
+from raydet.evaluation.segmentation import MapScorer, ScoredMaps
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
 from raydet.job.metrics import ON_TRAINING_IMAGES
@@ -28,6 +28,7 @@ from raydet.job.schema import Target
 from raydet.model import tuning
 from raydet.model.outputs import completed, require_fitting_head
 from raydet.model.recipe import Recipe
+from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
 
@@ -40,10 +41,11 @@ class Evaluator:
     def __init__(self, recipe: Recipe, sets: tuple[ValSet, ...], loader_processes: int = 0) -> None:
         self._recipe, self._sets, self._processes = recipe, sets, loader_processes
         self._mapper = recipe.mapper(is_train=False)
-        self._tasks = [task for task in recipe.tasks if task != "sem_seg"]
+        self._tasks = object_tasks(recipe.tasks)
         self._scorers: dict[str, Scorer] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
         self.latest: list[Scored] = []  # on rank 0
+        self.latest_maps: list[ScoredMaps] = []
         self.thresholds: Callable[[], dict[str, dict[str, float]]] = (
             dict  # of `latest`, worked out when first asked for
         )
@@ -57,11 +59,14 @@ class Evaluator:
         size, augmented = self._recipe.scoring_batch_size(model), {}
         if is_final and self._recipe.has_test_augmentation:
             scores = self._scores(self._recipe.with_test_augmentation(model).eval(), 1)
-            augmented = {re.sub(r"\b(bbox|segm|sem_seg)/", r"\1_TTA/", name, count=1): scores[name] for name in scores}
+            augmented = {
+                re.sub(r"\b(bbox|segm|sem_seg|panoptic_seg)/", r"\1_TTA/", name, count=1): scores[name]
+                for name in scores
+            }
         return augmented | self._scores(model, size)
 
     def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
-        self.latest, model = [], self._recipe.for_whole_images(model)
+        self.latest, self.latest_maps, model = [], [], self._recipe.for_whole_images(model)
         by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
         self.thresholds = cache(partial(class_thresholds, self.latest))
         if any(val.trained_on for val in self._sets) and comm.is_main_process():
@@ -82,6 +87,7 @@ class Evaluator:
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> dict[str, float]:
         found = {}
         with distributed.together(), torch.no_grad():
+            maps = MapScorer(val, self._recipe.data_metadata) if label_map_tasks(self._recipe.tasks) else None
             others = self._other_evaluators(val)
             for evaluator in others:
                 evaluator.reset()
@@ -89,10 +95,13 @@ class Evaluator:
                 with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
                     outputs = model(batch)
                 outputs = [self._checked(output) for output in outputs]
+                for index, output in zip(request.images, outputs, strict=True):
+                    if maps:
+                        maps.add(index, output)
+                    if self._tasks:
+                        found[index] = Detections.of(output["instances"], index)
                 for evaluator in others:
                     evaluator.process(batch, outputs)
-                for index, output in zip(request.images, outputs, strict=True) if self._tasks else ():
-                    found[index] = Detections.of(output["instances"], index)
         gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
         scores = {}
         with distributed.together():
@@ -101,6 +110,9 @@ class Evaluator:
                 scored = Scored(self._scorer(val), of_labelled_classes(detections, val))
                 self.latest.append(scored)
                 scores = scored.scorer.score(scored.detections)
+        if maps and (scored_maps := maps.finish()):
+            self.latest_maps.append(scored_maps)
+            scores |= scored_maps.scores
         for evaluator in others:
             with distributed.together():
                 results = flatten_results_dict(evaluator.evaluate() or {})
@@ -135,17 +147,18 @@ class Evaluator:
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
         recipe, name = self._recipe, metadata.val_name(val.name)
-        evaluators = segmentation_evaluators(val, name, recipe.data_metadata) if "sem_seg" in recipe.tasks else []
+        evaluators = []
         if (target := recipe.job.evaluation.evaluator) or recipe.has_evaluator:
             folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
-            publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
+            if self._tasks:
+                publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
             own = _call(target, recipe, name, folder) if target else recipe.build_evaluator(name, folder)
             evaluators.append(DatasetEvaluators(own) if isinstance(own, list | tuple) else own)
         return evaluators
 
 
 def scorer_for(val: ValSet, recipe: Recipe) -> Scorer:
-    settings, tasks = recipe.job.evaluation, [task for task in recipe.tasks if task != "sem_seg"]
+    settings, tasks = recipe.job.evaluation, object_tasks(recipe.tasks)
     groups = frequency_groups(np.array(recipe.data_metadata.images_per_class), settings.frequency_bounds)
     most = recipe.max_detections
     if val.lvis and not settings.max_detections and val.records.objects_per_image().max() <= LVIS_LIMIT:

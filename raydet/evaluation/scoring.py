@@ -11,6 +11,7 @@ from pycocotools import mask as rle
 
 from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
+from raydet.data.readers.shapes import corners
 from raydet.data.records import Records
 from raydet.model.outputs import completed
 
@@ -76,8 +77,7 @@ def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
             annotation["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
             area = float(rle.area(as_rle(mask, *records.images.size[image].tolist()))) if np.isnan(area) else area
         elif shapes:  # a crowd without a mask covers its box
-            left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
-            annotation["segmentation"] = [[left, top, right, top, right, bottom, left, bottom]]
+            annotation["segmentation"] = [corners(box).ravel().tolist()]
         if own.get("keypoints") is not None:
             points = np.reshape(own["keypoints"], (-1, 3)) - (0.5, 0.5, 0)
             annotation |= {"keypoints": points.ravel().tolist(), "num_keypoints": int(np.count_nonzero(points[:, 2]))}
@@ -86,7 +86,22 @@ def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
         annotations.append(
             annotation | {"area": 1e11 if objects.difficult[row] else area, "iscrowd": int(objects.crowd[row])}
         )
-    return annotations
+    return annotations + _ignored_regions(records, shapes)
+
+
+def _ignored_regions(records: Records, shapes: bool) -> list[dict[str, Any]]:
+    """COCO's scoring knows only crowds of one class, so a region that is ignored for all is a crowd of each."""
+    objects = records.objects
+    crowds: list[dict[str, Any]] = []
+    for row in np.flatnonzero((objects.label < 0) & objects.crowd).tolist():
+        box = objects.box[row].tolist()
+        region = {"image_id": int(objects.image[row]), "bbox": box, "area": box[2] * box[3], "iscrowd": 1}
+        if shapes:
+            mask = records.annotation(row).get("segmentation") or [corners(box).ravel().tolist()]
+            region["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
+        for label in range(len(records.classes)):
+            crowds.append(region | {"id": len(objects.label) + len(crowds) + 1, "category_id": label})
+    return crowds
 
 
 class Scorer:

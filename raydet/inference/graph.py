@@ -16,6 +16,7 @@ from torchvision.ops import batched_nms, roi_align
 
 from raydet.model.aligned import AlignedDetector
 from raydet.model.recipe import Recipe
+from raydet.model.tasks import object_tasks
 from raydet.utils.errors import InputError
 
 Outputs = dict[str, torch.Tensor]
@@ -27,7 +28,7 @@ class Graph(nn.Module):
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         super().__init__()
-        if not set(recipe.tasks) - {"sem_seg"}:
+        if not object_tasks(recipe.tasks):
             raise InputError("Export is for boxes, masks and keypoints, and this model segments semantically.")
         if recipe.image_format not in ("RGB", "BGR"):
             raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {recipe.image_format}.")

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from itertools import batched, chain, pairwise
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from raydet.data.loader import Sample
 from raydet.evaluation import drawing
+from raydet.evaluation.label_maps import LabelMaps
 from raydet.evaluation.scoring import Detections
+from raydet.inference import map_files
 from raydet.inference.inputs import Input
 from raydet.inference.predictor import Predictor, Threshold
 from raydet.inference.videos import Video, video_writer
@@ -93,12 +94,14 @@ def detect(
                 except ValueError as error:  # from a mapper of the user's own, as for an image of one row
                     outcome.unreadable.append(f"{item.file} cannot be made the model's input ({one_line(error)}).")
             results = predictor.detections([*samples.values()], settings.threshold)
-            for (number, item), (found, labels) in zip(samples, results, strict=True):
+            for (number, item), (found, maps) in zip(samples, results, strict=True):
                 outcome.detections += len(found.rows)
                 yield from _rows(found, number, item.file, predictor)
+                if maps:
+                    map_files.write_maps(settings.out, item, maps, predictor.map_tasks, predictor.segment_names)
                 if settings.draw:
                     content = io.BytesIO()
-                    _drawn(predictor.picture(item.file), found, labels, predictor).save(content, "JPEG", quality=90)
+                    _drawn(predictor.picture(item.file), found, maps, predictor).save(content, "JPEG", quality=90)
                     paths.write_bytes(paths.join(settings.out, item.drawing), content.getvalue())
             advance(len(group))
     outcome.at_the_limit += predictor.images_at_the_limit - at_the_limit
@@ -109,10 +112,10 @@ def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings
     with video_writer(paths.join(settings.out, item.drawing), video) if settings.draw else nullcontext() as add:
         for frames in _batches_until_it_fails(enumerate(video), predictor.batch_size):
             results = predictor.detections([predictor.sample(picture) for _, picture in frames], settings.threshold)
-            for (frame, picture), (found, labels) in zip(frames, results, strict=True):
+            for (frame, picture), (found, maps) in zip(frames, results, strict=True):
                 yield from (row | {"frame": frame} for row in _rows(found, number, item.file, predictor))
                 if add:
-                    add(_drawn(picture, found, labels, predictor))
+                    add(_drawn(picture, found, maps, predictor))
 
 
 def _batches_until_it_fails[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -130,9 +133,9 @@ def _batches_until_it_fails[T](items: Iterable[T], size: int) -> Iterator[list[T
     yield batch
 
 
-def _drawn(picture: Image.Image, found: Detections, labels: np.ndarray | None, predictor: Predictor) -> Image.Image:
-    if labels is not None:
-        picture = drawing.tint(picture, labels)
+def _drawn(picture: Image.Image, found: Detections, maps: LabelMaps | None, predictor: Predictor) -> Image.Image:
+    if maps:
+        picture = maps.drawn_on(picture)
     return drawing.draw(picture, drawing.predicted(found, 0), predictor.classes, min(max(picture.size), _LONGEST_JPEG))
 
 

@@ -22,6 +22,7 @@ from PIL import Image
 from raydet.data.images import as_picture, from_values, read_image, upright_size
 from raydet.data.labels import positions_in
 from raydet.data.loader import Sample
+from raydet.evaluation.label_maps import LabelMaps, SegmentNames
 from raydet.evaluation.scoring import Detections
 from raydet.inference import thresholds
 from raydet.inference.sources import OpenedModel, Source, open_model
@@ -29,6 +30,7 @@ from raydet.job import jobfile
 from raydet.model.build import ready_model
 from raydet.model.mapper import FastMapper
 from raydet.model.outputs import completed, score_floors
+from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.model.tiling import Tiled
 from raydet.tracking.console import Screen
 from raydet.utils import downloads
@@ -58,7 +60,9 @@ class Predictor:
         self.batch_size = self._recipe.scoring_batch_size(self.model)
         self.classes = list(data_metadata.classes)
         self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
-        self.stuff_classes = data_metadata.stuff_classes
+        self.stuff_classes = data_metadata.map_classes
+        self.segment_names, self.map_tasks = SegmentNames(data_metadata), label_map_tasks(self._recipe.tasks)
+        self._has_objects, self._metadata = bool(object_tasks(self._recipe.tasks)), data_metadata.catalog_metadata
         self.max_detections = self._recipe.max_detections or self._recipe.defaults.max_detections
         self.images_at_the_limit = 0  # so far; in them, more detections may have passed the threshold
         self.on_first_cut: Callable[[], None] = lambda: None
@@ -81,16 +85,15 @@ class Predictor:
         outputs = {number: _at_full_size(output, samples[number]) for number, output in self._run(samples, threshold)}
         return [outputs[number] for number in range(len(samples))]
 
-    def detections(self, samples: Sequence[Sample], threshold: Threshold) -> list[tuple[Detections, np.ndarray | None]]:
-        """For each of what `sample` made: its detections, whose masks are RLE, and its label map if there is one."""
+    def detections(self, samples: Sequence[Sample], threshold: Threshold) -> list[tuple[Detections, LabelMaps | None]]:
+        """For each of what `sample` made: its detections, whose masks are RLE, and any label maps."""
         found = {}
         for number, output in self._run(samples, threshold):
-            parts = [Detections.of(output["instances"], 0)] if "instances" in output else []
+            parts = [Detections.of(output["instances"], 0)] if "instances" in output and self._has_objects else []
             for start in range(0, len(output.get("unpasted", ())), _MASKS_AT_ONCE):
                 some = {"unpasted": output["unpasted"][start : start + _MASKS_AT_ONCE]}
                 parts.append(Detections.of(_at_full_size(some, samples[number])["instances"], 0))
-            labels = output["sem_seg"].argmax(0).cpu().numpy() if "sem_seg" in output else None
-            found[number] = Detections.join(parts), labels
+            found[number] = Detections.join(parts), LabelMaps.of_output(output, self._metadata)
         return [found[number] for number in range(len(samples))]
 
     def by_label(self, threshold: Threshold) -> list[float] | None:
@@ -136,7 +139,7 @@ class Predictor:
             if self.is_tiled:  # merging also counts the sightings that have half an object's score
                 lowest = max(min(floor, wanted), wanted / 2)
             else:
-                lowest = min(floor, wanted) if "sem_seg" in self._recipe.tasks else wanted
+                lowest = min(floor, wanted) if self.map_tasks else wanted
             setattr(module, name, max(lowest - 1e-6, 0.0) if lowest != floor else floor)  # detectron2 tests with >
         if isinstance(self._detect, Tiled):
             self._detect.least_score = wanted
@@ -148,7 +151,7 @@ class Predictor:
 
     def _above(self, output: Output, least: list[float] | None) -> Output:
         key = next((key for key in ("instances", "unpasted") if key in output), None)
-        if key is None:
+        if key is None or not self._has_objects:
             return output
         found: Instances = completed(output[key]) if key == "instances" else output[key]
         if least and len(found):

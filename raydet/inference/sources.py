@@ -83,7 +83,7 @@ def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> Opened
             raise InputError("The job has no validation data. Name some: 'data.val=[{path: val.json}]'")
         job = jobfile.override(job, {"data.val": [{"catalog": name} for name in own_sets]})
     opened, loaded = _with_data(job, for_scoring) if job.data.train or job.data.val else _without_data(job)
-    if opened.recipe.job.model.weights == "none" or loaded.head_size is None:
+    if loaded.head_size is None and not loaded.is_whole:
         say("The starting weights hold no trained head, so the detections mean nothing. Set model.weights.")
     for note in loaded.notes:
         say(note)

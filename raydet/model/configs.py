@@ -8,6 +8,7 @@ from raydet.job.targets import blame
 from raydet.model import PRESETS, hub_models, safe_yaml, zoo
 from raydet.model.lazy import LazyRecipe
 from raydet.model.recipe import Recipe
+from raydet.model.tasks import object_tasks
 from raydet.model.yacs import YacsRecipe
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, suggest
@@ -22,9 +23,8 @@ def open_recipe(job: Job) -> Recipe:
         recipe.needs, own_mapper=recipe.has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip"
     )
     if background := job.data.background_images:
-        recipe.needs = replace(
-            recipe.needs, filter_empty=recipe.tasks != ("sem_seg",), keeps_background=background == "keep"
-        )
+        has_objects = bool(object_tasks(recipe.tasks))
+        recipe.needs = replace(recipe.needs, filter_empty=has_objects, keeps_background=background == "keep")
     return recipe
 
 

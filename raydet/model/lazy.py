@@ -20,6 +20,7 @@ from raydet.data.metadata import TRAIN_NAME
 from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, Target, flatten
+from raydet.model import tuning
 from raydet.model.mapper import FastMapper
 from raydet.model.recipe import (
     COCO_LIMIT,
@@ -29,8 +30,9 @@ from raydet.model.recipe import (
     Recipe,
     group_norm,
     shortest_warm_up,
-    tasks_of,
 )
+from raydet.model.tasks import tasks_of
+from raydet.model.unread_keys import unread_note
 from raydet.utils.errors import InputError, suggest
 from raydet.utils.secrets import redact
 
@@ -107,6 +109,8 @@ class LazyRecipe(Recipe):
         """What detectron2's `lazyconfig_train_net.py` acts on."""
         cfg = self.cfg
         self.amp = OmegaConf.select(cfg, "train.amp.enabled") or (False if "train.amp.enabled" in chosen else None)
+        self.clip_norm_type = float(OmegaConf.select(cfg, "train.clip_grad.params.norm_type", default=2))
+        self.stored_values = {key: value for key, value in chosen.items() if key.endswith(".num_classes")}
         self.cudnn_benchmark = bool(cfg.train.get("cudnn_benchmark"))
         evaluator = cfg.dataloader.get("evaluator")
         # raydet's own scores are a plain COCOEvaluator's, and come sooner.
@@ -114,7 +118,7 @@ class LazyRecipe(Recipe):
         self.has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
         target = cfg.model._target_
         module = target if isinstance(target, str) else target.__module__
-        self.has_foreign_architecture = not module.startswith(("detectron2.", "raydet."))
+        self.has_foreign_architecture = tuning.is_foreign(module)
         if self.has_foreign_architecture:
             counts = [node.num_classes for _, node in _nodes(cfg.model) if "num_classes" in node]
             self.needs = replace(self.needs, project_class_counts=tuple(counts) or (0,))
@@ -125,12 +129,8 @@ class LazyRecipe(Recipe):
 
     def unhonoured(self) -> list[str]:
         settings = flatten(_describe(OmegaConf.to_container(self.cfg.train)), "train")
-        unused = [
-            key
-            for key, value in settings.items()
-            if value and not key.startswith(_HONOURED) and settings.get(f"{key.rpartition('.')[0]}.enabled", True)
-        ]
-        return [f"The config sets keys that nothing reads, so they have no effect: {', '.join(unused)}."] * bool(unused)
+        unused = [key for key, value in settings.items() if value and not key.startswith(_HONOURED)]
+        return unread_note(unused, settings)
 
     def build_evaluator(self, dataset_name: str, folder: str) -> Any:
         settings = copy.deepcopy(self.cfg).dataloader.evaluator
@@ -153,7 +153,7 @@ class LazyRecipe(Recipe):
         for path, node in _nodes(cfg.model):
             semantic = "sem_seg_head" in path
             counts = {
-                "num_classes": len(data_metadata.stuff_classes if semantic else data_metadata.classes),
+                "num_classes": len(data_metadata.map_classes if semantic else data_metadata.classes),
                 "num_keypoints": data_metadata.keypoints,
             }
             for key, count in counts.items():
@@ -164,6 +164,9 @@ class LazyRecipe(Recipe):
                 node.norm = group_norm
             if semantic and "ignore_value" in node:
                 node.ignore_value = data_metadata.ignore_label
+        for key, value in self.stored_values.items():
+            if key.startswith("model."):
+                OmegaConf.update(cfg, key, value, merge=False)
         mapper = cfg.dataloader.train.mapper
         if "use_instance_mask" in mapper and not self.needs.masks:
             mapper.use_instance_mask = mapper.recompute_boxes = False
@@ -171,7 +174,12 @@ class LazyRecipe(Recipe):
             mapper.instance_mask_format = "bitmask"
 
     def build_model(self, device: torch.device, may_download: bool = False) -> nn.Module:
-        model: nn.Module = instantiate(self.cfg.model)
+        cfg = copy.deepcopy(self.cfg)
+        cfg.train.device = str(device)
+        for _, node in _nodes(cfg.model):
+            if isinstance(node.get("device"), str):  # the job's workers decide it, as with MODEL.DEVICE
+                node.device = str(device)
+        model: nn.Module = instantiate(cfg.model)
         return model.to(device)
 
     def _optimizer(self, model: nn.Module, built_in: Target | None) -> torch.optim.Optimizer:

@@ -7,6 +7,7 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 from torch import nn
 
+from raydet.model.tasks import LABEL_MAP_TASKS
 from raydet.utils.errors import InputError
 
 
@@ -21,10 +22,10 @@ def tasks_in(output: Any) -> tuple[str, ...] | None:
     """The tasks that one image's output can be scored as, or None if it has too little in it to tell."""
     if not isinstance(output, dict):
         return None
-    tasks = ["sem_seg"] if "sem_seg" in output else []
+    tasks = [task for task in LABEL_MAP_TASKS if task in output]
     if (instances := output.get("instances")) is not None:
         if not instances.get_fields() or not len(instances):
-            return None
+            return (*tasks, "segm") if "panoptic_seg" in tasks else None
         tasks += ["bbox"] * _has_boxes(instances)
         tasks += ["segm"] * instances.has("pred_masks") + ["keypoints"] * instances.has("pred_keypoints")
     return tuple(tasks) or None
@@ -61,5 +62,6 @@ def require_fitting_head(instances: Instances, classes: int) -> None:
     if len(instances) and (highest := int(instances.pred_classes.max())) >= classes:
         raise InputError(
             f"The model predicts class number {highest}, and the data has {classes} classes, so its head does not fit. "
-            "raydet sets every NUM_CLASSES key; set the key that this head reads in model.overrides."
+            "raydet sets every NUM_CLASSES key that model.overrides does not. Correct that, or set the key that this "
+            "head reads there."
         )

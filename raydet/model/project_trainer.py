@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any
 
-from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
+from detectron2.data import DatasetCatalog, DatasetFromList, DatasetMapper, MetadataCatalog
 from detectron2.data.build import trivial_batch_collator
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
@@ -16,9 +16,11 @@ from torch import nn
 
 from raydet.data import metadata
 from raydet.data.loader import Mapper, Sample
+from raydet.data.records import Records
 from raydet.job import targets
 from raydet.job.schema import Target
 from raydet.model.mapper import FastMapper
+from raydet.model.project_sampling import OwnSampling, read_sampling
 from raydet.utils import private
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
@@ -36,7 +38,7 @@ _REPLACED_BY = {
     "resume_or_load": "model.weights",
     "auto_scale_workers": "training.batch_size and training.lr",
 }
-_STOCK_SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "InferenceSampler")
+_STOCK_SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "RandomSubsetTrainingSampler")
 
 
 class ProjectTrainer:
@@ -77,6 +79,23 @@ class ProjectTrainer:
         if self.overrides(method) and is_train not in self._mappers:
             self._mappers[is_train] = self._mapper_of(self._loader(method, cfg), method)
         return copy.copy(self._mappers.get(is_train))
+
+    def sampling(self, cfg: Any, records: Records, repeat_threshold: float) -> OwnSampling | None:
+        """Which of the training images the project's own loader draws, and how often."""
+        method = "build_train_loader"
+        if not self.overrides(method):
+            return None
+        loader = self._loader(method, cfg)
+        self._mappers[True] = self._mapper_of(loader, method)
+        layers = list(_layers(loader))
+        if not isinstance(layers[-1], DatasetFromList | list):
+            return None
+        samplers = [getattr(layer, "sampler", None) for layer in layers]
+        stock = next((sampler for sampler in samplers if type(sampler).__name__ in _STOCK_SAMPLERS), None)
+        with targets.blame(f"model.trainer: the dataset of {method} cannot be read"):
+            found = read_sampling(layers[-1], stock, records, repeat_threshold)
+        self.loader_notes += found.notes
+        return found
 
     def _loader(self, method: str, cfg: Any) -> Any:
         cfg = cfg.clone()
@@ -135,7 +154,7 @@ class ProjectTrainer:
                     f"model.trainer overrides {method}, which is not run{f' (it reads {keys})' * bool(keys)}. "
                     f"In its place use {_REPLACED_BY.get(method, 'hooks')}."
                 )
-        return notes + [f"model.trainer: {note}" for note in self.loader_notes]
+        return notes + [f"model.trainer: {note}" for note in dict.fromkeys(self.loader_notes)]
 
 
 def _layers(loader: Any) -> Iterator[Any]:
@@ -146,7 +165,8 @@ def _layers(loader: Any) -> Iterator[Any]:
 
 def _is_stock(sampler: Any) -> bool:
     """torch adds these of its own to every loader."""
-    return type(sampler).__name__ in (*_STOCK_SAMPLERS, "BatchSampler", "SequentialSampler", "_InfiniteConstantSampler")
+    neutral = ("InferenceSampler", "BatchSampler", "SequentialSampler", "_InfiniteConstantSampler")
+    return type(sampler).__name__ in (*_STOCK_SAMPLERS, *neutral)
 
 
 def _in_turn(mappers: list[Mapper], record: Sample) -> Sample:

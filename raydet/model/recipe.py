@@ -3,14 +3,15 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from detectron2.data import DatasetMapper, transforms
+from detectron2.data import DatasetMapper
 from torch import nn
 
 from raydet.data.augment import Augmenter, Context
@@ -19,16 +20,18 @@ from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
 from raydet.data.mirror import Axis, Flip, Mirror, SafelyFlipped, axes_flipped_by
 from raydet.data.needs import Needs
+from raydet.data.records import Records
 from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule, tuning
 from raydet.model.mapper import FastMapper
+from raydet.model.mapper_augmentations import augmentations_of, with_augmentations, without_crops
+from raydet.model.project_sampling import OwnSampling
+from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.model.tiling import Tiled
 from raydet.utils.errors import InputError
 
 COCO_LIMIT = 100  # detections in an image
-# The names under which DatasetMapper and the mappers of detectron2's projects keep their augmentations.
-_AUGMENTATION_LISTS = ("augmentations", "augmentation", "tfm_gens")
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
@@ -74,6 +77,8 @@ class Recipe(ABC):
     oks_sigmas: Sequence[float] = ()
     amp: bool | None = None  # whether the config asks for mixed precision; None where it does not say
     cudnn_benchmark = False
+    clip_norm_type = 2.0
+    image_factors: np.ndarray | None = None  # how often the project's own loader draws each training image
     precise_bn_steps = 0
     has_test_augmentation = False
     has_evaluator = False  # of the config's own, or of its trainer class
@@ -85,7 +90,7 @@ class Recipe(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.mirror = Mirror()
-        self.stored_values: dict[str, Any] = {}  # config keys that a stored run keeps, whatever fitting would give
+        self.stored_values: dict[str, Any] = {}  # config keys that keep their value, whatever fitting would give
 
     @property
     def max_detections(self) -> int | None:
@@ -111,12 +116,11 @@ class Recipe(ABC):
     def score_as(self, tasks: Sequence[str]) -> None:
         """Takes the tasks from what the model was seen to return, and asks of the data what they need."""
         self.tasks = tuple(tasks)
-        has_objects = self.tasks != ("sem_seg",)
         self.needs = replace(
             self.needs,
-            masks=self.needs.masks or "segm" in tasks,
-            semantic="sem_seg" in tasks,
-            filter_empty=self.needs.filter_empty and has_objects,
+            masks=bool(object_tasks(tasks)) and (self.needs.masks or "segm" in tasks),
+            semantic=bool(label_map_tasks(tasks)),
+            filter_empty=self.needs.filter_empty and bool(object_tasks(tasks)),
         )
 
     def precision(self, model: nn.Module, device: torch.device) -> str:
@@ -154,6 +158,10 @@ class Recipe(ABC):
         scheduler = targets.call(target, self.cfg, optimizer) if target else self._schedule(optimizer)
         return schedule.checked(scheduler, optimizer, self.job.training.steps or 1)
 
+    def schedule_name(self, scheduler: Any) -> str:
+        """What the user knows it by."""
+        return type(scheduler).__name__
+
     @property
     def scaling(self) -> PixelScaling:
         """How the run brings images of more than 8 bits to 8."""
@@ -167,14 +175,18 @@ class Recipe(ABC):
             if is_train:
                 mapper.swap_labels_by(self.mirror, self.data_metadata.keypoints)
         elif is_train and any(flip.why_not for flip in self.mirror.for_foreign_mapper().flips.values()):
-            _change_augmentations(mapper, lambda listed: [SafelyFlipped(listed, self.mirror.for_foreign_mapper())])
+            return with_augmentations(mapper, self._safely_flipped)
         return mapper
+
+    def _safely_flipped(self, listed: list[Any]) -> list[Any]:
+        """A list with no flip stays as it is, as its mapper may pick entries out of it."""
+        return [SafelyFlipped(listed, self.mirror.for_foreign_mapper())] if axes_flipped_by(listed) else listed
 
     def flips(self) -> list[tuple[Axis, Flip]]:
         """Those that the mapper and `augment` ask for, each with what is done about it."""
         mapper, augmenter = self._chosen_mapper(is_train=True), self.augmenter()
         mirror = self.mirror if isinstance(mapper, FastMapper) else self.mirror.for_foreign_mapper()
-        in_mapper = axes_flipped_by([getattr(mapper, name, None) for name in _AUGMENTATION_LISTS])
+        in_mapper = axes_flipped_by(augmentations_of(mapper))
         flips = [(axis, mirror.flips[axis]) for axis in sorted(in_mapper)]
         flips += [(axis, self.mirror.flips[axis]) for axis in sorted(augmenter.flipped_axes() if augmenter else ())]
         return list(dict.fromkeys(flips))
@@ -192,7 +204,7 @@ class Recipe(ABC):
         """The model that takes what the scoring mapper gives. With `tiling`, that is an image at its full size."""
         if not self.job.tiling:
             return model
-        if "sem_seg" in self.tasks or any(type(self.mapper(side)) is not FastMapper for side in (True, False)):
+        if label_map_tasks(self.tasks) or any(type(self.mapper(side)) is not FastMapper for side in (True, False)):
             raise InputError(
                 "tiling works for boxes, masks and keypoints, with raydet's own mapper. Remove one of them."
             )
@@ -229,13 +241,16 @@ class Recipe(ABC):
 
     def validation_mapper(self) -> Mapper:
         """Keeps the labels, as in training, but with validation's augmentations: by default a plain resize."""
-        mapper: Any = self.mapper(is_train=True)
+        mapper = self.mapper(is_train=True)
         listed = self.job.validation_loss.augmentations if self.job.validation_loss else None
         chosen = self.scoring_augmentations() if listed is None else [_augmentation(target) for target in listed]
         if not isinstance(mapper, FastMapper) and listed:
             chosen = [SafelyFlipped(chosen, self.mirror.for_foreign_mapper())]
-        _change_augmentations(mapper, lambda _: chosen)
-        return mapper  # type: ignore[no-any-return]
+        return with_augmentations(without_crops(mapper), lambda _: chosen)
+
+    def own_sampling(self, records: Records) -> OwnSampling | None:
+        """What the project's own loader does with the training set, where that is more than the config says."""
+        return None
 
     def recording_reads(self) -> AbstractContextManager[None]:
         """Notes which of the config's keys are read during a block, for `unhonoured`."""
@@ -277,14 +292,6 @@ class Recipe(ABC):
     def test_augmentations(self) -> list[Any]: ...
 
 
-def _change_augmentations(mapper: Any, change: Callable[[list[Any]], list[Any]]) -> None:
-    for name in _AUGMENTATION_LISTS:
-        if isinstance(listed := getattr(mapper, name, None), list | tuple):
-            setattr(mapper, name, change(list(listed)))
-        elif isinstance(listed, transforms.Augmentation):
-            setattr(mapper, name, transforms.AugmentationList(change([listed])))
-
-
 def _augmentation(target: Target) -> Any:
     """A bare name is one of detectron2's."""
     if ":" not in target.target:
@@ -300,8 +307,3 @@ def group_norm(channels: int) -> nn.Module:
 def shortest_warm_up(own_steps: float, steps: int) -> float:
     """What scaling a long schedule down to `steps` must leave of its warm-up."""
     return min(own_steps, steps / 10)
-
-
-def tasks_of(needs: Needs, has_boxes: bool) -> tuple[str, ...]:
-    tasks = {"sem_seg": needs.semantic, "bbox": has_boxes, "segm": needs.masks, "keypoints": needs.keypoints}
-    return tuple(task for task, present in tasks.items() if present)

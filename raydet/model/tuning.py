@@ -39,7 +39,12 @@ def choose_precision(wanted: str, device: torch.device) -> str:
 def foreign_layers(model: nn.Module) -> list[str]:
     """The names of the model's classes that come from neither raydet, detectron2 nor the libraries below them."""
     kinds = dict.fromkeys(type(module) for module in model.modules())
-    return [kind.__name__ for kind in kinds if kind.__module__.partition(".")[0] not in _KNOWN_PACKAGES]
+    return [kind.__name__ for kind in kinds if is_foreign(kind.__module__)]
+
+
+def is_foreign(module_name: str) -> bool:
+    """Whether code is a project's. Those that are installed with detectron2, such as PointRend, count too."""
+    return module_name.partition(".")[0] not in _KNOWN_PACKAGES or module_name.startswith("detectron2.projects.")
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:

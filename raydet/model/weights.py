@@ -36,6 +36,7 @@ class Loaded:
     notes: list[str] = field(default_factory=list)  # what the user should hear
     head_size: int | None = None  # the number of classes that the checkpoint's head has
     head_classes: list[str] | None = None  # and their names, in its order, where they are known
+    is_whole: bool = False  # whether every parameter of the model was in it
 
 
 def load_starting_weights(model: nn.Module, recipe: Recipe, classes_by_id: Sequence[str] = ()) -> Loaded:
@@ -61,6 +62,7 @@ def load_starting_weights(model: nn.Module, recipe: Recipe, classes_by_id: Seque
     skipped = [name for name, *_ in report.incorrect_shapes]
     if {*skipped, *report.missing_keys} >= {name for name, _ in model.named_parameters()}:
         raise InputError(f"model.weights: no layer of {source} fits this model. Use weights of the same architecture.")
+    loaded.is_whole = {*skipped, *report.missing_keys}.isdisjoint(name for name, _ in model.named_parameters())
     if skipped:
         loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
     # A checkpoint that has a head should have everything; one of a backbone, only that.

@@ -21,13 +21,17 @@ from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME, val_name
 from raydet.data.needs import Needs
 from raydet.data.omni3d_filter import Omni3dFilter
+from raydet.data.records import Records
 from raydet.job import targets
 from raydet.job.schema import Job, Target, flatten
-from raydet.model import PRESETS, config_reads, safe_yaml, zoo
+from raydet.model import PRESETS, config_reads, safe_yaml, tuning, zoo
 from raydet.model.mapper import FastMapper
+from raydet.model.project_sampling import OwnSampling
 from raydet.model.project_trainer import ProjectTrainer
-from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up, tasks_of
+from raydet.model.recipe import OPTIMIZERS, Defaults, Loading, Recipe, group_norm, shortest_warm_up
+from raydet.model.tasks import tasks_of
 from raydet.model.timm_backbone import PREFIX
+from raydet.model.unread_keys import unread_note
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, suggest
 from raydet.utils.secrets import redact
@@ -54,6 +58,9 @@ class YacsRecipe(Recipe):
         self._reads: set[str] = set()
         balance = self._load(path)
         self.settings = {key: value for key, value in flatten(self.cfg).items() if not key.startswith(_FREE_ON_RESUME)}
+        self.stored_values = {
+            key: value for key, value in self._chosen.items() if _is_count(value) and _counts_classes(key)
+        }
         with self.recording_reads():
             _refuse_what_cannot_work(self.cfg)
             self._read_settings(balance)
@@ -92,7 +99,9 @@ class YacsRecipe(Recipe):
         cfg, is_preset = self.cfg, self._is_preset
         solver, loader, architecture = cfg.SOLVER, cfg.DATALOADER, cfg.MODEL.META_ARCHITECTURE
         clip_norm = 5.0 if is_preset and not solver.CLIP_GRADIENTS.ENABLED else 0.0
-        if solver.CLIP_GRADIENTS.ENABLED and solver.CLIP_GRADIENTS.CLIP_TYPE == "full_model":  # DETR's convention
+        # DETR's convention. The trainer does it, so no optimizer is asked to.
+        self._clips_whole_model = solver.CLIP_GRADIENTS.ENABLED and solver.CLIP_GRADIENTS.CLIP_TYPE == "full_model"
+        if self._clips_whole_model:
             clip_norm, solver.CLIP_GRADIENTS.ENABLED = solver.CLIP_GRADIENTS.CLIP_VALUE, False
         self.defaults = Defaults(
             steps=solver.MAX_ITER,
@@ -135,12 +144,10 @@ class YacsRecipe(Recipe):
         self.needs = replace(self.needs, omni3d=Omni3dFilter.of_config(cfg.DATASETS))
         self.has_evaluator = self._project.overrides("build_evaluator")
         name = cfg.MODEL.META_ARCHITECTURE
-        package = META_ARCH_REGISTRY.get(name).__module__.partition(".")[0] if name in META_ARCH_REGISTRY else ""
-        self.has_foreign_architecture = package not in ("detectron2", "raydet") or self._project.overrides(
-            "build_model"
-        )
+        module = META_ARCH_REGISTRY.get(name).__module__ if name in META_ARCH_REGISTRY else ""
+        self.has_foreign_architecture = tuning.is_foreign(module) or self._project.overrides("build_model")
         if self.has_foreign_architecture or self.job.model.setups:
-            counts = [value for key, value in flatten(cfg).items() if _CLASS_COUNT.fullmatch(key.rpartition(".")[2])]
+            counts = [value for key, value in flatten(cfg).items() if _counts_classes(key)]
             self.needs = replace(self.needs, project_class_counts=tuple(filter(_is_count, counts)))
 
     @property
@@ -180,9 +187,11 @@ class YacsRecipe(Recipe):
         if "SOLVER.REFERENCE_WORLD_SIZE" in changed:
             changed.remove("SOLVER.REFERENCE_WORLD_SIZE")
             notes.append("SOLVER.REFERENCE_WORLD_SIZE is not used: the batch and the rate are the same on any workers.")
-        if unread := config_reads.unread(changed, self._reads):
-            notes.append(f"The config sets keys that nothing reads, so they have no effect: {', '.join(unread)}.")
-        return notes
+        return notes + unread_note(config_reads.unread(changed, self._reads), flatten(self.cfg.clone()))
+
+    def own_sampling(self, records: Records) -> OwnSampling | None:
+        with self.recording_reads():
+            return self._project.sampling(self.cfg, records, self.defaults.repeat_threshold)
 
     def _default_weights(self) -> str:
         """A preset that is given another timm backbone starts from that one's weights."""
@@ -210,11 +219,10 @@ class YacsRecipe(Recipe):
 
     def _class_count(self, key: str) -> int:
         """What a key that counts classes should be, and 0 for any other key."""
-        things, stuff = len(self.data_metadata.classes), len(self.data_metadata.stuff_classes)
-        name = key.rpartition(".")[2]
+        things, stuff = len(self.data_metadata.classes), len(self.data_metadata.map_classes)
         if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES":  # Mask2Former's instance models count their classes here
             return things if self.has_foreign_architecture and not self.needs.semantic else stuff
-        return things if _CLASS_COUNT.fullmatch(name) else 0
+        return things if _counts_classes(key) else 0
 
     def _fit_to_data(self) -> None:
         cfg, data_metadata = self.cfg, self.data_metadata
@@ -286,6 +294,9 @@ class YacsRecipe(Recipe):
             return self._project.call("build_lr_scheduler", self.cfg, optimizer)
         return build_lr_scheduler(self.cfg, optimizer)
 
+    def schedule_name(self, scheduler: Any) -> str:
+        return super().schedule_name(scheduler) if self.job.training.scheduler else self.cfg.SOLVER.LR_SCHEDULER_NAME
+
     def _mapper(self, is_train: bool) -> Mapper:
         return self._project.mapper(self.cfg, is_train) or FastMapper(self.cfg, is_train)
 
@@ -304,7 +315,18 @@ class YacsRecipe(Recipe):
         return list(build_augmentation(self.cfg, is_train=False))
 
     def files(self) -> dict[str, bytes]:
-        return {"config.yaml": redact(self.cfg.dump()).encode()}
+        return {"config.yaml": redact(self._as_trained().dump()).encode()}
+
+    def _as_trained(self) -> CfgNode:
+        """With the settings that raydet's own loop applies in the config's place."""
+        cfg, job = self.cfg.clone(), self.job
+        cfg.SEED = job.seed
+        if self._clips_whole_model and job.training.clip_norm:
+            cfg.SOLVER.CLIP_GRADIENTS.ENABLED, cfg.SOLVER.CLIP_GRADIENTS.CLIP_VALUE = True, job.training.clip_norm
+        if (job.sampling.repeat_threshold or 0) != self.defaults.repeat_threshold and self.image_factors is None:
+            cfg.DATALOADER.REPEAT_THRESHOLD = float(job.sampling.repeat_threshold or 0)
+            cfg.DATALOADER.SAMPLER_TRAIN = _SAMPLERS[bool(job.sampling.repeat_threshold)]
+        return cfg
 
 
 def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multiplier: float) -> list[dict[str, Any]]:
@@ -318,6 +340,10 @@ def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multipli
                     group | {"params": members, "lr": group.get("lr", lr) * (multiplier if is_backbone else 1)}
                 )
     return split
+
+
+def _counts_classes(key: str) -> bool:
+    return bool(_CLASS_COUNT.fullmatch(key.rpartition(".")[2]))
 
 
 def _is_count(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,12 @@ BATCH = 8
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
 _LEAST_OBJECT_PIXELS = 10  # below this at the largest input, the images are tiled
 _FEW_IMAGES = 2000
+# By what the objects have: the zoo's config for a GPU, and the preset for a CPU.
+_MODELS = {
+    "boxes": ("COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml", "raydet/aligned_r18"),
+    "masks": ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml", "raydet/mask_rcnn_r18"),
+    "keypoints": ("COCO-Keypoints/keypoint_rcnn_R_50_FPN_3x.yaml", "raydet/keypoint_rcnn_r18"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,10 @@ class Choices:
 
 
 def choose(datasets: Datasets, has_gpu: bool) -> Choices:
-    train, has_masks = datasets.train, _has_masks(datasets.train)
+    train = datasets.train
+    shape = "masks" if _has_masks(train) else "boxes"
+    if _has_keypoints(train):
+        shape = "keypoints"
     least, most = (480, 800) if has_gpu else (256, 640)
     short_side, small_object = _typical_sizes(train)
     is_tiled = small_object * most / short_side < _LEAST_OBJECT_PIXELS and short_side > 1.5 * most
@@ -46,26 +56,25 @@ def choose(datasets: Datasets, has_gpu: bool) -> Choices:
     views = len(train) * (short_side / seen) ** 2
     steps = min(max(math.ceil(epochs * views / BATCH / 100) * 100, 400), 90_000)
     return Choices(
-        model=_model(has_masks, has_gpu),
+        model=_model(shape, has_gpu),
         side=side,
         size_reason=f"At this size the smaller objects are {small_object * side / seen:.0f} pixels wide.",
         steps=steps,
         epochs=max(round(steps * BATCH / max(views, 1)), 1),
         lr="  lr: 0.005  # half of the zoo's rate for this batch size, as it is fine-tuning\n" * has_gpu,
-        augment=_augment(len(train), has_masks, has_gpu),
+        augment=_augment(len(train), shape == "masks", has_gpu),
         tiling=tiling,
     )
 
 
-def _model(has_masks: bool, has_gpu: bool) -> str:
-    shapes = "the objects have masks" if has_masks else "the objects have boxes"
+def _model(shape: str, has_gpu: bool) -> str:
+    from_zoo, preset = _MODELS[shape]
     if has_gpu:
-        config = "COCO-InstanceSegmentation/mask_rcnn" if has_masks else "COCO-Detection/faster_rcnn"
         return (
-            f"  config: {config}_R_50_FPN_3x.yaml  # {shapes}, and this machine has a GPU\n"
+            f"  config: {from_zoo}  # the objects have {shape}, and this machine has a GPU\n"
             "  weights: zoo  # already trained for detection, on COCO"
         )
-    return f"  config: raydet/{'mask_rcnn' if has_masks else 'aligned'}_r18  # {shapes}, and a small model suits a CPU"
+    return f"  config: {preset}  # the objects have {shape}, and a small model suits a CPU"
 
 
 def _augment(images: int, has_masks: bool, has_gpu: bool) -> str:
@@ -78,10 +87,23 @@ def _augment(images: int, has_masks: bool, has_gpu: bool) -> str:
     return f"augment: [{entries}]  # there are few images\n"
 
 
+def _some_objects(train: Records) -> list[dict[str, Any]]:
+    """Up to 200, spread over the set. Crowds and regions to ignore need have no shape, so they are left out."""
+    rows = np.flatnonzero(~train.objects.crowd & (train.objects.label >= 0))
+    return [train.annotation(rows[place]) for place in np.linspace(0, len(rows) - 1, min(200, len(rows))).astype(int)]
+
+
+def _has_keypoints(train: Records) -> bool:
+    """Nearly all objects have as many, since the others would be dropped, and some are marked."""
+    points = [np.ravel(item.get("keypoints") or ()) for item in _some_objects(train)]
+    most = max(map(len, points), default=0)
+    lacking = sum(len(listed) != most for listed in points)
+    return any(listed[2::3].any() for listed in points) and lacking <= len(points) // 20
+
+
 def _has_masks(train: Records) -> bool:
     """Nearly all objects have one, and not just their box again, as some exporters write."""
-    rows = np.linspace(0, len(train.objects.label) - 1, min(200, len(train.objects.label))).astype(int)
-    masks = [train.annotation(row).get("segmentation") for row in rows]
+    masks = [item.get("segmentation") for item in _some_objects(train)]
     shaped = [mask for mask in masks if isinstance(mask, dict) or (mask and len(mask[0]) > 10)]
     return bool(shaped) and masks.count(None) <= len(masks) // 20
 

@@ -20,6 +20,7 @@ from raydet.evaluation.evaluator import LVIS_LIMIT
 from raydet.job import jobfile, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
+from raydet.model import tasks
 from raydet.model.configs import open_recipe
 from raydet.model.outputs import tasks_in
 from raydet.model.recipe import COCO_LIMIT, Recipe
@@ -121,21 +122,23 @@ class Resolver:
         datasets = self._load(job, recipe, earlier)
         if not len(datasets.train) and self._for_training:
             raise_fatal(datasets.problems)
-        job = jobfile.override(job, unset_values(job, recipe, datasets))
-        if recipe.needs.semantic and not datasets.metadata.get("stuff_classes"):
-            raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
-        recipe.mirror, recipe.stored_values = datasets.mirror, earlier.record.config_values if earlier else {}
+        _fit_tasks(recipe, datasets)
+        as_given, job = job, jobfile.override(job, unset_values(job, recipe, datasets))
+        recipe.mirror = datasets.mirror
+        if earlier:
+            recipe.stored_values = earlier.record.config_values
         recipe.fit(job, DataMetadata.of(datasets))
         metadata.register(recipe.data_metadata, datasets)
         _check_scoring(job, recipe, datasets)
         recipe.augmenter()
         problems = _crowded_images(recipe, datasets)
         if self._for_training and all(problem.severity != "error" for problem in datasets.problems):
+            job = _with_own_sampling(job, as_given, recipe, datasets, earlier)
             problems += _flips(recipe, datasets)
             job = self._with_mode(job, recipe, datasets, earlier)
         if problems:
             datasets = replace(datasets, problems=(*datasets.problems, *problems))
-        settings = (job.sampling.repeat_threshold or 0, job.sampling.balance or False)
+        settings = (job.sampling.repeat_threshold or 0, job.sampling.balance or False, recipe.image_factors)
         weights = sampling.image_weights(datasets.train, *settings) if self._for_training else np.ones(0)
         return Resolved(job, recipe, datasets, weights, earlier)
 
@@ -191,6 +194,35 @@ def _tasks_of_the_model(recipe: Recipe) -> tuple[str, ...] | None:
     return None
 
 
+def _fit_tasks(recipe: Recipe, datasets: Datasets) -> None:
+    """A project's model may use label maps in any way. detectron2's own need the labels that they are built for."""
+    if recipe.has_foreign_architecture:
+        if tasks.has_only_label_maps(datasets):
+            recipe.score_as(tasks.scorable(recipe.tasks, datasets))
+    elif tasks.object_tasks(recipe.tasks) and tasks.has_only_label_maps(datasets):
+        raise InputError(
+            "The data has label maps and no boxes, and this model trains on boxes. Use a semantic model, or for "
+            "Panoptic FPN a set of register_coco_panoptic_separated."
+        )
+    elif recipe.needs.semantic and any("sem_seg_file_name" not in part.label_map_keys for part in datasets.all_records):
+        raise InputError("The data has no `sem_seg_file_name`, which this model trains on. Add it to the records.")
+    if recipe.needs.semantic and not datasets.metadata.get("stuff_classes"):
+        raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
+
+
+def _with_own_sampling(job: Job, as_given: Job, recipe: Recipe, datasets: Datasets, earlier: EarlierRun | None) -> Job:
+    """A trainer class's own repeat factors replace the config's threshold. One that the job sets comes on top."""
+    own = recipe.own_sampling(datasets.train)
+    if not own:
+        return job
+    recipe.image_factors = own.factors
+    if own.has_own_repeats and as_given.sampling.repeat_threshold is None:
+        stored = earlier.job.sampling.repeat_threshold if earlier else None
+        job = jobfile.override(job, {"sampling.repeat_threshold": stored or 0})
+        recipe.fit(job, recipe.data_metadata)
+    return job
+
+
 def _with_the_configs_data(job: Job, recipe: Recipe) -> Job:
     if not recipe.defaults.train_sets:
         raise InputError("data.train is missing. Add it, such as `train: [{path: train.json}]`.")
@@ -219,8 +251,7 @@ def unset_values(job: Job, recipe: Recipe, datasets: Datasets | None) -> dict[st
         "checkpoint.every": defaults.checkpoint_every or None,
     }
     if datasets and datasets.val:
-        task = recipe.tasks[-1]
-        metric = job.evaluation.best.metric or (f"{task}/mIoU" if task == "sem_seg" else f"{task}/AP")
+        metric = job.evaluation.best.metric or tasks.main_score(recipe.tasks, datasets)
         values["evaluation.schedule"] = {"every": defaults.eval_every or steps}
         values["evaluation.best.metric"] = metric
     return _where_unset(job, values)
@@ -288,7 +319,7 @@ def require_objects(datasets: Datasets, recipe: Recipe, limit: int | None = None
     declared = {counts["name"]: counts["classes"] for counts in datasets.counts if counts["role"] == "val"}
     is_chosen = recipe.job.data.classes or not datasets.train_fingerprint  # or they are a trained model's
     known = datasets.classes if is_chosen else labels.used_classes(datasets.train) or datasets.classes
-    for val in datasets.val if recipe.tasks != ("sem_seg",) else ():
+    for val in datasets.val if tasks.object_tasks(recipe.tasks) else ():
         own = list(declared.get(val.name, ()))
         if own and not any(label is not None for label in labels.positions_in(known, own)):
             raise InputError(

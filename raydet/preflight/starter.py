@@ -15,7 +15,7 @@ from raydet.data.discover import discover
 from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
 from raydet.data.sets import set_names
-from raydet.job.schema import Dataset
+from raydet.job.schema import Data, Dataset
 from raydet.model.gpu import machine_has_gpu
 from raydet.preflight.choices import BATCH, choose
 from raydet.store.outputs import require_new
@@ -23,6 +23,7 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
 
+_USUAL_PART = re.compile(r"|_?annotations?(\.\w+)?|default|results?|labels?|data(set)?|obj|classes", re.IGNORECASE)
 _BARE_TEMPLATE = """\
 name: {name}
 model: {{config: raydet/retinanet_r18}}
@@ -64,15 +65,16 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     found = discover(place, skip)
     for finding in found.findings:
         say(str(finding))
+    data = _with_names(found.data, place)
     name = _quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place)))
-    sets = {"train": _entries(found.data.train, file), "val": _entries(found.data.val, file)}
+    sets = {"train": _entries(data.train, file), "val": _entries(data.val, file)}
     try:
-        datasets = loading.load(found.data, Needs(keeps_background=True))
+        datasets = loading.load(data, Needs(keeps_background=True))
     except InputError as error:
         _write(file, _BARE_TEMPLATE.format(name=name, **sets))
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
-    sets["train"] = _entries(found.data.train, file, _never_labelled(found.data.train, datasets))
+    sets["train"] = _entries(data.train, file, _never_labelled(data.train, datasets))
     chosen = choose(datasets, machine_has_gpu())
     steps, side = chosen.steps, chosen.side
     text = _TEMPLATE.format(
@@ -93,6 +95,27 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     )
     _write(file, text)
     return datasets
+
+
+def _with_names(data: Data, place: str) -> Data:
+    """Scores and sources are shown under these, and a tool's file name, such as `instances_default`, says nothing."""
+    above = paths.parent(paths.parent(place) if paths.is_file(place) else place)
+    named = {}
+    for role, sets in (("train", data.train), ("val", data.val)):
+        names = [_telling_name(dataset, above) for dataset in sets]
+        if all(names) and len(set(names)) == len(names):
+            named[role] = tuple(item.model_copy(update={"name": name}) for item, name in zip(sets, names, strict=True))
+    return data.model_copy(update=named)
+
+
+def _telling_name(dataset: Dataset, above: str) -> str:
+    """Its path from the folder that `init` was given, less the parts that every export has."""
+    parts = paths.address(str(dataset.path)).removeprefix(paths.address(above)).strip("/").split("/")
+    if paths.is_file(str(dataset.path)):
+        parts[-1] = paths.stem(parts[-1])
+    parts = [re.sub("^(instances|person_keypoints)_", "", part) for part in [*parts, dataset.split or ""]]
+    telling = [part for part in parts if not _USUAL_PART.fullmatch(part)]
+    return "-".join(dict.fromkeys(telling))
 
 
 def _write(file: Path, text: str) -> None:

@@ -62,6 +62,7 @@ def try_out(
     with recipe.recording_reads():
         found = _dry_run_here(resolved, model)
     _check_compile(job, model)
+    _explain_loop(recipe, model, found, say)
     for note in [*(found.notes if found else ()), *recipe.unhonoured()]:
         say(note)
     if found and job.evaluation.best.metric:
@@ -110,6 +111,27 @@ def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], No
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
             f"AMP, which is {choice}."
         )
+
+
+def _explain_loop(recipe: Recipe, model: nn.Module, found: DryRun | None, say: Callable[[str], None]) -> None:
+    """With no trainer class to look into, raydet cannot know what the project's script does differently."""
+    job = recipe.job
+    has_own_layers = bool(tuning.foreign_layers(model)) and bool(job.imports or job.model.setups)
+    if job.model.trainer or not (recipe.has_foreign_architecture or has_own_layers):
+        return
+    if found and found.optimizer:
+        optimizer, schedule = found.optimizer, found.schedule
+    else:
+        built = recipe.build_optimizer(model)
+        optimizer, schedule = type(built).__name__, recipe.schedule_name(recipe.build_schedule(built))
+    precision: str = job.training.precision
+    if precision == "auto":
+        precision = "mixed precision" if recipe.amp else "fp32"
+    say(
+        f"Your model is trained by raydet's loop, with {optimizer} at a rate of {job.training.lr:g}, the schedule "
+        f"{schedule} and {precision}. Nothing that is written into your script's own loop is run. "
+        "To bring that along, use hooks, training.optimizer or training.scheduler."
+    )
 
 
 def _dry_run_here(resolved: Resolved, model: nn.Module) -> DryRun | None:

@@ -95,7 +95,7 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
 
     analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {"step": 0, "sets": []}
     if not best or (analysis["step"] != best.step and is_score(best.metric)):
-        analysis["sets"] = []  # they describe other weights than the best
+        analysis |= {"sets": [], "label_maps": []}  # they describe other weights than the best
     images = dict(zip(record.facts["classes"], record.facts["images_per_class"], strict=True))
     job = paths.join(result.folder, "job.yaml")
     return {
@@ -105,6 +105,7 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
         "training": training,
         "analysed_step": analysis["step"],
         "sets": [entry | {"figures": _set_figures(entry, images)} for entry in analysis["sets"]],
+        "label_maps": analysis.get("label_maps", []),
         "images": images,
         "thresholds": analysis.get("thresholds", {}) if analysis["sets"] else {},
         "boxes_by_source": record.sampling.get("boxes_by_source", {}),

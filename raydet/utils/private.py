@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
@@ -36,6 +37,20 @@ def mappers_in(dataset: Any) -> list[Any]:
 def inner_dataset(wrapper: Any) -> Any:
     """What a loader, or one of detectron2's wrappers, draws from. None for the innermost."""
     return getattr(wrapper, "dataset", getattr(wrapper, "_dataset", None))
+
+
+def draws_per_pass(sampler: Any, count: int) -> np.ndarray:
+    """How often one of detectron2's training samplers draws each of `count` records. With None, once."""
+    draws = np.zeros(count)
+    if hasattr(sampler, "_int_part"):
+        factors = (sampler._int_part + sampler._frac_part).numpy()[:count]
+        draws[: len(factors)] = factors
+    elif hasattr(sampler, "_indexes_subset"):
+        chosen = sampler._indexes_subset.numpy()
+        draws[chosen[chosen < count]] = 1
+    else:
+        draws[: getattr(sampler, "_size", count)] = 1
+    return draws
 
 
 @contextmanager

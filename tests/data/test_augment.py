@@ -77,11 +77,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_objects(entry, seed, as_bits):
             BitMasks(mask[None]).get_bounding_boxes().tensor[0].tolist(), abs=2
         )
         x, y, visible = objects.gt_keypoints.tensor[row, 0].tolist()
-        assert (
-            not visible
-            or entry == "copy_paste"
-            or is_white[max(int(y) - 1, 0) : int(y) + 1, max(int(x) - 1, 0) : int(x) + 1].any()
-        )
+        assert not visible or is_white[max(int(y) - 1, 0) : int(y) + 1, max(int(x) - 1, 0) : int(x) + 1].any()
     assert sample["unlabelled_classes"].tolist() == [entry == "mosaic", True, entry == "mosaic"]
 
 

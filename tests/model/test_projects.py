@@ -35,7 +35,7 @@ def test_each_part_that_a_trainer_class_overrides_is_used_and_the_rest_is_named(
     assert (result.metrics["size"], result.metrics["mine/width"]) == ([64, 64], 32)
     said = capsys.readouterr().out.partition("Training on")[0]
     assert "build_hooks, which is not run (it reads MODEL_EMA.ENABLED). In its place use hooks" in said
-    assert "RandomSubsetTrainingSampler" in said
+    assert "build_train_loader chooses 8 of the 16 images" in said
     (unread,) = (line for line in said.splitlines() if "nothing reads" in line)
     assert "MODEL_EMA.ENABLED" in unread and "INPUT.CUSTOM_AUG" in unread and "OUT_CHANNELS" not in unread
     assert raydet.evaluate(result.folder)["mine/width"] == 32
@@ -136,7 +136,8 @@ def test_a_lazy_configs_seed_evaluator_and_warm_up_are_honoured_and_its_other_ke
     resolved, notes = Resolver()(tiny(own | {"training.steps": 400})), []
     try_out(resolved, notes.append)
     assert (resolved.job.seed, resolved.recipe.has_evaluator) == (5, True)
-    assert notes == ["The config sets keys that nothing reads, so they have no effect: train.model_ema.enabled."]
+    (note,) = notes
+    assert note.endswith("no effect: train.model_ema.enabled. For train.model_ema, set the job's training.ema.")
     schedule = resolved.recipe.build_schedule(torch.optim.SGD([torch.zeros(1)], 1.0))
     schedule.last_epoch = 20
     assert schedule.get_lr() == pytest.approx([0.5], abs=0.01)  # halfway through a tenth of the run

@@ -1,4 +1,4 @@
-"""Eight public detectron2 projects, from their own sources. `make test-projects` runs this; CI does not."""
+"""Nine public detectron2 projects, from their own sources. `make test-projects` runs this; CI does not."""
 
 import os
 import shutil
@@ -19,6 +19,9 @@ SCRIPTS = {
     "sparsercnn": "SparseR-CNN/projects/SparseRCNN/train_net.py",
     "sparseinst": "SparseInst/tools/train_net.py",
     "mask2former": "Mask2Former/train_net.py",
+    "mask2former_semantic": "Mask2Former/train_net.py",
+    "mask2former_panoptic": "Mask2Former/train_net.py",
+    "yolof": "YOLOF/tools/train_net.py",
     "cube": "omni3d/tools/train_net.py",
 }
 

@@ -18,4 +18,5 @@ class Annotations:
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
     is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids
     files: tuple[str, ...] = ()  # each image's annotation file, where a set has several
+    embedded_images: dict[str, str] = field(default_factory=dict)  # by their place in the cache: the file with each
     problems: Problems = field(default_factory=Problems)

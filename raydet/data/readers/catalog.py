@@ -8,13 +8,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from raydet.data.readers.annotations import Annotations
-from raydet.data.records import IGNORED, Records, RecordsBuilder
+from raydet.data.records import IGNORED, LABEL_MAP_KEYS, Records, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.job.targets import blame
 from raydet.utils import paths
 from raydet.utils.errors import InputError, suggest
-
-_FILE_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
 
 
 def read(dataset: Dataset, source: str) -> Annotations:
@@ -45,8 +43,10 @@ def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), sou
     builder = RecordsBuilder(classes)
     for number, record in enumerate(dicts):
         extra = {key: value for key, value in record.items() if key not in ("file_name", "annotations")}
-        extra |= {key: _absolute(extra[key]) for key in _FILE_KEYS if key in extra}
+        extra |= {key: _absolute(extra[key]) for key in LABEL_MAP_KEYS if key in extra}
         extra.setdefault("image_id", number)
+        if "annotations" not in record:
+            extra["annotations"] = None
         own_source = source or str(record.get("source", ""))
         builder.add_image(
             _absolute(record["file_name"]), record.get("height", 0), record.get("width", 0), own_source, extra

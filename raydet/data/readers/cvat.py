@@ -3,10 +3,8 @@
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as rle
 
-from raydet.data.images import MAX_PIXELS
-from raydet.data.readers import shapes
+from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml, reading
 from raydet.data.readers.drawn import DrawnObjects
@@ -14,6 +12,8 @@ from raydet.data.readers.splits import same_split
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError, suggest
+
+_AREAS = ("box", "polygon", "ellipse", "mask")
 
 
 def _parse(path: str) -> Any:
@@ -50,37 +50,58 @@ def read(dataset: Dataset, source: str) -> Annotations:
             is_in_subset = image.get("subset") and paths.is_folder(paths.join(paths.parent(path), folder))
             name = (folder if is_in_subset and not dataset.images else "") + image.attrib["name"]
             drawn.add_image(name, image.get("height"), image.get("width"), path)
-        for shape in image:
-            with reading(f"{path}, line {shape.sourceline}: <{shape.tag}>"):
-                _add(drawn, shape, image)
+        groups: dict[Any, list[Any]] = {}
+        for number, shape in enumerate(image):
+            if shape.tag not in _AREAS:
+                drawn.skip(shape.tag)
+                continue
+            # Shapes of one class with one group id are the parts of one object. Group 0 is none.
+            group = shape.get("group_id", "").strip().lstrip("0")
+            groups.setdefault((shape.get("label"), group) if group else number, []).append(shape)
+        for group_shapes in groups.values():
+            _add(drawn, group_shapes, image, path)
     return drawn.build(beside=path)
 
 
-def _add(drawn: DrawnObjects, shape: Any, image: Any) -> None:
-    def values(*names: str) -> list[float]:
-        return shapes.numbers(*(shape.attrib[name] for name in names))
+def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
+    """One object. Where it has a box as well as an outline, the outline is its mask."""
+    outlines, boxes = [], []
+    for shape in group:
+        with reading(f"{path}, line {shape.sourceline}: <{shape.tag}>"):
+            (degrees,) = shapes.numbers(shape.get("rotation", 0))
+            if shape.tag == "box" and not degrees % 360:
+                boxes.append(_corners(shape))
+                continue
+            if shape.tag == "box":
+                drawn.note_rotated()
+            outlines.append(_outline(shape, degrees, image))
+    with reading(f"{path}, line {group[0].sourceline}: <{group[0].tag}>"):
+        name = group[0].get("label")
+        if outlines:
+            drawn.add_parts(name, outlines, around=boxes)
+        elif len(boxes) > 1:
+            drawn.add_box(name, shapes.box_around(np.concatenate(boxes)))
+        else:
+            left, top, right, bottom = _values(group[0], "xtl", "ytl", "xbr", "ybr")
+            drawn.add_box(name, (left, top, right - left, bottom - top))
 
-    name, (degrees,) = shape.get("label"), shapes.numbers(shape.get("rotation", 0))
+
+def _values(shape: Any, *names: str) -> list[float]:
+    return shapes.numbers(*(shape.attrib[name] for name in names))
+
+
+def _corners(box: Any) -> np.ndarray:
+    left, top, right, bottom = _values(box, "xtl", "ytl", "xbr", "ybr")
+    return shapes.corners((left, top, right - left, bottom - top))
+
+
+def _outline(shape: Any, degrees: float, image: Any) -> np.ndarray | masks.Rle:
     if shape.tag == "box":
-        left, top, right, bottom = values("xtl", "ytl", "xbr", "ybr")
-        drawn.add_turned_box(name, (left, top, right - left, bottom - top), degrees)
-    elif shape.tag == "polygon":
-        drawn.add_polygons(name, [[point.split(",") for point in shape.attrib["points"].split(";")]])
-    elif shape.tag == "ellipse":
-        drawn.add_polygons(name, [shapes.turned(shapes.ellipse(*values("cx", "cy", "rx", "ry")), degrees)])
-    elif shape.tag == "mask":
-        box = list(map(int, values("left", "top", "width", "height")))
-        size = int(image.attrib["height"]), int(image.attrib["width"])
-        drawn.add_box(name, box, extra={"segmentation": _mask(shape.attrib["rle"], box, size)})
-    else:
-        drawn.skip(shape.tag)
-
-
-def _mask(text: str, box: list[int], size: tuple[int, int]) -> Any:
-    """CVAT lists the runs within the mask's box, row by row, starting with background."""
-    runs, (left, top, width, height) = [int(run) for run in text.split(",")], box
-    if sum(runs) != width * height or max(size[0] * size[1], width * height) > MAX_PIXELS:
-        raise ValueError("its runs do not fill its box")
-    whole = np.zeros(size, np.uint8, order="F")
-    whole[top : top + height, left : left + width] = np.repeat(np.arange(len(runs)) % 2, runs).reshape(height, width)
-    return rle.encode(whole)
+        return shapes.turned(_corners(shape), degrees)
+    if shape.tag == "ellipse":
+        return shapes.turned(shapes.ellipse(*_values(shape, "cx", "cy", "rx", "ry")), degrees)
+    if shape.tag == "polygon":
+        points = [point.split(",") for point in shape.attrib["points"].split(";")]
+        return np.array([shapes.numbers(x, y) for x, y in points])
+    frame = [int(value) for value in _values(shape, "left", "top", "width", "height")]
+    return masks.from_cvat(shape.attrib["rle"], frame, (int(image.attrib["height"]), int(image.attrib["width"])))

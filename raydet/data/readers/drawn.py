@@ -6,13 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pycocotools import mask as rle
 
 from raydet.data.labels import class_key
 from raydet.data.problems import Problems
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.image_files import find_images
-from raydet.data.records import Blobs, RecordsBuilder
+from raydet.data.readers.masks import Rle
+from raydet.data.records import IGNORED, Blobs, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
@@ -51,14 +53,29 @@ class DrawnObjects:
         if not degrees % 360:
             return self.add_box(name, box)
         corners = shapes.corners(box)
-        self._rotated.append(paths.name(self._images[-1]))
+        self.note_rotated()
         self.add_polygons(name, [shapes.turned(corners, degrees, corners[0] if about_corner else None)])
 
     def add_polygons(self, name: Any, polygons: Sequence[Any]) -> None:
         """One object of one or more parts, each a list of (x, y)."""
         parts = [np.array([shapes.numbers(x, y) for x, y in polygon]).reshape(-1, 2) for polygon in polygons]
-        extra = {"segmentation": [part.ravel().tolist() for part in parts]}
-        self.add_box(name, shapes.box_around(np.concatenate(parts)), extra=extra)
+        self.add_parts(name, parts)
+
+    def add_parts(self, name: Any, parts: Sequence[np.ndarray | Rle], around: Sequence[np.ndarray] = ()) -> None:
+        """One object of polygons, painted masks or both. Its box is around their pixels, and the points `around`."""
+        box, mask = _box_and_mask(parts)
+        if around:
+            box = shapes.box_around(np.concatenate([shapes.corners(box), *around]))
+        self.add_box(name, box, extra={"segmentation": mask})
+
+    def add_ignored(self, part: np.ndarray | Rle) -> None:
+        """A region in which a detection of any class is neither right nor wrong."""
+        box, mask = _box_and_mask([part])
+        self._builder.add_object(box, IGNORED, crowd=True, extra={"segmentation": mask})
+
+    def note_rotated(self) -> None:
+        """Notes a rotated box in the latest image."""
+        self._rotated.append(paths.name(self._images[-1]))
 
     def skip(self, kind: Any) -> None:
         """Notes a shape that has no area, or that is not read."""
@@ -72,7 +89,7 @@ class DrawnObjects:
             encoded = Blobs.of([file.encode(errors="surrogateescape") for file in files])
             records = replace(records, images=replace(records.images, file=encoded))
         self.problems.add("rotated_box", origin, shapes.ROTATED, self._rotated)
-        message = "{n} [shape is|shapes are] neither a box nor a polygon, and [is|are] left out"
+        message = "{n} [shape is|shapes are] neither a box, a polygon nor a mask, and [is|are] left out"
         self.problems.add("unread_shape", origin, message, self._unread)
         return Annotations(
             replace(records, classes=tuple(self._one_spelling_each())),
@@ -96,3 +113,15 @@ class DrawnObjects:
         message = "{n} class [name differs|names differ] from another only in case, and [is|are] read as that"
         self.problems.add("merged_class", str(self._dataset.path), message, merged)
         return classes
+
+
+def _box_and_mask(parts: Sequence[np.ndarray | Rle]) -> tuple[list[float], Any]:
+    """Polygons stay polygons, unless one of the parts is painted."""
+    painted: list[Any] = [part for part in parts if isinstance(part, dict)]
+    polygons = [part for part in parts if not isinstance(part, dict)]
+    if not painted:
+        return shapes.box_around(np.concatenate(polygons)), [polygon.ravel().tolist() for polygon in polygons]
+    if with_area := [polygon.ravel().tolist() for polygon in polygons if len(polygon) >= 3]:
+        painted += rle.frPyObjects(with_area, *painted[0]["size"])
+    mask = rle.merge(painted)
+    return rle.toBbox(mask).tolist(), mask
