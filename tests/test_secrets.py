@@ -153,6 +153,11 @@ def test_a_runs_config_is_not_run(trained, value):
     assert not Path("ran").exists()
 
 
+def test_the_arithmetic_that_projects_write_in_their_configs_is_worked_out():
+    Path("mine.yaml").write_text('SIZES: !!python/object/apply:eval ["[int(x * 0.1 * 512) for x in range(5, 8)]"]')
+    assert safe_yaml.load("mine.yaml") == {"SIZES": [256, 307, 358]}
+
+
 def test_a_run_cannot_bring_a_python_config_that_its_job_does_not_name(trained):
     shutil.copytree(trained.folder, "theirs")
     Path("theirs/mine.py").write_text("import os; os.mkdir('ran')")

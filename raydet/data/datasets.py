@@ -59,6 +59,7 @@ class Datasets:
     left_out: dict[str, dict[str, str]]  # by training set and image: the validation image that it is a version of
     train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
     val_fingerprint: dict[str, str]  # checksums, by what they are of
+    features: frozenset[str]  # of all the sets' annotations
     embedded_images: dict[str, str]  # every machine unpacks these for itself
 
     @property
@@ -167,6 +168,7 @@ def load(
         left_out=split.left_out,
         train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
+        features=frozenset().union(*(item.annotations.features for item in sets)),
         embedded_images={image: file for item in sets for image, file in item.annotations.embedded_images.items()},
     )
 

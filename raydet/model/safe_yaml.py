@@ -21,11 +21,12 @@ _OPERATORS: dict[type, Any] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
 }
+_FUNCTIONS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, min, max, range, list)}
 _MOST_WORK = 10_000  # parts of an expression that are worked out
 
 
 class _Loader(yaml.SafeLoader):
-    """It also knows tuples, and the `eval` by which detectron2's RetinaNet configs work out their anchors' sizes."""
+    """It also knows tuples, and the `eval` by which RetinaNet's and Mask2Former's configs work out lists of sizes."""
 
 
 def _eval_tag(loader: _Loader, node: Any) -> Any:
@@ -62,6 +63,12 @@ class _Arithmetic:
                 numbers = self.value_of(left, names), self.value_of(right, names)
                 _OPERATORS[type(sign)](*map(float, numbers))  # overflows at once, where whole numbers would take hours
                 return _OPERATORS[type(sign)](*numbers)
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
+                result = _FUNCTIONS[name](*(self.value_of(argument, names) for argument in arguments))
+                if not isinstance(result, range):
+                    return result
+                if len(result) <= _MOST_WORK:
+                    return list(result)
             case ast.ListComp(elt=item, generators=[ast.comprehension(target=ast.Name(id=name), iter=source, ifs=[])]):
                 return [self.value_of(item, names | {name: value}) for value in self.value_of(source, names)]
         raise ValueError

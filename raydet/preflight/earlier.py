@@ -37,7 +37,8 @@ class EarlierRun:
         """Refuses changed data. Returns what is mended now that the run's own release let through, if it differs."""
         stored, now = self.record.training, training_parts(datasets)
         if stored["boxes"] != now["boxes"]:
-            if mended := [problem.kind for problem in datasets.problems if problem.kind in self.record.unmended]:
+            kinds = [*(problem.kind for problem in datasets.problems), *sorted(datasets.features)]
+            if mended := [kind for kind in kinds if kind in self.record.unmended]:
                 return list(dict.fromkeys(mended))
             before, after = ("{images} images, checksum {boxes}".format(**side) for side in (stored, now))
             raise self._refusal(f"the training data was '{before}' and is now '{after}'", datasets)

@@ -10,8 +10,11 @@ from raydet.utils.class_ids import unique_ids
 # This range maps each 16-bit value to its high byte.
 _HIGH_BYTE = [127.5, 127.5 + 255 * 256]
 _SHAPES_THE_WEIGHTS = re.compile(r"(NUM|N)_(CLASS|CLASSES|THING_CLASSES|CATEGORIES)$|^SOLVER\.WARMUP_ITERS$")
-# The kinds of fault in the data that were not mended yet.
-_MENDED_SINCE_2 = ["train_val_overlap", "background_image", "undeclared_class", "repeated_image", "duplicate_box"]
+# The kinds of fault in the data that were not mended yet, and the parts of formats that were not read well.
+_MENDED_SINCE_2 = [
+    *("train_val_overlap", "background_image", "undeclared_class", "repeated_image", "duplicate_box"),
+    *("grouped_shapes", "painted_mask", "ignored_region", "background_shape", "several_images"),
+]
 _MENDED_SINCE_1 = [
     *("ignored_object", "ignored_3d_object", "rotated_box", "swapped_corners", "only_crowds", "merged_class"),
     *("renamed_image", "image_found_by_name"),

@@ -85,7 +85,7 @@ def train_score_and_resume(file):
     shutil.copytree(job.folder, again.folder, ignore=shutil.ignore_patterns("step-00000004-*", "result.json", "*.pth"))
     assert differing(whole.folder, raydet.train(again).folder) == []
     scores = raydet.evaluate(whole.folder, {"scaling": {"workers": 0, "cpus_per_worker": 1}})
-    assert abs(scores[whole.best.metric] - whole.best.value) < 1e-6
+    torch.testing.assert_close(scores, {name: whole.metrics[name] for name in scores}, rtol=0, atol=1e-6)
 
 
 if __name__ == "__main__":

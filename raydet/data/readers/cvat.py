@@ -66,6 +66,8 @@ def read(dataset: Dataset, source: str) -> Annotations:
 def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
     """One object. Where it has a box as well as an outline, the outline is its mask."""
     outlines, boxes = [], []
+    if len(group) > 1:
+        drawn.features.add("grouped_shapes")
     for shape in group:
         with reading(f"{path}, line {shape.sourceline}: <{shape.tag}>"):
             (degrees,) = shapes.numbers(shape.get("rotation", 0))

@@ -31,6 +31,7 @@ class DrawnObjects:
         self._rotated: list[str] = []
         self._unread: list[str] = []
         self.problems = Problems()
+        self.features: set[str] = set()
 
     def add_image(self, name: str, height: Any, width: Any, annotation_file: str, image_id: Any = None) -> None:
         """A side that is not recorded is 0 or None."""
@@ -64,6 +65,8 @@ class DrawnObjects:
     def add_parts(self, name: Any, parts: Sequence[np.ndarray | Rle], around: Sequence[np.ndarray] = ()) -> None:
         """One object of polygons, painted masks or both. Its box is around their pixels, and the points `around`."""
         box, mask = _box_and_mask(parts)
+        if isinstance(mask, dict):
+            self.features.add("painted_mask")
         if around:
             box = shapes.box_around(np.concatenate([shapes.corners(box), *around]))
         self.add_box(name, box, extra={"segmentation": mask})
@@ -71,6 +74,7 @@ class DrawnObjects:
     def add_ignored(self, part: np.ndarray | Rle) -> None:
         """A region in which a detection of any class is neither right nor wrong."""
         box, mask = _box_and_mask([part])
+        self.features.add("ignored_region")
         self._builder.add_object(box, IGNORED, crowd=True, extra={"segmentation": mask})
 
     def note_rotated(self) -> None:
@@ -96,6 +100,7 @@ class DrawnObjects:
             class_ids=(),
             is_in_model_order=bool(self._by_file[""]),
             files=tuple(self._files),
+            features=frozenset(self.features),
             problems=self.problems,
         )
 

@@ -45,6 +45,8 @@ def read(dataset: Dataset, source: str) -> Annotations:
 
     labelled_fields = {key for _, _, regions in annotated for key in regions}
     for place, images, regions in annotated:
+        if len(images) > 1:
+            drawn.features.add("several_images")
         for key in [key for key in images if key in labelled_fields] or list(images)[:1]:
             with reading(place):
                 _add_images(drawn, images[key], regions.get(key, []), path)
@@ -149,7 +151,7 @@ def _add(drawn: DrawnObjects, region: Region) -> None:
     def pixels(x: Any, y: Any) -> tuple[float, float]:
         if x is None or y is None:
             raise ValueError(f"`points` has a null in the region {region.get('id') or some(_names(region))}")
-        return round(float(x) * width / 100, 6), round(float(y) * height / 100, 6)
+        return round(float(x) * (width / 100), 6), round(float(y) * (height / 100), 6)
 
     (degrees,) = shapes.numbers(region.get("rotation") or 0)
     for name in _names(region):

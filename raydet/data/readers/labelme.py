@@ -67,7 +67,7 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
         if outline is None:
             drawn.skip(shape.get("shape_type"))
         elif shape["label"] == _BACKGROUND:
-            continue  # so is all that no other shape covers
+            drawn.features.add("background_shape")  # it adds nothing: all that no shape covers is background
         elif shape["label"] == _IGNORE:
             drawn.add_ignored(outline)
         else:

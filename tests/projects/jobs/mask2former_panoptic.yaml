@@ -1,5 +1,5 @@
 python_path: [., src/Mask2Former]
-imports: [uncompiled_attention, drawn_scenes]
+imports: [uncompiled_attention, without_panopticapi, drawn_scenes]
 model:
   config: src/Mask2Former/configs/coco/panoptic-segmentation/maskformer2_R50_bs16_50ep.yaml
   setup: [detectron2.projects.deeplab:add_deeplab_config, mask2former:add_maskformer2_config]
