@@ -11,5 +11,7 @@ COPY . .
 RUN CONDA_OVERRIDE_CUDA=$CUDA make env && rm -rf .bootstrap /root/.cache
 
 # KubeRay starts Ray in a login shell, which resets PATH.
-RUN echo 'export PATH=/opt/raydet/.env/bin:$PATH' > /etc/profile.d/raydet.sh
-ENV PATH=/opt/raydet/.env/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN echo 'export PATH=/opt/raydet/.env/bin:$PATH:/usr/local/nvidia/bin' > /etc/profile.d/raydet.sh
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+ENV PATH=/opt/raydet/.env/bin:$PATH:/usr/local/nvidia/bin NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -73,7 +73,7 @@ def measure(device, job, kind):
 
     if kind.startswith("raydet"):
         tuning.keep_freed_memory()
-        trainer, _ = assembly.build_trainer(RunSpec(recipe, None), resolved.datasets, device)
+        trainer, _, _ = assembly.build_trainer(RunSpec(recipe, None), resolved.datasets, device)
         trainer.register_hooks([LossHook(job.training.log_every, lambda step: False)])
     else:
         model = build_model(recipe, device).train()

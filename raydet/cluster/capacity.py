@@ -99,7 +99,7 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
     least_cpus = 1 if scaling.cpus_per_worker == "auto" else scaling.cpus_per_worker
     if scaling.workers == "auto":
         most = capacity.room(least_cpus, gpus) if gpus else sum(node.cpus >= least_cpus for node in nodes)
-        per_pass = (job.training.batch_size or max(most, 1)) // job.training.accumulate
+        per_pass = (job.training.batch_size or max(most, 1)) // job.training.least_passes
         workers = 1 if shared else max((count for count in range(1, most + 1) if per_pass % count == 0), default=1)
         job = job.model_copy(update={"scaling": scaling.model_copy(update={"workers": workers})})
     fewest, most = worker_range(job)

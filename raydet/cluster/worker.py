@@ -1,6 +1,7 @@
 """What each Ray Train worker runs: it joins the process group, checks what it can see, and calls the engine."""
 
 import gc
+import ipaddress
 import os
 import pickle
 import socket
@@ -171,8 +172,10 @@ def _node() -> str:
 
 
 def _require_shared_files(folder: str | None, run_id: str, datasets: Any) -> None:
+    from raydet.data.readers.labelme import unpack_images
     from raydet.store.run import RunRecord
 
+    unpack_images(datasets.embedded_images)
     if folder and getattr(RunRecord.read(folder), "id", None) != run_id:
         raise InputError(
             f"{folder} is not visible on {_node()}. Set `storage` to a bucket or a disk that all nodes share."
@@ -194,6 +197,8 @@ def _join_process_group(backend: str, timeout: timedelta) -> None:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(own.address == address for own in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if ipaddress.ip_address(address).is_loopback:  # on a cluster, NCCL knows the fastest network itself
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     listener = socket.create_server((address, 0)) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener.getsockname()[:2] if listener else ())
     store = dist.TCPStore(

@@ -1,6 +1,5 @@
 """Builds the trainer and its parts from a resolved job."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,17 @@ from detectron2.utils import comm
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.loader import TrainLoader
-from raydet.data.readers.labelme import unpack_images
 from raydet.data.records import Records
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
+from raydet.engine.pieces import Pieces
 from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.schema import Job
 from raydet.model import gpu
 from raydet.model.batched.convert import use_batched_losses
+from raydet.model.batched.dense import DenseDetector
 from raydet.model.batched.detector import BatchedDetector
 from raydet.model.build import ready_model
 from raydet.model.recipe import Recipe
@@ -29,10 +29,9 @@ from raydet.utils import distributed
 from raydet.utils.errors import InputError, some
 
 
-def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, dict[str, Any]]:
-    """The trainer, and a description of what it runs on."""
+def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, Pieces, dict[str, Any]]:
+    """The trainer, what cuts up its batches, and a description of what it runs on."""
     recipe, job = spec.recipe, spec.recipe.job
-    unpack_images(datasets.embedded_images)
     model = ready_model(recipe, spec.weights, device)
     precision = recipe.precision(model, device)
     patched = use_batched_losses(model, recipe)
@@ -56,21 +55,25 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         cfg=recipe.cfg,
         reduces_after_backward=recipe.has_reentrant_checkpoints,
     )
-    if isinstance(model, BatchedDetector) and (backend := job.training.compile):
-        # A replayed graph writes over the gradients that accumulation still needs.
-        cuda_graphs = device.type == "cuda" and len(trainer.data_loader.pieces) == 1
-        model.compile_network("inductor" if backend is True else backend, cuda_graphs)
+    if backend := job.training.compile:
+        gpu.require_compiler("inductor" if backend is True else backend, device)
     if isinstance(model, BatchedDetector) and device.type == "cuda":
-        # Autotuning costs seconds for each new input size, so it pays only where there are few.
-        has_few_sizes = bool(job.training.compile or job.random_size)
-        trainer.kernels = partial(gpu.fast_kernels, tf32=job.training.precision != "fp32", autotune=has_few_sizes)
+        # Autotuning costs seconds for each new shape. An R-CNN's heads see a new number of regions at most steps.
+        has_few_shapes = isinstance(model, DenseDetector) and bool(job.training.compile or job.random_size)
+        autotune = has_few_shapes if recipe.cudnn_benchmark is None else recipe.cudnn_benchmark
+        trainer.kernels = partial(gpu.fast_kernels, tf32=job.training.precision != "fp32", autotune=autotune)
+    pieces = Pieces(trainer, recipe)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return trainer, {
-        "workers": comm.get_world_size(),
-        "device": name,
-        "threads": torch.get_num_threads(),
-        "precision": precision,
-    }
+    return (
+        trainer,
+        pieces,
+        {
+            "workers": comm.get_world_size(),
+            "device": name,
+            "threads": torch.get_num_threads(),
+            "precision": precision,
+        },
+    )
 
 
 def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> TrainLoader:
@@ -90,9 +93,6 @@ def _train_loader(recipe: Recipe, datasets: Datasets, device: torch.device) -> T
     )
     loader.augmenter = recipe.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
-    # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
-    most = job.scaling.workers[1] if isinstance(job.scaling.workers, tuple) else comm.get_world_size()
-    loader.limit_forward_pass(math.ceil(job.training.batch_size / (most * job.training.accumulate)))
     return loader
 
 
@@ -128,7 +128,6 @@ def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> dict[st
     """A worker's part of `raydet eval`. Rank 0 gets the scores."""
     recipe = spec.recipe
     metadata.register(recipe.data_metadata, datasets)
-    unpack_images(datasets.embedded_images)
     distributed.prepare_agreement()
     # Laid out as in training, since the layout decides the order in which a convolution adds.
     model = ready_model(recipe, spec.weights, device)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from raydet.model.batched.convert import use_batched_losses
 from raydet.model.batched.scalars import put_pending
 from raydet.model.recipe import Recipe
 from raydet.utils.errors import InputError, is_about_nan, some
+from raydet.utils.memory import in_pieces_that_fit
 from raydet.utils.seeds import seeded
 
 _IMAGES = 2  # BatchNorm needs more than one
@@ -100,20 +102,26 @@ def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) ->
     what = f"a training step fails on {records.file(with_last_class)}, with {len(records.classes)} classes"
     with blame(what):
         try:
-            losses = model.train()(batch)
+            losses = in_pieces_that_fit(partial(_backward, recipe, model), batch)[0]
         except (FloatingPointError, AssertionError) as error:
             if is_about_nan(error):  # training itself reports that, with the step and the loss
                 return
             raise
-        losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
-        total = sum(losses.values())
-        recipe.has_reentrant_checkpoints = _has_reentrant_checkpoints(total)
-        total.backward()
         optimizer.step()
     found.losses = {*losses, "total_loss"}
     if recipe.job.validation_loss:
         found.losses |= {"total_val_loss", *(f"val_{name}" for name in losses)}
     found.scalars |= {*found.losses, "lr", "images_per_second"}
+
+
+def _backward(recipe: Recipe, model: nn.Module, batch: list[Sample]) -> list[list[str]]:
+    """Returns the names of the losses, once for the batch."""
+    losses = model.train()(batch)
+    losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
+    total = sum(losses.values())
+    recipe.has_reentrant_checkpoints = _has_reentrant_checkpoints(total)
+    total.backward()
+    return [list(losses)]
 
 
 def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:

@@ -61,7 +61,7 @@ def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -
 class Session:
     def __init__(self, spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> None:
         self.spec, self.datasets, self.link, self.job = spec, datasets, link, spec.recipe.job
-        self.trainer, self.hardware = assembly.build_trainer(spec, datasets, device)
+        self.trainer, self.pieces, self.hardware = assembly.build_trainer(spec, datasets, device)
         self.model = state.unwrapped(self.trainer.model)
         self.checkpoints = Checkpoints(self.job.folder)
         self.resume_from = distributed.from_rank_zero(
@@ -195,6 +195,9 @@ class Session:
             self.saved_step = -1
         # A state that cannot be saved fails now, not at the first checkpoint.
         checkpoint_state.hook_states(trainer, shared=False)
+        if self.pieces.is_measured and trainer.step < (self.job.training.steps or 0):
+            self.pieces.measure(self.datasets.train, self._say)
+            trainer.on_out_of_memory = self._make_room
         self.link.send(Event("start", trainer.step, self.hardware))
         try:
             reason = self._train()
@@ -226,6 +229,14 @@ class Session:
         finally:
             self.trainer.storage.iter = self.trainer.step - 1  # what is put from here on belongs to the last step
         return None
+
+    def _make_room(self) -> None:
+        """A step has run out of memory. One worker alone can save the step before it, and take it again."""
+        self.pieces.halve(self._say)
+        if self.trainer.step > max(self.saved_step, 0):
+            self.trainer.storage.iter = self.trainer.step - 1
+            self._save()
+            self.trainer.storage.iter = self.trainer.step
 
     def _save_after_failure(self) -> None:
         """Saves the last finished step. Raises instead if training had diverged, as that is then the cause."""

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from raydet.data.loader import Sample, TrainLoader
 from raydet.engine.hooks.base import StepHook
 from raydet.model import gpu, state, tuning
 from raydet.model.batched.detector import BatchedDetector
+from raydet.model.hub_models import TransformersDetector
 from raydet.model.schedule import Schedule
-from raydet.utils import distributed, seeds, watchdog
+from raydet.utils import distributed, memory, seeds, watchdog
 from raydet.utils.seeds import Stream
 
 _OUR_HOOKS = (StepHook, CallbackHook)
@@ -42,7 +44,7 @@ class Trainer(TrainerBase):
     ) -> None:
         super().__init__()
         self.device = state.device_of(model)
-        self.model = _distributed(model.train(), self.device)
+        self.model = _distributed(model.train())
         self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
         self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=False)
         if precision == "fp16":
@@ -50,6 +52,7 @@ class Trainer(TrainerBase):
         self.opens_own_fp16 = False  # whether the model was seen to open an fp16 autocast itself
         self._may_open_fp16 = precision != "fp16" and bool(tuning.foreign_layers(model))
         self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext  # settings for the two passes
+        self.on_out_of_memory: Callable[[], None] | None = None  # it makes the pieces smaller, or raises
         self.schedule = Schedule(scheduler, optimizer)
         self.attributes_as_built = state.attributes(model)
         # DDP overlaps its all-reduce with the backward pass, which reentrant gradient checkpoints do not allow.
@@ -62,9 +65,9 @@ class Trainer(TrainerBase):
         self.losses: dict[str, torch.Tensor] = {}
         self.input_size = (0, 0)
         self.seconds: dict[str, float] = defaultdict(float)
-        self._seed, self._precision, self._clip_norm = seed, precision, clip_norm
+        self._seed, self.precision, self._clip_norm = seed, precision, clip_norm
         self._clip_norm_type = clip_norm_type
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._parameters = list(model.parameters())  # the frozen ones too, as a hook may unfreeze them
         copies_images = self.device.type == "cuda" and not isinstance(model, BatchedDetector)  # which copies its own
         self._copies = torch.cuda.Stream(self.device) if copies_images else None
         self._batches: Iterator[list[Sample]] | None = None
@@ -77,7 +80,6 @@ class Trainer(TrainerBase):
         """From now on, so that small ones do not vanish in fp16."""
         if not self.grad_scaler.is_enabled():
             self.grad_scaler = torch.amp.GradScaler(self.device.type)
-            gpu.start_momentum(self.optimizer)
 
     def train(self, start_iter: int, max_iter: int) -> None:
         # TorchScript rewrites a function such as the focal loss after its first calls, and then rounds differently.
@@ -111,14 +113,17 @@ class Trainer(TrainerBase):
             self.seconds[activity] += time.perf_counter() - start
 
     def before_step(self) -> None:
-        (seed,) = seeds.derive(self._seed, Stream.STEP, self.iter + 1, comm.get_rank())
-        seeds.seed_all(seed, self.device)
+        self._seed_the_step()
         self.schedule.move_to(self.iter)
         with self.timed("hooks"):
             self.storage.iter = self.iter
             for hook in self._hooks:
                 with nullcontext() if isinstance(hook, _OUR_HOOKS) else distributed.together():
                     hook.before_step()
+
+    def _seed_the_step(self) -> None:
+        (seed,) = seeds.derive(self._seed, Stream.STEP, self.iter + 1, comm.get_rank())
+        seeds.seed_all(seed, self.device)
 
     def run_step(self) -> None:
         with self.timed("data"):
@@ -129,15 +134,31 @@ class Trainer(TrainerBase):
         with self.timed("compute"):
             height, width = (max(sample["image"].shape[side] for sample in batch) for side in (-2, -1))
             self.input_size = height, width
-            with self._undo or nullcontext(), self.kernels():
-                self._accumulate(self._on_device(batch))
+            while not self._gradients_of(batch):
+                self.optimizer.zero_grad()
+                memory.release()
+                assert self.on_out_of_memory
+                self.on_out_of_memory()
+                self._seed_the_step()
             self.is_between_steps = False
             self.grad_scaler.unscale_(self.optimizer)
             if self._clip_norm:
-                nn.utils.clip_grad_norm_(self._trained, self._clip_norm, self._clip_norm_type, foreach=True)
+                nn.utils.clip_grad_norm_(self._parameters, self._clip_norm, self._clip_norm_type, foreach=True)
+            gpu.start_momentum(self.optimizer)
             self.grad_scaler.step(self.optimizer)
             self.grad_scaler.update()
         self.step, self.is_between_steps = self.iter + 1, True
+
+    def _gradients_of(self, batch: list[Sample]) -> bool:
+        """False if memory ran out, and smaller pieces may help."""
+        try:
+            with self._undo or nullcontext(), self.kernels():
+                self._accumulate(self._on_device(batch))
+        except torch.OutOfMemoryError:
+            if not self.on_out_of_memory:
+                raise
+            return False
+        return True
 
     def after_step(self) -> None:
         self.hooks_to_run = self.hooks
@@ -167,20 +188,31 @@ class Trainer(TrainerBase):
         self.optimizer.zero_grad()
         self.losses = {}
         pieces = self.data_loader.pieces
+        shared_divisor = self._shared_divisor(batch)
         for piece in pieces:
             samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
             with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward):
-                with tuning.autocast(self._precision, self.device), self._watching_for_fp16():
+                with tuning.autocast(self.precision, self.device), self._watching_for_fp16(), shared_divisor():
                     losses = self.model(samples)
                 losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
                 self.grad_scaler.scale(sum(losses.values()) * piece.weight).backward()
             for name, loss in losses.items():
                 self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * piece.weight
         if self._reduces_after_backward:
-            distributed.average_gradients(self._trained)
+            distributed.average_gradients([parameter for parameter in self._parameters if parameter.requires_grad])
         for hook in self._hooks:
             if hasattr(hook, "after_backward"):  # not in 0.6
                 hook.after_backward()
+
+    def _shared_divisor(self, batch: list[Sample]) -> Callable[[], AbstractContextManager[None]]:
+        """For a model that divides by its count of objects: that of the global batch, however it is cut up."""
+        model = state.unwrapped(self.model)
+        if not isinstance(model, TransformersDetector):
+            return nullcontext
+        is_filler = [not piece.weight for piece in self.data_loader.pieces for _ in piece.places]
+        objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
+        total = max(sum(distributed.from_all_ranks(objects)), 1)
+        return partial(model.dividing_by, total / self.data_loader.plan.batch_size)
 
     @contextmanager
     def _watching_for_fp16(self) -> Iterator[None]:
@@ -203,12 +235,12 @@ class Trainer(TrainerBase):
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not wanted else nullcontext()
 
 
-def _distributed(model: nn.Module, device: torch.device) -> nn.Module:
+def _distributed(model: nn.Module) -> nn.Module:
     if comm.get_world_size() == 1:
         return model
     return DistributedDataParallel(
         model,
-        device_ids=[device] if device.type == "cuda" else None,
+        device_ids=None,  # or DDP would copy each image to the GPU, and the batched losses would fetch it back
         broadcast_buffers=False,
         gradient_as_bucket_view=True,
         # Without this DDP regroups its buckets after the first step, and a resumed run adds in another order.

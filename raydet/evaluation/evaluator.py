@@ -31,6 +31,7 @@ from raydet.model.recipe import Recipe
 from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
+from raydet.utils.memory import in_pieces_that_fit
 
 LVIS_LIMIT = 300  # detections in an image
 
@@ -93,7 +94,7 @@ class Evaluator:
                 evaluator.reset()
             for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
-                    outputs = model(batch)
+                    outputs = in_pieces_that_fit(model, batch)
                 outputs = [self._checked(output) for output in outputs]
                 for index, output in zip(request.images, outputs, strict=True):
                     if maps:

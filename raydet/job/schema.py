@@ -143,7 +143,7 @@ class Training(Section):
     batch_size: Annotated[Count, Field(le=100_000)] | None = None
     lr: Positive | None = None
     precision: Precision = "auto"
-    accumulate: Count = 1
+    accumulate: Annotated[Count | Literal["auto"], _expects("auto, or a whole number from 1")] = "auto"
     ema: Share | None = None
     optimizer: Target | None = None
     scheduler: Target | None = None
@@ -152,6 +152,11 @@ class Training(Section):
     batched_losses: Switch = "auto"
     compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile")] = False
     log_every: Count = 10
+
+    @property
+    def least_passes(self) -> int:
+        """The forward passes of each worker in a step, before memory is known."""
+        return 1 if self.accumulate == "auto" else self.accumulate
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -372,7 +377,7 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _workers_divide_the_batch(self) -> Self:
-        batch, accumulate = self.training.batch_size, self.training.accumulate
+        batch, accumulate = self.training.batch_size, self.training.least_passes
         workers = self.scaling.workers
         fewest = workers[0] if isinstance(workers, tuple) else 1 if workers == "auto" else max(workers, 1)
         if batch is None:

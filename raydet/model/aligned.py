@@ -18,7 +18,8 @@ from raydet.model.aligned_head import AlignedHead, Distances
 from raydet.model.batched import matching
 from raydet.model.batched.batch import Batch
 from raydet.model.batched.boxes import centres, decode, giou_loss, iou, pick
-from raydet.model.batched.dense import Assignment, DenseDetector, class_loss
+from raydet.model.batched.class_loss import FocalLoss, class_loss
+from raydet.model.batched.dense import Assignment, DenseDetector
 
 _POINTS_PER_OBJECT = 10
 _SCORE_POWER, _IOU_POWER = 0.5, 3  # the paper has 1 and 6, which leaves a small object one point to learn from
@@ -62,15 +63,16 @@ class AlignedDetector(DenseDetector, RetinaNet):
         features, (logits, sides) = outputs
         anchors = torch.cat([level.tensor for level in self.anchor_generator(features)])
         boxes = decode(self.box2box_transform, self.head.distances(sides.detach()), anchors)
-        assigned, weights = assign(batch, anchors, logits.detach().float().sigmoid(), boxes)
+        assigned, weights = assign(batch, anchors, logits.detach(), boxes)
         assert assigned.quality is not None
         normalizer = self.normalizer(assigned.quality.sum(), len(samples), at_first=0, momentum=0)
         # Few points have a box loss. The most that there can be is known without waiting for the device.
         weights, taken = weights.topk(min(_POINTS_PER_OBJECT * batch.classes.shape[1], len(anchors)))
         overlap, distribution = self._box_losses(pick(sides, taken), anchors[taken], pick(assigned.boxes, taken))
         weights = weights / weights.sum().clamp(min=1)
+        focal = FocalLoss(quality_focal_loss, negative_weight=1, gamma=2)
         return {
-            "loss_cls": class_loss(quality_focal_loss, logits, assigned, batch.unlabelled) / normalizer,
+            "loss_cls": class_loss(focal, logits, assigned.labels, assigned.quality, batch.unlabelled) / normalizer,
             "loss_box_reg": _BOX_WEIGHT * (overlap * weights).sum(),
             "loss_box_bins": _DISTRIBUTION_WEIGHT * (distribution * weights).sum(),
         }
@@ -95,7 +97,7 @@ def quality_focal_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Ten
 
 @torch.no_grad()
 def assign(
-    batch: Batch, anchors: torch.Tensor, scores: torch.Tensor, boxes: torch.Tensor
+    batch: Batch, anchors: torch.Tensor, logits: torch.Tensor, boxes: torch.Tensor
 ) -> tuple[Assignment, torch.Tensor]:
     """Each object takes the points inside it where a high score and a good box go together.
 
@@ -105,21 +107,21 @@ def assign(
     """
     (x, y), images = centres(anchors).T.contiguous(), len(boxes)
     near = (anchors[:, 2] - anchors[:, 0]).min() * 0.51  # an object between the finest points still has one
-    labels, by_class = batch.classes.clamp(min=0), scores.transpose(1, 2)
+    labels, by_class = batch.classes.clamp(min=0), logits.transpose(1, 2)
 
     def overlap_where_taken(objects: slice) -> torch.Tensor:
         true = batch.boxes[:, objects, None]
         (middle_x, middle_y), reach = centres(true).unbind(-1), ((true[..., 2:] - true[..., :2]) / 2).maximum(near)
         is_inside = ((x - middle_x).abs_() < reach[..., 0]) & ((y - middle_y).abs_() < reach[..., 1])
         overlap = iou(true, boxes[:, None]).clamp_(min=1e-3).mul_(is_inside)
-        own_scores = by_class.gather(1, labels[:, objects, None].expand(-1, -1, len(anchors)))
-        best = _alignment(own_scores, overlap).topk(min(_POINTS_PER_OBJECT, len(anchors))).indices
+        own_logits = by_class.gather(1, labels[:, objects, None].expand(-1, -1, len(anchors)))
+        best = _alignment(own_logits, overlap).topk(min(_POINTS_PER_OBJECT, len(anchors))).indices
         return torch.zeros_like(overlap).scatter_(2, best, overlap.gather(2, best))
 
     overlap, matched = matching.best_objects(batch, len(anchors), overlap_where_taken)
     overlap = overlap.clamp(min=0)
-    assigned = Assignment.of(batch, matched, (overlap > 0).long(), scores.shape[2])
-    alignment = _alignment(scores.gather(2, labels.gather(1, matched)[..., None])[..., 0], overlap)
+    assigned = Assignment.of(batch, matched, (overlap > 0).long(), logits.shape[2])
+    alignment = _alignment(logits.gather(2, labels.gather(1, matched)[..., None])[..., 0], overlap)
 
     def highest_of_its_object(values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(images, labels.shape[1]).scatter_reduce_(1, matched, values, "amax").gather(1, matched)
@@ -129,5 +131,5 @@ def assign(
     return replace(assigned, quality=weights * highest_of_its_object(overlap)), weights / totals.clamp(min=1)
 
 
-def _alignment(scores: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
-    return scores.clamp(min=1e-8) ** _SCORE_POWER * overlaps**_IOU_POWER
+def _alignment(logits: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
+    return logits.float().sigmoid().clamp(min=1e-8) ** _SCORE_POWER * overlaps**_IOU_POWER

@@ -12,14 +12,18 @@ from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import nn
 
 from raydet.utils import private
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, one_line
 
 _REINSTALL = "Run `rm -r .env && make env` on a machine that has the driver, or install conda-forge's cuda* builds"
 
 
 def machine_has_gpu() -> bool:
     """Asked of the driver's device files, as a CPU build of torch sees no GPU."""
-    return any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    under_wsl = Path("/dev/dxg").exists() and Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+    return (under_wsl or any(Path("/dev").glob("nvidia[0-9]*"))) and os.environ.get("CUDA_VISIBLE_DEVICES") not in (
+        "",
+        "-1",
+    )
 
 
 def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
@@ -63,16 +67,43 @@ def _in_fp32(layer: Any, *inputs: torch.Tensor) -> Any:
 def fast_kernels(tf32: bool, autotune: bool) -> Iterator[None]:
     """For a training step. Evaluation keeps torch's defaults, so that it scores as `raydet eval` does."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.benchmark
-    matmul.allow_tf32, cudnn.benchmark = before[0] or tf32, before[1] or autotune
+    # torch refuses a mixture of its old and new ways to set this, so a project's own choice is left alone.
+    sets_tf32 = tf32 and getattr(matmul, "fp32_precision", "none") == "none" and not matmul.allow_tf32
+    was_autotuning, cudnn.benchmark = cudnn.benchmark, cudnn.benchmark or autotune
+    if sets_tf32:
+        matmul.allow_tf32 = True
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.benchmark = before
+        cudnn.benchmark = was_autotuning
+        if sets_tf32:
+            matmul.allow_tf32 = False
+            if hasattr(matmul, "fp32_precision"):
+                matmul.fp32_precision = "none"
+
+
+def require_compiler(backend: str, device: torch.device) -> None:
+    """Compiles a small function, since torch looks for its C++ compiler or for Triton only at the first call."""
+    try:
+        torch.compile(_small_function, backend=backend)(torch.ones(3, device=device))
+    except RuntimeError as error:
+        needed = "Triton and a C compiler" if device.type == "cuda" else "a C++ compiler, such as g++"
+        raise InputError(
+            f"training.compile: torch cannot compile on this machine ({one_line(error):.200}). "
+            f"Install {needed}, or remove the key."
+        ) from None
+
+
+def _small_function(values: torch.Tensor) -> torch.Tensor:
+    return values.sin() + 1
 
 
 def start_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """Fused SGD leaves its buffers uninitialised when the scaler skips the first step, as it usually does in fp16."""
+    """Before each update. Fused SGD makes its buffers only at its first step, and for all parameters or for none.
+
+    So it fails on a parameter whose first gradient comes later, and where fp16's scaler skips that first step.
+    """
     for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
         for parameter in group["params"] if group.get("fused") and group["momentum"] else ():
-            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+            if parameter.grad is not None and "momentum_buffer" not in optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -4,6 +4,9 @@ The config holds the model's and the image processor's settings, so a run folder
 """
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,10 +20,10 @@ from torchvision.ops import box_convert
 
 from raydet.data.loader import Mapper, Sample
 from raydet.job.targets import blame
-from raydet.model import PRESETS
+from raydet.model import PRESETS, tuning
 from raydet.model.mapper import FastMapper
 from raydet.model.yacs import YacsRecipe
-from raydet.utils import paths, yamlio
+from raydet.utils import paths, private, yamlio
 from raydet.utils.errors import InputError
 
 PREFIX = "transformers/"
@@ -82,6 +85,12 @@ class TransformersRecipe(YacsRecipe):
     def _is_ours(self) -> bool:
         return True
 
+    def precision(self, model: nn.Module, device: torch.device) -> str:
+        """bf16 on a GPU that has it. These models' matching and attention are known to overflow in fp16."""
+        if self.job.training.precision == "auto" and self.amp is None and device.type == "cuda":
+            return "bf16" if tuning.choose_precision("auto", device) == "bf16" else "fp32"
+        return super().precision(model, device)
+
     def _known_keys(self) -> CfgNode:
         cfg = get_cfg()
         cfg.MODEL.TRANSFORMERS = CfgNode({"CONFIG": [], "PROCESSOR": [], "NUM_CLASSES": 1})
@@ -139,6 +148,7 @@ class TransformersDetector(nn.Module):
 
     pixel_mean: torch.Tensor
     pixel_std: torch.Tensor
+    _objects_per_image: float | None = None
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
@@ -163,6 +173,15 @@ class TransformersDetector(nn.Module):
         for name, values in (("pixel_mean", mean), ("pixel_std", std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1) / scale, persistent=False)
 
+    @contextmanager
+    def dividing_by(self, objects_per_image: float) -> Iterator[None]:
+        """For the block, the losses are divided as if each image had so many objects, and not by the batch's own."""
+        self._objects_per_image = objects_per_image
+        try:
+            yield
+        finally:
+            self._objects_per_image = None
+
     def forward(self, samples: list[Sample]) -> Any:
         device = self.pixel_mean.device
         pixels = [(sample["image"].to(device) - self.pixel_mean) / self.pixel_std for sample in samples]
@@ -173,8 +192,11 @@ class TransformersDetector(nn.Module):
             labels = [
                 _labels(sample["instances"].to(device), frame) for sample, frame in zip(samples, frames, strict=True)
             ]
-            # Its parts are not logged, as some models leave them unweighted, or drop some for a batch without objects.
-            return {"loss": self.detector(pixel_values=images, pixel_mask=is_image, labels=labels).loss}
+            own_count = max(sum(len(sample["instances"]) for sample in samples), 1)
+            wanted = self._objects_per_image * len(samples) if self._objects_per_image else own_count
+            with private.box_count_times(wanted / own_count, sys.modules[self.detector.loss_function.__module__]):
+                # Its parts are not logged: some models leave them unweighted, or drop some for a batch without objects.
+                return {"loss": self.detector(pixel_values=images, pixel_mask=is_image, labels=labels).loss}
         outputs = self.detector(pixel_values=images, pixel_mask=is_image)
         outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
         found = self._processor.post_process_object_detection(outputs, threshold=0, target_sizes=frames)

@@ -111,7 +111,7 @@ class LazyRecipe(Recipe):
         self.amp = OmegaConf.select(cfg, "train.amp.enabled") or (False if "train.amp.enabled" in chosen else None)
         self.clip_norm_type = float(OmegaConf.select(cfg, "train.clip_grad.params.norm_type", default=2))
         self.stored_values = {key: value for key, value in chosen.items() if key.endswith(".num_classes")}
-        self.cudnn_benchmark = bool(cfg.train.get("cudnn_benchmark"))
+        self.cudnn_benchmark = cfg.train.get("cudnn_benchmark")
         evaluator = cfg.dataloader.get("evaluator")
         # raydet's own scores are a plain COCOEvaluator's, and come sooner.
         is_plain = isinstance(evaluator, DictConfig) and _name(evaluator.get("_target_")) == "COCOEvaluator"

@@ -76,7 +76,8 @@ class Recipe(ABC):
     has_loss_without_objects = True
     oks_sigmas: Sequence[float] = ()
     amp: bool | None = None  # whether the config asks for mixed precision; None where it does not say
-    cudnn_benchmark = False
+    cudnn_benchmark: bool | None = None  # None where the config does not say
+    shares_batch_norm = False  # whether small pieces share their statistics among the ranks
     clip_norm_type = 2.0
     image_factors: np.ndarray | None = None  # how often the project's own loader draws each training image
     precise_bn_steps = 0

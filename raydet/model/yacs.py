@@ -139,7 +139,8 @@ class YacsRecipe(Recipe):
         """What detectron2's `train_net.py` and `DefaultTrainer` act on."""
         cfg = self.cfg
         self.amp = cfg.SOLVER.AMP.ENABLED or (False if "SOLVER.AMP.ENABLED" in self._stated else None)
-        self.cudnn_benchmark, self.has_test_augmentation = cfg.CUDNN_BENCHMARK, cfg.TEST.AUG.ENABLED
+        self.cudnn_benchmark = cfg.CUDNN_BENCHMARK or (False if "CUDNN_BENCHMARK" in self._stated else None)
+        self.has_test_augmentation, self.shares_batch_norm = cfg.TEST.AUG.ENABLED, self._is_ours
         self.precise_bn_steps = cfg.TEST.PRECISE_BN.NUM_ITER if cfg.TEST.PRECISE_BN.ENABLED else 0
         self.needs = replace(self.needs, omni3d=Omni3dFilter.of_config(cfg.DATASETS))
         self.has_evaluator = self._project.overrides("build_evaluator")

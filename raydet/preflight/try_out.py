@@ -15,6 +15,7 @@ from raydet.job.targets import blame
 from raydet.model import gpu, state, tuning
 from raydet.model.batched.detector import BatchedDetector
 from raydet.model.build import build_model
+from raydet.model.hub_models import TransformersRecipe
 from raydet.model.recipe import Recipe
 from raydet.model.weights import load_starting_weights
 from raydet.preflight.metric import check_metric
@@ -105,7 +106,7 @@ def _check_compile(job: Job, model: nn.Module) -> None:
 
 def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], None]) -> None:
     foreign = tuning.foreign_layers(model)
-    if foreign and recipe.job.training.precision == "auto":
+    if foreign and recipe.job.training.precision == "auto" and not isinstance(recipe, TransformersRecipe):
         choice = "on: mixed precision, where the hardware has it" if recipe.amp else "off: fp32"
         say(
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "

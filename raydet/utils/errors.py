@@ -61,7 +61,7 @@ def would_repeat(error: BaseException, rank: int) -> RaydetError | None:
     if isinstance(error, RaydetError):
         return error
     if "out of memory" in str(error):
-        return TrainingError(f"Rank {rank} ran out of memory. Raise training.accumulate, or use smaller images.")
+        return TrainingError(f"Rank {rank} ran out of memory. Use smaller images, or a higher training.accumulate.")
     if isinstance(error, RuntimeError | OSError) and not isinstance(error, NotImplementedError):
         return None
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -54,6 +54,25 @@ def draws_per_pass(sampler: Any, count: int) -> np.ndarray:
 
 
 @contextmanager
+def box_count_times(factor: float, loss_module: Any) -> Iterator[None]:
+    """For the block, the criteria in one of transformers' loss modules divide by a multiple of their count of boxes."""
+
+    def scaled(get_loss: Any) -> Any:
+        def call(criterion: Any, loss: str, outputs: Any, targets: Any, indices: Any, num_boxes: Any) -> Any:
+            return get_loss(criterion, loss, outputs, targets, indices, num_boxes * factor)
+
+        return call
+
+    classes = [value for value in vars(loss_module).values() if isinstance(value, type)] if factor != 1 else []
+    criteria: set[Any] = {base for kind in classes for base in kind.__mro__ if "get_loss" in vars(base)}
+    with ExitStack() as stack:
+        for kind in criteria:
+            stack.callback(setattr, kind, "get_loss", kind.get_loss)
+            kind.get_loss = scaled(kind.get_loss)
+        yield
+
+
+@contextmanager
 def without_running_count(module: Any) -> Iterator[None]:
     """For the block, a dense detector divides its losses by the batch's own positives, not by their moving average."""
     with ExitStack() as stack:

@@ -82,7 +82,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tiny, size, overrides):
 def test_a_run_goes_on_with_one_worker_and_with_three_on_the_same_images(tiny, tmp_path):
     def job(name):
         return tiny(
-            {**ALL_FIVE, "name": name, "scaling.workers": [1, 3], "hooks": [hook("Watch", folder=str(tmp_path / name))]}
+            {**ALL_FIVE, "name": name, "scaling.workers": [1, 3], "training.accumulate": 1}
+            | {"hooks": [hook("Watch", folder=str(tmp_path / name))]}
         )
 
     train_on_ranks(job("whole"), 2)

@@ -17,7 +17,7 @@ ANCHORS = torch.tensor([[left, 0.0, left + 8, 8] for left in range(0, 32, 8)])  
 
 def assigned_to(objects, classes, boxes, scores):
     batch = Batch(None, None, torch.tensor([objects]).float(), torch.tensor([classes]), None)
-    assigned, weights = assign(batch, ANCHORS, torch.tensor([scores]), torch.tensor([boxes]).float())
+    assigned, weights = assign(batch, ANCHORS, torch.tensor([scores]).logit(), torch.tensor([boxes]).float())
     return assigned.labels[0].tolist(), assigned.quality[0].tolist(), weights[0].tolist()
 
 

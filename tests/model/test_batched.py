@@ -97,6 +97,7 @@ boxes = st.tuples(corner, corner, st.integers(1, 4), st.integers(1, 4)).map(
 @given(st.lists(st.lists(boxes, max_size=5), min_size=1, max_size=3), st.lists(boxes, min_size=1), st.integers(1, 60))
 def test_matching_equals_the_matchers_however_the_objects_are_taken_in_turns(monkeypatch, images, anchors, pairs):
     monkeypatch.setattr(matching, "MOST_PAIRS", pairs)
+    monkeypatch.setattr(matching, "FEWEST_PAIRS", 0)
     padded = torch.tensor([own + [[0] * 4] * (5 - len(own)) for own in images]).float()
     classes = torch.tensor([[0] * len(own) + [-1] * (5 - len(own)) for own in images])
     matcher, anchors = Matcher([0.25, 0.5], [0, -1, 1], True), torch.tensor(anchors).float()
@@ -123,7 +124,7 @@ def test_a_gpus_way_of_nms_keeps_what_a_cpus_does():
 
 
 @pytest.mark.parametrize(("name", "waits"), [("retinanet", 0), ("fcos", 0), ("faster", 1), ("mask", 1)])
-def test_waits_are_few_and_operators_do_not_grow_with_the_batch(tiny, name, waits):
+def test_waits_are_few_and_operators_do_not_grow_with_a_batch_of_small_images(tiny, name, waits):
     stock, ours, batch = both_models(tiny, name, 16)
     count_step(ours, batch[:2])  # the first step also makes the normaliser
     small, large = count_step(ours, batch[:2]), count_step(ours, batch)

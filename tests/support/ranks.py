@@ -75,6 +75,14 @@ class Link:
 
 def train_on_ranks(job, size, stop_at=None):
     """Trains or resumes a job, with loader processes, and returns its folder."""
+    gpus = job.scaling.gpus_per_worker == 1
+    train = training_of(job, size, stop_at)
+    on_ranks(size, train, gpus)
+    return job.folder
+
+
+def training_of(job, size, stop_at=None):
+    """Opens the run folder, and returns what each rank is to call."""
     job = job.model_copy(
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
@@ -88,5 +96,4 @@ def train_on_ranks(job, size, stop_at=None):
         device = torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
         session.train(spec, resolved.datasets, device, Link(stop_at))
 
-    on_ranks(size, train, gpus)
-    return job.folder
+    return train

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from raydet.model import state
 from raydet.model.batched.scalars import put_pending
 from raydet.utils import distributed, private, seeds
 from raydet.utils.errors import TrainingError, is_about_nan, some
+from raydet.utils.memory import in_pieces_that_fit
 from raydet.utils.seeds import Stream
 
 
@@ -77,13 +79,13 @@ class ValidationLossHook(StepHook):
             with distributed.together():
                 batches = load_batches(self._dataset, self._mapper, requests, self._processes)
                 for number, request, batch in zip(numbers, requests, batches, strict=True):
-                    state.load_rank_state(self.model, shared, exactly=True)
-                    seeds.seed_all(request.seeds[0], state.device_of(self.model))
-                    own[number] = self._losses(batch)
+                    own[number] = in_pieces_that_fit(partial(self._losses, shared, request), batch)
         gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
         return self._mean([gathered[number] for number in range(count)])
 
-    def _losses(self, batch: list[Sample]) -> _BatchLosses:
+    def _losses(self, shared: state.RankState, request: Request, batch: list[Sample]) -> list[_BatchLosses]:
+        state.load_rank_state(self.model, shared, exactly=True)
+        seeds.seed_all(request.seeds[0], state.device_of(self.model))
         try:
             with ExitStack() as stack, scratch_storage(self.step) as storage:
                 for module in self.model.modules():
@@ -100,13 +102,14 @@ class ValidationLossHook(StepHook):
         # Only a one-stage model's losses are all divided by the count.
         if hasattr(self.model, "loss_normalizer"):
             divisor = float(self.model.loss_normalizer)  # type: ignore[arg-type]
-            return _BatchLosses(values, divisor, counted[0] * len(batch) if counted else divisor)
-        return _BatchLosses(values, len(batch), len(batch))
+            return [_BatchLosses(values, divisor, counted[0] * len(batch) if counted else divisor)]
+        return [_BatchLosses(values, len(batch), len(batch))]
 
-    def _mean(self, by_batch: list[_BatchLosses]) -> dict[str, float]:
-        total = max(sum(batch.count for batch in by_batch), 1)
+    def _mean(self, by_request: list[list[_BatchLosses]]) -> dict[str, float]:
+        batches = [(request, batch) for request, own in zip(self._requests, by_request, strict=True) for batch in own]
+        total = max(sum(batch.count for _, batch in batches), 1)
         means: dict[str, float] = defaultdict(float)
-        for request, batch in zip(self._requests, by_batch, strict=True):
+        for request, batch in batches:
             for name, value in batch.losses.items():
                 if not math.isfinite(value):
                     files = some((self._dataset[index].get("file_name", index) for index in request.images), 8)

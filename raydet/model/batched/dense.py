@@ -1,6 +1,5 @@
 """The losses of one-stage detectors. They differ in how they assign anchors, and share the rest."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from raydet.data.loader import Sample
 from raydet.model.batched import matching
 from raydet.model.batched.batch import Batch
 from raydet.model.batched.boxes import area, box_loss, centres, pick
+from raydet.model.batched.class_loss import FocalLoss, class_loss
 from raydet.model.batched.detector import BatchedDetector
 from raydet.model.batched.scalars import put_later
 from raydet.utils import private
@@ -34,23 +34,6 @@ class Assignment:
         return cls(matching.class_labels(batch, matched, verdicts, classes), pick(batch.boxes, matched), verdicts == 1)
 
 
-def class_loss(
-    elementwise: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    logits: torch.Tensor,
-    assigned: Assignment,
-    unlabelled: torch.Tensor | None,
-) -> torch.Tensor:
-    """The sum of `elementwise(logits, targets)`. A background anchor says nothing about an unlabelled class."""
-    labels, classes = assigned.labels[..., None], logits.shape[2]
-    targets = (labels == torch.arange(classes, device=logits.device)).float()
-    if assigned.quality is not None:
-        targets *= assigned.quality[..., None]
-    counts = labels >= 0
-    if unlabelled is not None:
-        counts = counts & ~((labels == classes) & unlabelled[:, None])
-    return (elementwise(logits.float(), targets) * counts).sum()
-
-
 class DenseDetector(BatchedDetector):
     """For a detectron2 `DenseDetector` whose head gives logits and box deltas, and perhaps more."""
 
@@ -68,8 +51,9 @@ class DenseDetector(BatchedDetector):
         return list(zip(self.head(features), (self.num_classes, 4, 1), strict=False))
 
     def focal_loss(self: Any, logits: torch.Tensor, assigned: Assignment, batch: Batch) -> torch.Tensor:
-        focal = partial(sigmoid_focal_loss, alpha=self.focal_loss_alpha, gamma=self.focal_loss_gamma)
-        return class_loss(focal, logits, assigned, batch.unlabelled)
+        alpha, gamma = self.focal_loss_alpha, self.focal_loss_gamma
+        focal = FocalLoss(partial(sigmoid_focal_loss, alpha=alpha, gamma=gamma), 1 - max(alpha, 0), gamma)
+        return class_loss(focal, logits, assigned.labels, unlabelled=batch.unlabelled)
 
     def normalizer(self, positives: torch.Tensor, images: int, at_first: float, momentum: float = 0.9) -> torch.Tensor:
         """The moving average of the batches' positives."""

@@ -10,12 +10,14 @@ from raydet.model.batched.boxes import iou, pick
 
 # Of objects and anchors, for each image. More objects than that allows are taken in turns, which bounds the memory.
 MOST_PAIRS = 2**23
+FEWEST_PAIRS = 2**20  # for the whole batch; smaller turns would save little, and cost more operators
 
 
 def in_turns(batch: Batch, anchors: int) -> Iterator[slice]:
-    """The objects, as many at a time as `MOST_PAIRS` allows."""
-    most = max(MOST_PAIRS // anchors, 1)
-    return (slice(start, start + most) for start in range(0, batch.classes.shape[1], most))
+    """The objects, a few of each image at a time. A turn has about the pairs of the two most crowded images."""
+    images, objects = batch.classes.shape
+    most = max(min(2 * objects // images, MOST_PAIRS // anchors), FEWEST_PAIRS // (images * anchors), 1)
+    return (slice(start, start + most) for start in range(0, objects, most))
 
 
 def best_objects(

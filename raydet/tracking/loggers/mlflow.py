@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from itertools import batched
+from typing import Any
 
 from raydet.job.schema import flatten
 from raydet.tracking.loggers.base import Logger, Picture, RunInfo
@@ -27,8 +28,7 @@ class MlflowLogger(Logger):
 
         client = self._client = MlflowClient(self._uri)
         name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "raydet")
-        known = client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else client.create_experiment(name)
+        experiment = _experiment_named(client, name)
         self._logged: set[tuple[str, int]] = set()
         if earlier := client.search_runs([experiment], f"tags.raydet_id = '{run.id}'"):
             self._id = earlier[0].info.run_id
@@ -58,6 +58,19 @@ class MlflowLogger(Logger):
 
     def finish(self, failed: bool) -> None:
         self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+def _experiment_named(client: Any, name: str) -> str:
+    """Its id. Trials that start together all try to create it, and only one succeeds."""
+    from mlflow.exceptions import MlflowException
+
+    if not client.get_experiment_by_name(name):
+        try:
+            client.create_experiment(name)
+        except MlflowException:
+            if not client.get_experiment_by_name(name):
+                raise
+    return str(client.get_experiment_by_name(name).experiment_id)
 
 
 def _key(name: str) -> str:

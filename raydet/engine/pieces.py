@@ -1,0 +1,162 @@
+"""How many images go through the model at once: `training.accumulate`. The global batch never depends on it."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+
+from raydet.data.images import BadImage
+from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.records import Records
+from raydet.engine.trainer import Trainer
+from raydet.model import shared_norm, state, tuning
+from raydet.model.batched.detector import BatchedDetector
+from raydet.model.recipe import Recipe
+from raydet.store.memory import Fit
+from raydet.utils import distributed, memory
+from raydet.utils.errors import TrainingError, counted, is_about_nan
+from raydet.utils.seeds import seeded
+
+_DRAWS = 8  # of each extreme image, since a mapper may choose among sizes
+
+
+class NeedsSmallerPieces(RuntimeError):
+    """A rank ran out of memory while the others wait for it. All of them start again, from the last checkpoint."""
+
+
+class Pieces:
+    """Sets the trainer's pieces: as the job says, or with `auto` on a GPU as large as fits."""
+
+    def __init__(self, trainer: Trainer, recipe: Recipe) -> None:
+        self._trainer, self._recipe, self._job = trainer, recipe, recipe.job
+        self._model, self._batch_size = state.unwrapped(trainer.model), trainer.data_loader.plan.batch_size
+        self._share = math.ceil(self._batch_size / comm.get_world_size())
+        self._has_own_norms = recipe.shares_batch_norm and bool(shared_norm.live_norms(self._model))
+        self.is_measured = self._job.training.accumulate == "auto" and trainer.device.type == "cuda"
+        self.use(self._share if self.is_measured else self._as_the_job_says())
+
+    def _as_the_job_says(self) -> int:
+        # With fewer workers than the most it may have, a run accumulates more, so that no worker needs more memory.
+        workers = self._job.scaling.workers
+        most = workers[1] if isinstance(workers, tuple) else comm.get_world_size()
+        largest = math.ceil(self._batch_size / (most * self._job.training.least_passes))
+        if self._job.training.accumulate == "auto" and self._has_own_norms:
+            return max(largest, shared_norm.FEWEST_IMAGES)
+        return largest
+
+    def use(self, largest: int) -> None:
+        """Every rank calls this with the same number of images."""
+        loader = self._trainer.data_loader
+        loader.limit_forward_pass(largest)
+        passes = len(loader.pieces) * comm.get_world_size()
+        self.largest = math.ceil(self._batch_size / passes)
+        if self._has_own_norms:
+            is_small = self._batch_size // passes < shared_norm.FEWEST_IMAGES
+            shared_norm.share_statistics(self._model, is_small and comm.get_world_size() > 1)
+        if isinstance(self._model, BatchedDetector) and (backend := self._job.training.compile):
+            # A replayed graph writes over the gradients that accumulation still needs.
+            cuda_graphs = self._trainer.device.type == "cuda" and len(loader.pieces) == 1
+            self._model.compile_network("inductor" if backend is True else backend, cuda_graphs)
+
+    def measure(self, records: Records, say: Callable[[str], None]) -> None:
+        """Before the first step. Every rank calls this together. It leaves no trace on training."""
+        fit = distributed.from_rank_zero(Fit.read(self._job.folder) if comm.is_main_process() else None)
+        if fit is None or (fit.images < self._share and not fit.is_the_most):
+            images = self._most_that_fit(self._largest_samples(records))
+            fit = Fit(images, is_the_most=images < self._share)
+            if comm.is_main_process():
+                fit.write(self._job.folder)
+        self.use(min(fit.images, self._share))
+        if (passes := len(self._trainer.data_loader.pieces)) > 1:
+            say(f"A GPU takes {counted(self.largest, 'image')} at a time, so each step has {passes} passes.")
+
+    def halve(self, say: Callable[[str], None]) -> None:
+        """After this rank has run out of memory in a step."""
+        if self.largest == 1:
+            raise _too_large()
+        images = math.ceil(self.largest / 2)
+        Fit(images, is_the_most=True).write(self._job.folder)
+        news = f"Step {self._trainer.step + 1:,} did not fit, so a GPU now takes {counted(images, 'image')} at a time."
+        if comm.get_world_size() > 1:
+            raise NeedsSmallerPieces(news)
+        say(news)
+        self.use(images)
+
+    def _largest_samples(self, records: Records) -> list[Sample]:
+        """The largest input, then the one with the most objects, and those that make the most padding."""
+        height, width = records.images.size.T.astype(float)
+        extremes = [height * width, records.objects_per_image(), width / height, height / width]
+        images = np.repeat(np.unique([values.argmax() for values in extremes]), _DRAWS).tolist()
+        size = None
+        if random_size := self._job.random_size:
+            high, (base_height, base_width) = random_size.ratio_range[1], random_size.base
+            size = max(32 * high, base_height), max(32 * (high * base_width // base_height), base_width)
+        samples, mapper = [], self._recipe.mapper(is_train=True)
+        for seed, image in enumerate(images):
+            try:
+                samples += next(load_batches(records, mapper, [Request([image], [seed], size)]))
+            except BadImage:  # training says so when it comes to that image
+                continue
+        if not samples:
+            return []
+        shapes = np.array([sample["image"].shape[-2:] for sample in samples])
+        objects = np.array([len(sample.get("instances", ())) for sample in samples])
+        largest = int(shapes.prod(1).argmax())
+        may_join = np.ones(len(samples), bool)
+        if self._recipe.loading.aspect_ratio_grouping:
+            is_wide = shapes[:, 1] > shapes[:, 0]
+            may_join = is_wide == is_wide[largest]
+        chosen = [largest, *((values * may_join).argmax() for values in (objects, *shapes.T))]
+        return [samples[index] for index in dict.fromkeys(chosen)]
+
+    def _most_that_fit(self, samples: list[Sample]) -> int:
+        """Only the sizes that change the number of passes are worth trying, and those are searched by halves."""
+        sizes = sorted({math.ceil(self._share / passes) for passes in range(1, self._share + 1)})
+        fitting, too_large, place = -1, len(sizes), len(sizes) - 1
+        shared_norm.share_statistics(self._model, False)  # a rank that runs out must not leave the others waiting
+        while too_large - fitting > 1:
+            batch = [samples[number % len(samples)] for number in range(sizes[place]) if samples]
+            if all(distributed.from_all_ranks(not batch or self._fits(batch))):
+                fitting = place
+            else:
+                too_large = place
+            place = (fitting + too_large) // 2
+        if fitting < 0:
+            raise _too_large()
+        return sizes[fitting]
+
+    def _fits(self, batch: list[Sample]) -> bool:
+        trainer, before = self._trainer, state.rank_state(self._model)
+        try:
+            with seeded(0, trainer.device), EventStorage(), torch.jit.optimized_execution(False), trainer.kernels():
+                self._try_pass([dict(sample) for sample in batch])
+            fits = True
+        except torch.OutOfMemoryError:
+            fits = False
+        except (FloatingPointError, AssertionError) as error:
+            if not is_about_nan(error):
+                raise
+            fits = True  # training itself reports that, with the step and the loss
+        self._model.zero_grad()
+        memory.release()
+        state.load_rank_state(self._model, before, exactly=True)
+        return fits
+
+    def _try_pass(self, batch: list[Sample]) -> None:
+        """Beside it lies what a later step also holds: the gradients of earlier passes, and the optimizer's state."""
+        trainer = self._trainer
+        trained = sum(parameter.nbytes for parameter in self._model.parameters() if parameter.requires_grad)
+        moments = 0 if trainer.optimizer.state else 1 if isinstance(trainer.optimizer, torch.optim.SGD) else 2
+        ballast = torch.empty((1 + moments) * trained, dtype=torch.uint8, device=trainer.device)
+        with tuning.autocast(trainer.precision, trainer.device):
+            losses = self._model(batch)
+        total = losses if isinstance(losses, torch.Tensor) else sum(losses.values())
+        total.backward()
+        del ballast
+
+
+def _too_large() -> TrainingError:
+    return TrainingError("Even one image does not fit into the GPU's memory. Use smaller images or a smaller model.")

@@ -1,0 +1,24 @@
+"""Work that may not fit into the GPU's memory."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+
+def release() -> None:
+    """After running out: frees what the failed pass has left."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def in_pieces_that_fit[Item, Result](work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+    """The results for all the items at once, or else for one half after the other."""
+    try:
+        return work(items)
+    except torch.OutOfMemoryError:
+        if len(items) == 1:
+            raise
+    release()  # here, the error no longer holds on to the tensors
+    middle = len(items) // 2
+    return in_pieces_that_fit(work, items[:middle]) + in_pieces_that_fit(work, items[middle:])
