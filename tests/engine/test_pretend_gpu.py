@@ -98,7 +98,7 @@ def counting(tiny, family, plant=""):
 @pytest.mark.parametrize(("family", "most"), [("retinanet", 0), ("aligned", 0), ("fcos", 0), ("faster", 1)])
 def test_a_whole_step_on_two_ranks_hardly_waits_and_copies_each_image_once(tiny, family, most):
     for ((waits, copies),) in on_two_ranks(counting(tiny, family)):
-        assert len([site for site in waits if not site.startswith("nms")]) == most, "\n".join(waits)
+        assert len([wait for wait in waits if not wait.startswith("nms at")]) == most, "\n".join(waits)
         pixels = [(copy.to_gpu, copy.shape[0]) for copy in copies if copy.dtype == torch.uint8]
         assert pixels == [(True, 2)], copies
 
@@ -190,7 +190,7 @@ class TestMemory:
             "step-00000002",
             "step-00000004",
         ]
-        same = tiny(self.SETTINGS | {"name": "same", "hooks": [hook("Signal", step=2, name="SIGINT")]})
+        same = tiny(self.SETTINGS | {"name": "same", "hooks": [hook("Signal", step=1, name="SIGINT")]})
         with pytest.raises(KeyboardInterrupt):
             pretending(lambda: raydet.train(same))
         pretending(lambda: raydet.train(tiny(self.SETTINGS | {"name": "same", "training.accumulate": 2})))

@@ -9,7 +9,10 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
+from torch.utils._python_dispatch import _disable_current_modes
 
+from raydet.inference import export
 from tests.support.pretend_gpu.device import INDEX, Device, place_of, tensors_in
 from tests.support.pretend_gpu.functions import Functions
 from tests.support.pretend_gpu.operators import Operators
@@ -27,6 +30,8 @@ def pretend_gpu(capability=(8, 0), memory=None):
         "torch.nn.parallel._functions._get_stream": _Stream,
         "torch.accelerator.device_index": _Stream,
         "torch.accelerator.current_stream": _Stream,
+        "torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype": _grouped_by_pretend_device,
+        "raydet.inference.export._trace": _on_the_host(export._trace),
         "raydet.model.gpu.machine_has_gpu": lambda: True,
     }
     with ExitStack() as stack:
@@ -68,12 +73,29 @@ def _autocast_on_the_cpu(real):
     return initialise
 
 
+def _grouped_by_pretend_device(lists):
+    """torch's own grouping is compiled, and sees where the tensors really are."""
+    groups = _group_tensors_by_device_and_dtype(lists)
+    return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups.items()}
+
+
+def _on_the_host(trace):
+    """torch's tracer cannot work under these modes. An export is made on the CPU, and this makes sure of that."""
+
+    def checked(graph, image, kind):
+        assert {place_of(tensor) for tensor in (*graph.parameters(), *graph.buffers())} == {None}
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return trace(graph, image, kind)
+
+    return checked
+
+
 def _collectives(device):
     """The default group is gloo, and passes for NCCL, which takes no tensor that is on the host."""
     real_reducer, real_backend = dist.Reducer, dist.get_backend
 
     def reducer(*arguments):
-        with device.creating_on(INDEX):
+        with device.creating_on(INDEX), mock.patch.object(device, "is_building_ddp", True):
             return real_reducer(*arguments)
 
     def backend(group=None):

@@ -52,6 +52,7 @@ class Device:
         self.copies = []
         self.tuned_shapes = defaultdict(set)  # by kernel: the inputs that cuDNN would tune for
         self.new_tensors_go_to = None
+        self.is_building_ddp = False  # its buckets are on the device, and its map of used parameters is not
 
     def wait(self, call):
         self.waits.append(f"{call} at {_site()}")
@@ -61,8 +62,9 @@ class Device:
         if (storage := _storage(tensor)) is not None:
             storage.gpu = place
             if place is not None:
+                before = self.bytes.now
                 self.bytes.add(storage)
-                if self.memory and self.bytes.now > self.memory:
+                if self.memory and self.bytes.now > max(self.memory, before):
                     raise torch.OutOfMemoryError("CUDA out of memory.")
         return tensor
 

@@ -34,7 +34,7 @@ class Operators(TorchDispatchMode):
         if len(places) > 1:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got {places}")
         place = next(iter(places), None) if given else gpu.new_tensors_go_to
-        if place is None:
+        if place is None or (gpu.is_building_ddp and kwargs.get("dtype") == torch.int32):
             return operator(*args, **kwargs)
 
         if name in _WAITING:
