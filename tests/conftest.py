@@ -34,6 +34,14 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYDET_CACHE", str(tmp_path / ".cache"))
 
 
+@pytest.fixture(autouse=True)
+def _no_charts_unless_marked(request, monkeypatch):
+    """Drawing them is about half of a tiny training's time. The rest of the report is still written."""
+    if not request.node.get_closest_marker("charts"):
+        for name in ("curves", "against_frequency", "confusion", "bars", "effect"):
+            monkeypatch.setattr(f"raydet.tracking.charts.{name}", lambda *given, **options: "")
+
+
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A small drawn dataset: 12 and 4 training images from two sources, and 3 and 2 to validate on."""

@@ -35,7 +35,6 @@ def predict(run, place, out, draw=True, **options):
 
 
 def test_no_sequence_of_commands_changes_a_file_of_the_users(trained, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("raydet.tracking.charts.curves", lambda *given: "")  # drawing them is slow, and writes nothing
     monkeypatch.setattr("raydet.inference.export_check.require_same_scores", lambda *given: {})
     job, other, outcomes = tiny_job_file(shapes, tmp_path), shutil.copytree(trained.folder, tmp_path / "other"), set()
 

@@ -35,6 +35,7 @@ def scored(value):
 
 
 @pytest.mark.parametrize("cluster", [True], ids=["dashboard"], indirect=True)
+@pytest.mark.charts
 def test_asha_stops_trials_fairly_and_best_yaml_trains_the_best_again(cluster, tiny):
     # Four points, of which two repeat no image and so equal the other two. The shuffled grid starts at the good rate.
     space = {

@@ -43,6 +43,7 @@ def test_pq_equals_a_hand_calculation(scene_job, kind, floor):
     assert {name: scores[name] / 100 for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.charts
 def test_a_panoptic_project_is_trained_scored_reported_and_predicts_label_maps(scene_job):
     result = raydet.train(scene_job("PanopticNet", "panoptic", {"validation_loss.every": 2}))
     assert (result.best.metric, result.best.value, result.metrics["sem_seg/mIoU"]) == ("panoptic_seg/PQ", 100, 100)

@@ -13,6 +13,7 @@ import raydet
 from raydet.tracking.console import printable
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[red]", "红细胞 $x$"]
+pytestmark = pytest.mark.charts
 PROBE = """<iframe src="report.html" onload="
   const page = this.contentDocument, images = [...page.images];
   const broken = images.filter(image => !image.naturalWidth);
