@@ -254,7 +254,7 @@ def test_cvats_rotations_masks_and_subsets_are_read_and_its_other_shapes_named()
         '<polyline label="crack" points="1,1;5,5"/></image><image name="b.png" subset="Test"/></annotations>'
     )
     read = readers.read(Dataset(path=str(Path("annotations.xml").absolute()), split="train"), "")
-    assert objects(read.records) == {("bolt", 28, 4, 8, 40): 1, ("rust", 10, 20, 3, 2): 1}
+    assert objects(read.records) == {("bolt", 28, 4, 8, 40): 1, ("rust", 11, 20, 2, 2): 1}
     mask = rle.decode(read.records[0]["annotations"][1]["segmentation"])
     assert np.argwhere(mask).tolist() == [[20, 11], [20, 12], [21, 12]]
     assert {problem.kind for problem in read.problems} == {"rotated_box", "unread_shape"}

@@ -208,16 +208,15 @@ def test_stock_detectron2_loads_a_zoo_run_and_its_evaluator_agrees(tiny, shapes,
 
 
 def test_semantic_scores_match_a_hand_count(scenes, tiny):
-    from raydet.evaluation.segmentation import SemanticEvaluator
+    from raydet.evaluation.segmentation import MapScorer
     from raydet.preflight.resolve import Resolver
 
     resolved = Resolver()(zoo_job(tiny, "Misc/semantic_R_50_FPN_1x.yaml", SMALL, data=scenes))
     record = resolved.datasets.val[0].records[0]
     truth = np.array(Image.open(record["sem_seg_file_name"]))
-    evaluator = SemanticEvaluator(resolved.datasets.val[0], resolved.recipe.data_metadata)
-    evaluator.reset()
-    evaluator.process([record], [{"sem_seg": torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 128, 128)}])
+    scorer = MapScorer(resolved.datasets.val[0], resolved.recipe.data_metadata)
+    scorer.add(0, {"sem_seg": torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 128, 128)})
     sky = 100 * (truth == 1).sum() / (truth != 255).sum()
-    assert evaluator.evaluate()["sem_seg"] == pytest.approx(
+    assert {name.removeprefix("sem_seg/"): value for name, value in scorer.finish().scores.items()} == pytest.approx(
         {"mIoU": sky / 3, "pACC": sky, "IoU-things": 0, "IoU-sky": sky, "IoU-ground": 0}
     )

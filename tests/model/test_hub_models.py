@@ -104,9 +104,11 @@ def small_job(tiny, shapes, tmp_path, family, **overrides):
     return tiny({"model": model, "data": data, "training.batch_size": 2, **overrides})
 
 
-@pytest.mark.parametrize(("family", "steps"), [("rt_detr", 120), ("d_fine", 120), ("rf_detr", 400)])
-def test_each_family_overfits_and_its_run_opens_without_the_model_folder(tiny, shapes, tmp_path, family, steps):
-    result = raydet.train(small_job(tiny, shapes, tmp_path, family, **{"training.steps": steps, "training.lr": 0.003}))
+@pytest.mark.parametrize(
+    ("family", "steps", "lr"), [("rt_detr", 120, 0.003), ("d_fine", 120, 0.003), ("rf_detr", 800, 0.002)]
+)
+def test_each_family_overfits_and_its_run_opens_without_the_model_folder(tiny, shapes, tmp_path, family, steps, lr):
+    result = raydet.train(small_job(tiny, shapes, tmp_path, family, **{"training.steps": steps, "training.lr": lr}))
     assert result.metrics["bbox/AP50"] > 80
     shutil.rmtree("model")
     assert raydet.evaluate(result.folder)["bbox/AP"] == result.best.value
