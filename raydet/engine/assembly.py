@@ -55,8 +55,8 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         cfg=recipe.cfg,
         reduces_after_backward=recipe.has_reentrant_checkpoints,
     )
-    if backend := job.training.compile:
-        gpu.require_compiler("inductor" if backend is True else backend, device)
+    if job.training.compile in (True, "inductor"):
+        gpu.require_compiler(device)
     if isinstance(model, BatchedDetector) and device.type == "cuda":
         # Autotuning costs seconds for each new shape. An R-CNN's heads see a new number of regions at most steps.
         has_few_shapes = isinstance(model, DenseDetector) and bool(job.training.compile or job.random_size)

@@ -53,12 +53,12 @@ class Pieces:
         loader.limit_forward_pass(largest)
         passes = len(loader.pieces) * comm.get_world_size()
         self.largest = math.ceil(self._batch_size / passes)
-        if self._has_own_norms:
-            is_small = self._batch_size // passes < shared_norm.FEWEST_IMAGES
-            shared_norm.share_statistics(self._model, is_small and comm.get_world_size() > 1)
+        is_small = self._batch_size // passes < shared_norm.FEWEST_IMAGES
+        shares_norms = self._has_own_norms and is_small and comm.get_world_size() > 1
+        shared_norm.share_statistics(self._model, shares_norms)
         if isinstance(self._model, BatchedDetector) and (backend := self._job.training.compile):
-            # A replayed graph writes over the gradients that accumulation still needs.
-            cuda_graphs = self._trainer.device.type == "cuda" and len(loader.pieces) == 1
+            # A replayed graph writes over the gradients that accumulation still needs, and cannot hold a collective.
+            cuda_graphs = self._trainer.device.type == "cuda" and len(loader.pieces) == 1 and not shares_norms
             self._model.compile_network("inductor" if backend is True else backend, cuda_graphs)
 
     def measure(self, records: Records, say: Callable[[str], None]) -> None:

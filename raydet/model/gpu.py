@@ -82,10 +82,10 @@ def fast_kernels(tf32: bool, autotune: bool) -> Iterator[None]:
                 matmul.fp32_precision = "none"
 
 
-def require_compiler(backend: str, device: torch.device) -> None:
+def require_compiler(device: torch.device) -> None:
     """Compiles a small function, since torch looks for its C++ compiler or for Triton only at the first call."""
     try:
-        torch.compile(_small_function, backend=backend)(torch.ones(3, device=device))
+        torch.compile(_small_function)(torch.ones(3, device=device))
     except RuntimeError as error:
         needed = "Triton and a C compiler" if device.type == "cuda" else "a C++ compiler, such as g++"
         raise InputError(

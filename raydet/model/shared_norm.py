@@ -29,9 +29,10 @@ def live_norms(model: nn.Module) -> list[Any]:
 def share_statistics(model: nn.Module, shared: bool) -> None:
     """Turns it on or off. Every rank must then make the same forward passes. No weight changes its name."""
     for norm in live_norms(model):
-        vars(norm).pop("forward", None)
         if shared:
             norm.forward = partial(_forward, norm)
+        elif getattr(norm.forward, "func", None) is _forward:
+            del norm.forward
 
 
 def _forward(norm: Any, features: torch.Tensor) -> torch.Tensor:

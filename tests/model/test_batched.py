@@ -198,10 +198,10 @@ def test_a_compiled_run_resumes_exactly_on_two_ranks(tiny):
 def test_fused_sgd_has_clean_momentum_after_a_skipped_first_step():
     weight, scaler = torch.nn.Parameter(torch.ones(4096)), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9, fused=True)
-    gpu.start_momentum(optimizer)
     for slope in (math.inf, 2.0):
         optimizer.zero_grad()
         scaler.scale((weight * slope).sum()).backward()
+        gpu.start_momentum(optimizer)
         scaler.step(optimizer)
         scaler.update()
     assert weight.tolist() == pytest.approx([0.8] * 4096)
