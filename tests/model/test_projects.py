@@ -22,6 +22,7 @@ CPU = torch.device("cpu")
 MINE = "tests.support.project"
 PROJECT = {"imports": [MINE], "model.setup": [f"{MINE}:add_model_config", f"{MINE}:add_ema_config"]}
 WITH_TRAINER = PROJECT | {"model.trainer": f"{MINE}:Trainer", "training.log_every": 1}
+AS_STOCK = {"training.channels_last": False, "training.batched_losses": False}
 MASKS_ONLY = PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "MasksOnly"}
 
 
@@ -86,7 +87,7 @@ def test_a_head_that_does_not_fit_the_data_is_refused(tiny, outputs, message):
 def test_a_model_that_the_driver_cannot_run_is_tried_on_the_workers_and_leaves_no_trace(tiny):
     job = tiny(PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "NeedsAGroup", "training.precision": "fp32"})
     assert try_out(Resolver()(job), print).needs_dry_run
-    plain = tiny({"name": "plain", "training.precision": "fp32", "training.channels_last": False})
+    plain = tiny({"name": "plain", "training.precision": "fp32"} | AS_STOCK)
     assert differing(train_on_ranks(job, 2), train_on_ranks(plain, 2)) == []
 
 
