@@ -52,7 +52,7 @@ def from_label_studio(packed: list[int], size: Size) -> Rle:
     stretch's length, each less one (4 each). Each stretch then has a bit that says whether it repeats one value,
     the number of its width (2 bits), its length less one, and its value or values.
     """
-    bits = io.StringIO("".join(f"{byte:08b}" for byte in bytes(packed)))
+    bits = io.StringIO("".join(f"{byte:08b}" for byte in bytes(map(int, packed))))
 
     def take(count: int) -> int:
         if len(digits := bits.read(count)) < count:

@@ -11,6 +11,8 @@ ROTATED = "{n} [box is|boxes are] rotated (oriented), and [is|are] read as the u
 
 def numbers(*values: Any) -> list[float]:
     """Finite floats, from numbers or their text."""
+    if any(value is None for value in values):
+        raise ValueError(f"a coordinate among {list(values)} is null".replace("None", "null"))
     found = [float(value) for value in values]
     if not all(abs(value) < 2**31 for value in found):
         raise ValueError(f"{values} are not numbers of pixels")
