@@ -55,4 +55,5 @@ def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:
     """From format 1 or 2. Each trial's own run.json says how it began and what data it had."""
     content.pop("revision", None)
     content["identity"].pop("the data's checksum", None)
+    content["identity"].pop("training.accumulate", None)
     return content

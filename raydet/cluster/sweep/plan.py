@@ -162,6 +162,7 @@ class SweepPlan:
             if isinstance(own, dict)
             for key, item in own.items()
         }
+        del identity["training.accumulate"]  # it follows the hardware
         identity |= {section: bool(own) if isinstance(own, dict) else own or False for section, own in shared.items()}
         return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
 

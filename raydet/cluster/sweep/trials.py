@@ -43,9 +43,11 @@ class Trials(tune.Callback):
         self.ended: list[Trial] = []
         self.lock = threading.RLock()
         for trial in state.trials:
+            began_with = trial.values
             if taken_over := read_history(self._folder(trial)):
-                trial.values = taken_over[-1]["values"]
-            trial.key = self._key(trial.values)  # another release may have stored another
+                began_with, trial.values = taken_over[0]["before"], taken_over[-1]["values"]
+            # It stands for the point that it began at, or that would be proposed again. Releases differ in their keys.
+            trial.key = self._key(began_with)
             if trial.is_over:
                 proposer.tell(trial.values, self._scores(trial))
         ray.get([mailbox.put.remote("rungs", rung.trial, rung) for rung in state.rungs])
