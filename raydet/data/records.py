@@ -139,6 +139,11 @@ class Records:
     def files(self) -> list[str]:
         return [self.file(index) for index in range(len(self))]
 
+    def with_files(self, files: Sequence[str]) -> Self:
+        """The same records, with each image at another path."""
+        encoded = Blobs.of([file.encode(errors="surrogateescape") for file in files])
+        return replace(self, images=replace(self.images, file=encoded))
+
     def rows(self, index: int) -> range:
         """Where an image's objects are in `objects`."""
         return range(*np.searchsorted(self.objects.image, (index, index + 1)))

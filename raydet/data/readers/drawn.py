@@ -14,7 +14,7 @@ from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.image_files import find_images
 from raydet.data.readers.masks import Rle
-from raydet.data.records import IGNORED, Blobs, RecordsBuilder
+from raydet.data.records import IGNORED, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
@@ -90,8 +90,7 @@ class DrawnObjects:
         origin, records = str(self._dataset.path), self._builder.build()
         if beside:
             files = find_images(self._images, beside, self._dataset.images, self.problems)
-            encoded = Blobs.of([file.encode(errors="surrogateescape") for file in files])
-            records = replace(records, images=replace(records.images, file=encoded))
+            records = records.with_files(files)
         self.problems.add("rotated_box", origin, shapes.ROTATED, self._rotated)
         message = "{n} [shape is|shapes are] neither a box, a polygon nor a mask, and [is|are] left out"
         self.problems.add("unread_shape", origin, message, self._unread)

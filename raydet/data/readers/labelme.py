@@ -14,7 +14,6 @@ from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
 from raydet.data.readers.drawn import DrawnObjects
-from raydet.data.records import Blobs
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
@@ -40,9 +39,7 @@ def read(dataset: Dataset, source: str, files: Sequence[str]) -> Annotations:
             images[number] = _place_in_cache(file, images[number])
             embedded[images[number]] = file
     unpack_images(embedded)
-    names = Blobs.of([image.encode(errors="surrogateescape") for image in images])
-    records = replace(found.records, images=replace(found.records.images, file=names))
-    return replace(found, records=records, embedded_images=embedded)
+    return replace(found, records=found.records.with_files(images), embedded_images=embedded)
 
 
 def _place_in_cache(file: str, image: str) -> str:

@@ -37,8 +37,7 @@ def use_batched_losses(model: Any, recipe: Recipe) -> list[str]:
             f"training.batched_losses is true, but {cause}. Remove the key, to use the model's own losses."
         )
     # By default a project's model keeps the random draws of its own script.
-    is_bundled_project = any(type(part).__module__.startswith("detectron2.projects") for part in model.modules())
-    is_project = is_bundled_project or bool(tuning.foreign_layers(model))
+    is_project = bool(tuning.foreign_layers(model))
     if batched and not patched and (wanted is True or not is_project):
         model.__class__ = batched
     return patched
