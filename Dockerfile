@@ -4,11 +4,11 @@ FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates make python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 
-# The build machine needs no GPU. `--build-arg CUDA=` makes an image for CPUs.
-ARG CUDA=12.9
+# The build machine needs no GPU. `--build-arg CUDA_VERSION=` makes an image for CPUs.
+ARG CUDA_VERSION=12.9
 WORKDIR /opt/raydet
 COPY . .
-RUN CONDA_OVERRIDE_CUDA=$CUDA make env && rm -rf .bootstrap /root/.cache
+RUN CONDA_OVERRIDE_CUDA=$CUDA_VERSION make env && rm -rf .bootstrap /root/.cache
 
 # KubeRay starts Ray in a login shell, which resets PATH.
 RUN echo 'export PATH=/opt/raydet/.env/bin:$PATH:/usr/local/nvidia/bin' > /etc/profile.d/raydet.sh

@@ -7,9 +7,8 @@ PROJECTS ?= $(CURDIR)/.projects
 SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 ShoufaChen/DiffusionDet@1efb36d \
 	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
 	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af
-HEADERS := $(CURDIR)/.env/include
 
-.PHONY: env demo weights test lint test-main test-cluster test-projects test-gpu bench-gpu
+.PHONY: env demo weights test lint test-main test-install test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -47,10 +46,14 @@ lint: $(READY)
 
 test-main: $(READY)
 	test -d $(DETECTRON2) || git clone --depth 1 https://github.com/facebookresearch/detectron2 $(DETECTRON2)
-	$(PYTHON) -m venv --system-site-packages .env-main
-	CC=gcc CXX=g++ CPATH=$(HEADERS):$(HEADERS)/torch/csrc/api/include LIBRARY_PATH=$(CURDIR)/.env/lib \
-		.env-main/bin/python -m pip install --quiet --no-build-isolation --no-deps --ignore-installed $(DETECTRON2)
-	.env-main/bin/python -m pytest $(ARGS)
+	ln -sfn $(abspath $(DETECTRON2))/configs $(DETECTRON2)/detectron2/model_zoo/configs
+	PYTHONPATH=$(abspath $(DETECTRON2)) $(PYTHON) -m pytest $(ARGS)
+
+# Installs the wheel into new environments outside the checkout, and uses it there. Each takes about 6 GB.
+test-install: $(READY)
+	tests/install/check.sh pip python3.11 cluster
+	tests/install/check.sh uv python3.13
+	tests/install/check.sh git python3.12 torch==2.10.0
 
 test-projects: $(READY)
 	for source in $(SOURCES); do \

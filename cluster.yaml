@@ -1,5 +1,5 @@
 # For Ray's cluster launcher on AWS: `ray up cluster.yaml`. It passes Ray's schema, and has never been run on a cloud.
-# Edit the three values marked CHANGE. docs/clusters.md has the rest.
+# Edit the values marked CHANGE. docs/clusters.md has the rest.
 # The dashboard and `ray job submit` go through `ray dashboard cluster.yaml`, over SSH.
 cluster_name: raydet
 max_workers: 8
@@ -37,17 +37,16 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
 
 file_mounts:
-  ~/raydet: .
+  ~/drain_on_spot_notice.py: tools/drain_on_spot_notice.py
   ~/.ray/auth_token: ~/.ray/auth_token  # from `ray get-auth-token --generate`
-rsync_filter: [.gitignore]
-rsync_exclude: ["**/.git"]
 
+# The nodes get only Ray. Each job brings raydet and all else, by the file that `raydet runtime-env` writes.
+# CHANGE the versions of Python and Ray to those that it names.
 setup_commands:
-  - sudo apt-get update -qq && sudo apt-get install -y -qq make python3-venv
-  # The head has no GPU, but must have the workers' builds.
-  - CONDA_OVERRIDE_CUDA=12.9 make -C ~/raydet env
-  - ~/raydet/.env/bin/python -m pip install --quiet boto3  # the head's autoscaler starts nodes with it
-  - grep -q raydet/.env ~/.bashrc || echo 'export PATH=~/raydet/.env/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
+  - sudo apt-get update -qq && sudo apt-get install -y -qq python3.12-venv
+  - test -d ~/ray-env || python3.12 -m venv ~/ray-env
+  - ~/ray-env/bin/pip install --quiet 'ray[default]==2.61.0' boto3  # the head's autoscaler starts nodes with boto3
+  - grep -q ray-env ~/.bashrc || echo 'export PATH=~/ray-env/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
 
 head_start_ray_commands:
   - ray stop
@@ -56,4 +55,4 @@ worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
   # Turns AWS's two-minute spot notice into a drain, on which a run saves and moves.
-  - setsid nohup python ~/raydet/tools/drain_on_spot_notice.py $RAY_HEAD_IP:6379 > /tmp/spot-notice.log 2>&1 &
+  - setsid nohup python ~/drain_on_spot_notice.py $RAY_HEAD_IP:6379 > /tmp/spot-notice.log 2>&1 &

@@ -4,7 +4,6 @@ name: raydet
 channels: [conda-forge]
 dependencies:
   - python=3.12
-  - detectron2 ==0.6 cpu*  # `make` takes the cuda* build where there is an NVIDIA driver
+  - detectron2 ==0.6 cpu*  # `make` takes the cuda* build where an NVIDIA driver answers, unless CUDA=no
   - pytorch=2.10
-  - setuptools <82  # detectron2.model_zoo imports pkg_resources
   - pip

@@ -102,7 +102,7 @@ def yolo_row(seed, seconds):
     rows = np.reshape(found["rows"], (-1, 7))
     rows[:, 1:5] *= np.tile(sizes[rows[:, 0].astype(int)], 2)
     rows[:, 3:5] -= rows[:, 1:3]
-    scores = scorer_for(val, resolved.recipe).score(Detections(rows))
+    scores = scorer_for(val, resolved.builder).score(Detections(rows))
     return found["seconds"], scores["bbox/AP"], scores["bbox/AP50"]
 
 

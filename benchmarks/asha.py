@@ -11,9 +11,7 @@ import raydet
 
 
 def sweep(storage, name, overrides):
-    job = raydet.load_job(
-        common.ROOT / "benchmarks/jobs/bccd-sweep.yaml", {"storage": storage, "name": name, **overrides}
-    )
+    job = common.load_job("bccd-sweep.yaml", {"storage": storage, "name": name, **overrides})
     with contextlib.redirect_stdout(sys.stderr):
         return raydet.sweep(job)
 
@@ -23,7 +21,7 @@ def main():
     grid, asha = sweep(storage, "grid", {"sweep.scheduler": "none"}), sweep(storage, "asha", {})
     seeds = sweep(storage, "seeds", {**grid.best.values, "sweep": {"space": {"seed": [1, 2]}, "scheduler": "none"}})
     print(common.hardware())
-    steps = [sum(trial.step for trial in result.trials) for result in (grid, asha)]
+    steps = [result.steps_trained for result in (grid, asha)]
     for title, result, count in zip(("grid", "ASHA"), (grid, asha), steps, strict=True):
         print(
             f"{title}: {count} steps in {result.seconds:.0f} s; best AP {result.best.score:.2f} at {result.best.values}"

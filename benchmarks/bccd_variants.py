@@ -6,12 +6,12 @@ pasted: the images pasted 4 by 4 into large ones, with a margin so that the tile
 
 import argparse
 import json
-from itertools import batched
 from pathlib import Path
 
 import common
 import imagecodecs
 import numpy as np
+from more_itertools import batched
 from PIL import Image
 
 from raydet.data import datasets

@@ -11,21 +11,21 @@ from common import bccd_job, hardware
 from detectron2.utils.events import EventStorage
 from live_bytes import NewTensors
 
+from raydet.config.build import build_model
 from raydet.data.loader import Request, load_batches
-from raydet.model.batched import matching
-from raydet.model.batched.batch import collate
-from raydet.model.batched.convert import batched_class
-from raydet.model.batched.dense import Assignment
-from raydet.model.build import build_model
+from raydet.model.losses import matching
+from raydet.model.losses.batch import collate
+from raydet.model.losses.convert import batched_class
+from raydet.model.losses.dense import Assignment
 from raydet.preflight.resolve import Resolver
 
 
 def models_and_batch(classes, images, side):
     overrides = {"model.overrides.MODEL.RETINANET.NUM_CLASSES": classes}
     resolved = Resolver()(bccd_job("COCO-Detection/retinanet_R_50_FPN_1x.yaml", overrides, side))
-    stock, ours = (build_model(resolved.recipe, torch.device("cpu")).train() for _ in range(2))
+    stock, ours = (build_model(resolved.builder, torch.device("cpu")).train() for _ in range(2))
     ours.__class__ = batched_class(ours)
-    (batch,) = load_batches(resolved.datasets.train, resolved.recipe.mapper(True), [Request(*[range(images)] * 2)])
+    (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [Request(*[range(images)] * 2)])
     return stock, ours, batch
 
 

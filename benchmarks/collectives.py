@@ -30,7 +30,7 @@ class Count(HookBase):
 def count(device, job):
     common.use_fork()
     resolved = Resolver()(job)
-    running = session.Session(RunSpec(resolved.recipe, None), resolved.datasets, device, common.NoLink())
+    running = session.Session([RunSpec(resolved.builder, None)], resolved.datasets, device, common.NoLink())
     running.trainer.register_hooks([Count()])
     running.run()
     calls, values = Counter(), Counter()

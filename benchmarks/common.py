@@ -14,7 +14,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = Path(os.environ.get("RAYDET_DATA", ROOT.parent / "shared" / "data"))
+# docs/datasets.md says how to fill this folder. The default is where the project's CI keeps it.
+DATA = Path(os.environ.get("RAYDET_DATA", ROOT.parent / "shared" / "data")).absolute()
 sys.path.insert(0, str(ROOT))  # so that they also run where raydet is not installed
 
 
@@ -34,6 +35,43 @@ def spread(values):
 
 def mean_and_range(scores):
     return f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
+
+
+def mean_and_gain(runs, plain, metric):
+    """The mean of `runs`, and their paired gain over `plain` with its 95% interval. Both are results by seed."""
+    from raydet.evaluation.verdict import gains
+
+    scores, base = ({seed: run.metrics[metric] for seed, run in side.items()} for side in (runs, plain))
+    mean, (gain,) = f"{statistics.mean(scores.values()):.1f}", gains(base, [scores])
+    if runs is plain or gain is None:
+        return mean
+    return f"{mean}, {gain.value:+.1f} ({gain.low:.1f} to {gain.high:.1f})"
+
+
+def load_job(name, overrides=()):
+    """A file of benchmarks/jobs, with its datasets taken from `DATA`."""
+    from raydet.job import jobfile
+
+    job = jobfile.load_job(ROOT / "benchmarks/jobs" / name)
+    moved = {}
+    for role in ("train", "val"):
+        for number, dataset in enumerate(getattr(job.data, role)):
+            for key in ("path", "images"):
+                if place := getattr(dataset, key):
+                    moved[f"data.{role}.{number}.{key}"] = str(DATA / place.rpartition("datasets/")[2])
+    return jobfile.override(job, moved | dict(overrides))
+
+
+def write_coco(file, images, classes):
+    """Each of `images` is its file's name, its height, its width and a list of (label, box)."""
+    listed, annotations = [], []
+    for number, (name, height, width, objects) in enumerate(images):
+        listed.append({"id": number, "file_name": name, "height": height, "width": width})
+        for label, box in objects:
+            place = {"image_id": number, "category_id": label, "bbox": list(map(float, box))}
+            annotations.append({"id": len(annotations), **place})
+    categories = [{"id": number, "name": name} for number, name in enumerate(classes)]
+    file.write_text(json.dumps({"images": listed, "annotations": annotations, "categories": categories}))
 
 
 def preset_at(preset, side):

@@ -16,7 +16,7 @@ from clock_hook import Clock
 from raydet.engine import assembly
 from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
-from raydet.model import tuning
+from raydet.model.speed import tuning
 from raydet.preflight.resolve import Resolver
 from raydet.store.result import RunResult
 
@@ -75,7 +75,7 @@ def bare_engine(device, job):
     torch.set_num_threads(1)
     tuning.keep_freed_memory()
     resolved = Resolver()(job)
-    trainer, _, _ = assembly.build_trainer(RunSpec(resolved.recipe, None), resolved.datasets, device)
+    trainer, _, _ = assembly.build_trainer(RunSpec(resolved.builder, None), resolved.datasets, device)
     trainer.register_hooks([*assembly.loader_hooks(job, trainer), Clock(f"{job.storage}/clock")])
     trainer.train(0, resolved.steps)
 

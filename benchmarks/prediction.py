@@ -29,7 +29,7 @@ from pycocotools import mask as rle
 import raydet
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections, as_text, coco_annotations
-from raydet.inference.export import _onnx_runner, export
+from raydet.inference.export.exporting import _onnx_runner, export
 from raydet.inference.sources import open_model
 
 RUN_SNIPPET = """
@@ -90,7 +90,7 @@ def snippet(run, options):
         planes = (np.unpackbits(bits, count=size[0] * size[1]).reshape(size) for bits in own["pasted"])
         rows = np.column_stack([np.full(len(corner), index), corner, extent, own["scores"], own["labels"]])
         parts.append(Detections(rows, [as_text(rle.encode(np.asfortranarray(plane))) for plane in planes]))
-    theirs, ours = scorer_for(val, opened.recipe).score(Detections.join(parts)), raydet.evaluate(run, overrides)
+    theirs, ours = scorer_for(val, opened.builder).score(Detections.join(parts)), raydet.evaluate(run, overrides)
     for name in (name for name in ours if name.endswith("/AP")):
         print(f"{name}: snippet {theirs[name]:.2f}, raydet eval {ours[name]:.2f}")
 

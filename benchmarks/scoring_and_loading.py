@@ -17,15 +17,16 @@ import torch
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
+from raydet.config.build import build_model, ready_model
 from raydet.data import metadata
 from raydet.data.loader import TrainLoader
 from raydet.evaluation.evaluator import Evaluator
 from raydet.evaluation.truth_file import publish_truth
 from raydet.inference.saved_run import SavedRun
-from raydet.model import state, tuning
-from raydet.model.build import build_model, ready_model
+from raydet.model import state
+from raydet.model.speed import tuning
 from raydet.preflight.resolve import Resolver
-from raydet.store.weights import deserialise
+from raydet.store.weights import serialise
 
 ROUNDS = 3
 
@@ -34,21 +35,21 @@ def evaluate(device, folder, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
     run = SavedRun.open(folder)
-    recipe, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
-    work, (val,) = run.work(recipe, None), datasets.val
-    metadata.register(recipe.data_metadata, datasets)
+    builder, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
+    (weights, _), (val,) = run.read_weights(None), datasets.val
+    metadata.register(builder.data_metadata, datasets)
     if kind != "stock":
         tuning.keep_freed_memory()
-        model = ready_model(recipe, work.weights, device, "fp32")
+        model = ready_model(builder, bytes(serialise(weights)), device, "fp32")
         start = time.perf_counter()
-        ap = Evaluator(recipe, datasets.val)(model).get("bbox/AP")
+        ap = Evaluator(builder, datasets.val)(model).scores.get("bbox/AP")
         return time.perf_counter() - start, ap
-    model, name = build_model(recipe, device), metadata.val_name(val.name)
-    state.load_weights(model, deserialise(work.weights))
+    model, name = build_model(builder, device), metadata.val_name(val.name)
+    state.load_weights(model, weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         publish_truth(val, name, scratch, shapes=False)
         start = time.perf_counter()
-        scores = inference_on_dataset(model, build_detection_test_loader(recipe.cfg, name), COCOEvaluator(name))
+        scores = inference_on_dataset(model, build_detection_test_loader(builder.cfg, name), COCOEvaluator(name))
     return time.perf_counter() - start, scores.get("bbox", {}).get("AP")
 
 
@@ -56,11 +57,11 @@ def load(kind):
     settings = {"data": {"train": [{"path": str(common.DATA / "chess/valid")}]}, "training.batch_size": 4}
     settings |= {"model.overrides.INPUT.MAX_SIZE_TRAIN": 1333, "model.overrides.DATALOADER.NUM_WORKERS": 0}
     resolved = Resolver()(common.bccd_job("raydet/retinanet_r18", settings, side=480))
-    recipe = resolved.recipe
+    builder = resolved.builder
     batches = iter(
-        TrainLoader(resolved.datasets.train, recipe.mapper(True), 4)
+        TrainLoader(resolved.datasets.train, builder.mapper(True), 4)
         if kind == "raydet"
-        else build_detection_train_loader(recipe.cfg)
+        else build_detection_train_loader(builder.cfg)
     )
     next(batches)
     start = time.perf_counter()

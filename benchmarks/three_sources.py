@@ -5,7 +5,7 @@ No image there shows another source's classes, so the default can only cost. `py
 
 import argparse
 
-from common import ROOT, hardware, mean_and_range
+from common import hardware, load_job, mean_and_range
 
 import raydet
 
@@ -19,9 +19,8 @@ SOURCES = {"BCCD": "bccd", "chess": "chess", "fruits": "fruits-holdout"}
 
 def scores(name, seed, overrides):
     settings = {"name": f"{name}-{seed}", "storage": options.storage, "seed": seed, "wandb.mode": "disabled"}
-    settings |= {"model.config": "raydet/aligned_r18", "sampling.balance": "equal"}
     settings |= {"scaling": {"workers": 0, "cpus_per_worker": options.threads}}
-    job = raydet.load_job(ROOT / "benchmarks/jobs/three-sources.yaml", settings | overrides)
+    job = load_job("three-sources.yaml", settings | overrides)
     result = raydet.train(job)
     return [result.metrics[f"{source}/bbox/AP"] for source in SOURCES.values()]
 

@@ -20,6 +20,7 @@ from detectron2.engine import AMPTrainer, CallbackHook, SimpleTrainer
 from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
+from raydet.config.build import build_model
 from raydet.data import datasets
 from raydet.data.needs import Needs
 from raydet.engine import assembly
@@ -27,13 +28,13 @@ from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.scoring import coco_annotations
 from raydet.job import jobfile
-from raydet.model import tuning, winograd
-from raydet.model.build import build_model
+from raydet.model.speed import tuning, winograd
 from raydet.preflight.resolve import Resolver
 from raydet.utils import private
 
 MODELS = {
     "raydet/retinanet_r18": 4,  # images for each worker
+    "raydet/aligned_r18": 4,
     "COCO-Detection/retinanet_R_50_FPN_1x.yaml": 2,
     "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml": 2,
     "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml": 2,
@@ -47,13 +48,13 @@ VARIANTS = {
 }
 
 
-def stock_optimizer(recipe, model):
+def stock_optimizer(builder, model):
     """The same algorithm as ours, as a user of train_net.py would build it."""
     from detectron2.solver import build_optimizer, get_default_optimizer_params
 
-    if recipe.job.training.optimizer.target == "sgd":
-        return build_optimizer(recipe.cfg, model)
-    optimizer = torch.optim.AdamW(get_default_optimizer_params(model, weight_decay_norm=0), recipe.job.training.lr)
+    if builder.job.training.optimizer.target == "sgd":
+        return build_optimizer(builder.cfg, model)
+    optimizer = torch.optim.AdamW(get_default_optimizer_params(model, weight_decay_norm=0), builder.job.training.lr)
     optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(model.parameters(), 5) and None)
     return optimizer
 
@@ -64,7 +65,7 @@ def measure(device, job, kind):
     if kind == "raydet-no-winograd":
         winograd.suits = lambda layer: False
     resolved = Resolver()(job)
-    recipe, ends = resolved.recipe, []
+    builder, ends = resolved.builder, []
 
     def mark(*_):
         if device.type == "cuda":
@@ -73,15 +74,15 @@ def measure(device, job, kind):
 
     if kind.startswith("raydet"):
         tuning.keep_freed_memory()
-        trainer, _, _ = assembly.build_trainer(RunSpec(recipe, None), resolved.datasets, device)
+        trainer, _, _ = assembly.build_trainer(RunSpec(builder, None), resolved.datasets, device)
         trainer.register_hooks([LossHook(job.training.log_every, lambda step: False)])
     else:
-        model = build_model(recipe, device).train()
-        loader = build_detection_train_loader(recipe.cfg)
+        model = build_model(builder, device).train()
+        loader = build_detection_train_loader(builder.cfg)
         if kind == "stock":
             shared = DistributedDataParallel(model, broadcast_buffers=False)
             trainer = (AMPTrainer if device.type == "cuda" else SimpleTrainer)(
-                shared, loader, stock_optimizer(recipe, model)
+                shared, loader, stock_optimizer(builder, model)
             )
     if kind == "bare":
         batch = next(iter(loader))
@@ -130,6 +131,7 @@ def main():
     parser.add_argument("--steps", type=int, default=40 if on_gpu else 4, help="timed steps of each run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--images", type=int, default=8 if on_gpu else None, help="for each worker")
+    parser.add_argument("--classes", type=int, help="of a one-stage model, such as LVIS's 1203; BCCD has three")
     parser.add_argument("--kinds", nargs="+", choices=["stock", "raydet", *VARIANTS, "bare"])
     options = parser.parse_args()
     kinds = options.kinds or ["stock", "raydet", *["raydet-fp32"] * (not on_gpu and private.cpu_has_bf16()), "bare"]
@@ -141,6 +143,8 @@ def main():
         for _ in range(options.rounds):
             for kind in kinds:
                 settings = {"training": training | VARIANTS.get(kind, {}), "scaling.workers": options.workers}
+                if options.classes:
+                    settings["model.overrides.MODEL.RETINANET.NUM_CLASSES"] = options.classes
                 job = common.bccd_job(config, settings, options.side)
                 job = with_masks(job) if "mask" in config else job
                 results[kind].append(common.on_ranks(options.workers, measure, job, kind)[0])

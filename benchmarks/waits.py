@@ -67,10 +67,10 @@ def count_step(model, batch):
 def main():
     from common import bccd_job
 
+    from raydet.config.build import build_model, ready_model
     from raydet.data.loader import Request, load_batches
     from raydet.job import jobfile
-    from raydet.model.batched.convert import use_batched_losses
-    from raydet.model.build import build_model, ready_model
+    from raydet.model.losses.convert import use_batched_losses
     from raydet.preflight.resolve import Resolver
 
     fcos = {"model.pixel_std": [57.4] * 3, "dataloader.train.mapper.augmentations.0.short_edge_length": [160]}
@@ -78,10 +78,10 @@ def main():
     for name in ("retinanet_R_50_FPN_1x.yaml", "fcos_R_50_FPN_1x.py", "faster_rcnn_R_50_FPN_1x.yaml"):
         job = bccd_job(f"COCO-Detection/{name}", {"training.channels_last": False}, side=160)
         resolved = Resolver()(jobfile.override(job, {"model.overrides": fcos}) if "fcos" in name else job)
-        recipe, device = resolved.recipe, torch.device("cpu")
-        stock, ours = build_model(recipe, device).train(), ready_model(recipe, None, device, "fp32").train()
-        use_batched_losses(ours, recipe)
-        (batch,) = load_batches(resolved.datasets.train, recipe.mapper(True), [Request(range(16), range(16))])
+        builder, device = resolved.builder, torch.device("cpu")
+        stock, ours = build_model(builder, device).train(), ready_model(builder, None, device, "fp32").train()
+        use_batched_losses(ours, builder.job.training.batched_losses)
+        (batch,) = load_batches(resolved.datasets.train, builder.mapper(True), [Request(range(16), range(16))])
         count_step(ours, batch[:1])
         for images in (2, 16):
             counts = [count_step(model, batch[:images]) for model in (stock, ours)]

@@ -1,4 +1,5 @@
-# A KubeRay job: `kubectl apply -f jobs/rayjob.yaml`, with the image of the Dockerfile. It has never been run.
+# A KubeRay job on Ray's own images: `kubectl apply -f jobs/rayjob.yaml`. It has never been run.
+# First run `raydet runtime-env` in your project, zip that folder, and put the zip where `working_dir` says.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -6,8 +7,16 @@ metadata:
 spec:
   # KubeRay's autoscaler does not tell a job its node types, so the workers' size is given here.
   entrypoint: >-
-    raydet train /opt/raydet/jobs/lvis-sweep.yaml storage=s3://my-bucket/runs
+    raydet train job.yaml storage=s3://my-bucket/runs
     scaling.autoscaling=true scaling.gpus_per_worker=1 scaling.cpus_per_worker=8
+  # Copy `pip` from your runtime-env.yaml. It has the wheels' real folder, and the versions of all else.
+  runtimeEnvYAML: |
+    working_dir: s3://my-bucket/project.zip
+    pip:
+      packages:
+        - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/raydet-wheels/CHANGE/raydet-0.1.0-py3-none-any.whl
+        - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/raydet-wheels/CHANGE/detectron2-0.6-py3-none-any.whl
+    config: {setup_timeout_seconds: 3600}
   shutdownAfterJobFinishes: true
   backoffLimit: 3  # if the head is lost, the same command resumes on a new cluster
   rayClusterSpec:
@@ -19,7 +28,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: my-images/raydet
+              image: rayproject/ray:2.61.0-py312
               envFrom: &secrets [{secretRef: {name: raydet}}]  # the bucket's keys, and WANDB_API_KEY
               resources:
                 limits: {cpu: "4", memory: 24Gi}
@@ -33,7 +42,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: my-images/raydet
+                image: rayproject/ray:2.61.0-py312-gpu
                 envFrom: *secrets
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raydet.utils.errors import needing_detectron2
 from raydet.utils.imports import without_collection
 
 __version__ = "0.1.0"
@@ -10,18 +11,19 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "utils.errors",
     "Job": "job.schema",
-    "Logger": "tracking.loggers.base",
+    "Logger": "loggers.base",
     "RaydetError": "utils.errors",
     "RunResult": "store.result",
     "SweepResult": "store.sweep",
     "TrainingError": "utils.errors",
-    "evaluate": "api",
+    "audit": "api.auditing",
+    "evaluate": "api.evaluating",
     "load_job": "job.jobfile",
     "load_model": "inference.predictor",
-    "sweep": "api",
-    "train": "api",
-    "train_loop": "cluster.train_loop",
-    "trainable": "cluster.sweep.trainable",
+    "sweep": "api.training",
+    "train": "api.training",
+    "train_loop": "cluster.train.train_loop",
+    "trainable": "cluster.tune.trainable",
 }
 __all__ = [
     "InputError",
@@ -31,6 +33,7 @@ __all__ = [
     "RunResult",
     "SweepResult",
     "TrainingError",
+    "audit",
     "evaluate",
     "load_job",
     "load_model",
@@ -41,20 +44,22 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydet.api import evaluate, sweep, train
-    from raydet.cluster.sweep.trainable import trainable
-    from raydet.cluster.train_loop import train_loop
+    from raydet.api.auditing import audit
+    from raydet.api.evaluating import evaluate
+    from raydet.api.training import sweep, train
+    from raydet.cluster.train.train_loop import train_loop
+    from raydet.cluster.tune.trainable import trainable
     from raydet.inference.predictor import load_model
     from raydet.job.jobfile import load_job
     from raydet.job.schema import Job
+    from raydet.loggers.base import Logger
     from raydet.store.result import RunResult
     from raydet.store.sweep import SweepResult
-    from raydet.tracking.loggers.base import Logger
     from raydet.utils.errors import InputError, RaydetError, TrainingError
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'raydet' has no attribute {name!r}")
-    with without_collection():
+    with without_collection(), needing_detectron2():
         return getattr(import_module(f"raydet.{_HOMES[name]}"), name)

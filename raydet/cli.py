@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
 import shlex
 import sys
 import traceback
+import warnings
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -14,8 +16,8 @@ from typing import Annotated, Literal
 import typer
 
 import raydet
-from raydet.utils.errors import InputError, RaydetError
-from raydet.utils.secrets import redact
+from raydet.utils.errors import InputError, RaydetError, needing_detectron2
+from raydet.utils.secrets import is_secret_argument, redact
 
 app = typer.Typer(
     help="Train detectron2 models on Ray.",
@@ -62,8 +64,26 @@ def _options(
 
 
 @app.command()
+def setup(
+    package: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE", help="A copy of conda-forge's package, if there is no network."),
+    ] = None,
+) -> None:
+    """Install detectron2 into this environment, if it has none."""
+    from raydet.install.setup import set_up
+
+    set_up(print, package)
+
+
+@app.command()
 def demo(overrides: Overrides = None, fresh: Fresh = False) -> None:
     """Draw a small long-tailed dataset from two sources, and train on it."""
+    from raydet.install.setup import has_detectron2, set_up
+
+    if not has_detectron2():
+        print("This environment has no detectron2, so `raydet setup` runs first.")
+        set_up(print)
     train(str(Path(__file__).with_name("demo.yaml")), ["python_path=[.]", *(overrides or [])], fresh)
 
 
@@ -75,7 +95,7 @@ def init(
 ) -> None:
     """Write a commented job file that suits the dataset."""
     from raydet.preflight.starter import write_starter
-    from raydet.tracking.console import Screen
+    from raydet.reporting.console import Screen
 
     screen = Screen()
     datasets = write_starter(data, out, skip or [], screen.say)
@@ -96,8 +116,8 @@ def check(
 ) -> None:
     """Find problems in the job and its data, without training or Ray."""
     from raydet.preflight import check as checking
-    from raydet.tracking import logs
-    from raydet.tracking.console import Screen
+    from raydet.reporting import logs
+    from raydet.reporting.console import Screen
 
     with logs.quiet():
         found = checking.check(job, overrides or [], sheet)
@@ -120,20 +140,52 @@ def train(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> No
 def sweep(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
     """Run the job's `sweep` section with Ray Tune. The same command again resumes."""
     loaded = raydet.load_job(job, overrides or [])
-    raydet.sweep(loaded, fresh=fresh)
+    raydet.sweep(loaded, fresh=fresh, command=shlex.join(["raydet", "sweep", job, *map(_storable, overrides or [])]))
+
+
+def _storable(override: str) -> str:
+    """Without its value, if that may hold a secret."""
+    if any(map(is_secret_argument, re.findall(r"\w+", override))) or redact(override) != override:
+        return f"{override.partition('=')[0]}=..."
+    return override
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None, weights: Which = None, as_json: AsJson = False) -> None:
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    weights: Which = None,
+    test: Annotated[bool, typer.Option("--test", help="Score data.test, with the thresholds from validation.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Score a run, on its own validation sets or on those that data.val=... names."""
+    from raydet.reporting.console import Screen
     from raydet.store.documents import encode
-    from raydet.tracking.console import Screen
 
-    scores = raydet.evaluate(run, overrides or [], weights and weights.value)
+    scores = raydet.evaluate(run, overrides or [], weights and weights.value, test)
     if as_json:
         print(encode(scores).decode())
     else:
         Screen().scores(scores)
+
+
+@app.command()
+def audit(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN|JOB.yaml", help="A run, for its validation and test sets, or a job, for its training sets."
+        ),
+    ],
+    overrides: Overrides = None,
+    folds: Annotated[int | None, typer.Option(min=2, help="How many models a job is trained as. By default 3.")] = None,
+    out: Annotated[
+        str | None, typer.Option("--out", "-o", help="The folder to write to. By default RUN/audit, or NAME-audit.")
+    ] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Rank the labels that are likely to be wrong. Your files are not changed."""
+    raydet.audit(source, overrides or [], folds=folds, out=out, fresh=fresh)
 
 
 @app.command()
@@ -158,10 +210,10 @@ def predict(
 ) -> None:
     """Write detections in COCO's format, and drawn images and videos."""
     least = _threshold(threshold)
-    from raydet import api
+    from raydet.api import predicting
 
     draws = not workers if draw is None else draw
-    api.predict(run, inputs, out, least, draws, weights and weights.value, workers, overwrite, max_detections)
+    predicting.predict(run, inputs, out, least, draws, weights and weights.value, workers, overwrite, max_detections)
 
 
 def _threshold(text: str) -> float | Literal["best"]:
@@ -183,9 +235,9 @@ def export(
     weights: Which = None,
 ) -> None:
     """Write a model that runs without raydet or detectron2, once it has been checked against the run."""
-    from raydet.inference import export as exporting
-    from raydet.tracking import logs
-    from raydet.tracking.console import Screen
+    from raydet.inference.export import exporting
+    from raydet.reporting import logs
+    from raydet.reporting.console import Screen
     from raydet.utils import paths
 
     screen = Screen()
@@ -205,8 +257,8 @@ def label(
 ) -> None:
     """Fill in the training sets' unlabelled classes with the model's boxes, and write a job for a second round."""
     from raydet.inference import label as labelling
-    from raydet.tracking import logs
-    from raydet.tracking.console import Screen
+    from raydet.reporting import logs
+    from raydet.reporting.console import Screen
 
     screen = Screen()
     with logs.quiet():
@@ -227,8 +279,8 @@ def report(
     out: Annotated[str, typer.Option("--out", "-o", help="The page that compares several runs.")] = "comparison.html",
 ) -> None:
     """Write report.html, one page that opens offline, or a page that puts several runs side by side."""
-    from raydet.tracking.comparison import write_comparison
-    from raydet.tracking.report import write_report
+    from raydet.reporting.comparison import write_comparison
+    from raydet.reporting.report import write_report
     from raydet.utils import paths
 
     folders = [paths.join(os.getcwd(), run) for run in runs]
@@ -237,14 +289,35 @@ def report(
     )
 
 
+@app.command("runtime-env")
+def runtime_env(
+    also: Annotated[
+        list[str] | None, typer.Option("--with", metavar="PACKAGE", help="A package that your own code needs.")
+    ] = None,
+    find_links: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="A folder of wheels on every node, for a cluster with no index."),
+    ] = None,
+) -> None:
+    """Write what `ray job submit` needs to run jobs from this folder on a cluster that has only Ray."""
+    from raydet.install.runtime_env import FILE, stock_image, write_runtime_env
+
+    write_runtime_env(os.getcwd(), also or [], find_links)
+    print(f"Wrote {FILE}, with wheels of this raydet and this detectron2. It suits the image {stock_image()}.")
+    print(f"Next: ray job submit --runtime-env {FILE} -- raydet train job.yaml storage=s3://BUCKET/runs")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 2 on bad input, 130 when interrupted, and 1 on anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not end a run at an ASCII terminal
+    # Importing detectron2 gives this under a new torch, and a user can do nothing about it.
+    warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
     try:
-        app(arguments, prog_name="raydet")
+        with needing_detectron2():
+            app(arguments, prog_name="raydet")
     except (RaydetError, OSError) as error:
-        from raydet.tracking.console import printable
+        from raydet.reporting.text import printable
 
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

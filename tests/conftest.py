@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,10 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # or each full collection would walk through all that the libraries have made on import
 
 
 def pytest_runtest_setup(item):
@@ -39,7 +44,7 @@ def _no_charts_unless_marked(request, monkeypatch):
     """Drawing them is about half of a tiny training's time. The rest of the report is still written."""
     if not request.node.get_closest_marker("charts"):
         for name in ("curves", "against_frequency", "confusion", "bars", "effect"):
-            monkeypatch.setattr(f"raydet.tracking.charts.{name}", lambda *given, **options: "")
+            monkeypatch.setattr(f"raydet.reporting.charts.{name}", lambda *given, **options: "")
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +76,12 @@ def trained(shapes, tmp_path_factory):
     }
     overrides["data.val.1"] = {"path": str(shapes / "field_val.json"), "name": "field"}
     return raydet.train(jobs.tiny_job(shapes, tmp_path_factory.mktemp("trained"), overrides))
+
+
+@pytest.fixture
+def scoring(tiny, trained):
+    """As `tiny`, but it starts from `trained`, so that its AP is not 0."""
+    return lambda overrides=None: tiny({"model.weights": trained.folder, "training.lr": 0.0005, **(overrides or {})})
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import raydet
 from raydet import InputError, load_job
-from raydet.job.jobfile import dump_job, known_keys
+from raydet.job import keys
+from raydet.job.jobfile import dump_job
+from raydet.job.roles import OnResume
 from raydet.job.schema import Schedule
 from raydet.utils import yamlio
-from tests.support.jobs import ROOT
+from tests.support.jobs import ROOT, edit_json
 
 CLEAN = """\
 name: cells
@@ -96,9 +99,11 @@ def test_our_own_jobs_load_and_survive_being_written_out(file):
 
 def test_the_manual_lists_every_key_and_no_other():
     listed = re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/job-file.md").read_text(), re.MULTILINE)
-    keys = {key.replace("data.val.", "data.train.") for key in known_keys() if not key.endswith(".target")}
-    sections = {key.rpartition(".")[0] for key in keys}
-    assert keys - sections <= set(listed) <= keys
+    known = {
+        re.sub(r"data.(val|test)\.", "data.train.", key) for key in keys.known_keys() if not key.endswith(".target")
+    }
+    sections = {key.rpartition(".")[0] for key in known}
+    assert known - sections <= set(listed) <= known
 
 
 @pytest.mark.parametrize(
@@ -139,3 +144,22 @@ def test_a_schedules_steps_are_listed_without_asking_for_each(last, every, start
     schedule = Schedule(unit="epoch", every=every, start=start, then=then)
     listed = [step for stretch in schedule.due_steps(last, epoch) for step in stretch]
     assert listed == [step for step in range(1, last) if schedule.is_due(step, last, epoch)]
+
+
+def test_every_key_says_what_it_means_for_paths_resumes_sweeps_and_weights():
+    stated, every_key = keys.stated_roles(), keys.known_keys()
+    leaves = [key for key in every_key if not any(other.startswith(f"{key}.") for other in every_key)]
+    assert [key for key in leaves if not any(f"{key}.".startswith(f"{name}.") for name in stated)] == []
+    # These sections mix kinds of keys, so a new key in one of them must not inherit a role.
+    assert {"model", "training", "data", "sampling", "evaluation"}.isdisjoint(stated)
+    for role in stated.values():
+        assert not (role.changes_weights and role.only_watches)
+        assert role.changes_weights or role.on_resume == OnResume.FREE
+
+
+def test_a_run_from_before_a_key_existed_is_taken_to_have_had_its_default(tiny):
+    folder = raydet.train(tiny({"training.steps": 1, "data.val": []})).folder
+    edit_json(Path(folder, "run.json"), lambda content: content["identity"].pop("sampling.repeat_by"))
+    with pytest.raises(InputError, match="repeat_by was 'images' and is now 'instances'"):
+        raydet.train(tiny({"training.steps": 2, "data.val": [], "sampling.repeat_by": "instances"}))
+    assert raydet.train(tiny({"training.steps": 2, "data.val": []})).step == 2

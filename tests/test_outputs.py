@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import raydet
-from raydet import InputError, api, cli
-from raydet.inference.export import export
+from raydet import InputError, cli
+from raydet.api import predicting
+from raydet.inference.export.exporting import export
 from tests.support.drawn import photo, photos, write_set
 from tests.support.jobs import tiny_job_file
 
@@ -31,11 +32,11 @@ NAMES = [
 
 
 def predict(run, place, out, draw=True, **options):
-    api.predict(run.folder, [place], out, 0.0, draw, None, 0, **options)
+    predicting.predict(run.folder, [place], out, 0.0, draw, None, 0, **options)
 
 
 def test_no_sequence_of_commands_changes_a_file_of_the_users(trained, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("raydet.inference.export_check.require_same_scores", lambda *given: {})
+    monkeypatch.setattr("raydet.inference.export.export_check.require_same_scores", lambda *given: {})
     job, other, outcomes = tiny_job_file(shapes, tmp_path), shutil.copytree(trained.folder, tmp_path / "other"), set()
 
     class Commands(RuleBasedStateMachine):
@@ -90,7 +91,7 @@ def test_no_sequence_of_commands_changes_a_file_of_the_users(trained, shapes, tm
 def test_predicting_into_the_folder_of_the_inputs_is_refused_before_any_work(name):
     write_set("mine/images", {name: photo(0)})
     with pytest.raises(InputError, match="holds the input"):
-        api.predict("no run is opened", ["mine/images"], "mine", 0.5, True, None, 0)
+        predicting.predict("no run is opened", ["mine/images"], "mine", 0.5, True, None, 0)
 
 
 def test_a_second_prediction_sets_the_first_aside_whole_unless_told_to_overwrite(trained):

@@ -15,13 +15,13 @@ from detectron2.config import CfgNode
 
 import raydet
 from raydet import InputError
+from raydet.config import safe_yaml, zoo
 from raydet.job import jobfile
-from raydet.model import safe_yaml, zoo
-from raydet.model.safe_pickle import require_only_arrays
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.utils import paths, yamlio
 from raydet.utils.secrets import redact
+from raydet.weights.safe_pickle import require_only_arrays
 from tests.support.jobs import edit_json
 from tests.support.servers import S3, Trackers, serving
 

@@ -6,6 +6,7 @@ Usage: python tools/create_env.py FOLDER    (needs py-rattler and PyYAML; the Ma
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,10 +14,22 @@ import yaml
 from rattler import VirtualPackage, VirtualPackageOverrides, install, solve
 
 
+def wants_cuda() -> bool:
+    """CUDA=yes or CUDA=no decides. Otherwise the driver must answer, and list a GPU."""
+    if choice := os.environ.get("CUDA"):
+        return choice.lower() not in ("no", "0", "false")
+    if "CONDA_OVERRIDE_CUDA" in os.environ:
+        return bool(os.environ["CONDA_OVERRIDE_CUDA"])
+    if not shutil.which("nvidia-smi"):
+        return False
+    listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
+    return listed.returncode == 0 and listed.stdout.startswith("GPU")
+
+
 async def create(folder: str) -> None:
     environment = yaml.safe_load((Path(__file__).parent.parent / "environment.yml").read_text())
     specs = environment["dependencies"]
-    if shutil.which("nvidia-smi") or os.environ.get("CONDA_OVERRIDE_CUDA"):
+    if wants_cuda():
         specs = [spec.replace(" cpu*", " cuda*") for spec in specs]
     print(f"Installing into {folder}: {', '.join(specs)}", flush=True)
     packages = await solve(
@@ -27,3 +40,5 @@ async def create(folder: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(sys.argv[1]))
+    # rattler's threads can crash an interpreter that is shutting down, which would fail a finished install.
+    os._exit(0)

@@ -5,8 +5,8 @@ model:
   overrides: {INPUT.MIN_SIZE_TRAIN: 288, INPUT.MIN_SIZE_TEST: 288}
 training: {steps: 2100, batch_size: 4, lr: 0.002, ema: 0.995}
 data:
-  train: [{path: ../../../shared/data/bccd, split: train}]
-  val: [{path: ../../../shared/data/bccd, split: val}]
+  train: [{path: ../../datasets/bccd, split: train}]
+  val: [{path: ../../datasets/bccd, split: val}]
 sampling: {repeat_threshold: 0.8}
 augment:
   - {target: mosaic, chance: 0.5, until: 0.85}

@@ -5,8 +5,8 @@ model:
   overrides: {INPUT.MIN_SIZE_TRAIN: 288, INPUT.MIN_SIZE_TEST: 288}
 training: {steps: 900, batch_size: 4, lr: 0.0015, ema: 0.99}
 data:
-  train: [{path: ../../../shared/data/bccd, split: train}]
-  val: [{path: ../../../shared/data/bccd, split: val}]
+  train: [{path: ../../datasets/bccd, split: train}]
+  val: [{path: ../../datasets/bccd, split: val}]
 sampling: {repeat_threshold: 0.8}
 evaluation: {schedule: {every: 300}}
 wandb: {mode: disabled}

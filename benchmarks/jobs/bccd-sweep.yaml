@@ -6,8 +6,8 @@ model:
   overrides: {MODEL.BACKBONE.NAME: timm/test_resnet, INPUT.MIN_SIZE_TRAIN: 168, INPUT.MIN_SIZE_TEST: 168}
 training: {steps: 240, batch_size: 4}
 data:
-  train: [{path: ../../../shared/data/bccd, split: train}]
-  val: [{path: ../../../shared/data/bccd, split: val}]
+  train: [{path: ../../datasets/bccd, split: train}]
+  val: [{path: ../../datasets/bccd, split: val}]
 wandb: {mode: disabled}
 scaling: {workers: 1}
 sweep:

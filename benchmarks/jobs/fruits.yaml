@@ -3,6 +3,6 @@ name: fruits
 model: {config: raydet/mask_rcnn_r18}
 training: {steps: 120, batch_size: 4}
 data:
-  train: [{path: ../../../shared/data/fruits_nuts/trainval.json}]
-  val: [{path: ../../../shared/data/fruits_nuts/trainval.json}]
+  train: [{path: ../../datasets/fruits_nuts/trainval.json}]
+  val: [{path: ../../datasets/fruits_nuts/trainval.json}]
 scaling: {workers: 2}

@@ -85,8 +85,11 @@ def worker_range(job: Job) -> tuple[int, int]:
     return workers if isinstance(workers, tuple) else (workers, workers)
 
 
-def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
-    """The job with no `auto` left in its workers. With `shared`, it leaves room for a sweep's other trials."""
+def place(job: Job, capacity: Capacity, shared: bool = False, key: str = "scaling.workers") -> Job:
+    """The job with no `auto` left in its workers. With `shared`, it leaves room for a sweep's other trials.
+
+    `key` is how the user asked for the workers. Only a job's own key can wait for more nodes.
+    """
     scaling, knows_node_types = job.scaling, bool(capacity.startable)
     capacity = capacity.suiting(scaling) if scaling.workers else capacity
     nodes, possible = capacity.nodes, [*capacity.nodes, *capacity.startable]
@@ -116,13 +119,18 @@ def place(job: Job, capacity: Capacity, shared: bool = False) -> Job:
     if scaling.autoscaling == "auto" and knows_node_types and Capacity(possible).room(cpus, gpus) < fewest:
         can_grow, capacity, nodes = False, Capacity(possible), possible
     if (room := capacity.room(cpus, gpus)) < fewest and not can_grow:
-        raise InputError(
-            f"scaling.workers asks for {fewest} workers with {cpus:g} CPU{' and a GPU' * gpus}"
-            f"{''.join(f' and {name}' for name in _other_resources(scaling))} each, and there is room "
-            f"for {room} ({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
-            "Ask for fewer or smaller ones. To wait for more nodes, set scaling.autoscaling=true, and set "
-            "scaling.gpus_per_worker and scaling.cpus_per_worker to suit those nodes."
+        each = " and ".join([f"{cpus:g} CPU", *(["a GPU"] if gpus else []), *_other_resources(scaling)])
+        message = (
+            f"{key} asks for {fewest} workers with {each} each, and there is room for {room} "
+            f"({sum(node.cpus for node in nodes):g} CPUs, {sum(node.gpus for node in nodes):g} GPUs). "
+            "Ask for fewer or smaller ones."
         )
+        if key == "scaling.workers":
+            message += (
+                " To wait for more nodes, set scaling.autoscaling=true, and set scaling.gpus_per_worker and "
+                "scaling.cpus_per_worker to suit those nodes."
+            )
+        raise InputError(message)
     return jobfile.override(job, {"scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus})
 
 

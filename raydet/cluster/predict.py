@@ -43,7 +43,7 @@ class PartPredictor:
         torch.set_num_threads(max(int(job.scaling.cpus_per_worker), 1))
         device = torch.device("cuda" if job.scaling.gpus_per_worker else "cpu")
         model: OpenedModel = pickle.loads(ray.get(opened))
-        metadata.register(model.recipe.data_metadata)
+        metadata.register(model.builder.data_metadata)
         self._predictor, self._settings = Predictor(model, device), settings
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -61,9 +61,20 @@ class PartedPrediction:
     def __init__(self, opened: OpenedModel, files: list[Input], settings: Settings) -> None:
         self._opened, self._settings, self._store = opened, settings, PredictionParts(settings.out)
         self._parts = [files[start : start + PART] for start in range(0, len(files), PART)]
-        recipe = opened.recipe
-        model = [recipe.files(), recipe.settings, recipe.data_metadata, recipe.job.tiling, recipe.max_detections]
-        model += [recipe.job.model.overrides, recipe.job.data.mapper, recipe.job.data.test_mapper]
+        builder = opened.builder
+        model = [
+            builder.files(),
+            builder.config.settings,
+            builder.data_metadata,
+            builder.job.tiling,
+            builder.max_detections,
+        ]
+        model += [
+            builder.job.evaluation.class_prior,
+            builder.job.model.overrides,
+            builder.job.data.mapper,
+            builder.job.data.test_mapper,
+        ]
         identity = {
             "inputs": hashlib.sha256(b"\0".join(os.fsencode(paths.address(item.file)) for item in files)).hexdigest(),
             "weights": _checksum(opened.weights),
@@ -134,10 +145,7 @@ def _predicted(opened: OpenedModel, parts: dict[int, list[Input]], settings: Set
     import ray.data
 
     wanted = {"scaling": {"workers": workers}, "training.batch_size": None}
-    try:
-        job = place(jobfile.override(opened.recipe.job, wanted), Capacity.of_the_cluster())
-    except InputError as error:
-        raise InputError(str(error).replace("scaling.workers", "--workers").partition(" To wait")[0]) from None
+    job = place(jobfile.override(opened.builder.job, wanted), Capacity.of_the_cluster(), key="--workers")
     ray.data.DataContext.get_current().enable_progress_bars = False
     items = [{"part": number, "files": pickle.dumps(files), "stamp": _stamp(files)} for number, files in parts.items()]
     predicted = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(

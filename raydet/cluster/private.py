@@ -6,12 +6,15 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private.state import state
-from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
-from ray.train.v2.api.callback import UserCallback
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raydet.utils import yamlio
+from raydet.utils.errors import private_names_of
+
+with private_names_of("ray"):
+    from ray._private.state import state
+    from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
+    from ray.train.v2.api.callback import UserCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 # TorchTrainer's parent. Unlike TorchTrainer, it does not make Ray Train's controller spend seconds importing torch.
 __all__ = [
@@ -40,6 +43,7 @@ def _switch_the_index_off() -> WithoutCheckpointIndex:
     return WithoutCheckpointIndex()
 
 
+@private_names_of("ray")
 def startable_nodes() -> list[tuple[dict[str, float], int]]:
     """The resources of each node type that an autoscaler may start, and the most nodes of that type."""
     if (config := state.get_cluster_config()) and (groups := config.node_group_configs):
@@ -48,13 +52,13 @@ def startable_nodes() -> list[tuple[dict[str, float], int]]:
     ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
     for process in psutil.process_iter(["cmdline"]):
         arguments = process.info["cmdline"] or []
-        files = [own.partition("=")[2] for own in arguments if own.startswith("--autoscaling-config=")]
+        files = [word.partition("=")[2] for word in arguments if word.startswith("--autoscaling-config=")]
         if files and ours in arguments:
             file = Path(process.cwd(), Path(files[0]).expanduser())
             cluster = yamlio.parse(file.read_text(), str(file))
             most = cluster.get("max_workers", 1000)
             types = cluster.get("available_node_types", {}).values()
-            return [(own.get("resources", {}), min(own.get("max_workers", most), most)) for own in types]
+            return [(kind.get("resources", {}), min(kind.get("max_workers", most), most)) for kind in types]
     return []
 
 
@@ -63,11 +67,13 @@ def time_attribute(scheduler: object) -> str | None:
     return getattr(scheduler, "_time_attr", None)
 
 
+@private_names_of("ray")
 def end_pbt_round(scheduler: Any) -> None:
     """Lets the trials of a synchronous `PopulationBasedTraining` train on to its next comparison."""
     scheduler._next_perturbation_sync += scheduler._perturbation_interval
 
 
+@private_names_of("ray")
 def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:
     """One of Tune's trials, as its own search algorithms make them."""
     from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
@@ -78,6 +84,7 @@ def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:
     )
 
 
+@private_names_of("ray")
 def rank_by_default(results: Any, metric: str, mode: str) -> None:
     """For `get_best_result()`. Given to the `Tuner`, they would be refused by a scheduler that has its own."""
     results._experiment_analysis.default_metric, results._experiment_analysis.default_mode = metric, mode

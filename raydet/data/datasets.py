@@ -2,26 +2,27 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raydet.data import cleaning, labels, splitting, unlabelled
-from raydet.data.cleaning import Shapes
-from raydet.data.fingerprint import Fingerprint
-from raydet.data.image_checks import check_images
-from raydet.data.mirror import Mirror, find_mirror
+from raydet.data import labels, splitting, unlabelled
+from raydet.data.checks import cleaning
+from raydet.data.checks.cleaning import Shapes
+from raydet.data.checks.fingerprint import Fingerprint
+from raydet.data.checks.image_checks import check_images
+from raydet.data.checks.problems import Problem, Problems
+from raydet.data.checks.repeated_images import read_each_image_once
+from raydet.data.checks.shifts import report_shifts
+from raydet.data.images.pixel_range import find_scaling
 from raydet.data.needs import Needs
-from raydet.data.pixel_range import find_scaling
-from raydet.data.problems import Problem, Problems
+from raydet.data.partition import Settled, partition
 from raydet.data.records import Records
-from raydet.data.repeated_images import read_each_image_once
 from raydet.data.sets import LabelledSet, read_set, set_names
-from raydet.data.twins.groups import find_twins
+from raydet.data.transforms.mirror import Mirror, find_mirror
 from raydet.job.schema import Data
-from raydet.utils import paths
 from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
 from raydet.utils.imports import without_collection
@@ -72,19 +73,6 @@ class Datasets:
         return [records for records in (self.train, *(val.records for val in self.val)) if len(records)]
 
 
-@dataclass(frozen=True)
-class Settled:
-    """What an earlier start of the run, or the run that its weights come from, has decided already."""
-
-    classes: tuple[str, ...] = ()  # they keep their numbers
-    has_begun: bool = False
-    held_out: Mapping[str, Sequence[str] | None] = field(default_factory=dict)  # None is by name alone
-    left_out: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    saw_left_out: bool = False  # whether its first steps trained on the images that are left out now
-    has_unlabelled: bool = False
-    merges_case: bool = False  # whether a name that differs from one of `classes` only in case is that class
-
-
 _NOTHING_SETTLED = Settled()
 _ID_MAP = "thing_dataset_id_to_contiguous_id"
 
@@ -95,37 +83,43 @@ def load(
 ) -> Datasets:
     """Faults in the images are collected in `problems`, so that the user hears of all of them at once."""
     problems = Problems()
-    train, val = (read_sets(data, role, needs, problems) for role in ("train", "val"))
-    counts = tuple(_count(item, role) for role, sets in (("train", train), ("val", val)) for item in sets)
-    _require_one_numbering([*train, *val])
-    if all(item.has_only_label_maps for item in (*train, *val)):
+    roles = ("train", "val", "test")
+    # A test set is checked before training, and is scored only when it is named as the validation set.
+    data = data if for_training else data.model_copy(update={"test": ()})
+    read = {role: read_sets(data, role, needs, problems) for role in roles}
+    counts = tuple(_count(item, role) for role in roles for item in read[role])
+    _require_one_numbering([item for role in roles for item in read[role]])
+    if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
         needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
     if settled.merges_case:
-        train, val = ([_spelled_as(item, settled.classes) for item in sets] for sets in (train, val))
-    split = _split(train, val, data.limit, settled, for_training, problems)
-    sets = [*split.train, *split.val]
-    is_training = [True] * len(split.train) + [False] * len(split.val)
+        read = {role: [_spelled_as(item, settled.classes) for item in read[role]] for role in roles}
+    split = partition(read, data, settled, for_training, problems)
+    scored = [*split.fold, *split.val]
+    used = len(split.train) + len(scored)  # the test sets come after these, and have no say in what is settled
+    sets = [*split.train, *scored, *split.test]
+    is_training = [place < len(split.train) for place in range(len(sets))]
 
     deep_files: dict[bool, list[str]] = {True: [], False: []}  # by whether they are trained on
     for place, item in enumerate(sets):
         wanted = needs if is_training[place] else replace(needs, skips_bad_images=False)
         records, deep = check_images(item.records, item.origin, wanted, problems, thorough)
-        deep_files[is_training[place]] += deep
+        if place < used:
+            deep_files[is_training[place]] += deep
         records = cleaning.mend_boxes(records, item.origin, problems)
         labels.report_crowds(records, item.origin, problems, is_needed=is_training[place] and needs.filter_empty)
         sets[place] = replace(item, records=records)
     scaling = find_scaling(data.pixel_range, deep_files[True], deep_files[False], needs, problems)
     cleaned = [cleaning.clean_boxes(item.records, item.origin, problems) for item in sets]
-    classes = _classes(data, sets, cleaned, needs, settled)
+    classes = _classes(data, sets[:used], cleaned[:used], needs, settled)
     if not classes and not needs.semantic:
         causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
         raise InputError(f"{sets[0].origin} has no boxes.{causes}")
 
     taught = unlabelled.taught_labels(split.train, classes) if for_training else set(range(len(classes)))
-    has_unlabelled = settled.has_unlabelled or any(item.entry.unlabelled for item in sets)
+    has_unlabelled = settled.has_unlabelled or any(item.entry.unlabelled for item in sets[:used])
     if for_training:
         has_unlabelled |= any(unlabelled.undeclared(item, classes, taught) for item in split.train)
-    fitted, shapes = [], []
+    fitted, shapes, as_labelled = [], [], []
     for item, records, training in zip(sets, cleaned, is_training, strict=True):
         records = labels.relabel(replace(records, scaling=scaling), classes, item.origin, problems)
         if has_unlabelled:
@@ -133,19 +127,28 @@ def load(
         records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
         if needs.semantic and not records.label_map_keys:
             raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
+        as_labelled.append(records)
         if training:
             is_background = _is_background(item, classes)
             records = cleaning.drop_untrainable_images(records, item.origin, needs, found, is_background, problems)
         fitted.append(records)
         shapes.append(found)
 
-    parts, val_parts = fitted[: len(split.train)], fitted[len(split.train) :]
+    if for_training and split.train and not needs.semantic:
+        training_set = Records.join(as_labelled[: len(split.train)])
+        for item, records in list(zip(sets, as_labelled, strict=True))[len(split.train) + len(split.fold) :]:
+            report_shifts(training_set, records, item.origin, problems)
+    sets, shapes = sets[:used], shapes[:used]
+    parts, val_parts = fitted[: len(split.train)], fitted[len(split.train) : used]
     joined = Records.join(parts) if parts else val_parts[0].take(np.arange(0))
     if parts and not all(item.has_only_label_maps for item in sets):
         labels.report_gaps(joined, val_parts, problems)
     file_ids = {label: class_id for item in reversed(sets) for class_id, label in item.labels_by_id(classes).items()}
     class_ids = tuple(unique_ids([file_ids.get(label) for label in range(len(classes))]))
-    val_sets = tuple(_val_set(item, records, class_ids) for item, records in zip(split.val, val_parts, strict=True))
+    val_sets = tuple(_val_set(item, records, class_ids) for item, records in zip(scored, val_parts, strict=True))
+    if split.fold:  # one set, since a part of a small one may have nothing to score
+        whole_fold = replace(val_sets[0], name="fold", records=Records.join(val_parts[: len(split.fold)]))
+        val_sets = (whole_fold, *val_sets[len(split.fold) :])
     if for_training and val_sets:
         val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
     metadata = _metadata(sets[0], classes, class_ids) | _keypoint_names(sets, shapes)
@@ -174,8 +177,8 @@ def load(
 
 
 def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[LabelledSet]:
-    """Those of `train` or of `val`. Validation sets are scored apart, so two of them may share an image."""
-    entries = data.train if role == "train" else data.val
+    """Those of `train`, `val` or `test`. Validation sets are scored apart, so two of them may share an image."""
+    entries = getattr(data, role)
     sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
     for item in sets:
         problems += item.annotations.problems
@@ -206,78 +209,6 @@ def _spelled_as(item: LabelledSet, classes: tuple[str, ...]) -> LabelledSet:
     by_key = {labels.class_key(name): name for name in classes}
     names = tuple(by_key.get(labels.class_key(name), name) for name in item.records.classes)
     return replace(item, records=replace(item.records, classes=names))
-
-
-@dataclass(frozen=True)
-class _Split:
-    train: list[LabelledSet]
-    val: list[LabelledSet]
-    twins: splitting.Twins
-    held_out: dict[str, list[str]]
-    left_out: dict[str, dict[str, str]]
-    seen: list[str]  # the training images, with those that are left out
-
-
-def _split(
-    train: list[LabelledSet],
-    val: list[LabelledSet],
-    limit: int | None,
-    settled: Settled,
-    for_training: bool,
-    problems: Problems,
-) -> _Split:
-    """Holds images out, applies `data.limit`, and leaves the twins of validation images out of training."""
-    to_split = [item for item in train if item.entry.holdout]
-    whole = [item.first(limit) for item in train if not item.entry.holdout]
-    val = [item.first(limit) for item in val]
-    twins: splitting.Twins = {}
-    if (for_training and (val or to_split)) or any(item.name not in settled.held_out for item in to_split):
-        twins = find_twins(file for item in (*to_split, *whole, *val) for file in item.records.files())
-
-    sides: dict[int, bool] = {}
-    kept, held, held_out = [], [], {}
-    for item in train:
-        if item.entry.holdout:
-            files = item.records.files()
-            if item.name not in settled.held_out:
-                is_held = splitting.hold_out(files, item.entry.holdout, twins, sides)
-            else:
-                is_held = splitting.held_out_before(files, item.entry.holdout, settled.held_out[item.name])
-            splitting.require_two_sides(item, is_held)
-            held_out[item.name] = np.array(splitting.short_names(files), object)[is_held].tolist()
-            held.append(replace(item.take(is_held).first(limit), name=f"{item.name}-holdout"))
-            item = item.take(~is_held)
-        kept.append(item.first(limit))
-    val = held + val
-    if twice := [name for name, count in Counter(item.name for item in val).items() if count > 1]:
-        raise InputError(f"Two validation sets are named '{twice[0]}'. Give each a `name` of its own.")
-    if not for_training:
-        return _Split(kept, val, twins, held_out, {}, [])
-    seen = [file for item in kept for file in item.records.files()]
-    kept, left_out = _without_twins(kept, val, twins, settled, problems)
-    return _Split(kept, val, twins, held_out, left_out, seen)
-
-
-def _without_twins(
-    train: list[LabelledSet], val: list[LabelledSet], twins: splitting.Twins, settled: Settled, problems: Problems
-) -> tuple[list[LabelledSet], dict[str, dict[str, str]]]:
-    """What a run has left out stays out, so that its validation sets can still change."""
-    found = splitting.twins_in_training(train, val, twins) if val else {}
-    if not splitting.report_twins(found, sum(len(item.records) for item in train), settled.has_begun, problems):
-        return train, {}
-    kept, left_out = [], {name: dict(listed) for name, listed in settled.left_out.items()}
-    for item in train:
-        if item.name in found or item.name in left_out:
-            every_file = item.annotations.records.files()
-            names = dict(zip(every_file, splitting.short_names(every_file), strict=True))
-            listed = left_out.setdefault(item.name, {})
-            listed |= {
-                names[file]: paths.name(twin) for file, twin in found.get(item.name, {}).items() if file in names
-            }
-            item = item.take(~splitting.are_listed(item.records.files(), listed))
-        if len(item.records):
-            kept.append(item)
-    return kept, left_out
 
 
 def mark_trained_on(val: Sequence[ValSet], train_files: Sequence[str], twins: splitting.Twins) -> tuple[ValSet, ...]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
 from raydet.data.records import IGNORED, Records
 from raydet.utils.errors import InputError, suggest
 

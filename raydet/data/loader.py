@@ -17,14 +17,14 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch.utils.data import DataLoader, Dataset
 
-from raydet.data import sampling
-from raydet.data.augment import Augmenter
-from raydet.data.images import BadImage, read_image
-from raydet.data.plan import BatchPlan, share_out
+from raydet.data.images.reading import BadImage, read_image
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.records import Records
-from raydet.data.resize import letterbox
-from raydet.job.schema import Balance
+from raydet.data.sampling.image_weights import image_weights
+from raydet.data.sampling.plan import BatchPlan, share_out
+from raydet.data.transforms.augment import Augmenter
+from raydet.data.transforms.resize import letterbox
+from raydet.job.schema import Balance, RepeatBy, Sampling
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
 from raydet.utils.seeds import Stream, generator, seeded
@@ -187,6 +187,7 @@ class TrainLoader:
         batch_size: int,
         *,
         repeat_threshold: float = 0,
+        repeat_by: RepeatBy = "images",
         balance: Balance = False,
         aspect_ratio_grouping: bool = True,
         seed: int = 0,
@@ -198,13 +199,16 @@ class TrainLoader:
         if not len(records):
             raise InputError("The training set is empty.")
         height, width = records.images.size.T
-        weights = sampling.image_weights(records, repeat_threshold, balance, factors)
+        sampling = Sampling.model_construct(repeat_threshold=repeat_threshold, repeat_by=repeat_by, balance=balance)
+        weights = image_weights(records, sampling, factors)
         self.plan = BatchPlan(weights, batch_size, seed, width > height if aspect_ratio_grouping else None)
         self._dataset, self._mapper, self._processes, self._ignore_label = dataset, mapper, num_workers, ignore_label
         self._sizes: np.ndarray | None = None
         self._interval = 1
         self.limit_forward_pass(batch_size)
-        self._weights, self._cumulative_weights = weights, weights.cumsum()
+        self._records = records
+        self._weights = weights
+        self._cumulative_weights: dict[int, np.ndarray] = {}  # of the other images, by entry of `augment`
         self.augmenter: Augmenter | None = None
         self.skipped: dict[str, str] | None = None  # make it a dict to skip bad images; it says why, by file
 
@@ -229,11 +233,18 @@ class TrainLoader:
         return Request(images, seeds, self.size_at(step), augmenting, self.skipped is not None)
 
     def _augmenting(self, augmenter: Augmenter, step: int, seed: int) -> Augmenting:
-        """The other images are drawn by the sampler's weights, here, so that remote ones can be fetched ahead."""
+        """The other images are drawn here, so that remote ones can be fetched ahead."""
         draws = generator(seed, Stream.AUGMENT)
         plan = augmenter.plan(step, draws)
-        points = draws.random(sum(others for _, others in plan)) * self._cumulative_weights[-1]
-        return Augmenting([entry for entry, _ in plan], self._cumulative_weights.searchsorted(points, "right").tolist())
+        others: list[int] = []
+        for entry, needed in plan:
+            if entry not in self._cumulative_weights:
+                self._cumulative_weights[entry] = augmenter.weights_of_others(
+                    entry, self._records, self._weights
+                ).cumsum()
+            cumulative = self._cumulative_weights[entry]
+            others += cumulative.searchsorted(draws.random(needed) * cumulative[-1], "right").tolist()
+        return Augmenting([entry for entry, _ in plan], others)
 
     def batches(self, steps: Iterable[int]) -> Iterator[list[Sample]]:
         requests, settings = map(self.request, steps), (self._processes, self._ignore_label)

@@ -31,6 +31,7 @@ class DataMetadata:
     catalog: str | None = None  # the training set's name in `MetadataCatalog`
     # The rest of its metadata, as Python literals, since JSON would turn a dict's whole-number keys into text.
     literals: dict[str, str] = field(default_factory=dict)
+    boxes_per_class: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, datasets: Datasets) -> Self:
@@ -49,6 +50,7 @@ class DataMetadata:
             ),
             catalog=datasets.catalog,
             literals=_literals(datasets.metadata),
+            boxes_per_class=datasets.train.boxes_per_class().tolist(),
         )
 
     @property

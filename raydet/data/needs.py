@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raydet.data.omni3d_filter import Omni3dFilter
+from raydet.data.checks.omni3d_filter import Omni3dFilter
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from raydet.data.deep_images import PixelScaling
+from raydet.data.images.deep_images import PixelScaling
 from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore

@@ -1,4 +1,4 @@
-"""One entry of `data.train` or `data.val`, as read, before the sets are brought into one label space."""
+"""One entry of `data.train`, `data.val` or `data.test`, as read, before the sets are brought into one label space."""
 
 import re
 from dataclasses import dataclass, replace
@@ -68,10 +68,12 @@ def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     def default(dataset: Dataset, depth: int) -> str:
         parts = paths.address(str(dataset.path or dataset.catalog)).removesuffix(".json").split("/")
         parts = [part for part in parts if not re.match(r"_annotations|(data|obj)\.", part)]
-        return "-".join([*parts[-depth:], *filter(None, [dataset.split if role == "val" else None])])
+        return "-".join([*parts[-depth:], *filter(None, [None if role == "train" else dataset.split])])
 
     for depth in (1, 2, 3):
-        names = [dataset.name or (role == "val" and dataset.source) or default(dataset, depth) for dataset in datasets]
+        names = [
+            dataset.name or (role != "train" and dataset.source) or default(dataset, depth) for dataset in datasets
+        ]
         if len(set(names)) == len(names):
             break
     return names
@@ -83,13 +85,20 @@ def named(train: tuple[Dataset, ...]) -> list[Dataset]:
     return [entry.model_copy(update={"name": name}) for entry, name in zip(train, names, strict=True)]
 
 
-def read_set(dataset: Dataset, name: str, role: str, needs: Needs) -> LabelledSet:
-    """`role` is `train` or `val`."""
-    origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
-    if role == "val" and dataset.path and not dataset.split:
+def with_default_split(dataset: Dataset, role: str) -> Dataset:
+    """A YOLO export that is named for `val` or `test`, with no `split`, means its split of that name."""
+    if dataset.path and not dataset.split:
         readers.require(dataset)
         if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
-            dataset = dataset.model_copy(update={"split": "val"})
+            return dataset.model_copy(update={"split": role})
+    return dataset
+
+
+def read_set(dataset: Dataset, name: str, role: str, needs: Needs) -> LabelledSet:
+    """`role` is `train`, `val` or `test`."""
+    origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
+    if role != "train":
+        dataset = with_default_split(dataset, role)
     annotations = readers.read(dataset, dataset.source or name, needs)
     records = annotations.records
     if not len(records):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
 from raydet.data.sets import LabelledSet
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -76,6 +76,21 @@ def hold_out(files: Sequence[str], share: float, twins: Twins, sides: dict[int, 
             count += len(versions)
     sides.update({photo: bool(is_held[versions[0]]) for photo, versions in by_photo.items()})
     return is_held
+
+
+def deal_folds(files: Sequence[str], folds: int, twins: Twins) -> np.ndarray:
+    """For each file, its fold from 1. The versions of a photo go together, each photo to the smallest fold so far."""
+    by_photo = defaultdict(list)
+    for index, file in enumerate(files):
+        by_photo[twins[file]].append(index)
+    if len(by_photo) < folds:
+        raise InputError(f"The training set has {len(by_photo)} different photos, too few for {folds} folds.")
+    fold_of, sizes = np.zeros(len(files), int), [0] * folds
+    for versions in sorted(by_photo.values(), key=lambda versions: min(_name_hash(files[index]) for index in versions)):
+        smallest = sizes.index(min(sizes))
+        fold_of[versions] = smallest + 1
+        sizes[smallest] += len(versions)
+    return fold_of
 
 
 def require_two_sides(item: LabelledSet, is_held: np.ndarray) -> None:

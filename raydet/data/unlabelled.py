@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from raydet.data.checks.problems import Problems
 from raydet.data.labels import positions_in
-from raydet.data.problems import Problems
 from raydet.data.readers.coco import normal_id
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet

@@ -18,8 +18,8 @@ from raydet.utils.errors import TrainingError
 def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None:
     """Every rank calls this; rank 0 gets the snapshot. After a failure, it says which hooks had finished the step."""
     model = state.unwrapped(trainer.model)
-    own = state.changed_since(trainer.attributes_as_built, model)
-    ranks = distributed.to_rank_zero({"model": own, "hooks": hook_states(trainer, shared=False)})
+    changed = state.changed_since(trainer.attributes_as_built, model)
+    ranks = distributed.to_rank_zero({"model": changed, "hooks": hook_states(trainer, shared=False)})
     if not comm.is_main_process():
         return None
     shared = {
@@ -43,12 +43,10 @@ def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None
 
 def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
     """A rank that the snapshot's run did not have starts as a copy of rank 0."""
-    model, rank = state.unwrapped(trainer.model), comm.get_rank()
-    own = snapshot["ranks"][rank if rank < len(snapshot["ranks"]) else 0]
+    model = state.unwrapped(trainer.model)
     trainer.step = snapshot["step"]
-    trainer.seconds.update(snapshot["seconds"])
     state.load_weights(model, snapshot["model"])
-    state.load_rank_state(model, own["model"])
+    state.load_rank_state(model, _of_this_rank(snapshot)["model"])
     trainer.schedule.move_to(max(trainer.step - 1, 0))
     # Today's schedule decides the rate, as the run may have been made longer. A trial that took over another's
     # checkpoint keeps all of its own settings.
@@ -69,7 +67,18 @@ def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
         trainer.scale_gradients()
     if snapshot["scaler"]:
         trainer.grad_scaler.load_state_dict(snapshot["scaler"])
-    saved = snapshot["hooks"] | own["hooks"]
+    restore_hooks(trainer, snapshot)
+
+
+def _of_this_rank(snapshot: dict[str, Any]) -> dict[str, Any]:
+    ranks, rank = snapshot["ranks"], comm.get_rank()
+    return ranks[rank if rank < len(ranks) else 0]  # type: ignore[no-any-return]
+
+
+def restore_hooks(trainer: Trainer, snapshot: dict[str, Any]) -> None:
+    """The part of `restore` that leaves the model and the optimizer alone."""
+    trainer.seconds.update(snapshot["seconds"])
+    saved = snapshot["hooks"] | _of_this_rank(snapshot)["hooks"]
     for name, hook in _named_hooks(trainer).items():
         if name in saved:
             hook.load_state_dict(saved[name])

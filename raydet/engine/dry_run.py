@@ -1,7 +1,7 @@
 """One training step, one prediction and one evaluation of a model that is then thrown away."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,17 +10,18 @@ import torch
 from detectron2.utils.events import EventStorage
 from torch import nn
 
-from raydet.data.augment import Augmenter
+from raydet.config.builder import Builder
+from raydet.config.traits import ModelTraits
 from raydet.data.datasets import Datasets
-from raydet.data.images import BadImage
+from raydet.data.images.reading import BadImage
 from raydet.data.loader import Augmenting, Request, Sample, load_batches
 from raydet.data.records import Records
+from raydet.data.transforms.augment import Augmenter
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.targets import blame
 from raydet.model import outputs, state, tasks
-from raydet.model.batched.convert import use_batched_losses
-from raydet.model.batched.scalars import put_pending
-from raydet.model.recipe import Recipe
+from raydet.model.losses.convert import use_batched_losses
+from raydet.model.losses.scalars import put_pending
 from raydet.utils.errors import InputError, is_about_nan, some
 from raydet.utils.memory import in_pieces_that_fit
 from raydet.utils.seeds import seeded
@@ -31,35 +32,32 @@ _NEEDS_WORKERS = re.compile(
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DryRun:
-    """What was learnt. What could not be used is also switched off in the recipe."""
+    """What was learnt."""
 
-    notes: list[str] = field(default_factory=list)
-    scalars: set[str] = field(default_factory=set)  # the names that training and evaluation put
-    losses: set[str] = field(default_factory=set)  # those of them that are losses
-    optimizer: str = ""  # its class's name
-    schedule: str = ""
+    traits: ModelTraits  # what could not be used is switched off in them
+    notes: tuple[str, ...] = ()
+    scalars: frozenset[str] = frozenset()  # the names that training and evaluation put
+    losses: frozenset[str] = frozenset()  # those of them that are losses
 
 
-def dry_run(recipe: Recipe, datasets: Datasets, model: nn.Module) -> DryRun:
+def dry_run(builder: Builder, datasets: Datasets, model: nn.Module) -> DryRun:
     """Changes `model`, and leaves the random generators alone. In a process group, every rank calls this together."""
-    found = DryRun()
     # TorchScript would remember what it made of these calls, and round differently in training.
     with seeded(0, state.device_of(model)), EventStorage() as storage, torch.jit.optimized_execution(False):
         let_everything_through(model)
-        recipe.patches = use_batched_losses(model, recipe)
-        if recipe.patches:
-            found.notes.append(f"Your code replaces {some(recipe.patches)}, so the batched losses are not used.")
+        patches = tuple(use_batched_losses(model, builder.job.training.batched_losses))
         # Predicting comes first, as a step on so few images may leave weights that are not finite.
-        _predict(recipe, datasets, model)
+        found = DryRun(replace(builder.traits, patches=patches, tasks=_predict(builder, datasets, model)))
+        if patches:
+            found = replace(found, notes=(f"Your code replaces {some(patches)}, so the batched losses are not used.",))
         if datasets.val:
-            _evaluate(recipe, datasets, model, found)
+            found = _evaluate(builder, datasets, model, found)
         if len(datasets.train):
-            _train(recipe, datasets.train, model, found)
+            found = _train(builder, datasets.train, model, found)
         put_pending(storage)
-        found.scalars |= set(storage.histories())
-    return found
+        return replace(found, scalars=found.scalars | set(storage.histories()))
 
 
 def needs_workers(error: InputError) -> bool:
@@ -82,46 +80,45 @@ def _load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter
         return next(load_batches(records, mapper, [request], augmenter=augmenter))
 
 
-def _train(recipe: Recipe, records: Records, model: nn.Module, found: DryRun) -> None:
-    if recipe.image_factors is not None:
-        records = records.take(np.flatnonzero(recipe.image_factors))
+def _train(builder: Builder, records: Records, model: nn.Module, found: DryRun) -> DryRun:
+    if builder.image_factors is not None:
+        records = records.take(np.flatnonzero(builder.image_factors))
     labels = records.objects.label
     with_last_class = int(records.objects.image[labels.argmax()]) if len(labels) else 0
     try:
         backgrounds = np.flatnonzero(~records.has_objects()).tolist()  # not every model can take one
         images = [with_last_class, next(iter(backgrounds), (with_last_class + 1) % len(records))]
-        batch = _load(records, recipe.mapper(is_train=True), images, recipe.augmenter())
+        batch = _load(records, builder.mapper(is_train=True), images, builder.augmenter())
     except BadImage:  # training says so when it comes to that image, and can be told to skip it
-        return
+        return found
     with blame("the optimizer or its schedule cannot be built"):
-        optimizer = recipe.build_optimizer(model)
-        found.optimizer, found.schedule = (
-            type(optimizer).__name__,
-            recipe.schedule_name(recipe.build_schedule(optimizer)),
-        )
+        optimizer = builder.build_optimizer(model)
+        builder.build_schedule(optimizer)
     what = f"a training step fails on {records.file(with_last_class)}, with {len(records.classes)} classes"
     with blame(what):
         try:
-            losses = in_pieces_that_fit(partial(_backward, recipe, model), batch)[0]
+            losses, is_reentrant = in_pieces_that_fit(partial(_backward, model), batch)[0]
         except (FloatingPointError, AssertionError) as error:
             if is_about_nan(error):  # training itself reports that, with the step and the loss
-                return
+                return found
             raise
         optimizer.step()
-    found.losses = {*losses, "total_loss"}
-    if recipe.job.validation_loss:
-        found.losses |= {"total_val_loss", *(f"val_{name}" for name in losses)}
-    found.scalars |= {*found.losses, "lr", "images_per_second"}
+    names = {*losses, "total_loss"}
+    if builder.job.validation_loss:
+        names |= {"total_val_loss", *(f"val_{name}" for name in losses)}
+    traits = replace(found.traits, has_reentrant_checkpoints=is_reentrant)
+    scalars = found.scalars | names | {"lr", "images_per_second"}
+    return replace(found, traits=traits, scalars=scalars, losses=frozenset(names))
 
 
-def _backward(recipe: Recipe, model: nn.Module, batch: list[Sample]) -> list[list[str]]:
-    """Returns the names of the losses, once for the batch."""
+def _backward(model: nn.Module, batch: list[Sample]) -> list[tuple[list[str], bool]]:
+    """Returns, once for the batch, the names of the losses and whether the model has reentrant checkpoints."""
     losses = model.train()(batch)
     losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
     total = sum(losses.values())
-    recipe.has_reentrant_checkpoints = _has_reentrant_checkpoints(total)
+    is_reentrant = _has_reentrant_checkpoints(total)
     total.backward()
-    return [list(losses)]
+    return [(list(losses), is_reentrant)]
 
 
 def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:
@@ -136,52 +133,58 @@ def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:
     return False
 
 
-def _predict(recipe: Recipe, datasets: Datasets, model: nn.Module) -> None:
+def _predict(builder: Builder, datasets: Datasets, model: nn.Module) -> tuple[str, ...]:
+    """Returns the tasks that the model is scored as."""
     records = datasets.val[0].records if datasets.val else datasets.train
-    mapper = recipe.mapper(is_train=False)
-    if not datasets.val and (recipe.has_foreign_architecture or recipe.has_own_mapper):
-        return  # nothing is scored, so the user's code need not be able to predict
+    mapper = builder.mapper(is_train=False)
+    if not datasets.val and (builder.traits.has_foreign_architecture or builder.needs.own_mapper):
+        return builder.tasks  # nothing is scored, so the user's code need not be able to predict
     try:
         batch = _load(records, mapper, [0])
     except BadImage:
         if datasets.val:
             raise
-        return
+        return builder.tasks
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
-        (output,) = recipe.for_whole_images(model.eval())(batch)
+        (output,) = builder.for_whole_images(model.eval())(batch)
     if "instances" in output and not tasks.has_only_label_maps(datasets):
         outputs.require_fitting_head(outputs.completed(output["instances"]), len(records.classes))
-    if recipe.has_foreign_architecture and (seen := outputs.tasks_in(output)):
-        seen, metric = tasks.scorable(seen, datasets), str(recipe.job.evaluation.best.metric)
-        if any(f"{task}/" in metric for task in set(recipe.tasks) - set(seen)):
+    if builder.traits.has_foreign_architecture and (seen := outputs.tasks_in(output)):
+        seen, metric = tasks.scorable(seen, datasets), str(builder.job.evaluation.best.metric)
+        if any(f"{task}/" in metric for task in set(builder.tasks) - set(seen)):
             main = tasks.main_score(seen, datasets)
             raise InputError(f"The model is scored as {', '.join(seen)}. Set evaluation.best.metric={main}.")
-        recipe.tasks = seen
+        return seen
+    return builder.tasks
 
 
-def _evaluate(recipe: Recipe, datasets: Datasets, model: nn.Module, found: DryRun) -> None:
-    if recipe.job.validation_loss and len(datasets.train):
-        _load(datasets.val[0].records, recipe.validation_mapper(), [0])
+def _evaluate(builder: Builder, datasets: Datasets, model: nn.Module, found: DryRun) -> DryRun:
+    if builder.job.validation_loss and len(datasets.train):
+        _load(datasets.val[0].records, builder.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 
-    def score(is_final: bool = False) -> None:
+    def scored(so_far: DryRun, is_final: bool = False) -> DryRun:
         with blame("the evaluation fails"):
-            found.scalars |= set(Evaluator(recipe, few)(model, is_final))
+            scores = Evaluator(builder.with_traits(so_far.traits), few)(model, is_final).scores
+        return replace(so_far, scalars=so_far.scalars | set(scores))
 
-    if recipe.job.evaluation.evaluator:
-        score()
-    elif recipe.has_evaluator:
+    if builder.job.evaluation.evaluator:
+        found = scored(found)
+    elif found.traits.has_evaluator:
         try:
-            score()
+            found = scored(found)
         except InputError as error:
-            recipe.has_evaluator = False
-            found.notes.append(f"The project's evaluator is not used, and the scores are raydet's own, since {error}")
-    if recipe.has_test_augmentation:
+            note = f"The project's evaluator is not used, and the scores are raydet's own, since {error}"
+            found = replace(found, traits=replace(found.traits, has_evaluator=False), notes=(*found.notes, note))
+    if found.traits.has_test_augmentation:
         try:
-            score(is_final=True)
+            found = scored(found, is_final=True)
         except InputError as error:
-            recipe.has_test_augmentation = False
-            found.notes.append(f"TEST.AUG is not used, since with it {error}")
+            note = f"TEST.AUG is not used, since with it {error}"
+            found = replace(
+                found, traits=replace(found.traits, has_test_augmentation=False), notes=(*found.notes, note)
+            )
+    return found
 
 
 def _with_objects(records: Records) -> Records:

@@ -9,11 +9,13 @@ import torch
 
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, session
-from raydet.engine.restarts import Failures
+from raydet.engine.control import Kind, Order
+from raydet.engine.restarts import AttemptFailed, with_restarts
 from raydet.engine.spec import RunSpec
-from raydet.model import tuning
+from raydet.model.speed import tuning
+from raydet.reporting.events import Event
 from raydet.store.checkpoints import Checkpoints
-from raydet.tracking.events import Event, Kind, Order
+from raydet.store.result import Status
 from raydet.utils import downloads, watchdog
 from raydet.utils.background import handling, stop_requests
 
@@ -43,7 +45,7 @@ def run_in_this_process(
     kind: Kind, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
 ) -> Any:
     """Returns the run's status, or the scores of an evaluation."""
-    scaling, threads = spec.recipe.job.scaling, torch.get_num_threads()
+    scaling, threads = spec.builder.job.scaling, torch.get_num_threads()
     device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
     torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
@@ -57,32 +59,30 @@ def run_in_this_process(
         torch.set_num_threads(threads)
 
 
-def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Any:
+def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Status:
     """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
-    scaling, thread = spec.recipe.job.scaling, threading.get_ident()
+    scaling, thread = spec.builder.job.scaling, threading.get_ident()
     stalls: list[str] = []
-    checkpoints, failures = Checkpoints(spec.recipe.job.folder), Failures()
 
     def warn(text: str) -> None:
         link.send(Event.note(text))
 
     def interrupt(number: int, frame: Any) -> None:
-        raise watchdog.Stalled(f"{stalls[-1]}, which is scaling.timeout_minutes. The same command resumes.")
+        raise watchdog.Stalled(stalls[-1])
 
     def give_up(text: str) -> None:
         stalls.append(text)
-        if can_interrupt:
+        if threading.main_thread().ident == thread:  # only that one can have a signal's handler
             signal.pthread_kill(thread, signal.SIGUSR2)
 
-    while True:
+    def attempt() -> Status:
         try:
             with (
-                handling([signal.SIGUSR2], interrupt) as can_interrupt,
+                handling([signal.SIGUSR2], interrupt),
                 watchdog.watching(0, scaling.timeout_minutes * 60, warn, give_up),
             ):
                 return session.train(spec, datasets, device, link)
         except watchdog.Stalled:
-            failures = failures.after_another(checkpoints.newest_step())
-            if not failures.allow_restart(scaling.max_failures):
-                raise
-            warn(f"{stalls[-1]}. Restart {failures.count} of {scaling.max_failures}.")
+            raise AttemptFailed("Training stalled", f"{stalls[-1]}, which is scaling.timeout_minutes") from None
+
+    return with_restarts(attempt, Checkpoints(spec.builder.job.folder).newest_step, scaling.max_failures, warn)

@@ -8,13 +8,15 @@ import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
-from raydet.data.images import BadImage
+from raydet.config.builder import Builder
+from raydet.data.images.reading import BadImage
 from raydet.data.loader import Request, Sample, load_batches
 from raydet.data.records import Records
 from raydet.engine.trainer import Trainer
-from raydet.model import shared_norm, state, tuning
-from raydet.model.batched.detector import BatchedDetector
-from raydet.model.recipe import Recipe
+from raydet.model import state
+from raydet.model.architectures import shared_norm
+from raydet.model.losses.detector import BatchedDetector
+from raydet.model.speed import tuning
 from raydet.store.memory import Fit
 from raydet.utils import distributed, memory
 from raydet.utils.errors import TrainingError, counted, is_about_nan
@@ -30,11 +32,11 @@ class NeedsSmallerPieces(RuntimeError):
 class Pieces:
     """Sets the trainer's pieces: as the job says, or with `auto` on a GPU as large as fits."""
 
-    def __init__(self, trainer: Trainer, recipe: Recipe) -> None:
-        self._trainer, self._recipe, self._job = trainer, recipe, recipe.job
+    def __init__(self, trainer: Trainer, builder: Builder) -> None:
+        self._trainer, self._builder, self._job = trainer, builder, builder.job
         self._model, self._batch_size = state.unwrapped(trainer.model), trainer.data_loader.plan.batch_size
         self._share = math.ceil(self._batch_size / comm.get_world_size())
-        self._has_own_norms = recipe.shares_batch_norm and bool(shared_norm.live_norms(self._model))
+        self._has_own_norms = builder.config.script.shares_batch_norm and bool(shared_norm.live_norms(self._model))
         self.is_measured = self._job.training.accumulate == "auto" and trainer.device.type == "cuda"
         self.use(self._share if self.is_measured else self._as_the_job_says())
 
@@ -94,7 +96,7 @@ class Pieces:
         if random_size := self._job.random_size:
             high, (base_height, base_width) = random_size.ratio_range[1], random_size.base
             size = max(32 * high, base_height), max(32 * (high * base_width // base_height), base_width)
-        samples, mapper = [], self._recipe.mapper(is_train=True)
+        samples, mapper = [], self._builder.mapper(is_train=True)
         for seed, image in enumerate(images):
             try:
                 samples += next(load_batches(records, mapper, [Request([image], [seed], size)]))
@@ -106,7 +108,7 @@ class Pieces:
         objects = np.array([len(sample.get("instances", ())) for sample in samples])
         largest = int(shapes.prod(1).argmax())
         may_join = np.ones(len(samples), bool)
-        if self._recipe.loading.aspect_ratio_grouping:
+        if self._builder.config.loading.aspect_ratio_grouping:
             is_wide = shapes[:, 1] > shapes[:, 0]
             may_join = is_wide == is_wide[largest]
         chosen = [largest, *((values * may_join).argmax() for values in (objects, *shapes.T))]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from raydet.evaluation.evaluator import Evaluation
 from raydet.job.schema import Job
 from raydet.store import weights
 from raydet.store.checkpoints import Checkpoints
@@ -15,7 +16,7 @@ from raydet.store.writer import BackgroundWriter
 from raydet.utils import paths
 
 _METRICS_SECONDS = 5
-Thresholds = Callable[[], dict[str, dict[str, float]]]  # it is slow, so it is called on the writer's thread
+_WRITTEN_ONCE = ("job.yaml", "config.yaml", "model_best.pth", "analysis.json", "validation.npz", "images.json")
 
 
 class RunWriter:
@@ -32,15 +33,7 @@ class RunWriter:
         self.unreported: deque[tuple[dict[str, Any], str]] = deque(maxlen=1)  # a checkpoint's metrics and folder
         self._kept: dict[str, bytes | memoryview] = {}
         lazy_config = (f"config/{name}" for name in paths.listing(paths.join(job.folder, "config"), recursive=True))
-        for name in (
-            "job.yaml",
-            "config.yaml",
-            *lazy_config,
-            "model_best.pth",
-            "analysis.json",
-            "images.json",
-            "run.json",
-        ):
+        for name in (*_WRITTEN_ONCE, *lazy_config, "run.json"):
             self._remember(name)
 
     def _remember(self, name: str) -> None:
@@ -78,23 +71,27 @@ class RunWriter:
             self._metrics_written, content = time.monotonic(), self.metrics.content()
             self._submit("metrics.jsonl", lambda: paths.write_bytes(self.metrics.path, content))
 
-    def _about(self, step: int, thresholds: Thresholds | None) -> dict[str, Any]:
-        return {"classes": self._classes, "step": step, "run": self._run, "thresholds": thresholds and thresholds()}
+    def _about(self, step: int, evaluation: Evaluation | None) -> dict[str, Any]:
+        """Finding the thresholds is slow, so this is called on the writer's thread."""
+        about = {"classes": self._classes, "step": step, "run": self._run, "thresholds": None}
+        if evaluation:
+            about |= {"thresholds": evaluation.thresholds, "class_prior": evaluation.class_prior}
+        return about
 
-    def save_final(self, state: dict[str, Any], step: int, thresholds: Thresholds | None = None) -> None:
-        """`thresholds` is there if these very weights have been scored."""
+    def save_final(self, state: dict[str, Any], step: int, evaluation: Evaluation | None = None) -> None:
+        """`evaluation` is there if these very weights have been scored."""
 
         def write() -> None:
-            weights.write_weights(self._folder, "final", state, self._about(step, thresholds))
+            weights.write_weights(self._folder, "final", state, self._about(step, evaluation))
 
         self._submit("model_final.pth", write)
 
-    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, thresholds: Thresholds | None) -> None:
+    def save_best(self, state: dict[str, Any], best: BestScore, basis: str, evaluation: Evaluation | None) -> None:
         """result.json follows at once, so that the two agree however the run ends."""
         result = self.result = replace(self.result, best=best)
 
         def write() -> None:
-            about = self._about(best.step, thresholds) | {"best": asdict(best), "basis": basis}
+            about = self._about(best.step, evaluation) | {"best": asdict(best), "basis": basis}
             self._kept["model_best.pth"] = weights.write_weights(self._folder, "best", state, about)
             result.write()
 
@@ -104,6 +101,7 @@ class RunWriter:
         def write() -> None:
             analyse()
             self._remember("analysis.json")
+            self._remember("validation.npz")
 
         self._submit("analysis.json", write)
 

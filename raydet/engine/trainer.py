@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
 from raydet.engine.hooks.base import StepHook
-from raydet.model import gpu, state, tuning
-from raydet.model.batched.detector import BatchedDetector
-from raydet.model.hub_models import TransformersDetector
+from raydet.model import state
+from raydet.model.losses.detector import BatchedDetector
 from raydet.model.schedule import Schedule
+from raydet.model.speed import gpu, tuning
 from raydet.utils import distributed, memory, seeds, watchdog
 from raydet.utils.seeds import Stream
 
@@ -207,12 +207,12 @@ class Trainer(TrainerBase):
     def _shared_divisor(self, batch: list[Sample]) -> Callable[[], AbstractContextManager[None]]:
         """For a model that divides by its count of objects: that of the global batch, however it is cut up."""
         model = state.unwrapped(self.model)
-        if not isinstance(model, TransformersDetector):
+        if not (dividing_by := getattr(model, "dividing_by", None)):
             return nullcontext
         is_filler = [not piece.weight for piece in self.data_loader.pieces for _ in piece.places]
         objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
         total = max(sum(distributed.from_all_ranks(objects)), 1)
-        return partial(model.dividing_by, total / self.data_loader.plan.batch_size)
+        return partial(dividing_by, total / self.data_loader.plan.batch_size)
 
     @contextmanager
     def _watching_for_fp16(self) -> Iterator[None]:

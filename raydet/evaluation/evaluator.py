@@ -1,10 +1,12 @@
 """Runs a model over the validation sets, on all ranks, and scores it on rank 0."""
 
+import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -15,61 +17,139 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import nn
 
+from raydet.config.builder import Builder
 from raydet.data import metadata
 from raydet.data.datasets import ValSet
 from raydet.data.loader import Request, Sample, load_batches
-from raydet.evaluation.analysis import class_thresholds
+from raydet.evaluation.intervals import Interval, ap_interval
 from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
 from raydet.evaluation.segmentation import MapScorer, ScoredMaps
+from raydet.evaluation.thresholds import Thresholds, class_thresholds
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
 from raydet.job.metrics import ON_TRAINING_IMAGES
 from raydet.job.schema import Target
-from raydet.model import tuning
-from raydet.model.outputs import completed, require_fitting_head
-from raydet.model.recipe import Recipe
+from raydet.model import class_prior
+from raydet.model.outputs import completed, require_fitting_head, without_limits
+from raydet.model.speed import tuning
 from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
 from raydet.utils.memory import in_pieces_that_fit
 
 LVIS_LIMIT = 300  # detections in an image
+_FIXED_PER_CLASS, _FIXED_PER_IMAGE, _FIXED_FLOOR = 10_000, 1000, 0.001
+_TASK_NAME = re.compile(r"\b(bbox|segm|sem_seg|panoptic_seg)/")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What one evaluation gave. Only rank 0's has anything in it."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    sets: tuple[Scored, ...] = ()
+    maps: tuple[ScoredMaps, ...] = ()
+    class_prior: float = 0  # the strength that the scores were corrected with
+
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        return class_thresholds(self.sets)
+
+    @cached_property
+    def interval(self) -> Interval | None:
+        """Of the main task's AP."""
+        if not self.sets:
+            return None
+        return ap_interval([scored.matches for scored in self.sets], counts_by_class(self.sets))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An evaluation without its scorers, so that it can leave its process."""
+
+    scores: dict[str, float]
+    detections: tuple[Detections, ...]
+    maps: tuple[ScoredMaps, ...]
+    class_prior: float
+
+    @classmethod
+    def of(cls, evaluation: Evaluation) -> "Outcome":
+        detections = tuple(scored.detections for scored in evaluation.sets)
+        return cls(evaluation.scores, detections, evaluation.maps, evaluation.class_prior)
+
+    def on(self, sets: Sequence[ValSet], builder: Builder) -> Evaluation:
+        """The evaluation again, given what it was of."""
+        pairs = zip(sets, self.detections, strict=False)
+        scored = tuple(Scored(scorer_for(val, builder), detections, main_task(builder)) for val, detections in pairs)
+        return Evaluation(self.scores, scored, self.maps, self.class_prior)
+
+
+def counts_by_class(sets: Sequence[Scored]) -> bool:
+    """Whether each class counts once in the mean over the sets, however many of them label it."""
+    return len(sets) > 1 and any(scored.scorer.val.records.has_unlabelled for scored in sets)
 
 
 class Evaluator:
-    """Batches are fixed before they are shared out, so scores do not depend on the number of ranks."""
+    """Batches are fixed before they are shared out, so scores do not depend on the number of ranks.
 
-    def __init__(self, recipe: Recipe, sets: tuple[ValSet, ...], loader_processes: int = 0) -> None:
-        self._recipe, self._sets, self._processes = recipe, sets, loader_processes
-        self._mapper = recipe.mapper(is_train=False)
-        self._tasks = object_tasks(recipe.tasks)
+    With `only_ours`, the evaluators of the job and of its project are not run.
+    """
+
+    def __init__(
+        self, builder: Builder, sets: tuple[ValSet, ...], loader_processes: int = 0, only_ours: bool = False
+    ) -> None:
+        self._builder, self._sets, self._processes, self._only_ours = builder, sets, loader_processes, only_ours
+        self._mapper = builder.mapper(is_train=False)
+        self._tasks = object_tasks(builder.tasks)
+        self._main_task = main_task(builder)
         self._scorers: dict[str, Scorer] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
-        self.latest: list[Scored] = []  # on rank 0
-        self.latest_maps: list[ScoredMaps] = []
-        self.thresholds: Callable[[], dict[str, dict[str, float]]] = (
-            dict  # of `latest`, worked out when first asked for
-        )
 
-    def __call__(self, model: nn.Module, is_final: bool = False) -> dict[str, float]:
-        """Rank 0 gets the mean over the sets, and with several sets each one's scores under its name too.
+    def __call__(self, model: nn.Module, is_final: bool = False) -> Evaluation:
+        """The scores are the mean over the sets, and with several sets each one's under its name too.
 
-        The final evaluation of a config with TEST.AUG adds scores such as `bbox_TTA/AP`.
+        The final evaluation adds the main AP's interval. With TEST.AUG it adds scores such as `bbox_TTA/AP`, and with
+        a class prior `bbox/AP_fixed`.
         """
         model.eval()
-        size, augmented = self._recipe.scoring_batch_size(model), {}
-        if is_final and self._recipe.has_test_augmentation:
-            scores = self._scores(self._recipe.with_test_augmentation(model).eval(), 1)
-            augmented = {
-                re.sub(r"\b(bbox|segm|sem_seg|panoptic_seg)/", r"\1_TTA/", name, count=1): scores[name]
-                for name in scores
-            }
-        return augmented | self._scores(model, size)
+        found = self._with_class_prior(model)
+        if not is_final:
+            return found
+        scores = dict(found.scores)
+        with class_prior.corrected(model, self._builder.data_metadata.images_per_class, found.class_prior):
+            if self._builder.traits.has_test_augmentation:
+                augmented = self._evaluation(self._builder.with_test_augmentation(model).eval(), 1).scores
+                scores = {_TASK_NAME.sub(r"\1_TTA/", name, count=1): augmented[name] for name in augmented} | scores
+            if self._builder.job.evaluation.class_prior and not self._builder.job.tiling:
+                scores |= self._fixed_ap(model)
+        # An evaluator of the user's may have put its own AP in the place of ours.
+        name = f"{self._main_task}/AP"
+        if found.interval and math.isclose(found.interval.value, scores[name], abs_tol=0.01):
+            scores |= {f"{name}/low": min(found.interval.low, scores[name])}
+            scores |= {f"{name}/high": max(found.interval.high, scores[name])}
+        return replace(found, scores=scores)
 
-    def _scores(self, model: nn.Module, batch_size: int) -> dict[str, float]:
-        self.latest, self.latest_maps, model = [], [], self._recipe.for_whole_images(model)
-        by_set = {val.name: self._evaluate(model, val, batch_size) for val in self._sets}
-        self.thresholds = cache(partial(class_thresholds, self.latest))
+    def _with_class_prior(self, model: nn.Module) -> Evaluation:
+        """For `auto`, the strength with the highest AP."""
+        wanted, batch_size = self._builder.job.evaluation.class_prior, self._builder.scoring_batch_size(model)
+        best, best_ap = Evaluation(), -math.inf
+        for strength in class_prior.STRENGTHS if wanted == "auto" else (wanted,):
+            with class_prior.corrected(model, self._builder.data_metadata.images_per_class, strength):
+                found = replace(self._evaluation(model, batch_size), class_prior=strength)
+            if wanted != "auto":
+                return found
+            ap = distributed.from_rank_zero(found.scores.get(f"{self._main_task}/AP", 0))
+            if ap < best_ap:
+                break
+            if ap > best_ap:
+                best, best_ap = found, ap
+        return replace(best, scores=best.scores | {"class_prior": best.class_prior})
+
+    def _evaluation(self, model: nn.Module, batch_size: int) -> Evaluation:
+        model = self._builder.for_whole_images(model)
+        parts = [self._evaluate(model, val, batch_size) for val in self._sets]
+        sets = tuple(scored for part in parts for scored in part.sets)
+        by_set = {val.name: part.scores for val, part in zip(self._sets, parts, strict=True)}
         if any(val.trained_on for val in self._sets) and comm.is_main_process():
             for val in self._sets:
                 by_set[val.name][ON_TRAINING_IMAGES] = min(100 * val.trained_on / len(val.records), 100)
@@ -78,41 +158,29 @@ class Evaluator:
             for name, value in scores.items():
                 by_metric[name].append(value)
         means = {name: fmean(values) for name, values in by_metric.items()}
-        if len(self.latest) > 1 and any(val.records.has_unlabelled for val in self._sets):
-            # Each class counts once, however many of the sets label it.
-            for name in self.latest[0].scorer.by_class:
-                by_class = np.ma.masked_less([scored.scorer.by_class[name] for scored in self.latest], 0)
+        if counts_by_class(sets):
+            for name in sets[0].scorer.by_class:
+                by_class = np.ma.masked_less([scored.scorer.by_class[name] for scored in sets], 0)
                 means[name] = float(by_class.mean(0).mean())
-        return means | (flatten_results_dict(by_set) if len(by_set) > 1 else {})  # type: ignore[no-any-return]
+        if len(by_set) > 1:
+            means |= flatten_results_dict(by_set)
+        return Evaluation(means, sets, tuple(maps for part in parts for maps in part.maps))
 
-    def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> dict[str, float]:
-        found = {}
-        with distributed.together(), torch.no_grad():
-            maps = MapScorer(val, self._recipe.data_metadata) if label_map_tasks(self._recipe.tasks) else None
-            others = self._other_evaluators(val)
+    def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> Evaluation:
+        with distributed.together():
+            maps = MapScorer(val, self._builder.data_metadata) if label_map_tasks(self._builder.tasks) else None
+            others = [] if self._only_ours else self._other_evaluators(val)
             for evaluator in others:
                 evaluator.reset()
-            for request, batch in self._batches(val, batch_size):
-                with tuning.inferring_in(self._recipe.job.evaluation.precision, model):
-                    outputs = in_pieces_that_fit(model, batch)
-                outputs = [self._checked(output) for output in outputs]
-                for index, output in zip(request.images, outputs, strict=True):
-                    if maps:
-                        maps.add(index, output)
-                    if self._tasks:
-                        found[index] = Detections.of(output["instances"], index)
-                for evaluator in others:
-                    evaluator.process(batch, outputs)
-        gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
-        scores = {}
+        detections = self._detect(model, val, batch_size, maps, others)
+        scores: dict[str, float] = {}
+        sets: tuple[Scored, ...] = ()
         with distributed.together():
             if self._tasks and comm.is_main_process():
-                detections = Detections.join([gathered[index] for index in sorted(gathered)])
-                scored = Scored(self._scorer(val), of_labelled_classes(detections, val))
-                self.latest.append(scored)
-                scores = scored.scorer.score(scored.detections)
-        if maps and (scored_maps := maps.finish()):
-            self.latest_maps.append(scored_maps)
+                scored = Scored(self._scorer(val), detections, self._main_task)
+                sets, scores = (scored,), scored.scorer.score(detections) | scored.scores_by_source()
+        scored_maps = maps.finish() if maps else None
+        if scored_maps:
             scores |= scored_maps.scores
         for evaluator in others:
             with distributed.together():
@@ -123,12 +191,52 @@ class Evaluator:
                 is_news = isinstance(value, float | int | np.number) and (np.isfinite(value) or name not in scores)
                 if is_news and not is_about_missing_boxes:
                     scores[name] = float(value)
-        return scores
+        return Evaluation(scores, sets, (scored_maps,) if scored_maps else ())
+
+    def _detect(
+        self,
+        model: nn.Module,
+        val: ValSet,
+        batch_size: int,
+        maps: MapScorer | None = None,
+        others: Sequence[DatasetEvaluator] = (),
+    ) -> Detections:
+        """Rank 0 gets those of all the ranks. `maps` and the `others` are shown this rank's outputs."""
+        found = {}
+        with distributed.together(), torch.no_grad():
+            for request, batch in self._batches(val, batch_size):
+                with tuning.inferring_in(self._builder.job.evaluation.precision, model):
+                    outputs = in_pieces_that_fit(model, batch)
+                outputs = [self._checked(output) for output in outputs]
+                for index, output in zip(request.images, outputs, strict=True):
+                    if maps:
+                        maps.add(index, output)
+                    if self._tasks:
+                        found[index] = Detections.of(output["instances"], index)
+                for evaluator in others:
+                    evaluator.process(batch, outputs)
+        gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
+        return of_labelled_classes(Detections.join([gathered[index] for index in sorted(gathered)]), val)
+
+    def _fixed_ap(self, model: nn.Module) -> dict[str, float]:
+        """Box AP with a limit for each class over the set, and not for each image (Dave et al., arXiv 2102.01066)."""
+        with without_limits(model, _FIXED_PER_IMAGE, _FIXED_FLOOR):
+            found = [self._detect(model, val, self._builder.scoring_batch_size(model)) for val in self._sets]
+        if not comm.is_main_process():
+            return {}
+        by_set = []
+        for val, detections in zip(self._sets, found, strict=True):
+            rows = detections.rows[np.lexsort((-detections.rows[:, 5], detections.rows[:, 6]))]
+            rank_in_class = np.arange(len(rows)) - np.searchsorted(rows[:, 6], rows[:, 6])
+            most = max(_FIXED_PER_IMAGE, self._builder.max_detections or 0)
+            scorer = Scorer(val, ["bbox"], self._scorer(val).groups.tolist(), most=most)
+            by_set.append(scorer.score(Detections(rows[rank_in_class < _FIXED_PER_CLASS]))["bbox/AP"])
+        return {"bbox/AP_fixed": fmean(by_set)}
 
     def _checked(self, output: Any) -> Any:
         if not self._tasks:
             return output
-        instances, classes = completed(output["instances"]), len(self._recipe.data_metadata.classes)
+        instances, classes = completed(output["instances"]), len(self._builder.data_metadata.classes)
         require_fitting_head(instances, classes)
         return output | {"instances": instances}
 
@@ -143,28 +251,35 @@ class Evaluator:
 
     def _scorer(self, val: ValSet) -> Scorer:
         if val.name not in self._scorers:
-            self._scorers[val.name] = scorer_for(val, self._recipe)
+            self._scorers[val.name] = scorer_for(val, self._builder)
         return self._scorers[val.name]
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
-        recipe, name = self._recipe, metadata.val_name(val.name)
+        builder, name = self._builder, metadata.val_name(val.name)
         evaluators = []
-        if (target := recipe.job.evaluation.evaluator) or recipe.has_evaluator:
+        if (target := builder.job.evaluation.evaluator) or builder.traits.has_evaluator:
             folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
             if self._tasks:
                 publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
-            own = _call(target, recipe, name, folder) if target else recipe.build_evaluator(name, folder)
-            evaluators.append(DatasetEvaluators(own) if isinstance(own, list | tuple) else own)
+            built = _call(target, builder, name, folder) if target else builder.build_evaluator(name, folder)
+            evaluators.append(DatasetEvaluators(built) if isinstance(built, list | tuple) else built)
         return evaluators
 
 
-def scorer_for(val: ValSet, recipe: Recipe) -> Scorer:
-    settings, tasks = recipe.job.evaluation, object_tasks(recipe.tasks)
-    groups = frequency_groups(np.array(recipe.data_metadata.images_per_class), settings.frequency_bounds)
-    most = recipe.max_detections
+def main_task(builder: Builder) -> str:
+    """The task whose AP gets an interval: that of the best metric, or else the model's own."""
+    tasks, named = object_tasks(builder.tasks) or ["bbox"], str(builder.job.evaluation.best.metric).split("/")
+    return next((task for task in tasks if task in named), tasks[-1])
+
+
+def scorer_for(val: ValSet, builder: Builder) -> Scorer:
+    """With the job's limit on detections and its bounds for rare classes."""
+    settings, tasks = builder.job.evaluation, object_tasks(builder.tasks)
+    groups = frequency_groups(np.array(builder.data_metadata.images_per_class), settings.frequency_bounds)
+    most = builder.max_detections
     if val.lvis and not settings.max_detections and val.records.objects_per_image().max() <= LVIS_LIMIT:
         most = None  # its own limit is enough, and is that of published scores
-    return Scorer(val, tasks, groups, recipe.oks_sigmas, most)
+    return Scorer(val, tasks, groups, builder.oks_sigmas, most)
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
@@ -175,8 +290,8 @@ def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
     return detections[~val.records.unlabelled()[images, labels]]
 
 
-def _call(target: Target, recipe: Recipe, dataset_name: str, folder: str) -> Any:
+def _call(target: Target, builder: Builder, dataset_name: str, folder: str) -> Any:
     try:
-        return targets.call(target, recipe.cfg, dataset_name, output_folder=folder, output_dir=folder)
+        return targets.call(target, builder.cfg, dataset_name, output_folder=folder, output_dir=folder)
     except InputError as error:
         raise InputError(f"evaluation.evaluator is called as f(cfg, dataset_name), and {error}") from error

@@ -10,8 +10,9 @@ from detectron2.utils.file_io import PathManager
 from PIL import Image
 
 from raydet.data.datasets import ValSet
+from raydet.data.images.colours import colour, tint
 from raydet.data.metadata import DataMetadata
-from raydet.evaluation import drawing
+from raydet.data.transforms.mapper import read_label_map
 from raydet.job.targets import blame
 from raydet.utils.errors import InputError
 
@@ -81,7 +82,7 @@ class LabelMaps:
 
     def drawn_on(self, picture: Image.Image) -> Image.Image:
         """Each class in its colour, with a white line between segments."""
-        pixels = np.array(drawing.tint(picture, self.labels()))
+        pixels = np.array(tint(picture, self.labels()))
         if self.panoptic:
             ids = self.panoptic.ids
             pixels[1:][ids[1:] != ids[:-1]] = 255
@@ -111,7 +112,7 @@ def semantic_png(labels: np.ndarray) -> bytes:
     if labels.max(initial=0) > 255:
         return _png(Image.fromarray(labels.astype(np.uint16)))
     image = Image.fromarray(labels.astype(np.uint8))
-    image.putpalette([value for label in range(256) for value in drawing.colour(label)])
+    image.putpalette([value for label in range(256) for value in colour(label)])
     return _png(image)
 
 
@@ -139,8 +140,7 @@ class TrueMaps:
             return LabelMaps(semantic, self._panoptic(record) if self._val.is_panoptic else None)
 
     def _semantic(self, file: str) -> np.ndarray:
-        with PathManager.open(file, "rb") as stream, Image.open(stream) as image:
-            labels = np.array(image if len(image.getbands()) == 1 else image.convert("L"), np.int32)
+        labels = read_label_map(file).astype(np.int32)
         labels[labels == self._ignored] = VOID
         if labels.max() >= self._count:
             raise InputError(f"{file} holds the label {labels.max()}, which stuff_classes does not name.")

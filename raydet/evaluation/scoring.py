@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import Any, Self
 
@@ -13,9 +14,11 @@ from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
 from raydet.data.readers.shapes import corners
 from raydet.data.records import Records
+from raydet.evaluation.matches import Matches
 from raydet.model.outputs import completed
 
 FREQUENCY_GROUPS = ("r", "c", "f")
+_LARGEST_AREA = 1e10  # COCO's own
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,14 @@ def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
     for row in np.flatnonzero(objects.label >= 0).tolist():
         image, box, area = int(objects.image[row]), objects.box[row].tolist(), float(objects.area[row])
         annotation = {"id": row + 1, "image_id": image, "category_id": int(objects.label[row]), "bbox": box}
-        own = records.annotation(row) if shapes else {}
-        if (mask := own.get("segmentation")) is not None:
+        fields = records.annotation(row) if shapes else {}
+        if (mask := fields.get("segmentation")) is not None:
             annotation["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
             area = float(rle.area(as_rle(mask, *records.images.size[image].tolist()))) if np.isnan(area) else area
         elif shapes:  # a crowd without a mask covers its box
             annotation["segmentation"] = [corners(box).ravel().tolist()]
-        if own.get("keypoints") is not None:
-            points = np.reshape(own["keypoints"], (-1, 3)) - (0.5, 0.5, 0)
+        if fields.get("keypoints") is not None:
+            points = np.reshape(fields["keypoints"], (-1, 3)) - (0.5, 0.5, 0)
             annotation |= {"keypoints": points.ravel().tolist(), "num_keypoints": int(np.count_nonzero(points[:, 2]))}
         area = box[2] * box[3] if np.isnan(area) else area
         # COCO ignores an object whose area is out of range, which is just what VOC does with a difficult one.
@@ -118,28 +121,39 @@ class Scorer:
         self.val, self.tasks, self._sigmas = val, tasks, list(oks_sigmas)
         self._most = most  # detections of a class in an image, if not the protocol's own number
         records = val.records
-        self._groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
+        self.groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
         sizes = enumerate(records.images.size.tolist())
         images = [
             {"id": index, "height": height, "width": width} | self._lvis_fields(index)
             for index, (height, width) in sizes
         ]
         categories = [
-            {"id": label, "name": name, "frequency": str(self._groups[label])}
+            {"id": label, "name": name, "frequency": str(self.groups[label])}
             for label, name in enumerate(records.classes)
         ]
         annotations = coco_annotations(records, shapes=set(tasks) != {"bbox"})
+        self._annotated = np.unique([item["image_id"] * len(categories) + item["category_id"] for item in annotations])
         self.by_class: dict[str, np.ndarray] = {}  # of the latest scores, such as `bbox/AP50`; below 0 without objects
         self._truth = hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
 
     def _lvis_fields(self, index: int) -> dict[str, list[int]]:
         if not self.val.lvis:
             return {}
-        own, labels = self.val.records.images.extra.fields(index), self.val.labels_by_id
+        fields, labels = self.val.records.images.extra.fields(index), self.val.labels_by_id
         keys = ("neg_category_ids", "not_exhaustive_category_ids")
-        return {key: [labels[item] for item in map(normal_id, own.get(key, ())) if item in labels] for key in keys}
+        return {key: [labels[item] for item in map(normal_id, fields.get(key, ())) if item in labels] for key in keys}
 
-    def match(self, detections: Detections, task: str) -> hotcoco.COCOeval:
+    def matches(self, detections: Detections, task: str, least_area: float = 0) -> Matches:
+        """Objects below `least_area` are ignored, as in COCO's scores by size."""
+        images, classes, rows = len(self.val.records), len(self.val.records.classes), detections.rows
+        # Reading hotcoco's matches is slow for each image and class, and most of those have no object to match.
+        is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], self._annotated)
+        if self.val.lvis or (least_area and task != "bbox"):
+            is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
+        return Matches.of(self.match(detections[~is_lone], task, least_area), rows, is_lone, images, classes)
+
+    def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
+        """For each of COCO's ranges of area, or for the one range from `least_area` up."""
         results: Any = detections.rows
         if task != "bbox":
             # With no box beside it, a result's area is its mask's, as in detectron2's evaluator.
@@ -156,11 +170,13 @@ class Scorer:
         evaluation = hotcoco.COCOeval(self._truth, found, task, lvis_style=self.val.lvis)
         if self._most:
             evaluation.params.max_dets = [
-                *(own for own in evaluation.params.max_dets[:-1] if own < self._most),
+                *(limit for limit in evaluation.params.max_dets[:-1] if limit < self._most),
                 self._most,
             ]
         if task == "keypoints" and self._sigmas:
             evaluation.params.kpt_oks_sigmas = self._sigmas
+        if least_area is not None:
+            evaluation.params.area_rng, evaluation.params.area_rng_lbl = [[least_area, _LARGEST_AREA]], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
         return evaluation
@@ -176,9 +192,12 @@ class Scorer:
             by_class = evaluation.eval["precision"][:, :, :, 0, -1].mean((0, 1))
             by_iou = 100 * evaluation.eval["precision"][:, :, :, 0, -1].mean(1)
             self.by_class |= {f"{task}/AP": by_iou.mean(0), f"{task}/AP50": by_iou[0], f"{task}/AP75": by_iou[5]}
+            recall = evaluation.eval["recall"][:, :, 0, -1].mean(0)
             for group in FREQUENCY_GROUPS:
-                members = by_class[(self._groups == group) & (by_class >= 0)]
-                figures[f"AP{group}"] = members.mean() if len(members) else -1
+                if (is_member := (self.groups == group) & (by_class >= 0)).any():
+                    figures[f"AP{group}"], figures[f"AR{group}"] = by_class[is_member].mean(), recall[is_member].mean()
+                else:
+                    figures[f"AP{group}"] = -1
             figures |= {f"AP-{name}": value for name, value in zip(self.val.records.classes, by_class, strict=True)}
             metrics |= {f"{task}/{name}": 100 * float(value) for name, value in figures.items() if value >= 0}
         return metrics
@@ -186,7 +205,34 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Scored:
-    """The detections behind the latest scores of one set."""
+    """The detections behind the scores of one set. `task` is the main one, such as `segm` for a Mask R-CNN."""
 
     scorer: Scorer
     detections: Detections
+    task: str = "bbox"
+
+    @cached_property
+    def matches(self) -> Matches:
+        """Those of the main task."""
+        return self.box_matches if self.task == "bbox" else self.scorer.matches(self.detections, self.task)
+
+    @cached_property
+    def box_matches(self) -> Matches:
+        return self.scorer.matches(self.detections, "bbox")
+
+    @cached_property
+    def box_ap(self) -> np.ndarray:
+        """For each class, and NaN for one without objects."""
+        return self.box_matches.class_ap(np.ones((1, self.box_matches.images)))[0]  # type: ignore[no-any-return]
+
+    def scores_by_source(self) -> dict[str, float]:
+        """Such as `bbox/APsource-web` and `bbox/ARsource-web`, if the set's images come from several sources."""
+        records, scores = self.scorer.val.records, {}
+        numbers = np.unique(records.images.source)
+        for number in numbers if len(numbers) > 1 else ():
+            is_chosen, name = records.images.source == number, records.sources[number]
+            ap = self.matches.class_ap(is_chosen[None])[0]
+            if not np.isnan(ap).all():
+                scores[f"{self.task}/APsource-{name}"] = float(np.nanmean(ap))
+                scores[f"{self.task}/ARsource-{name}"] = float(np.nanmean(self.matches.class_recall(is_chosen)))
+        return scores

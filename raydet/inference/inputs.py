@@ -5,16 +5,20 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import PurePosixPath
 
 from PIL import Image
 
-from raydet.data.images import IMAGE_SUFFIXES
-from raydet.inference.videos import VIDEO_SUFFIXES, holds_a_video
+from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.store.outputs import written_below
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
+_VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".asf", ".flv"),
+    *(".3gp", ".ogv", ".mxf", ".vob", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".y4m"),
+)
 _PICTURES = ("JPEG", "PNG", "GIF", "JPEG2000", "AVIF", "WEBP", "TIFF", "BMP", "PPM", "TGA", "PCX", "QOI", "SGI", "PSD")
 _TEXTS = (".txt", ".json", ".xml", ".csv", ".yaml", ".yml", ".md", ".html", ".py", ".pth", ".parquet")
 _LONGEST_NAME = 200  # in bytes
@@ -53,6 +57,9 @@ def find_inputs(places: Sequence[str]) -> Inputs:
             raise InputError(f"{place} holds no images or videos.")
         is_video |= {file: kind for file, kind in kinds.items() if kind is not None}
         passed_over.update(paths.suffix(file) or "no suffix" for file, kind in kinds.items() if kind is None)
+    videos = [file for file in is_video if is_video[file]]
+    if videos and not find_spec("av"):
+        raise InputError(f"{videos[0]} is a video, and reading it needs PyAV: pip install 'raydet[video]'")
     drawings = _drawing_names(is_video)
     return Inputs([Input(file, is_video[file], drawings[file]) for file in is_video], passed_over)
 
@@ -60,8 +67,8 @@ def find_inputs(places: Sequence[str]) -> Inputs:
 def _is_video(file: str) -> bool | None:
     """False for an image, and None for a file that is neither. Where the suffix does not tell, the content does."""
     suffix = paths.suffix(file)
-    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
-        return suffix in VIDEO_SUFFIXES
+    if suffix in IMAGE_SUFFIXES or suffix in _VIDEO_SUFFIXES:
+        return suffix in _VIDEO_SUFFIXES
     if suffix in _TEXTS:
         return None
     try:
@@ -70,6 +77,10 @@ def _is_video(file: str) -> bool | None:
     except Image.DecompressionBombError:
         return False
     except (OSError, ValueError):
+        if not find_spec("av"):
+            return None
+        from raydet.inference.videos import holds_a_video
+
         return True if holds_a_video(file) else None
 
 

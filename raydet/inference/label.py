@@ -3,18 +3,18 @@
 import os
 import re
 from collections.abc import Callable
-from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import batched
 from torchvision.ops import box_convert, box_iou
 
 from raydet.data import labels
+from raydet.data.checks.problems import Problems
 from raydet.data.datasets import read_sets
 from raydet.data.metadata import DataMetadata
-from raydet.data.problems import Problems
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, named
 from raydet.data.splitting import held_out_before
@@ -39,7 +39,7 @@ def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) ->
     if not paths.is_folder(saved.place):
         raise InputError(f"{saved.place} is a weights file. `raydet label` needs the run's folder, for its whole job.")
     job, classes = jobfile.load_job(paths.join(saved.place, "job.yaml")), saved.data_metadata.classes
-    needs, settled = saved.recipe().needs, saved.settled()
+    needs, settled = saved.builder().needs, saved.settled()
     sets = read_sets(job.data.model_copy(update={"train": tuple(named(job.data.train))}), "train", needs, Problems())
     taught = taught_labels(sets, tuple(classes))
     marked = [_with_marks(item, classes, taught) for item in sets]
@@ -55,7 +55,7 @@ def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) ->
         if not records.unlabelled()[:, : len(classes)].any():
             train.append(item.entry.model_dump(exclude_defaults=True))
             continue
-        stem = f"{number}-{re.sub(r'[^\w.-]', '_', item.name)}"
+        stem = re.sub(r"[^\w.-]", "_", f"{number}-{item.name}")
         unlabelled = [name for name, is_so in zip(classes, records.unlabelled().all(0), strict=False) if is_so]
         categories = _categories(item, records.classes, saved.data_metadata)
         if item.entry.holdout:  # it stays as people labelled it

@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import batched, chain, pairwise
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
+from more_itertools import batched
 from PIL import Image
 
 from raydet.data.loader import Sample
-from raydet.evaluation import drawing
 from raydet.evaluation.label_maps import LabelMaps
 from raydet.evaluation.scoring import Detections
 from raydet.inference import map_files
 from raydet.inference.inputs import Input
 from raydet.inference.predictor import Predictor, Threshold
-from raydet.inference.videos import Video, video_writer
+from raydet.reporting import drawing
 from raydet.store import documents
 from raydet.utils import paths
 from raydet.utils.errors import InputError, one_line
 
+T = TypeVar("T")
 Row = dict[str, Any]
 GROUP = 16  # files that are decoded, and then batched by size, together
 _DECODERS = 4
@@ -108,6 +109,8 @@ def detect(
 
 
 def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings) -> Iterator[Row]:
+    from raydet.inference.videos import Video, video_writer  # PyAV is an extra
+
     video = Video(item.file, predictor.scaling)
     with video_writer(paths.join(settings.out, item.drawing), video) if settings.draw else nullcontext() as add:
         for frames in _batches_until_it_fails(enumerate(video), predictor.batch_size):
@@ -118,7 +121,7 @@ def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings
                     add(_drawn(picture, found, maps, predictor))
 
 
-def _batches_until_it_fails[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
+def _batches_until_it_fails(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Unlike `batched`, it hands on the last frames of a video that is cut off."""
     batch: list[T] = []
     try:

@@ -7,8 +7,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
-from itertools import batched
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -17,22 +17,24 @@ from detectron2.data import transforms
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Instances
+from more_itertools import batched
 from PIL import Image
 
-from raydet.data.images import as_picture, from_values, read_image, upright_size
+from raydet.config.build import correct_for_class_prior, ready_model
+from raydet.data.images.reading import as_picture, from_values, read_image, upright_size
 from raydet.data.labels import positions_in
 from raydet.data.loader import Sample
+from raydet.data.transforms.mapper import FastMapper
 from raydet.evaluation.label_maps import LabelMaps, SegmentNames
 from raydet.evaluation.scoring import Detections
+from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import thresholds
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job import jobfile
-from raydet.model.build import ready_model
-from raydet.model.mapper import FastMapper
 from raydet.model.outputs import completed, score_floors
 from raydet.model.tasks import label_map_tasks, object_tasks
-from raydet.model.tiling import Tiled
-from raydet.tracking.console import Screen
+from raydet.model.tiling.tiles import Tiled
+from raydet.reporting.console import Screen
 from raydet.utils import downloads
 from raydet.utils.errors import InputError, suggest
 
@@ -48,22 +50,25 @@ class Predictor:
     """Call it as detectron2's `DefaultPredictor`: with a BGR array, a path or a PIL image, or with a list of them."""
 
     def __init__(self, opened: OpenedModel, device: torch.device, best: Callable[[], dict[str, float]] = dict) -> None:
-        self._recipe, data_metadata = opened.recipe, opened.recipe.data_metadata
-        self._mapper: Any = self._recipe.mapper(is_train=False)
-        self.is_tiled = bool(self._recipe.job.tiling)
-        self._augmentations = transforms.AugmentationList([] if self.is_tiled else self._recipe.scoring_augmentations())
+        self._builder, data_metadata = opened.builder, opened.builder.data_metadata
+        self._mapper: Any = self._builder.mapper(is_train=False)
+        self.is_tiled = bool(self._builder.job.tiling)
+        self._augmentations = transforms.AugmentationList(
+            [] if self.is_tiled else self._builder.scoring_augmentations()
+        )
         self.best_thresholds = cache(best)
-        self.scaling = self._recipe.scaling
-        self.model = ready_model(self._recipe, opened.weights, device, "fp32").eval()
-        self._detect = self._recipe.for_whole_images(self.model)
+        self.scaling = self._builder.scaling
+        self.model = ready_model(self._builder, opened.weights, device, "fp32").eval()
+        correct_for_class_prior(self.model, self._builder)
+        self._detect = self._builder.for_whole_images(self.model)
         self._lock = threading.Lock()  # a call sets the model's score floor
-        self.batch_size = self._recipe.scoring_batch_size(self.model)
+        self.batch_size = self._builder.scoring_batch_size(self.model)
         self.classes = list(data_metadata.classes)
         self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
         self.stuff_classes = data_metadata.map_classes
-        self.segment_names, self.map_tasks = SegmentNames(data_metadata), label_map_tasks(self._recipe.tasks)
-        self._has_objects, self._metadata = bool(object_tasks(self._recipe.tasks)), data_metadata.catalog_metadata
-        self.max_detections = self._recipe.max_detections or self._recipe.defaults.max_detections
+        self.segment_names, self.map_tasks = SegmentNames(data_metadata), label_map_tasks(self._builder.tasks)
+        self._has_objects, self._metadata = bool(object_tasks(self._builder.tasks)), data_metadata.catalog_metadata
+        self.max_detections = self._builder.max_detections or self._builder.config.defaults.max_detections
         self.images_at_the_limit = 0  # so far; in them, more detections may have passed the threshold
         self.on_first_cut: Callable[[], None] = lambda: None
 
@@ -105,7 +110,7 @@ class Predictor:
             raise InputError(f"threshold is a number, a number for each class, or 'best', and not '{least}'.")
         if not isinstance(least, Mapping):
             return [float(least)] * len(self.classes)
-        scores = [thresholds.DEFAULT] * len(self.classes)
+        scores = [DEFAULT_THRESHOLD] * len(self.classes)
         for name, label in zip(least, positions_in(self.classes, list(map(str, least))), strict=True):
             if label is None:
                 raise InputError(f"threshold names '{name}', which is no class. {suggest(str(name), self.classes)}")
@@ -126,7 +131,7 @@ class Predictor:
     def _forward(self, samples: list[Sample]) -> list[Output]:
         """An R-CNN's masks stay small, under `unpasted`, until the threshold has been applied."""
         model = self._detect
-        if type(model) is GeneralizedRCNN and "segm" in self._recipe.tasks:
+        if type(model) is GeneralizedRCNN and "segm" in self._builder.tasks:
             return [{"unpasted": found} for found in model.inference(samples, do_postprocess=False)]
         return [dict(output) for output in model(samples)]
 
@@ -184,7 +189,7 @@ class Predictor:
         return {"image": pixels, "height": picture.height, "width": picture.width}
 
     def _resized(self, picture: Image.Image) -> torch.Tensor:
-        pixels = transforms.AugInput(convert_PIL_to_numpy(picture, self._recipe.image_format))
+        pixels = transforms.AugInput(convert_PIL_to_numpy(picture, self._builder.image_format))
         self._augmentations(pixels)
         return torch.from_numpy(pixels.image.transpose(2, 0, 1).copy())
 
@@ -213,8 +218,8 @@ def _at_full_size(output: Output, sample: Sample) -> Output:
 def with_limit(opened: OpenedModel, max_detections: int | None) -> OpenedModel:
     """The model with another limit on an image's detections."""
     if max_detections:
-        recipe = opened.recipe
-        recipe.fit(jobfile.override(recipe.job, {"evaluation.max_detections": max_detections}), recipe.data_metadata)
+        job = jobfile.override(opened.builder.job, {"evaluation.max_detections": max_detections})
+        return replace(opened, builder=replace(opened.builder, job=job))
     return opened
 
 

@@ -6,17 +6,18 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from raydet.config import zoo
+from raydet.config.builder import Builder
+from raydet.config.opening import builder_for, open_config
 from raydet.data import datasets as loading
 from raydet.data import metadata
-from raydet.data.datasets import Datasets, Settled
+from raydet.data.checks.problems import raise_fatal
+from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
-from raydet.data.problems import raise_fatal
-from raydet.data.sets import named
+from raydet.data.partition import Settled
+from raydet.data.sets import named, with_default_split
 from raydet.job import jobfile, targets
-from raydet.job.schema import Job
-from raydet.model import zoo
-from raydet.model.configs import open_recipe
-from raydet.model.recipe import Recipe
+from raydet.job.schema import Job, flatten
 from raydet.preflight.earlier import settled_by
 from raydet.preflight.resolve import require_objects
 from raydet.store import documents, image_record, weights
@@ -68,14 +69,13 @@ class SavedRun:
         config = _cached_config(stored["config.yaml"]) if stored["config.yaml"] else _lazy_config_here(job, file)
         return cls(file, _with_config(job, config), DataMetadata(**record.facts), record, images, file)
 
-    def recipe(self) -> Recipe:
+    def builder(self) -> Builder:
+        """Of the run's model. It registers the run's classes with detectron2."""
         targets.import_project(self.job)
-        recipe = open_recipe(self.job)
-        recipe.stored_values = self.record.config_values
-        recipe.score_as(self.record.tasks or recipe.tasks)
-        recipe.fit(self.job, self.data_metadata)
+        config = open_config(self.job)
+        config = config.scored_as(self.record.tasks or config.traits.tasks)
         metadata.register(self.data_metadata)
-        return recipe
+        return builder_for(config, self.job, self.data_metadata, self.record.config_values)
 
     def settled(self) -> Settled:
         """What it has decided about its data."""
@@ -90,14 +90,16 @@ class SavedRun:
             )
         return weights.read_weights(self.weights_file or weights.weights_file(self.place, which))
 
-    def for_scoring(self, overrides: jobfile.Overrides) -> tuple[Recipe, Datasets]:
-        """The run's model, and the data that `overrides` names or else its own validation sets."""
+    def for_scoring(self, overrides: jobfile.Overrides, on_test: bool = False) -> tuple[Builder, Datasets]:
+        """The run's model, and the data that `overrides` names or else its own validation or test sets."""
         # The run's workers may not exist here, and any number of them can score.
-        job = jobfile.override(
-            self.job, {"scaling": {"workers": 0} if self.job.scaling.workers == 0 else {}, "training.batch_size": None}
-        )
+        scaling = {"workers": 0} if self.job.scaling.workers == 0 else {}
+        job = jobfile.override(self.job, {"scaling": scaling, "training.batch_size": None})
         job = jobfile.override(job, overrides)
-        held_out = [entry for entry in named(job.data.train) if entry.holdout and job.data.val == self.job.data.val]
+        if on_test:
+            job = with_test_as_val(job, self.place)
+        is_its_own = job.data.val == self.job.data.val and not on_test
+        held_out = [entry for entry in named(job.data.train) if (entry.holdout or job.data.fold) and is_its_own]
         if not job.data.val and not held_out:
             raise InputError(f"{self.place} has no validation data. Name some: 'data.val=[{{path: val.json}}]'")
         data = job.data.model_copy(
@@ -106,15 +108,24 @@ class SavedRun:
         if data.pixel_range == "auto" and self.data_metadata.pixel_range:
             data = data.model_copy(update={"pixel_range": tuple(self.data_metadata.pixel_range)})
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
-        recipe = replace(self, job=job.model_copy(update={"training": training})).recipe()
-        datasets = loading.load(data, recipe.needs, settled=self.settled(), for_training=False)
+        builder = replace(self, job=job.model_copy(update={"training": training})).builder()
+        datasets = loading.load(data, builder.needs, settled=self.settled(), for_training=False)
         raise_fatal(datasets.problems)
-        require_objects(datasets, recipe)
+        require_objects(datasets, builder)
         found = DataMetadata.of(datasets)
         most_objects = max(found.most_objects, self.data_metadata.most_objects)
         scored = replace(self.data_metadata, val_names=found.val_names, pixel_range=found.pixel_range)
-        recipe.fit(recipe.job, replace(scored, most_objects=most_objects))
-        return recipe, datasets
+        return replace(builder, data_metadata=replace(scored, most_objects=most_objects)), datasets
+
+
+def with_test_as_val(job: Job, place: str) -> Job:
+    """The job with its test sets as the only ones that are scored. `place` names it in a message."""
+    if not job.data.test:
+        raise InputError(f"{place} has no data.test. Name it here: 'data.test=[{{path: test.json}}]'")
+    train = tuple(entry.model_copy(update={"holdout": None}) for entry in job.data.train)
+    test = tuple(with_default_split(entry, "test") for entry in job.data.test)
+    data = job.data.model_copy(update={"train": train, "val": test, "test": (), "fold": None})
+    return job.model_copy(update={"data": data})
 
 
 def _with_config(job: Job, config: str) -> Job:
@@ -127,7 +138,9 @@ def _with_config(job: Job, config: str) -> Job:
         "python_path": [*job.python_path, os.getcwd()] if names_code else [],
     }
     if not config.endswith(".py"):
-        changes["model.overrides"] = {}  # a stored yacs config has them already
+        # A stored yacs config has the overrides already, but cannot say that its limit on detections was a choice.
+        chosen = flatten(job.model.overrides)
+        changes["model.overrides"] = {key: chosen[key] for key in chosen if key == "TEST.DETECTIONS_PER_IMAGE"}
     return jobfile.override(job, changes)
 
 

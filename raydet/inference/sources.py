@@ -8,32 +8,33 @@ from typing import Any
 import torch
 from detectron2.data import MetadataCatalog
 
+from raydet.config import zoo
+from raydet.config.build import build_model, ready_model
+from raydet.config.builder import Builder
+from raydet.config.opening import builder_for, open_config
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.labels import positions_in
 from raydet.data.metadata import DataMetadata
 from raydet.engine.dry_run import dry_run
-from raydet.inference.saved_run import SavedRun
+from raydet.inference.saved_run import SavedRun, with_test_as_val
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
-from raydet.model import state, zoo
-from raydet.model.build import build_model, ready_model
-from raydet.model.configs import open_recipe
-from raydet.model.recipe import Recipe
-from raydet.model.weights import Loaded, load_starting_weights
+from raydet.model import state
 from raydet.preflight.resolve import Resolver, unset_values
 from raydet.store.weights import serialise
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
+from raydet.weights.starting import Loaded, load_starting_weights
 
 Source = str | os.PathLike[str] | Job
 
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """A fitted recipe with serialised weights, and its data where that was read."""
+    """A builder with serialised weights, and its data where that was read."""
 
-    recipe: Recipe
+    builder: Builder
     weights: bytes
     datasets: Datasets | None = None
     run: SavedRun | None = None  # unless it is a job's starting weights
@@ -53,32 +54,49 @@ def open_model(
     say: Callable[[str], None],
     overrides: jobfile.Overrides = (),
     for_scoring: bool = False,
+    on_test: bool = False,
 ) -> OpenedModel:
     """`which` chooses between a run's `best` and `final` weights. `say` hears what the user should know."""
     if isinstance(source, Job) or is_job(source):
         if which:
             raise InputError(f"A job has no {which} weights, only its starting ones. Name the run's folder instead.")
         job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
-        opened = _from_job(jobfile.make_absolute(job), for_scoring, say)
+        job = jobfile.make_absolute(job)
+        opened = _from_job(with_test_as_val(job, "The job") if on_test else job, for_scoring, say)
     else:
         run = SavedRun.open(source)
-        recipe, datasets = run.for_scoring(overrides) if for_scoring else (run.recipe(), None)
+        builder, datasets = run.for_scoring(overrides, on_test) if for_scoring else (run.builder(), None)
         weights, about = run.read_weights(which)
-        opened = OpenedModel(recipe, bytes(serialise(weights)), datasets, run, about)
-    recipe, datasets = opened.recipe, opened.datasets
-    if for_scoring and datasets and (recipe.has_evaluator or recipe.has_test_augmentation):
-        metadata.register(recipe.data_metadata, datasets)
+        opened = OpenedModel(builder, bytes(serialise(weights)), datasets, run, about)
+    opened = _with_fitted_prior(opened, on_test)
+    builder, datasets = opened.builder, opened.datasets
+    if for_scoring and datasets and (builder.traits.has_evaluator or builder.traits.has_test_augmentation):
+        metadata.register(builder.data_metadata, datasets)
         without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
-        model = ready_model(recipe, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        for note in dry_run(recipe, without_training, model).notes:
+        model = ready_model(builder, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        found = dry_run(builder, without_training, model)
+        for note in found.notes:
             say(note)
+        return replace(opened, builder=builder.with_traits(found.traits))
     return opened
+
+
+def _with_fitted_prior(opened: OpenedModel, on_test: bool) -> OpenedModel:
+    """`class_prior: auto` becomes the strength that was fitted for these weights. A test set never fits it."""
+    job, fitted = opened.builder.job, opened.about.get("class_prior")
+    if job.evaluation.class_prior != "auto":
+        return opened
+    was_fitted = opened.run is not None and opened.run.job.evaluation.class_prior == "auto" and fitted is not None
+    if not was_fitted and opened.datasets and not on_test:
+        return opened
+    evaluation = job.evaluation.model_copy(update={"class_prior": fitted or 0})
+    return replace(opened, builder=replace(opened.builder, job=job.model_copy(update={"evaluation": evaluation})))
 
 
 def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> OpenedModel:
     targets.import_project(job)
     if for_scoring and not job.data.val and not any(dataset.holdout for dataset in job.data.train):
-        own_sets = () if job.data.train else open_recipe(job).defaults.val_sets
+        own_sets = () if job.data.train else open_config(job).defaults.val_sets
         if not own_sets:
             raise InputError("The job has no validation data. Name some: 'data.val=[{path: val.json}]'")
         job = jobfile.override(job, {"data.val": [{"catalog": name} for name in own_sets]})
@@ -90,15 +108,15 @@ def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> Opened
     return opened
 
 
-def _load(recipe: Recipe, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
-    model = build_model(recipe, torch.device("cpu"))
-    loaded = load_starting_weights(model, recipe, datasets.classes_by_id if datasets else ())
-    return OpenedModel(recipe, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
+def _load(builder: Builder, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
+    model = build_model(builder, torch.device("cpu"))
+    loaded = load_starting_weights(model, builder, datasets.classes_by_id if datasets else ())
+    return OpenedModel(builder, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
 
 
 def _with_data(job: Job, for_scoring: bool) -> tuple[OpenedModel, Loaded]:
     resolved = Resolver(for_training=False)(job)
-    opened, loaded = _load(resolved.recipe, resolved.datasets)
+    opened, loaded = _load(resolved.builder, resolved.datasets)
     classes, head = resolved.datasets.classes, loaded.head_classes or []
     if (
         for_scoring
@@ -120,10 +138,10 @@ def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
     """The model keeps its pretrained classes. A first load finds out what they are."""
 
     def load(classes: list[str]) -> tuple[OpenedModel, Loaded]:
-        recipe = open_recipe(job)
-        config_set = next(iter(recipe.defaults.train_sets), "")
+        config = open_config(job)
+        config_set = next(iter(config.defaults.train_sets), "")
         known = MetadataCatalog.get(config_set).as_dict() if config_set else {}
-        by_label = {label: own for own, label in known.get("thing_dataset_id_to_contiguous_id", {}).items()}
+        by_label = {label: class_id for class_id, label in known.get("thing_dataset_id_to_contiguous_id", {}).items()}
         ids = [
             by_label.get(label, label) if zoo.classes_of_set(config_set) == classes else label
             for label in range(len(classes))
@@ -131,9 +149,9 @@ def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
         described = {key: known[key] for key in metadata.STORED_METADATA if key in known}
         pixel_range = None if job.data.pixel_range == "auto" else list(job.data.pixel_range)
         data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described, pixel_range)
-        recipe.fit(jobfile.override(job, unset_values(job, recipe, None)), data_metadata)
+        builder = builder_for(config, jobfile.override(job, unset_values(job, config, None)), data_metadata)
         metadata.register(data_metadata)
-        return _load(recipe, None)
+        return _load(builder, None)
 
     _, first = load(["unknown"])
     return load(list(job.data.classes or first.head_classes or map(str, range(first.head_size or 1))))

@@ -1,16 +1,17 @@
 """Each class's score threshold with the best F1 on validation data."""
 
+from dataclasses import replace
+
 import torch
 
+from raydet.config.build import ready_model
 from raydet.data import metadata
 from raydet.evaluation.evaluator import Evaluator
 from raydet.inference.sources import OpenedModel, Source, open_model
-from raydet.model.build import ready_model
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
 from raydet.utils import paths
-
-DEFAULT = 0.5  # for a class that has no validation objects
+from raydet.utils.errors import InputError
 
 
 def best_thresholds(source: Source, which: str | None, opened: OpenedModel) -> dict[str, float]:
@@ -20,10 +21,19 @@ def best_thresholds(source: Source, which: str | None, opened: OpenedModel) -> d
     if not (opened.datasets and opened.datasets.val):
         opened = open_model(source, which, lambda note: None, for_scoring=True)
     assert opened.datasets
-    metadata.register(opened.recipe.data_metadata, opened.datasets)
-    evaluator = Evaluator(opened.recipe, opened.datasets.val)
-    evaluator(ready_model(opened.recipe, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
-    return {name: best["threshold"] for name, best in evaluator.thresholds().items()}
+    metadata.register(opened.builder.data_metadata, opened.datasets)
+    evaluator = Evaluator(opened.builder, opened.datasets.val)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    found = evaluator(ready_model(opened.builder, opened.weights, device))
+    return {name: best["threshold"] for name, best in found.thresholds.items()}
+
+
+def from_validation(source: Source, which: str | None, opened: OpenedModel) -> dict[str, float] | None:
+    """For a model that was opened on its test sets. None if it has neither stored ones nor validation data."""
+    try:
+        return best_thresholds(source, which, replace(opened, datasets=None))
+    except InputError:
+        return None
 
 
 def stored_thresholds(opened: OpenedModel, of_any_step: bool = False) -> dict[str, float] | None:

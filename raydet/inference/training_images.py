@@ -7,22 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from raydet.data import splitting
+from raydet.data.checks.problems import Problems
 from raydet.data.datasets import Datasets, mark_trained_on, read_sets, val_fingerprint
 from raydet.data.needs import Needs
-from raydet.data.problems import Problems
 from raydet.data.twins.groups import find_twins
 from raydet.data.twins.image_index import index_images
 from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel
-from raydet.model.weights import NOT_FILES
 from raydet.utils.errors import InputError
+from raydet.weights.starting import NOT_FILES
 
 
 def mark_training_images(opened: OpenedModel, say: Callable[[str], None]) -> Datasets:
     """The model's validation sets, with `trained_on` filled in where its weights come from a run."""
-    datasets, needs = opened.datasets, opened.recipe.needs
+    datasets, needs = opened.datasets, opened.builder.needs
     assert datasets
-    if not (run := opened.run or _run_of(str(opened.recipe.job.model.weights))):
+    if not (run := opened.run or _run_of(str(opened.builder.job.model.weights))):
         return datasets
     images = run.images
     is_its_own = val_fingerprint(datasets.val, needs).items() <= run.record.validation_parts.items()
@@ -52,8 +52,10 @@ def _run_of(weights: str) -> SavedRun | None:
 def _training_files(run: SavedRun, needs: Needs) -> list[str]:
     settled, trained = run.settled(), []
     for item in read_sets(run.job.data, "train", needs, Problems()):
-        if item.entry.holdout:
-            stored = settled.held_out.get(item.name)
+        stored = settled.held_out.get(item.name)
+        if run.job.data.fold:
+            item = item.take(~splitting.are_listed(item.records.files(), stored or ()))
+        elif item.entry.holdout:
             item = item.take(~splitting.held_out_before(item.records.files(), item.entry.holdout, stored))
         item = item.first(run.job.data.limit)
         if not settled.saw_left_out:

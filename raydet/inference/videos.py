@@ -1,4 +1,4 @@
-"""Reads and writes videos frame by frame, with PyAV."""
+"""Reads and writes videos frame by frame, with PyAV. It needs the extra: pip install 'raydet[video]'."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,15 +11,11 @@ import av
 import numpy as np
 from PIL import Image
 
-from raydet.data.deep_images import PixelScaling
-from raydet.data.images import from_values
+from raydet.data.images.deep_images import PixelScaling
+from raydet.data.images.reading import from_values
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".asf", ".flv"),
-    *(".3gp", ".ogv", ".mxf", ".vob", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".y4m"),
-)
 # FFmpeg also opens playlists, which name other files and addresses, and text, which it shows as a terminal would.
 _CONTAINERS = (
     "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,flv,ogg,mxf,h264,hevc,mjpeg,jpeg_pipe,yuv4mpegpipe,gif,nut,dv,m4v"

@@ -3,20 +3,19 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from raydet.job.keys import known_keys, stated_roles
 from raydet.job.schema import Job
 from raydet.utils import paths, secrets, yamlio
 from raydet.utils.errors import InputError, suggest
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_PATH_KEYS = re.compile(
-    r"storage|python_path|model\.weights|data\.(train|val)\.(path|images)"
-    r"|model\.overrides\.(MODEL\.WEIGHTS|train\.init_checkpoint)"
-)
+_WEIGHTS_IN_OVERRIDES = ("model.overrides.MODEL.WEIGHTS", "model.overrides.train.init_checkpoint")
+_SETS = ("data.train", "data.val", "data.test")
 # The keys inside these may themselves hold dots.
 _OPEN_MAPS = re.compile(
     r"(model\.overrides|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
@@ -58,11 +57,25 @@ def make_absolute(job: Job) -> Job:
 
 def value_at(job: Job, key: str) -> Any:
     """The plain value of a dotted key, or None if the job does not set it."""
+    return values_at(job, [key])[key]
+
+
+def values_at(job: Job, keys: Iterable[str]) -> dict[str, Any]:
+    """`value_at` for each of the keys."""
+    tree, values = job.as_dict(), {}
+    for key in keys:
+        node: Any = tree
+        for part in _parts_of(key):
+            if isinstance(node, list):
+                node = {str(number): item for number, item in enumerate(node)}
+            node = node.get(part) if isinstance(node, dict) else None
+        values[key] = node
+    return values
+
+
+def _parts_of(key: str) -> list[str]:
     open_map = _OPEN_MAPS.fullmatch(key)
-    node: Any = job.as_dict()
-    for part in [*open_map[1].split("."), open_map[2]] if open_map else key.split("."):
-        node = dict(enumerate(node)).get(int(part)) if isinstance(node, list) else (node or {}).get(part)
-    return node
+    return [*open_map[1].split("."), open_map[2]] if open_map else key.split(".")
 
 
 def dump_job(job: Job) -> str:
@@ -104,14 +117,16 @@ def _anchor(value: Any, key: str, folder: str) -> Any:
         return text.lower()
     if key == "loggers.tracking_uri" and text.startswith("sqlite:///") and not paths.is_remote(folder):
         return f"sqlite:///{paths.join(folder, text.removeprefix('sqlite:///'))}"
-    if key in ("data.train", "data.val") and ("/" in text or "." in text) and os.path.exists(path):
+    if key in _SETS and ("/" in text or "." in text) and os.path.exists(path):
         return {"path": path}
-    return path if _PATH_KEYS.fullmatch(key) else text
+    role = stated_roles().get(key)
+    is_path = key in _WEIGHTS_IN_OVERRIDES or (role is not None and role.is_path)
+    return path if is_path else text
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     open_map = _OPEN_MAPS.fullmatch(key)
-    *parents, last = [*open_map[1].split("."), open_map[2]] if open_map else key.split(".")
+    *parents, last = _parts_of(key)
     node: Any = tree
     for part, following in zip(parents, [*parents[1:], last], strict=False):
         slot = _slot(node, part, key)
@@ -119,7 +134,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if following.isdigit() and not (open_map and following is last) and not isinstance(child, list):
             child = [] if child is None else [child]
         elif isinstance(child, str) and parents[0] != "sampling":  # the short form of a target or a dataset
-            child = {"catalog" if parents[:2] in (["data", "train"], ["data", "val"]) else "target": child}
+            child = {"catalog" if ".".join(parents[:2]) in _SETS else "target": child}
         elif not isinstance(child, dict | list):
             child = {}
         node[slot] = child
@@ -156,14 +171,14 @@ def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, t
     if error["type"] == "extra_forbidden":
         raise InputError(f"{origin}: unknown key '{key}'. {_suggest_key(place)}")
     if error["type"] == "missing":
-        raise InputError(f"{origin}: {key}{'.config' * (key == 'model')} is missing. Add it.")
+        raise InputError(f"{origin}: {'model.config' if key == 'model' else key} is missing. Add it.")
     if error["type"] == "value_error":
         message = error["msg"].removeprefix("Value error, ")
     else:
         expected = {"model_type": "expected a section of keys", "tuple_type": "expected a list"}
         message = f"{expected.get(error['type'], error['msg'].replace('Input should', 'it should'))}"
         message += f", not {secrets.redact(repr(error['input'])):.80}"
-    raise InputError(f"{origin}: {key}{': ' * bool(key)}{message}.")
+    raise InputError(f"{origin}: {key}: {message}." if key else f"{origin}: {message}.")
 
 
 def _suggest_key(place: tuple[int | str, ...]) -> str:
@@ -174,17 +189,3 @@ def _suggest_key(place: tuple[int | str, ...]) -> str:
         return f"Did you mean '{elsewhere[0]}'?"
     names = [key.removeprefix(section) for key in keys if key.startswith(section)]
     return suggest(word, [name for name in names if "." not in name])
-
-
-def known_keys(model: type[BaseModel] = Job, prefix: str = "") -> list[str]:
-    """Every dotted key of the job file, without list positions."""
-    keys = []
-    for name, field in model.model_fields.items():
-        keys.append(prefix + name)
-        pending: list[Any] = [field.annotation]
-        while pending:
-            kind = pending.pop()
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += known_keys(kind, f"{prefix}{name}.")
-            pending += get_args(kind)
-    return keys

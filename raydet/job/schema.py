@@ -1,9 +1,10 @@
 """The job file as typed, frozen models. docs/job-file.md explains every key.
 
-`None` means "not set": the value then comes from the detectron2 config.
+`None` means "not set": the value then comes from the detectron2 config. Each key is annotated with its `Role`.
 """
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from raydet.job import roles
 from raydet.utils import paths, secrets
 
 FORMAT_VERSION = 1
@@ -73,6 +75,7 @@ PixelRange = Annotated[tuple[float, float], AfterValidator(_apart)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, _expects("auto, true or false")]
 Balance = bool | Literal["equal"] | dict[str, Positive]
+RepeatBy = Literal["images", "instances"]
 # A list of one may be written without its brackets.
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
@@ -115,11 +118,11 @@ class Augmentation(Target):
 
 
 class Model(Section):
-    config: str
-    setup: Target | tuple[Target, ...] | None = None
-    trainer: Target | None = None
-    weights: str | None = None
-    overrides: dict[str, Any] = {}
+    config: Annotated[str, roles.DATA]
+    setup: Annotated[Target | tuple[Target, ...] | None, roles.TRAINING] = None
+    trainer: Annotated[Target | None, roles.TRAINING] = None
+    weights: Annotated[str | None, roles.DATA_PATH] = None
+    overrides: Annotated[dict[str, Any], replace(roles.DATA, decides_data=False)] = {}
 
     @field_validator("setup", mode="plain")
     @classmethod
@@ -138,20 +141,21 @@ class Model(Section):
 
 
 class Training(Section):
-    steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
-    epochs: Annotated[Positive, Field(le=MAX_STEPS)] | None = None
-    batch_size: Annotated[Count, Field(le=100_000)] | None = None
-    lr: Positive | None = None
-    precision: Precision = "auto"
-    accumulate: Annotated[Count | Literal["auto"], _expects("auto, or a whole number from 1")] = "auto"
-    ema: Share | None = None
-    optimizer: Target | None = None
-    scheduler: Target | None = None
-    clip_norm: Annotated[float, Field(ge=0)] | None = None
-    channels_last: Switch = "auto"
-    batched_losses: Switch = "auto"
-    compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile")] = False
-    log_every: Count = 10
+    steps: Annotated[Annotated[Count, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
+    epochs: Annotated[Annotated[Positive, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
+    batch_size: Annotated[Annotated[Count, Field(le=100_000)] | None, roles.TRAINING] = None
+    lr: Annotated[Positive | None, roles.DRAWING] = None
+    precision: Annotated[Precision, roles.METHOD] = "auto"
+    accumulate: Annotated[Count | Auto, _expects("auto, or a whole number from 1"), roles.HARDWARE] = "auto"
+    ema: Annotated[Share | None, roles.TRAINING] = None
+    optimizer: Annotated[Target | None, roles.TRAINING] = None
+    scheduler: Annotated[Target | None, roles.TRAINING] = None
+    clip_norm: Annotated[Annotated[float, Field(ge=0)] | None, roles.MUTABLE] = None
+    class_loss: Annotated[Literal["plain", "balanced"], roles.TRAINING] = "plain"
+    channels_last: Annotated[Switch, roles.METHOD] = "auto"
+    batched_losses: Annotated[Switch, roles.METHOD] = "auto"
+    compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile"), roles.METHOD] = False
+    log_every: Annotated[Count, roles.WATCHING] = 10
 
     @property
     def least_passes(self) -> int:
@@ -166,9 +170,9 @@ class Training(Section):
 
 
 class Dataset(Section):
-    path: str | None = None
+    path: Annotated[str | None, roles.DATA_PATH] = None
     catalog: str | None = None
-    images: str | None = None
+    images: Annotated[str | None, roles.DATA_PATH] = None
     format: Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"] | None = (
         None
     )
@@ -192,18 +196,37 @@ class Dataset(Section):
         return self
 
 
+class Fold(Section):
+    """Holds out one of `of` equal parts of the training images, for cross-validation. The parts count from 1."""
+
+    number: Count
+    of: Annotated[Count, Field(ge=2)]
+
+    @model_validator(mode="after")
+    def _is_one_of_the_parts(self) -> Self:
+        if self.number > self.of:
+            raise ValueError(f"there is no fold {self.number} of {self.of}")
+        return self
+
+
+_Pairs = Annotated[tuple[tuple[str, str], ...], _expects("pairs of names, such as [[eye_l, eye_r]]")]
+_Ends = Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low below high")]
+
+
 class Data(Section):
-    train: Annotated[tuple[Dataset, ...], _OneOrMore] = ()
-    val: Annotated[tuple[Dataset, ...], _OneOrMore] = ()
-    classes: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    mapper: Target | None = None
-    train_mapper: Target | None = None
-    test_mapper: Target | None = None
-    pixel_range: Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low below high")] = "auto"
-    on_bad_image: Literal["fail", "skip"] = "fail"
-    background_images: Literal["keep", "drop"] | None = None
-    mirror: Annotated[tuple[tuple[str, str], ...], _expects("pairs of names, such as [[eye_l, eye_r]]")] | None = None
-    limit: Count | None = None
+    train: Annotated[tuple[Dataset, ...], _OneOrMore, roles.DATA] = ()
+    val: Annotated[tuple[Dataset, ...], _OneOrMore, roles.SCORED_DATA] = ()
+    test: Annotated[tuple[Dataset, ...], _OneOrMore, replace(roles.SCORED_DATA, can_be_swept=False)] = ()
+    fold: Annotated[Fold | None, replace(roles.TRAINING, decides_data=True)] = None
+    classes: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, roles.DATA] = None
+    mapper: Annotated[Target | None, roles.TRAINING] = None
+    train_mapper: Annotated[Target | None, roles.TRAINING] = None
+    test_mapper: Annotated[Target | None, roles.SCORED_DATA] = None
+    pixel_range: Annotated[_Ends, roles.DATA] = "auto"
+    on_bad_image: Annotated[Literal["fail", "skip"], roles.METHOD] = "fail"
+    background_images: Annotated[Literal["keep", "drop"] | None, roles.DATA] = None
+    mirror: Annotated[_Pairs | None, roles.TRAINING] = None
+    limit: Annotated[Count | None, roles.DATA] = None
 
     @field_validator("mirror")
     @classmethod
@@ -215,14 +238,21 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _holdout_is_for_training_sets(self) -> Self:
-        if any(dataset.holdout for dataset in self.val):
+        if any(dataset.holdout for dataset in (*self.val, *self.test)):
             raise ValueError("holdout belongs on a set in data.train; its held-out share joins data.val")
+        if self.fold and any(dataset.holdout for dataset in self.train):
+            raise ValueError("fold holds images out already; remove holdout")
         return self
 
 
+_Threshold = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+_Balance = Annotated[Balance, _expects("false, true, equal, or a share above 0 for each source")]
+
+
 class Sampling(Section):
-    repeat_threshold: Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)] | None = None
-    balance: Annotated[Balance, _expects("false, true, equal, or a share above 0 for each source")] | None = None
+    repeat_threshold: Annotated[_Threshold | None, roles.DRAWING] = None
+    repeat_by: Annotated[RepeatBy, roles.DRAWING] = "images"
+    balance: Annotated[_Balance | None, roles.DRAWING] = None
 
 
 class RandomSize(Section):
@@ -290,19 +320,24 @@ class Schedule(Section):
 
 
 class Best(Section):
-    metric: str | None = None
-    mode: Literal["max", "min"] | None = None
-    patience: Count | None = None
+    metric: Annotated[str | None, replace(roles.WATCHING, can_be_swept=False)] = None
+    mode: Annotated[Literal["max", "min"] | None, replace(roles.WATCHING, can_be_swept=False)] = None
+    patience: Annotated[Count | None, roles.WATCHING] = None
+
+
+_Strength = Annotated[Auto | _Threshold, _expects("auto, or a number from 0 to 1")]
 
 
 class Evaluation(Section):
-    schedule: Schedule | None = None
-    best: Best = Best()
-    evaluator: Target | None = None
-    batch_size: Count = 4
-    precision: Precision = "fp32"
-    max_detections: Count | None = None
-    frequency_bounds: Range = (10, 100)
+    schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_try_out=False)] = None
+    best: Annotated[Best, roles.WATCHING] = Best()
+    evaluator: Annotated[Target | None, roles.WATCHING] = None
+    batch_size: Annotated[Count, roles.WATCHING] = 4
+    precision: Annotated[Precision, roles.WATCHING] = "fp32"
+    # The model is built with this limit.
+    max_detections: Annotated[Count | None, replace(roles.WATCHING, only_watches=False)] = None
+    frequency_bounds: Annotated[Range, roles.WATCHING] = (10, 100)
+    class_prior: Annotated[_Strength, roles.WATCHING] = 0.0
 
 
 class Checkpoint(Section):
@@ -350,30 +385,39 @@ class Sweep(Section):
     time_budget_minutes: Positive | None = None
     concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
     reuse_workers: bool = True
+    confirm: Annotated[Natural, Field(le=100)] = 0
+
+    @field_validator("confirm")
+    @classmethod
+    def _shows_a_spread(cls, seeds: int) -> int:
+        if seeds == 1:
+            raise ValueError("one seed cannot tell a gain from noise; use 2 or more")
+        return seeds
 
 
 class Job(Section):
-    version: Literal[1] = 1
-    name: Annotated[str, AfterValidator(_folder_name)] = "run"
-    storage: str = "runs"
-    seed: Annotated[Natural, Field(lt=2**32)] = 0
-    imports: Annotated[tuple[str, ...], _OneOrMore] = ()
-    python_path: Annotated[tuple[str, ...], _OneOrMore] = ()
+    version: Annotated[Literal[1], roles.OF_THE_SWEEP] = 1
+    name: Annotated[str, AfterValidator(_folder_name), roles.OF_THE_SWEEP] = "run"
+    storage: Annotated[str, replace(roles.OF_THE_SWEEP, is_path=True, is_in_weights_file=False)] = "runs"
+    seed: Annotated[Natural, Field(lt=2**32), replace(roles.TRAINING, needs_try_out=False)] = 0
+    imports: Annotated[tuple[str, ...], _OneOrMore, roles.CODE] = ()
+    python_path: Annotated[tuple[str, ...], _OneOrMore, replace(roles.CODE, is_path=True)] = ()
     model: Model
     training: Training = Training()
     data: Data = Data()
     sampling: Sampling = Sampling()
-    random_size: RandomSize | None = None
-    augment: Annotated[tuple[Augmentation, ...], _OneOrMore] = ()
-    tiling: Tiling | None = None
-    validation_loss: ValidationLoss | None = None
+    random_size: Annotated[RandomSize | None, roles.MUTABLE] = None
+    augment: Annotated[tuple[Augmentation, ...], _OneOrMore, roles.MUTABLE] = ()
+    tiling: Annotated[Tiling | None, roles.TRAINING] = None
+    validation_loss: Annotated[ValidationLoss | None, roles.WATCHING] = None
     evaluation: Evaluation = Evaluation()
-    hooks: Annotated[tuple[Target, ...], _OneOrMore] = ()
-    checkpoint: Checkpoint = Checkpoint()
-    wandb: Wandb = Wandb(upload_images=False)  # a login alone is no consent to send the user's pictures
-    loggers: Annotated[tuple[Target, ...], _OneOrMore] = (Target(target="tensorboard"),)
-    scaling: Scaling = Scaling()
-    sweep: Sweep | None = None
+    hooks: Annotated[tuple[Target, ...], _OneOrMore, replace(roles.METHOD, is_in_weights_file=False)] = ()
+    checkpoint: Annotated[Checkpoint, replace(roles.RECORDING, needs_try_out=False)] = Checkpoint()
+    # A login alone is no consent to send the user's pictures.
+    wandb: Annotated[Wandb, roles.RECORDING] = Wandb(upload_images=False)
+    loggers: Annotated[tuple[Target, ...], _OneOrMore, roles.RECORDING] = (Target(target="tensorboard"),)
+    scaling: Annotated[Scaling, roles.HARDWARE] = Scaling()
+    sweep: Annotated[Sweep | None, replace(roles.OF_THE_SWEEP, is_in_weights_file=False)] = None
 
     @model_validator(mode="after")
     def _workers_divide_the_batch(self) -> Self:

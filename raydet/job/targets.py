@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,16 +55,6 @@ def source_of(code: Any) -> str:
         return inspect.getsource(code)
     except (OSError, TypeError):
         return ""
-
-
-def hooks_text(job: Job) -> str:
-    """The source of the modules that the job's hooks come from, and the arguments that it gives them."""
-    return "\n".join(f"{source_of(inspect.getmodule(find(hook)))} {hook.arguments}" for hook in job.hooks)
-
-
-def hooks_mention(job: Job, metric: str) -> bool:
-    """Whether a hook may put this scalar at some later step: each word of its name is in their text."""
-    return bool(job.hooks) and set(re.findall(r"\w+", metric)) <= set(re.findall(r"\w+", hooks_text(job)))
 
 
 @contextmanager

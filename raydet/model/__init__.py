@@ -5,7 +5,7 @@ from pathlib import Path
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
-from raydet.model import aligned, timm_backbone
+from raydet.model.architectures import aligned, timm_backbone
 
 # iopath 0.1.9's telemetry prints a traceback in every process that opens a file through it.
 PathManager.set_logging(False)

@@ -1,6 +1,8 @@
 """What a model's predictions hold, and so how it is scored."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,8 +28,12 @@ def tasks_in(output: Any) -> tuple[str, ...] | None:
     if (instances := output.get("instances")) is not None:
         if not instances.get_fields() or not len(instances):
             return (*tasks, "segm") if "panoptic_seg" in tasks else None
-        tasks += ["bbox"] * _has_boxes(instances)
-        tasks += ["segm"] * instances.has("pred_masks") + ["keypoints"] * instances.has("pred_keypoints")
+        if _has_boxes(instances):
+            tasks.append("bbox")
+        if instances.has("pred_masks"):
+            tasks.append("segm")
+        if instances.has("pred_keypoints"):
+            tasks.append("keypoints")
     return tuple(tasks) or None
 
 
@@ -65,3 +71,21 @@ def require_fitting_head(instances: Instances, classes: int) -> None:
             "raydet sets every NUM_CLASSES key that model.overrides does not. Correct that, or set the key that this "
             "head reads there."
         )
+
+
+@contextmanager
+def without_limits(model: nn.Module, most: int, floor: float) -> Iterator[None]:
+    """For the block, the model returns up to `most` boxes of an image, down to `floor`, and no masks or keypoints."""
+    changes: list[tuple[nn.Module, str, Any]] = [
+        (module, name, min(value, floor)) for module, name, value in score_floors(model)
+    ]
+    limits = {"max_detections_per_image": most, "test_topk_per_image": most, "test_topk_candidates": 4 * most}
+    for module in model.modules():
+        settings = vars(module)
+        changes += [(module, name, max(limit, settings[name])) for name, limit in limits.items() if name in settings]
+        changes += [(module, name, False) for name in ("mask_on", "keypoint_on") if name in settings]
+    with ExitStack() as stack:
+        for module, name, value in changes:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        yield

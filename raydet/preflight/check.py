@@ -6,15 +6,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from raydet.data import sampling
+from raydet.data.checks.problems import Problem
 from raydet.data.loader import TrainLoader
-from raydet.data.plan import draw_sizes
-from raydet.data.problems import Problem
-from raydet.evaluation import drawing
+from raydet.data.sampling import image_weights
+from raydet.data.sampling.plan import draw_sizes
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.preflight.resolve import Resolved, Resolver
+from raydet.preflight.resolve import ResolvedJob, Resolver
 from raydet.preflight.try_out import try_out
+from raydet.reporting import drawing
 from raydet.store.outputs import Outputs, one_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -44,14 +44,14 @@ def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> di
         except InputError as error:
             problems.append(_as_problem(error))
     return _verdict(problems) | {
-        "train": sampling.summarise(datasets.train, resolved.weights),
+        "train": image_weights.summarise(datasets.train, resolved.image_weights),
         "val": {
             val.name: {"images": len(val.records), "boxes": int(val.records.boxes_per_class().sum())}
             for val in datasets.val
         },
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
-        "suggested_repeat_threshold": sampling.suggest_threshold(datasets.train),
+        "suggested_repeat_threshold": image_weights.suggest_threshold(datasets.train),
         "steps": resolved.steps,
         "eval_steps": eval_steps,
         "sheet": written,
@@ -82,23 +82,24 @@ def _place_for_the_sheet(job: Job, chosen: Path | None) -> tuple[Outputs, str]:
     return outputs, name
 
 
-def _write_sheet(resolved: Resolved, outputs: Outputs, name: str) -> str:
+def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
     """Images just as the model will get them."""
-    job, recipe = resolved.job, resolved.recipe
+    job, builder = resolved.job, resolved.builder
     loader = TrainLoader(
         resolved.datasets.train,
-        recipe.mapper(is_train=True),
+        builder.mapper(is_train=True),
         1,
         repeat_threshold=job.sampling.repeat_threshold or 0,
+        repeat_by=job.sampling.repeat_by,
         balance=job.sampling.balance or False,
         seed=job.seed,
     )
-    loader.augmenter = recipe.augmenter()
+    loader.augmenter = builder.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
     samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]
-    pictures = [drawing.draw_sample(sample, recipe.image_format, recipe.data_metadata.classes) for sample in samples]
+    pictures = [drawing.draw_sample(sample, builder.image_format, builder.data_metadata.classes) for sample in samples]
     file = outputs.path(name)
     try:
         with outputs.writing([name]):

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydet.data.datasets import Datasets
 from raydet.data.records import Records
+from raydet.preflight.long_tail import imbalance, is_long_tailed
 
 BATCH = 8
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
@@ -31,6 +32,7 @@ class Choices:
     steps: int
     epochs: int
     lr: str
+    class_loss: str
     augment: str
     tiling: str
 
@@ -62,7 +64,8 @@ def choose(datasets: Datasets, has_gpu: bool) -> Choices:
         steps=steps,
         epochs=max(round(steps * BATCH / max(views, 1)), 1),
         lr="  lr: 0.005  # half of the zoo's rate for this batch size, as it is fine-tuning\n" * has_gpu,
-        augment=_augment(len(train), shape == "masks", has_gpu),
+        class_loss=_class_loss(train, shape),
+        augment=_augment(train, shape == "masks", has_gpu),
         tiling=tiling,
     )
 
@@ -77,14 +80,25 @@ def _model(shape: str, has_gpu: bool) -> str:
     return f"  config: {preset}  # the objects have {shape}, and a small model suits a CPU"
 
 
-def _augment(images: int, has_masks: bool, has_gpu: bool) -> str:
-    if images >= _FEW_IMAGES:
-        return "augment: []  # with so many images, flips and resizing are enough to begin with\n"
-    if not has_gpu:
-        return "augment: [color_jitter]  # there are few images, and mosaic gains little in so short a run\n"
-    mixing = "copy_paste" if has_masks else "mosaic"
-    entries = f"{{target: {mixing}, chance: 0.5, until: 0.9}}, scale_jitter, color_jitter"
-    return f"augment: [{entries}]  # there are few images\n"
+def _class_loss(train: Records, shape: str) -> str:
+    if not is_long_tailed(train) or shape == "keypoints":  # a keypoint head has no batched losses
+        return ""
+    return f"  class_loss: balanced  # one class has {imbalance(train):,.0f} times as many objects as another\n"
+
+
+def _augment(train: Records, has_masks: bool, has_gpu: bool) -> str:
+    if len(train) >= _FEW_IMAGES:
+        entries, reason = [], "with so many images, flips and resizing give enough variety"
+    elif not has_gpu:
+        entries, reason = ["color_jitter"], "there are few images, and mosaic gains little in so short a run"
+    else:
+        mixing = "copy_paste" if has_masks else "mosaic"
+        entries = [f"{{target: {mixing}, chance: 0.5, until: 0.9}}", "scale_jitter", "color_jitter"]
+        reason = "there are few images"
+    if is_long_tailed(train):
+        entries.insert(0, "paste_rare")
+        reason += "; paste_rare shows the rare classes' objects more often"
+    return f"augment: [{', '.join(entries)}]  # {reason}\n"
 
 
 def _some_objects(train: Records) -> list[dict[str, Any]]:

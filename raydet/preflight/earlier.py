@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from raydet.data.datasets import Datasets, Settled
+from raydet.data.datasets import Datasets
+from raydet.data.partition import Settled
 from raydet.data.sets import set_names
 from raydet.job import jobfile
 from raydet.job.schema import Job
@@ -37,9 +38,8 @@ class EarlierRun:
         """Refuses changed data. Returns what is mended now that the run's own release let through, if it differs."""
         stored, now = self.record.training, training_parts(datasets)
         if stored["boxes"] != now["boxes"]:
-            kinds = [*(problem.kind for problem in datasets.problems), *sorted(datasets.features)]
-            if mended := [kind for kind in kinds if kind in self.record.unmended]:
-                return list(dict.fromkeys(mended))
+            if mended := self.read_better(datasets):
+                return mended
             before, after = ("{images} images, checksum {boxes}".format(**side) for side in (stored, now))
             raise self._refusal(f"the training data was '{before}' and is now '{after}'", datasets)
         if stored.get("fields", now["fields"]) != now["fields"]:
@@ -47,6 +47,11 @@ class EarlierRun:
         if changed := self._changed_images(datasets):
             raise self._refusal(f"the pixels of {some(changed)} have changed", datasets)
         return []
+
+    def read_better(self, datasets: Datasets) -> list[str]:
+        """The kinds of fault and the parts of formats in this data that the run's own release did not read well."""
+        kinds = [*(problem.kind for problem in datasets.problems), *sorted(datasets.features)]
+        return [kind for kind in dict.fromkeys(kinds) if kind in self.record.unmended]
 
     def _changed_images(self, datasets: Datasets) -> list[str]:
         """Less those that were damaged, then or now. Mending such an image must not cost the run."""

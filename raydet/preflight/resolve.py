@@ -9,57 +9,54 @@ from typing import Any
 import numpy as np
 import torch
 
+from raydet.config.base import COCO_LIMIT, Config
+from raydet.config.builder import Builder
+from raydet.config.opening import builder_for, open_config
 from raydet.data import datasets as loading
-from raydet.data import labels, metadata, sampling
-from raydet.data.datasets import Datasets, Settled
+from raydet.data import labels, metadata
+from raydet.data.checks.problems import Problem, Problems, raise_fatal
+from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
-from raydet.data.mirror import Mirror
-from raydet.data.problems import Problem, Problems, raise_fatal
+from raydet.data.partition import Settled
+from raydet.data.sampling import image_weights
+from raydet.data.transforms.mirror import Mirror
 from raydet.engine.dry_run import let_everything_through
 from raydet.evaluation.evaluator import LVIS_LIMIT
-from raydet.job import jobfile, targets
+from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
+from raydet.loggers import wandb_run
 from raydet.model import tasks
-from raydet.model.configs import open_recipe
 from raydet.model.outputs import tasks_in
-from raydet.model.recipe import COCO_LIMIT, Recipe
-from raydet.model.weights import NOT_FILES
 from raydet.preflight.earlier import EarlierRun, settled_by
 from raydet.preflight.metric import check_metric, find_mode
 from raydet.store.weights import classes_of
-from raydet.tracking.loggers import wandb_run
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
+from raydet.weights.starting import NOT_FILES
 
 _MOST_EVALUATIONS = 1_000_000
 _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape")
-_IDENTITY = (
-    *("seed", "model.setup", "data.mapper", "sampling.repeat_threshold", "sampling.balance", "random_size"),
-    *("training.batch_size", "training.lr", "training.ema", "training.optimizer", "training.clip_norm"),
-    *("model.trainer", "training.scheduler", "data.train_mapper", "augment", "tiling", "data.mirror"),
-)
 
 
 @dataclass(frozen=True)
-class Resolved:
-    job: Job
-    recipe: Recipe
+class ResolvedJob:
+    """A job with nothing left unset, its data, and the builder of its model."""
+
+    builder: Builder
     datasets: Datasets
-    weights: np.ndarray  # of the training images
+    image_weights: np.ndarray  # how often each training image is drawn
     earlier: EarlierRun | None  # whose classes, split and stored values it has taken over
+
+    @property
+    def job(self) -> Job:
+        return self.builder.job
 
     @property
     def steps(self) -> int:
         assert self.job.training.steps
         return self.job.training.steps
-
-    def on(self, placed: Job) -> "Resolved":
-        """With the workers of `placed`."""
-        job = self.job.model_copy(update={"scaling": placed.scaling})
-        self.recipe.fit(job, self.recipe.data_metadata)
-        return replace(self, job=job)
 
     @property
     def eval_steps(self) -> list[int]:
@@ -74,22 +71,17 @@ class Resolved:
     @property
     def identity(self) -> dict[str, Any]:
         """What a resumed run may not change, because the steps so far would no longer be this job's."""
-        settings = self.job.without_secrets()
-        identity = {}
-        for key in _IDENTITY:
-            section, _, name = key.rpartition(".")
-            identity[key] = (settings[section] if section else settings).get(name)
-        return identity | {
+        return keys.fixed_settings(self.job) | {
             "model.weights": paths.name(str(self.job.model.weights)),
-            "data.pixel_range": self.recipe.data_metadata.pixel_range,
+            "data.pixel_range": self.builder.data_metadata.pixel_range,
             "the classes": list(self.datasets.classes),
-            **self.recipe.settings,
+            **self.builder.config.settings,
         }
 
     @property
     def validation_parts(self) -> dict[str, Any]:
         """Scores compare only while these stay the same."""
-        return self.datasets.val_fingerprint | {"max_detections": self.recipe.max_detections}
+        return self.datasets.val_fingerprint | {"max_detections": self.builder.max_detections}
 
 
 class Resolver:
@@ -102,69 +94,74 @@ class Resolver:
         self._classes: dict[str, tuple[str, ...]] = {}  # by starting weights
         self.read: dict[str, Datasets] = {}  # another process can be given these, and then reads no file
 
-    def __call__(self, job: Job, earlier: EarlierRun | None = None) -> Resolved:
+    def __call__(self, job: Job, earlier: EarlierRun | None = None) -> ResolvedJob:
         """`earlier` is the run that the job goes on with."""
         resolved = self.despite_problems(job, earlier)
         raise_fatal(resolved.datasets.problems)
         return resolved
 
-    def despite_problems(self, job: Job, earlier: EarlierRun | None = None) -> Resolved:
+    def despite_problems(self, job: Job, earlier: EarlierRun | None = None) -> ResolvedJob:
         if earlier:
             job = jobfile.override(job, _where_unset(job, earlier.record.job_values))
         targets.import_project(job)
-        recipe = open_recipe(job)
-        if recipe.has_foreign_architecture:
-            if repr(job.model) not in self._tasks:
-                self._tasks[repr(job.model)] = _tasks_of_the_model(recipe)
-            recipe.score_as(self._tasks[repr(job.model)] or recipe.tasks)
+        config = self._open(job)
         if not job.data.train and self._for_training:
-            job = _with_the_configs_data(job, recipe)
-        datasets = self._load(job, recipe, earlier)
+            job = _with_the_configs_data(job, config)
+        datasets = self._load(job, config, earlier)
         if not len(datasets.train) and self._for_training:
             raise_fatal(datasets.problems)
-        _fit_tasks(recipe, datasets)
-        as_given, job = job, jobfile.override(job, unset_values(job, recipe, datasets))
-        recipe.mirror = datasets.mirror
-        if earlier:
-            recipe.stored_values = earlier.record.config_values
-        recipe.fit(job, DataMetadata.of(datasets))
-        metadata.register(recipe.data_metadata, datasets)
-        _check_scoring(job, recipe, datasets)
-        recipe.augmenter()
-        problems = _crowded_images(recipe, datasets)
+        config = _with_scorable_tasks(config, datasets)
+        complete = jobfile.override(job, unset_values(job, config, datasets))
+        stored_values = earlier.record.config_values if earlier else None
+        builder = builder_for(config, complete, DataMetadata.of(datasets), stored_values, datasets.mirror)
+        metadata.register(builder.data_metadata, datasets)
+        _check_scoring(complete, builder, datasets)
+        builder.augmenter()
+        problems = _crowded_images(builder, datasets)
         if self._for_training and all(problem.severity != "error" for problem in datasets.problems):
-            job = _with_own_sampling(job, as_given, recipe, datasets, earlier)
-            problems += _flips(recipe, datasets)
-            job = self._with_mode(job, recipe, datasets, earlier)
+            builder = _with_own_sampling(builder, job, datasets, earlier)
+            problems += _flips(builder, datasets)
+            builder = self._with_mode(builder, datasets, earlier)
         if problems:
             datasets = replace(datasets, problems=(*datasets.problems, *problems))
-        settings = (job.sampling.repeat_threshold or 0, job.sampling.balance or False, recipe.image_factors)
-        weights = sampling.image_weights(datasets.train, *settings) if self._for_training else np.ones(0)
-        return Resolved(job, recipe, datasets, weights, earlier)
+        weights = np.ones(0)
+        if self._for_training:
+            weights = image_weights.image_weights(datasets.train, builder.job.sampling, builder.image_factors)
+        return ResolvedJob(builder, datasets, weights, earlier)
 
-    def _load(self, job: Job, recipe: Recipe, earlier: EarlierRun | None) -> Datasets:
+    def _open(self, job: Job) -> Config:
+        """A project's model is asked what it returns, since that decides what it needs of the data."""
+        config = open_config(job)
+        if not config.traits.has_foreign_architecture:
+            return config
+        if repr(job.model) not in self._tasks:
+            self._tasks[repr(job.model)] = _tasks_of_the_model(config)
+        return config.scored_as(self._tasks[repr(job.model)] or config.traits.tasks)
+
+    def _load(self, job: Job, config: Config, earlier: EarlierRun | None) -> Datasets:
         data = job.data
         if earlier:
             settled = settled_by(earlier.job, earlier.record, earlier.images)
             if data.pixel_range == "auto" and (stored := earlier.record.facts.get("pixel_range")):
                 data = data.model_copy(update={"pixel_range": tuple(stored)})
         else:
-            source = job.model.weights or recipe.defaults.weights
+            source = job.model.weights or config.defaults.weights
             if source not in self._classes:
-                self._classes[source] = tuple(classes_of(source)) if _is_stored(source) else ()
+                self._classes[source] = inherited_classes(source)
             settled = Settled(classes=self._classes[source])
-        key = repr((data, recipe.needs, settled))
+        key = repr((data, config.needs, settled))
         if key not in self.read:
-            self.read[key] = loading.load(data, recipe.needs, self._thorough, settled, self._for_training)
+            self.read[key] = loading.load(data, config.needs, self._thorough, settled, self._for_training)
         return self.read[key]
 
-    def _with_mode(self, job: Job, recipe: Recipe, datasets: Datasets, earlier: EarlierRun | None) -> Job:
+    def _with_mode(self, builder: Builder, datasets: Datasets, earlier: EarlierRun | None) -> Builder:
+        job = builder.job
         metric = job.evaluation.best.metric
         if not metric or job.evaluation.best.mode:
-            return job
+            return builder
         key = repr((metric, job.model, job.hooks, job.validation_loss, job.evaluation.evaluator))
         if key not in self._modes:
-            self._modes[key] = find_mode(metric, recipe, datasets)
+            self._modes[key] = find_mode(metric, builder, datasets)
         mode = self._modes[key]
         if not mode and earlier and earlier.job.evaluation.best.metric == metric:
             mode = earlier.job.evaluation.best.mode
@@ -173,20 +170,19 @@ class Resolver:
                 f"evaluation.best.metric is '{metric}', and raydet cannot tell whether more or less of it is better. "
                 "Set evaluation.best.mode to max or min."
             )
-        job = jobfile.override(job, {"evaluation.best.mode": mode})
-        recipe.fit(job, recipe.data_metadata)
-        return job
+        return replace(builder, job=jobfile.override(job, {"evaluation.best.mode": mode}))
 
 
-def _is_stored(weights: str) -> bool:
-    """Whether they may be a run's, and not a name or a download."""
-    return weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
+def inherited_classes(weights: str) -> tuple[str, ...]:
+    """Those of the run that the starting weights come from. A name or a download has none."""
+    is_stored = weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
+    return tuple(classes_of(weights)) if is_stored else ()
 
 
-def _tasks_of_the_model(recipe: Recipe) -> tuple[str, ...] | None:
+def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
     """From its output for an image of noise. None where it needs real data or a GPU: the dry run then tells."""
     with suppress(Exception), seeded(0), torch.no_grad():
-        model = recipe.build_model(torch.device("cpu")).eval()
+        model = config.model_from(config.cfg, torch.device("cpu")).eval()
         let_everything_through(model)
         return tasks_in(
             model([{"image": torch.randint(256, (3, 256, 256), dtype=torch.uint8), "height": 256, "width": 256}])[0]
@@ -194,45 +190,45 @@ def _tasks_of_the_model(recipe: Recipe) -> tuple[str, ...] | None:
     return None
 
 
-def _fit_tasks(recipe: Recipe, datasets: Datasets) -> None:
+def _with_scorable_tasks(config: Config, datasets: Datasets) -> Config:
     """A project's model may use label maps in any way. detectron2's own need the labels that they are built for."""
-    if recipe.has_foreign_architecture:
+    if config.traits.has_foreign_architecture:
         if tasks.has_only_label_maps(datasets):
-            recipe.score_as(tasks.scorable(recipe.tasks, datasets))
-    elif tasks.object_tasks(recipe.tasks) and tasks.has_only_label_maps(datasets):
+            config = config.scored_as(tasks.scorable(config.traits.tasks, datasets))
+    elif tasks.object_tasks(config.traits.tasks) and tasks.has_only_label_maps(datasets):
         raise InputError(
             "The data has label maps and no boxes, and this model trains on boxes. Use a semantic model, or for "
             "Panoptic FPN a set of register_coco_panoptic_separated."
         )
-    elif recipe.needs.semantic and any("sem_seg_file_name" not in part.label_map_keys for part in datasets.all_records):
+    elif config.needs.semantic and any("sem_seg_file_name" not in part.label_map_keys for part in datasets.all_records):
         raise InputError("The data has no `sem_seg_file_name`, which this model trains on. Add it to the records.")
-    if recipe.needs.semantic and not datasets.metadata.get("stuff_classes"):
+    if config.needs.semantic and not datasets.metadata.get("stuff_classes"):
         raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
+    return config
 
 
-def _with_own_sampling(job: Job, as_given: Job, recipe: Recipe, datasets: Datasets, earlier: EarlierRun | None) -> Job:
+def _with_own_sampling(builder: Builder, as_given: Job, datasets: Datasets, earlier: EarlierRun | None) -> Builder:
     """A trainer class's own repeat factors replace the config's threshold. One that the job sets comes on top."""
-    own = recipe.own_sampling(datasets.train)
-    if not own:
-        return job
-    recipe.image_factors = own.factors
-    if own.has_own_repeats and as_given.sampling.repeat_threshold is None:
+    sampling = builder.own_sampling(datasets.train)
+    if not sampling:
+        return builder
+    job = builder.job
+    if sampling.has_own_repeats and as_given.sampling.repeat_threshold is None:
         stored = earlier.job.sampling.repeat_threshold if earlier else None
         job = jobfile.override(job, {"sampling.repeat_threshold": stored or 0})
-        recipe.fit(job, recipe.data_metadata)
-    return job
+    return replace(builder, job=job, image_factors=sampling.factors)
 
 
-def _with_the_configs_data(job: Job, recipe: Recipe) -> Job:
-    if not recipe.defaults.train_sets:
+def _with_the_configs_data(job: Job, config: Config) -> Job:
+    if not config.defaults.train_sets:
         raise InputError("data.train is missing. Add it, such as `train: [{path: train.json}]`.")
-    val = {} if job.data.val else {"data.val": [{"catalog": name} for name in recipe.defaults.val_sets]}
-    return jobfile.override(job, {"data.train": [{"catalog": name} for name in recipe.defaults.train_sets], **val})
+    val = {} if job.data.val else {"data.val": [{"catalog": name} for name in config.defaults.val_sets]}
+    return jobfile.override(job, {"data.train": [{"catalog": name} for name in config.defaults.train_sets], **val})
 
 
-def unset_values(job: Job, recipe: Recipe, datasets: Datasets | None) -> dict[str, Any]:
+def unset_values(job: Job, config: Config, datasets: Datasets | None) -> dict[str, Any]:
     """The config's value for each key that the job leaves unset, as overrides."""
-    defaults, training = recipe.defaults, job.training
+    defaults, training = config.defaults, job.training
     batch_size = training.batch_size or defaults.batch_size
     steps = training.steps or defaults.steps
     if training.epochs and datasets and len(datasets.train):
@@ -251,7 +247,7 @@ def unset_values(job: Job, recipe: Recipe, datasets: Datasets | None) -> dict[st
         "checkpoint.every": defaults.checkpoint_every or None,
     }
     if datasets and datasets.val:
-        metric = job.evaluation.best.metric or tasks.main_score(recipe.tasks, datasets)
+        metric = job.evaluation.best.metric or tasks.main_score(config.traits.tasks, datasets)
         values["evaluation.schedule"] = {"every": defaults.eval_every or steps}
         values["evaluation.best.metric"] = metric
     return _where_unset(job, values)
@@ -264,11 +260,11 @@ def _where_unset(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _crowded_images(recipe: Recipe, datasets: Datasets) -> Problems:
+def _crowded_images(builder: Builder, datasets: Datasets) -> Problems:
     """Objects beyond a limit that the job has chosen count as missed, however good the model is."""
     problems = Problems()
     for val in datasets.val:
-        most = recipe.max_detections or (LVIS_LIMIT if val.lvis else COCO_LIMIT)
+        most = builder.max_detections or (LVIS_LIMIT if val.lvis else COCO_LIMIT)
         counts = val.records.objects_per_image()
         problems.add(
             "too_many_objects",
@@ -280,24 +276,24 @@ def _crowded_images(recipe: Recipe, datasets: Datasets) -> Problems:
     return problems
 
 
-def _flips(recipe: Recipe, datasets: Datasets) -> Problems:
+def _flips(builder: Builder, datasets: Datasets) -> Problems:
     """Says which flips are off, and which classes the others swap."""
     problems = Problems()
     if datasets.mirror == Mirror():
         return problems
-    with recipe.recording_reads():
-        flips = recipe.flips()
+    with builder.recording_reads():
+        flips = builder.flips()
     for axis, flip in flips:
         if flip.why_not:
             problems.append(Problem("no_flip", "warning", "", 1, f"There is no {axis} flip, as {flip.why_not}."))
-        elif recipe.job.data.mirror is None:
+        elif builder.job.data.mirror is None:
             pairs = [f"{datasets.classes[one]} and {datasets.classes[other]}" for one, other in flip.classes]
             message = f"A {axis} flip swaps {{n}} [pair|pairs] of classes. If that is wrong, set data.mirror"
             problems.add("mirrored_classes", "", message, pairs)
     return problems
 
 
-def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:
+def _check_scoring(job: Job, builder: Builder, datasets: Datasets) -> None:
     best = job.evaluation.best
     if not datasets.val:
         is_scored = bool(best.metric) and (is_score(str(best.metric)) or is_validation_loss(str(best.metric)))
@@ -308,23 +304,24 @@ def _check_scoring(job: Job, recipe: Recipe, datasets: Datasets) -> None:
         if section := next((name for name, value in asked.items() if value), None):
             raise InputError(f"{section} needs validation data. Add data.val, or `holdout: 0.2` to a training set.")
         return
-    require_objects(datasets, recipe, job.data.limit)
+    require_objects(datasets, builder, job.data.limit)
     if best.metric == "total_val_loss" and not job.validation_loss:
         raise InputError("evaluation.best.metric is total_val_loss, so add a `validation_loss` section.")
-    check_metric(str(best.metric), recipe, datasets)
+    check_metric(str(best.metric), builder, datasets)
 
 
-def require_objects(datasets: Datasets, recipe: Recipe, limit: int | None = None) -> None:
+def require_objects(datasets: Datasets, builder: Builder, limit: int | None = None) -> None:
     """Refuses a validation set on which nothing could be scored."""
     declared = {counts["name"]: counts["classes"] for counts in datasets.counts if counts["role"] == "val"}
-    is_chosen = recipe.job.data.classes or not datasets.train_fingerprint  # or they are a trained model's
+    is_chosen = builder.job.data.classes or not datasets.train_fingerprint  # or they are a trained model's
     known = datasets.classes if is_chosen else labels.used_classes(datasets.train) or datasets.classes
-    for val in datasets.val if tasks.object_tasks(recipe.tasks) else ():
-        own = list(declared.get(val.name, ()))
-        if own and not any(label is not None for label in labels.positions_in(known, own)):
+    for val in datasets.val if tasks.object_tasks(builder.tasks) else ():
+        present = list(declared.get(val.name, ()))
+        if present and not any(label is not None for label in labels.positions_in(known, present)):
             raise InputError(
-                f"The validation set '{val.name}' has the classes {some(own, 8)}, and the model has {some(known, 8)}. "
-                f"Give the set a `rename`, such as {{{own[0]}: {known[0]}}}, or name another set."
+                f"The validation set '{val.name}' has the classes {some(present, 8)}, "
+                f"and the model has {some(known, 8)}. Give the set a `rename`, such as {{{present[0]}: {known[0]}}}, "
+                "or name another set."
             )
         if not val.records.boxes_per_class().any():
             causes = "".join(f"\n{problem}" for problem in datasets.problems if problem.kind in _LOST_OBJECTS)

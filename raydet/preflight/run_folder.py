@@ -2,26 +2,24 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from raydet.data import sampling
-from raydet.engine.spec import RunSpec
-from raydet.job import jobfile
+from raydet.data.sampling import image_weights
+from raydet.job import jobfile, keys
 from raydet.job.schema import Job
+from raydet.loggers import announcements, tracker_environment, wandb_run
 from raydet.preflight.checksums import checksums, describe_changes
 from raydet.preflight.earlier import EarlierRun, training_parts
-from raydet.preflight.resolve import Resolved
-from raydet.preflight.try_out import TryOut
+from raydet.preflight.resolve import ResolvedJob
+from raydet.reporting.console import Screen
 from raydet.store import run as run_files
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
 from raydet.store.weights import keep_aside
-from raydet.tracking.console import Screen
-from raydet.tracking.loggers import announcements, tracker_environment, wandb_run
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
@@ -30,15 +28,15 @@ def can_resume(job: Job) -> bool:
     return Checkpoints(job.folder).newest_sound(lambda warning: None) is not None  # the workers report a damaged one
 
 
-def describe(resolved: Resolved, screen: Screen, notes: list[str]) -> None:
+def describe(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> None:
     """What a run starts by printing."""
     job, datasets = resolved.job, resolved.datasets
     screen.job(job, {val.name: len(val.records) for val in datasets.val}, resolved.eval_steps)
-    screen.sampling(sampling.summarise(datasets.train, resolved.weights))
+    screen.sampling(image_weights.summarise(datasets.train, resolved.image_weights))
     warn_of(resolved, screen, notes)
 
 
-def warn_of(resolved: Resolved, screen: Screen, notes: list[str]) -> None:
+def warn_of(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> None:
     job = resolved.job
     for warning in [*resolved.datasets.problems, *notes]:
         screen.warn(str(warning))
@@ -50,18 +48,18 @@ def _wandb_key(job: Job) -> str | None:
     return wandb_run.api_key() if job.wandb.mode in ("auto", "online") else None
 
 
-def require_same_run(earlier: EarlierRun, resolved: Resolved, settings_may_differ: bool = False) -> list[str]:
+def require_same_run(earlier: EarlierRun, resolved: ResolvedJob, settings_may_differ: bool = False) -> list[str]:
     """Refuses other settings or other training data. Returns the kinds of fault that only today's reading mends."""
-    stored = earlier.record.identity
+    stored = keys.fixed_defaults() | earlier.record.identity
     data_first = stored["the classes"] != list(resolved.datasets.classes) and not resolved.job.data.classes
     if data_first and earlier.record.training["boxes"] != training_parts(resolved.datasets)["boxes"]:
         earlier.require_same_training_data(resolved.datasets)  # a new class is new data, and has its ways on
     if not settings_may_differ:
-        run_files.require_same(earlier.folder, stored, resolved.identity, resolved.recipe.is_library_key)
+        run_files.require_same(earlier.folder, stored, resolved.identity, resolved.builder.config.is_library_key)
     return earlier.require_same_training_data(resolved.datasets)
 
 
-def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult | None:
+def finished_result(resolved: ResolvedJob, say: Callable[[str], None]) -> RunResult | None:
     """The result, if the folder holds this job trained to its end. Refuses a folder that holds another job."""
     folder = resolved.job.folder
     run_files.require_ours(folder, "run.json")
@@ -91,16 +89,15 @@ def finished_result(resolved: Resolved, say: Callable[[str], None]) -> RunResult
     return result
 
 
-def _is_over(result: RunResult, earlier: Job, resolved: Resolved) -> bool:
+def _is_over(result: RunResult, earlier: Job, resolved: ResolvedJob) -> bool:
     if result.reason == "patience":
         return earlier.evaluation.best == resolved.job.evaluation.best
     return result.status == "finished" and result.step == resolved.steps
 
 
-def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = print) -> RunSpec:
+def write_description(resolved: ResolvedJob, resumes: bool, warn: Callable[[str], None]) -> RunRecord:
     """Writes the files that describe the run. The caller holds the folder's lock."""
-    job, recipe, folder = resolved.job, resolved.recipe, resolved.job.folder
-    resumes = tried.weights is None
+    job, builder, folder = resolved.job, resolved.builder, resolved.job.folder
     before, result = RunRecord.read(folder), RunResult.read(folder)
     earlier = EarlierRun.read(folder) if resumes else None
     record = _record_of(resolved, before.id if before else uuid.uuid4().hex[:12], earlier)
@@ -110,7 +107,7 @@ def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = pr
         goes_further = bool(result and result.status in ("finished", "stopped") and result.step < resolved.steps)
         _keep_earlier_weights(folder, resumes, goes_further, warn)
         paths.remove(paths.join(folder, "report.html"))  # it is written again at the end
-    files = recipe.files()
+    files = builder.files()
     try:
         record.write(folder)
         _images_of(resolved).write(folder)
@@ -120,41 +117,39 @@ def open_run(resolved: Resolved, tried: TryOut, warn: Callable[[str], None] = pr
             result if result and resumes else RunResult(folder),
             status="running",
             reason=None,
-            classes=recipe.data_metadata.classes,
+            classes=builder.data_metadata.classes,
             versions=library_versions(),
             git_commit=git_commit(),
         ).write()
     except OSError as error:
         raise InputError(f"storage: {folder} cannot be written to: {error}") from None
-    return RunSpec(
-        recipe, tried.weights, record.id, record.validation, needs_dry_run=tried.needs_dry_run, **logins(job)
-    )
+    return record
 
 
-def _record_of(resolved: Resolved, run_id: str, earlier: EarlierRun | None) -> RunRecord:
-    recipe, parts = resolved.recipe, resolved.validation_parts
+def _record_of(resolved: ResolvedJob, run_id: str, earlier: EarlierRun | None) -> RunRecord:
+    builder, parts = resolved.builder, resolved.validation_parts
     validation = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
     if earlier and earlier.has_same_validation(parts):
         validation = earlier.record.validation  # the best so far was stored under this name
     inherited = resolved.earlier.record if resolved.earlier else None
     return RunRecord(
         id=run_id,
-        config=next(iter(recipe.files())),
-        facts=asdict(recipe.data_metadata),
-        sampling=sampling.summarise(resolved.datasets.train, resolved.weights),
+        config=next(iter(builder.files())),
+        facts=asdict(builder.data_metadata),
+        sampling=image_weights.summarise(resolved.datasets.train, resolved.image_weights),
         identity=resolved.identity,
         training=training_parts(resolved.datasets),
         validation=validation,
         validation_parts=parts,
         checksums=checksums(resolved.job),
-        tasks=list(recipe.tasks),
+        tasks=list(builder.tasks),
         job_values=inherited.job_values if inherited else {},
-        config_values=recipe.stored_values,
+        config_values=dict(builder.stored_values),
         merges_case=bool(inherited and inherited.merges_case),
     )
 
 
-def _images_of(resolved: Resolved) -> ImageRecord:
+def _images_of(resolved: ResolvedJob) -> ImageRecord:
     datasets, earlier = resolved.datasets, resolved.earlier
     assert datasets.train_fingerprint
     return ImageRecord(
@@ -190,6 +185,7 @@ def _keep_earlier_weights(folder: str, resumes: bool, goes_further: bool, warn: 
     """Those of an attempt that never reached a checkpoint, and the final ones of a run that is made longer."""
     if not resumes:
         paths.remove(paths.join(folder, "analysis.json"))
+        paths.remove(paths.join(folder, "validation.npz"))
     to_keep = ["best", "final"]
     if resumes:
         to_keep = ["final"] if goes_further else []
@@ -209,7 +205,7 @@ def record_failure(folder: str, error: BaseException) -> None:
 
 
 def conclude(folder: str) -> RunResult:
-    from raydet.tracking.report import write_report  # matplotlib is slow to import, and the workers never need it
+    from raydet.reporting.report import write_report
 
     write_report(folder)
     result = RunResult.read(folder)

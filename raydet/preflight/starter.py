@@ -9,17 +9,19 @@ from itertools import zip_longest
 from pathlib import Path
 
 from raydet.data import datasets as loading
-from raydet.data import sampling
 from raydet.data.datasets import Datasets
-from raydet.data.discover import discover
 from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
+from raydet.data.readers.discover import discover
+from raydet.data.records import Records
+from raydet.data.sampling import image_weights
 from raydet.data.sets import set_names
-from raydet.job.schema import Data, Dataset
-from raydet.model.gpu import machine_has_gpu
+from raydet.job.schema import Data, Dataset, Job
+from raydet.model.speed.gpu import machine_has_gpu
 from raydet.preflight.choices import BATCH, choose
+from raydet.preflight.long_tail import default_space
 from raydet.store.outputs import require_new
-from raydet.utils import paths
+from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
 
@@ -30,7 +32,7 @@ model: {{config: raydet/retinanet_r18}}
 data:
   train:{train}
   val:{val}
-"""
+{test}"""
 _TEMPLATE = """\
 # {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
 name: {name}
@@ -44,10 +46,10 @@ model:
 training:
   steps: {steps}  # {epochs} epochs; warm-up and decay follow
   batch_size: {batch}
-{lr}{augment}{tiling}data:
+{lr}{class_loss}{augment}{tiling}data:
   train:{train}
   val:{val}
-  background_images: keep  # images with no objects teach the model not to raise false alarms
+{test}  background_images: keep  # images with no objects teach the model not to raise false alarms
 sampling:
   repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
 validation_loss: {{every: {tenth}}}
@@ -67,7 +69,9 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         say(str(finding))
     data = _with_names(found.data, place)
     name = _quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place)))
-    sets = {"train": _entries(data.train, file), "val": _entries(data.val, file)}
+    sets = {"train": _entries(data.train, file), "val": _entries(data.val, file), "test": ""}
+    if data.test:
+        sets["test"] = f"  test:  # only `raydet eval RUN --test` scores it{_entries(data.test, file)}\n"
     try:
         datasets = loading.load(data, Needs(keeps_background=True))
     except InputError as error:
@@ -86,22 +90,32 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         larger=side + 32,
         longest=2 * side,
         batch=BATCH,
-        threshold=sampling.suggest_threshold(train),
+        threshold=image_weights.suggest_threshold(train),
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
         **sets,
         **asdict(chosen),
     )
-    _write(file, text)
+    _write(file, text + _sweep_as_a_comment(text, train))
     return datasets
+
+
+def _sweep_as_a_comment(job_text: str, train: Records) -> str:
+    job = Job.model_validate(yamlio.parse(job_text, "the job"))
+    space = default_space(job, train, job.training.class_loss == "balanced")
+    if not space:
+        return ""
+    lines = ["`raydet sweep` tries this space. Uncomment it to change it.", "sweep:", "  space:"]
+    lines += [f"    {key}: {json.dumps(choices)}" for key, choices in space.items()]
+    return "".join(f"# {line}\n" for line in lines)
 
 
 def _with_names(data: Data, place: str) -> Data:
     """Scores and sources are shown under these, and a tool's file name, such as `instances_default`, says nothing."""
     above = paths.parent(paths.parent(place) if paths.is_file(place) else place)
     named = {}
-    for role, sets in (("train", data.train), ("val", data.val)):
+    for role, sets in (("train", data.train), ("val", data.val), ("test", data.test)):
         names = [_telling_name(dataset, above) for dataset in sets]
         if all(names) and len(set(names)) == len(names):
             named[role] = tuple(item.model_copy(update={"name": name}) for item, name in zip(sets, names, strict=True))

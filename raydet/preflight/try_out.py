@@ -2,27 +2,32 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
+from raydet.config.build import build_model
+from raydet.config.builder import Builder
+from raydet.config.hub_models import TransformersBuilder
+from raydet.config.traits import ModelTraits
 from raydet.data import metadata
+from raydet.data.datasets import Datasets
 from raydet.engine.dry_run import DryRun, dry_run, needs_workers
+from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.model import gpu, state, tuning
-from raydet.model.batched.detector import BatchedDetector
-from raydet.model.build import build_model
-from raydet.model.hub_models import TransformersRecipe
-from raydet.model.recipe import Recipe
-from raydet.model.weights import load_starting_weights
+from raydet.loggers import build_logger
+from raydet.model import class_prior, state
+from raydet.model.losses.detector import BatchedDetector
+from raydet.model.speed import gpu, tuning
 from raydet.preflight.metric import check_metric
-from raydet.preflight.resolve import Resolved
+from raydet.preflight.resolve import ResolvedJob
 from raydet.store.weights import serialise
-from raydet.tracking.loggers import build_logger
+from raydet.utils import private
 from raydet.utils.errors import InputError, some, suggest
+from raydet.weights.starting import load_starting_weights
 
 _CPU = torch.device("cpu")
 
@@ -31,54 +36,54 @@ _CPU = torch.device("cpu")
 class TryOut:
     """What trying a job out gave."""
 
-    weights: bytes | None
-    needs_gpu: bool
-    needs_dry_run: bool = False  # on the workers, as the driver could not run the model
-
-    def require_device(self, job: Job) -> None:
-        if self.needs_gpu and not job.scaling.gpus_per_worker:
-            raise InputError(f"{job.model.config} has deformable convolutions, which detectron2 trains on GPUs only.")
+    traits: ModelTraits
+    weights: bytes | None  # the starting ones, if they were asked for
 
 
 def try_out(
-    resolved: Resolved, say: Callable[[str], None], with_weights: bool = True, skip_if_stock: bool = False
+    resolved: ResolvedJob, say: Callable[[str], None], with_weights: bool = True, skip_if_stock: bool = False
 ) -> TryOut:
     """Builds every part, takes a step and predicts. `say` hears what the user should know.
 
     With `skip_if_stock`, a model that has no layers of the user's own is only built.
     """
-    job, recipe, datasets = resolved.job, resolved.recipe, resolved.datasets
-    metadata.register(recipe.data_metadata, datasets)
+    job, builder, datasets = resolved.job, resolved.builder, resolved.datasets
+    metadata.register(builder.data_metadata, datasets)
     _check_hooks_and_loggers(job)
-    with recipe.recording_reads():
-        model = starting_model(recipe, say) if with_weights else build_model(recipe, _CPU)
+    with builder.recording_reads():
+        model = starting_model(builder, say) if with_weights else build_model(builder, _CPU)
+    weights = None
     if with_weights:
-        for note in load_starting_weights(model, recipe, datasets.classes_by_id).notes:
+        for note in load_starting_weights(model, builder, datasets.classes_by_id).notes:
             say(note)
-    weights = bytes(serialise(state.cpu_copy(model.state_dict()))) if with_weights else None
-    needs_gpu = bool(gpu.deformable_layers(model))
+        weights = bytes(serialise(state.cpu_copy(model.state_dict())))
+    builder = builder.with_traits(replace(builder.traits, needs_gpu=bool(gpu.deformable_layers(model))))
+    if builder.traits.needs_gpu and not private.detectron2_is_compiled():
+        raise InputError(f"{job.model.config} has deformable convolutions. {HOW_TO_GET_IT}")
     if skip_if_stock and not tuning.foreign_layers(model):
-        return TryOut(weights, needs_gpu)
-    _explain_precision(recipe, model, say)
-    with recipe.recording_reads():
-        found = _dry_run_here(resolved, model)
+        return TryOut(builder.traits, weights)
+    if job.evaluation.class_prior:
+        class_prior.class_layers(model)
+    _explain_precision(builder, model, say)
+    with builder.recording_reads():
+        found = _dry_run_here(builder, datasets, model)
     _check_compile(job, model)
-    _explain_loop(recipe, model, found, say)
-    for note in [*(found.notes if found else ()), *recipe.unhonoured()]:
+    _explain_loop(builder, model, say)
+    for note in [*found.notes, *builder.unhonoured()]:
         say(note)
-    if found and job.evaluation.best.metric:
-        check_metric(job.evaluation.best.metric, recipe, datasets, found.scalars)
-    return TryOut(weights, needs_gpu, needs_dry_run=found is None)
+    if job.evaluation.best.metric and not found.traits.needs_workers:
+        check_metric(job.evaluation.best.metric, builder.with_traits(found.traits), datasets, found.scalars)
+    return TryOut(found.traits, weights)
 
 
-def starting_model(recipe: Recipe, say: Callable[[str], None]) -> nn.Module:
+def starting_model(builder: Builder, say: Callable[[str], None]) -> nn.Module:
     """Where the config names no weights, its backbone may fetch its own, as it would under the project's script."""
-    if recipe.job.model.weights != "none" or recipe.defaults.weights:
-        return build_model(recipe, _CPU)
+    if builder.job.model.weights != "none" or builder.config.defaults.weights:
+        return build_model(builder, _CPU)
     try:
-        return build_model(recipe, _CPU, may_download=True)
+        return build_model(builder, _CPU, may_download=True)
     except InputError as error:
-        model = build_model(recipe, _CPU)
+        model = build_model(builder, _CPU)
         say(f"The backbone could not fetch its own pretrained weights, so it starts from random ones: {error}")
         return model
 
@@ -104,30 +109,27 @@ def _check_compile(job: Job, model: nn.Module) -> None:
         )
 
 
-def _explain_precision(recipe: Recipe, model: nn.Module, say: Callable[[str], None]) -> None:
+def _explain_precision(builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
     foreign = tuning.foreign_layers(model)
-    if foreign and recipe.job.training.precision == "auto" and not isinstance(recipe, TransformersRecipe):
-        choice = "on: mixed precision, where the hardware has it" if recipe.amp else "off: fp32"
+    if foreign and builder.job.training.precision == "auto" and not isinstance(builder, TransformersBuilder):
+        choice = "on: mixed precision, where the hardware has it" if builder.config.script.amp else "off: fp32"
         say(
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
             f"AMP, which is {choice}."
         )
 
 
-def _explain_loop(recipe: Recipe, model: nn.Module, found: DryRun | None, say: Callable[[str], None]) -> None:
+def _explain_loop(builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
     """With no trainer class to look into, raydet cannot know what the project's script does differently."""
-    job = recipe.job
+    job = builder.job
     has_own_layers = bool(tuning.foreign_layers(model)) and bool(job.imports or job.model.setups)
-    if job.model.trainer or not (recipe.has_foreign_architecture or has_own_layers):
+    if job.model.trainer or not (builder.traits.has_foreign_architecture or has_own_layers):
         return
-    if found and found.optimizer:
-        optimizer, schedule = found.optimizer, found.schedule
-    else:
-        built = recipe.build_optimizer(model)
-        optimizer, schedule = type(built).__name__, recipe.schedule_name(recipe.build_schedule(built))
+    built = builder.build_optimizer(model)
+    optimizer, schedule = type(built).__name__, builder.schedule_name(builder.build_schedule(built))
     precision: str = job.training.precision
     if precision == "auto":
-        precision = "mixed precision" if recipe.amp else "fp32"
+        precision = "mixed precision" if builder.config.script.amp else "fp32"
     say(
         f"Your model is trained by raydet's loop, with {optimizer} at a rate of {job.training.lr:g}, the schedule "
         f"{schedule} and {precision}. Nothing that is written into your script's own loop is run. "
@@ -135,16 +137,15 @@ def _explain_loop(recipe: Recipe, model: nn.Module, found: DryRun | None, say: C
     )
 
 
-def _dry_run_here(resolved: Resolved, model: nn.Module) -> DryRun | None:
-    """None where the model needs what only the workers have."""
-    recipe = resolved.recipe
-    tuning.tune(model, _CPU, "fp32", recipe.job.training.channels_last)
+def _dry_run_here(builder: Builder, datasets: Datasets, model: nn.Module) -> DryRun:
+    """The traits say if the model needs what only the workers have."""
+    tuning.tune(model, _CPU, "fp32", builder.job.training.channels_last)
     try:
-        return dry_run(recipe, resolved.datasets, model)
+        return dry_run(builder, datasets, model)
     except InputError as error:
         if not needs_workers(error):
             raise
     with blame("the optimizer or its schedule cannot be built"):
-        recipe.build_schedule(recipe.build_optimizer(model))
-    recipe.mapper(is_train=True)  # so that the keys which it reads are known
-    return None
+        builder.build_schedule(builder.build_optimizer(model))
+    builder.mapper(is_train=True)  # so that the keys which it reads are known
+    return DryRun(replace(builder.traits, needs_workers=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from raydet.store import documents
-from raydet.utils import paths  # before pyarrow
+from raydet.utils import paths
 
 FORMAT_VERSION = 2  # each part says which state of its inputs it was made from
 

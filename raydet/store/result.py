@@ -11,7 +11,7 @@ from raydet.store import documents
 from raydet.utils import paths
 
 FORMAT_VERSION = 1
-ANALYSIS_VERSION = 1  # of analysis.json, which the report reads beside it
+ANALYSIS_VERSION = 2  # of analysis.json. 2 has the kinds of mistake, where 1 has the worst images.
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
 
@@ -37,6 +37,8 @@ class RunResult:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
+    fair_score: float | None = None  # the best score, less the luck of being the best of several
+    starting_scores: dict[str, float] = field(default_factory=dict)  # by class: the AP of another run's weights
     ray_result: Any = field(default=None, compare=False, repr=False)  # Ray Train's, from the call that trained it
 
     @classmethod
@@ -54,10 +56,11 @@ class RunResult:
 
 
 def library_versions() -> dict[str, str]:
-    libraries = ("torch", "detectron2", "ray", "timm", "numpy", "hotcoco", "wandb")
-    return {"raydet": raydet.__version__, "python": platform.python_version()} | {
-        name: version(name) for name in libraries
-    }
+    import detectron2  # a checkout on PYTHONPATH has no metadata
+
+    libraries = ("torch", "ray", "timm", "numpy", "hotcoco", "wandb")
+    versions = {"raydet": raydet.__version__, "python": platform.python_version(), "detectron2": detectron2.__version__}
+    return versions | {name: version(name) for name in libraries}
 
 
 def git_commit() -> str | None:

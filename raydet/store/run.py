@@ -80,9 +80,18 @@ def require_ours(folder: str, marker: str) -> None:
     names = [name for name in paths.listing(folder) if not name.startswith(".") and name != "log.txt"]
     if marker in names:
         has_our_others = {"result.json", "job.yaml"} <= set(names) or "trials.csv" in names  # if it is damaged
-        if has_our_others or b'"identity"' in paths.read_bytes(paths.join(folder, marker)):
+        if has_our_others or _has_identity(paths.join(folder, marker)):
             return
     if names:
         raise InputError(
             f"{folder} holds files that raydet did not write ({some(names)}). Use another `name` or `storage`."
         )
+
+
+def _has_identity(file: str) -> bool:
+    """Every format of run.json and of sweep.json has that key."""
+    try:
+        content = json.loads(paths.read_bytes(file))
+    except ValueError:
+        return False
+    return isinstance(content, dict) and "identity" in content

@@ -5,13 +5,13 @@ import json
 from itertools import count
 from typing import Any
 
+from raydet.job.keys import keys_that
 from raydet.store import documents
 from raydet.store.run import RunRecord
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, one_line
 
-FORMAT_VERSION = 2  # adds `run` and `thresholds`
-_NOT_OF_THE_MODEL = ("storage", "hooks", "loggers", "wandb", "sweep", "checkpoint")
+FORMAT_VERSION = 2  # adds `run`, `thresholds` and `class_prior`
 
 
 def serialise(content: Any) -> memoryview:
@@ -55,12 +55,13 @@ def describe_run(folder: str) -> str:
     record = json.loads(paths.read_bytes(paths.join(folder, "run.json")))
     job = yamlio.parse(paths.read_text(paths.join(folder, "job.yaml")), "job.yaml")
     images = json.loads(paths.read_bytes(paths.join(folder, "images.json")))
+    left_out = keys_that(lambda role: not role.is_in_weights_file)
     is_yacs = record["config"] == "config.yaml"  # a LazyConfig is code, which has no place in a file of weights
     return json.dumps(
         {
             "run.json": record | {"identity": {}, "sampling": {}, "checksums": {}},
             "images.json": images | {"checksums": ""},
-            "job.yaml": {key: value for key, value in job.items() if key not in _NOT_OF_THE_MODEL},
+            "job.yaml": {key: value for key, value in job.items() if key not in left_out},
             "config.yaml": paths.read_text(paths.join(folder, "config.yaml")) if is_yacs else None,
         }
     )

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
-class Background[T]:
+class Background(Generic[T]):
     """A daemon, unlike an executor's threads, so that a second Ctrl-C can end the process."""
 
     def __init__(self, call: Callable[[], T]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from detectron2.utils import comm
 
 from raydet.utils.errors import one_line, would_repeat
 
+T = TypeVar("T")
 _beside: dict[Any, Any] = {}  # by the default group that each accompanies
 _for_agreement: dict[Any, Any] = {}
 _AGREED = "raydet_failed_together"
@@ -27,7 +28,7 @@ def cpu_group(timeout: timedelta | None = None) -> Any:
     return _beside[world]
 
 
-def from_rank_zero[T](value: T) -> T:
+def from_rank_zero(value: T) -> T:
     if comm.get_world_size() == 1:
         return value
     holder = [value]
@@ -35,11 +36,11 @@ def from_rank_zero[T](value: T) -> T:
     return holder[0]
 
 
-def from_all_ranks[T](value: T) -> list[T]:
+def from_all_ranks(value: T) -> list[T]:
     return list(comm.all_gather(value, cpu_group())) if comm.get_world_size() > 1 else [value]
 
 
-def to_rank_zero[T](value: T) -> list[T]:
+def to_rank_zero(value: T) -> list[T]:
     """Empty on the other ranks."""
     return list(comm.gather(value, 0, cpu_group())) if comm.get_world_size() > 1 else [value]
 

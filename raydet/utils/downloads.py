@@ -1,4 +1,8 @@
-"""This node's copies of remote files. A replaced object is fetched again, and the least recently used make room."""
+"""This node's copies of remote files. A replaced object is fetched again, and the least recently used make room.
+
+A mapper opens a record's `file_name` itself, so a copy must be a plain file whose name is known before it is fetched.
+diskcache names its files at random, and fsspec's cache has no limit on its size.
+"""
 
 import os
 import time
@@ -64,9 +68,9 @@ def _make_room(size: int) -> None:
     for file in Path(paths.cache_root(), "downloads").glob("*/*"):
         with suppress(FileNotFoundError):  # other workers trim too
             files.append((file.stat().st_atime, file.stat().st_size, file))
-    excess = sum(own for _, own, _ in files) + size + _bytes_until_trim - _limit()
-    for used, own, file in sorted(files):
+    excess = sum(length for _, length, _ in files) + size + _bytes_until_trim - _limit()
+    for used, length, file in sorted(files):
         if excess <= 0 or time.time() - used < _IN_USE_SECONDS:
             break
         file.unlink(missing_ok=True)
-        excess -= own
+        excess -= length

@@ -1,7 +1,9 @@
 """Errors that are shown as one message, with no traceback, and are never retried."""
 
+import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from raydet.utils.secrets import redact
@@ -69,3 +71,33 @@ def would_repeat(error: BaseException, rank: int) -> RaydetError | None:
     return TrainingError(
         f"Rank {rank} failed: {what} ({place.filename}, line {place.lineno}). log.txt has the traceback."
     )
+
+
+def missing_detectron2() -> InputError:
+    """The error for an environment that has none."""
+    return InputError("detectron2 is not installed. Run `raydet setup`, which installs it in a few seconds.")
+
+
+@contextmanager
+def needing_detectron2() -> Iterator[None]:
+    """For a block that may be the first to import it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] == "detectron2" and not getattr(
+            sys.modules.get("detectron2"), "__file__", None
+        ):
+            raise missing_detectron2() from None
+        raise
+
+
+@contextmanager
+def private_names_of(library: str) -> Iterator[None]:
+    """For a block, or as a decorator, around the use of names that the library does not promise to keep."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise RaydetError(
+            f"This version of {library} lacks a name that raydet uses ({one_line(error):.200}). "
+            f"Install the {library} of raydet's constraints.txt, or a newer raydet."
+        ) from error

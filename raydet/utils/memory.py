@@ -2,8 +2,12 @@
 
 import gc
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def release() -> None:
@@ -12,7 +16,7 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def in_pieces_that_fit[Item, Result](work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+def in_pieces_that_fit(work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
     """The results for all the items at once, or else for one half after the other."""
     try:
         return work(items)

@@ -13,13 +13,18 @@ import uuid
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from pathlib import Path
-from typing import Any, BinaryIO, Concatenate
+from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
+
+import platformdirs
 
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact, with_escaped_login
 
+T = TypeVar("T")
+P = ParamSpec("P")
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20
+_OBJECT_STORES = ("s3", "gcs", "abfs")
 _S3_FIRST_PAUSE = 0.025  # in seconds. pyarrow doubles it with each attempt.
 _MOST_LOOKUP_SECONDS = 15  # for a bucket's region. A mistyped bucket fails in the same way, and must not take minutes.
 
@@ -32,7 +37,7 @@ class StorageError(OSError):
     """Remote storage that has gone on failing. It is no fault of the user's files."""
 
 
-def with_retries[T](path: str, action: Callable[[], T]) -> T:
+def with_retries(path: str, action: Callable[[], T]) -> T:
     """Runs an action on a path. On remote storage, a lost connection is tried again for `retry_seconds()`.
 
     pyarrow does that itself for S3 and GCS, and gives all their faults one type. So there, a long wait tells an outage.
@@ -52,7 +57,7 @@ def with_retries[T](path: str, action: Callable[[], T]) -> T:
         raise
 
 
-def _trying_again[T](action: Callable[[], T], faults: Any, seconds: float) -> T:
+def _trying_again(action: Callable[[], T], faults: Any, seconds: float) -> T:
     deadline, pause = time.monotonic() + seconds, 0.5
     while True:
         try:
@@ -68,7 +73,7 @@ def retry_seconds() -> float:
     return float(os.environ.get("RAYDET_RETRY_SECONDS", 300))
 
 
-def _retried[**P, T](function: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+def _retried(function: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
     @wraps(function)
     def retrying(path: str, /, *arguments: P.args, **options: P.kwargs) -> T:
         return with_retries(path, lambda: function(path, *arguments, **options))
@@ -294,7 +299,7 @@ def write_bytes(path: str, content: bytes | memoryview) -> None:
 def _write_remote(path: str, content: bytes | memoryview) -> None:
     system, inner = locate(path)
     # An object store shows an upload only once it is complete; anything else needs the rename.
-    atomic = system.type_name in ("s3", "gcs", "abfs")
+    atomic = system.type_name in _OBJECT_STORES
     if not atomic:
         system.create_dir(posixpath.dirname(inner))
     with system.open_output_stream(inner if atomic else f"{inner}.partial", compression=None) as file:
@@ -322,12 +327,20 @@ def move(source: str, target: str) -> None:
         shutil.move(source, target)
         return
     for relative in ["."] if is_file(source) else listing(source, recursive=True):
-        write_bytes(join(target, relative), read_bytes(join(source, relative)))
-    remove(source)
+        _copy_remote(join(source, relative), join(target, relative))
+    remove(source)  # only now, so that a move that is cut off loses nothing
+
+
+@_retried
+def _copy_remote(source: str, target: str) -> None:
+    system, inner = locate(target)
+    if system.type_name not in _OBJECT_STORES:
+        system.create_dir(posixpath.dirname(inner))
+    system.copy_file(locate(source)[1], inner)
 
 
 def cache_root() -> str:
-    return os.environ.get("RAYDET_CACHE") or os.path.expanduser("~/.cache/raydet")
+    return os.environ.get("RAYDET_CACHE") or platformdirs.user_cache_dir("raydet")
 
 
 def cache_path(path: str, section: str = "") -> str:

@@ -1,7 +1,11 @@
 """Every use of a private name of detectron2, torch or wandb, so that an upgrade has one place to look."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module, resources
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -10,12 +14,15 @@ import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
+from raydet.utils.errors import private_names_of
+
 
 def set_local_process_group(group: Any) -> None:
     """`comm.get_local_rank()` needs this. The git main's public way assumes equally many workers on each node."""
     comm._LOCAL_PROCESS_GROUP = group
 
 
+@private_names_of("detectron2")
 def take_images(storage: EventStorage) -> list[tuple[str, Any, int]]:
     """The (name, RGB image with channels first, iteration) of each `put_image` since the last call."""
     images = list(storage._vis_data)
@@ -23,6 +30,7 @@ def take_images(storage: EventStorage) -> list[tuple[str, Any, int]]:
     return images
 
 
+@private_names_of("torch")
 def cpu_has_bf16() -> bool:
     """In hardware: torch also emulates bf16, many times slower than fp32."""
     return bool(torch.cpu._is_avx512_bf16_supported())
@@ -39,6 +47,7 @@ def inner_dataset(wrapper: Any) -> Any:
     return getattr(wrapper, "dataset", getattr(wrapper, "_dataset", None))
 
 
+@private_names_of("detectron2")
 def draws_per_pass(sampler: Any, count: int) -> np.ndarray:
     """How often one of detectron2's training samplers draws each of `count` records. With None, once."""
     draws = np.zeros(count)
@@ -86,6 +95,7 @@ def without_running_count(module: Any) -> Iterator[None]:
         yield
 
 
+@private_names_of("wandb")
 def wandb_host() -> str:
     """The server in wandb's settings. The public `wandb.setup` would also start a service process."""
     from wandb.sdk import wandb_setup
@@ -93,6 +103,7 @@ def wandb_host() -> str:
     return str(wandb_setup.singleton().settings.base_url)
 
 
+@private_names_of("wandb")
 def wandb_login(host: str) -> str | None:
     """The API key that wandb has for a server. The public `wandb.login` would also rewrite the user's settings."""
     from wandb.errors import Error
@@ -105,20 +116,24 @@ def wandb_login(host: str) -> str | None:
     return getattr(login, "api_key", None)
 
 
+@private_names_of("torch")
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@private_names_of("torch")
 def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """On a GPU, in a few launches for all of them."""
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
+@private_names_of("detectron2")
 def running_count(model: Any, count: torch.Tensor, at_first: float, momentum: float) -> torch.Tensor:
     """Updates and returns a dense detector's moving average of positives."""
     return model._ema_update("loss_normalizer", count, at_first, momentum)  # type: ignore[no-any-return]
 
 
+@private_names_of("torch")
 def allow_recompiles(shapes: int) -> None:
     """torch's own limit is 8, after which it runs a function uncompiled."""
     import torch._dynamo
@@ -126,10 +141,26 @@ def allow_recompiles(shapes: int) -> None:
     torch._dynamo.config.recompile_limit = max(shapes, torch._dynamo.config.recompile_limit)
 
 
-def detectron2_has_cuda() -> bool:
-    from detectron2 import _C
+def detectron2_is_compiled() -> bool:
+    """Its git main also runs unbuilt, and `raydet setup` leaves a Python file in that part's place."""
+    spec = find_spec("detectron2._C")
+    return spec is not None and not str(spec.origin).endswith(".py")
 
-    return hasattr(_C, "has_cuda") and bool(_C.has_cuda())
+
+def detectron2_has_cuda() -> bool:
+    return detectron2_is_compiled() and bool(import_module("detectron2._C").has_cuda())
+
+
+def import_model_zoo() -> ModuleType:
+    """`detectron2.model_zoo`, which imports `pkg_resources` for one function. setuptools has dropped that module."""
+    stand_in = ModuleType("pkg_resources")
+    vars(stand_in)["resource_filename"] = lambda package, name: str(resources.files(package) / name)
+    sys.modules.setdefault("pkg_resources", stand_in)
+    try:
+        return import_module("detectron2.model_zoo")
+    finally:
+        if sys.modules["pkg_resources"] is stand_in:
+            del sys.modules["pkg_resources"]
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
 import raydet
 from examples import own_trainer, own_tuner
 from raydet import InputError
-from raydet.store.history import read_history
 from raydet.store.result import RunResult
 from raydet.utils.background import Background
 from tests.cluster.test_sweep import leftovers
@@ -61,17 +60,17 @@ def test_a_train_callback_hears_every_evaluation_and_the_checkpoints(tiny, tmp_p
     assert list(Path(result.folder, "checkpoints").glob("*.json")) == []  # an index, which an outage would make fatal
 
 
-def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(tiny, tmp_path):
+def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(scoring, tmp_path):
     with pytest.raises(InputError, match=r"absent\.json does not exist"):
-        raydet.train_loop(tiny({"data.train.0.path": "absent.json"}))
-    job = tiny(SETTINGS | {"hooks": [hook("Signal", step=8, rank=1, marker=str(tmp_path / "killed"))]})
+        raydet.train_loop(scoring({"data.train.0.path": "absent.json"}))
+    job = scoring(SETTINGS | {"hooks": [hook("Signal", step=8, rank=1, marker=str(tmp_path / "killed"))]})
     settings = {"storage_path": str(tmp_path / "ray"), "callbacks": [train_callback(tmp_path / "heard")]}
     # On the main thread, Ray would leave its Ctrl-C handler behind, and with it its controller.
     result = Background(lambda: own_trainer.fit(job, **settings)).result()
     assert Path("killed").exists()
-    assert differing(job.folder, train_on_ranks(tiny(SETTINGS | {"name": "whole"}), 2)) == []
+    assert differing(job.folder, train_on_ranks(scoring(SETTINGS | {"name": "whole"}), 2)) == []
     assert {4, 8, 12} <= {line[0] for line in heard("heard")}
-    assert result.metrics["bbox/AP"] == RunResult.read(job.folder).metrics["bbox/AP"]
+    assert result.metrics["bbox/AP"] == RunResult.read(job.folder).metrics["bbox/AP"] > 1
     assert Path(
         json.loads(Path(result.checkpoint.path, "checkpoint.json").read_text())["checkpoint"], "state.pt"
     ).exists()
@@ -111,28 +110,6 @@ def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny
         assert differing(alone.folder, Path(result.folder, trial.name)) == []
     assert differing(raydet.train(tiny(better.values)).folder, alone.folder)  # so the trials did heed `unlabelled`
     assert leftovers(cluster) == []
-
-
-def test_pbt_ends_though_every_step_makes_the_score_worse(tiny):
-    # A trial that is ahead then always loses to one that waits at an earlier rung, and is sent back there.
-    falling = hook("Scores", by_step=[[2, 9], [4, 8], [6, 7], [8, 6]])
-    sweep = {"space": {"training.lr": [0.001, 0.002]}, "scheduler": "pbt", "rungs": [2, 4, 6], "concurrency": 1}
-    result = raydet.sweep(
-        tiny(
-            {
-                "scaling.workers": 1,
-                "evaluation.best": {"metric": "score", "mode": "max"},
-                "hooks": [falling],
-                "sweep": sweep,
-            }
-        )
-    )
-    assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 8)] * 2
-    for trial in result.trials:
-        steps = [rung.step for rung in result.rungs if rung.trial == trial.name]
-        assert steps == sorted(set(steps))
-    takeovers = [entry for trial in result.trials for entry in read_history(f"{result.folder}/{trial.name}")]
-    assert any(entry["step"] < entry["reached"] for entry in takeovers)
 
 
 def test_synchronous_pbt_goes_on_when_the_trial_that_it_waits_for_fails(tiny):

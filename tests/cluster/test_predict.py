@@ -15,7 +15,8 @@ from pyarrow import parquet
 from ray._private.state import actors
 
 import raydet
-from raydet import InputError, api
+from raydet import InputError
+from raydet.api import predicting
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -28,7 +29,7 @@ def test_workers_give_the_one_process_result_through_a_killed_worker_and_a_rerun
     Path("photos/0500=broken.png").write_text("no image")
 
     def predict(out, workers, threshold=0.2):
-        api.predict(trained.folder, ["photos"], out, threshold, False, None, workers)
+        predicting.predict(trained.folder, ["photos"], out, threshold, False, None, workers)
 
     def kill_a_worker():
         while not list(Path("many/detections").glob("part*")):

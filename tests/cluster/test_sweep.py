@@ -1,6 +1,7 @@
 """Sweeps on real Ray Tune."""
 
 import csv
+import html
 import os
 import time
 from pathlib import Path
@@ -108,16 +109,39 @@ class TestWithoutTheDashboard:
             raydet.sweep(tiny({"scaling.workers": 1, "hooks": [hook("Fail", step=1)], "sweep": sweep}))
         assert Path("runs/run-sweep/trials.csv").read_text().count("failed,") == 2
 
-    def test_a_spent_time_budget_starts_nothing_and_more_time_goes_on_with_one_set_of_workers(self, cluster, tiny):
-        sweep = {"space": {"seed": [1, 2]}, "scheduler": "none", "time_budget_minutes": 1e-9, "concurrency": 1}
+    def test_schedules_share_a_training_and_confirmation_is_added_later(self, cluster, scoring, capsys):
+        schedules = [{"every": 8}, {"every": 3}]
+        sweep = {"space": {"evaluation.schedule": schedules, "training.lr": [0.0005, 0.3]}, "scheduler": "none"}
+        settings = {"scaling.workers": 1, "sweep": sweep | {"concurrency": 1}, "loggers": []}
         with pytest.raises(TrainingError, match="No trial"):
-            raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep}))
+            raydet.sweep(scoring(settings | {"sweep.time_budget_minutes": 1e-9}))
         before = set(actors())
-        result = raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep | {"time_budget_minutes": 60}}))
-        assert [trial.status for trial in result.trials] == ["finished"] * 2
+        result = raydet.sweep(scoring(settings), command="raydet sweep job.yaml")
         started = [actor["ActorClassName"] for key, actor in actors().items() if key not in before]
         assert started.count("RayTrainWorker") == 1
+        assert ([trial.step for trial in result.trials], result.steps_trained) == ([8] * 4, 16)
+        assert (result.verdict.outcome, result.best.values["training.lr"]) == ("unconfirmed", 0.0005)
+        assert "`raydet sweep job.yaml sweep.confirm=3`" in capsys.readouterr().out
+        follower = next(trial for trial in result.ranked if trial.trained_with)
+        alone = raydet.train(scoring(follower.values))
+        assert differing(alone.folder, Path(result.folder, follower.name)) == []
+        assert (alone.best.value, alone.evaluations) == (follower.score, follower.evaluations)
+        assert follower.score > 1
+
+        result = raydet.sweep(scoring(settings | {"sweep.confirm": 2, "wandb.mode": "offline"}))
+        assert len(result.trials) == 4
+        assert sorted({trial.values["seed"] for trial in result.confirmation}) == [1, 2]
+        assert 0.3 in [trial.values.get("training.lr") for trial in result.confirmation]
+        # The denser schedule is confirmed only if it gained, and then it shares the training of the job's own values.
+        assert any(trial.trained_with for trial in result.confirmation) == (not result.best.is_own)
+        assert (result.verdict.outcome, result.verdict) == ("no_difference", SweepResult.read(result.folder).verdict)
+        best = raydet.load_job(Path(result.folder, "best.yaml"))
+        assert (best.training.lr, best.evaluation.schedule.every, best.seed) == (0.0005, 250, 0)
+        assert result.verdict.text in str(wandb_files.records(result.folder))
+        assert result.verdict.text in html.unescape(Path(result.folder, "report.html").read_text())
         assert leftovers(cluster) == []
-        second = result.trials[1]
-        alone = raydet.train(tiny({"scaling": {"workers": 0, "cpus_per_worker": 1}, **second.values}))
-        assert differing(alone.folder, Path(result.folder, second.name)) == []
+
+    def test_an_audits_folds_are_trained_side_by_side(self, cluster, scoring):
+        folder = Path(raydet.audit(scoring({"scaling.workers": 1, "training.steps": 2, "loggers": []}), folds=2))
+        assert [trial.status for trial in SweepResult.read(str(folder / "2-folds-sweep")).trials] == ["finished"] * 2
+        assert "<b>16</b><span>images" in (folder / "audit.html").read_text()

@@ -8,12 +8,13 @@ from ray.tune.schedulers import MedianStoppingRule
 import raydet
 from raydet import InputError
 from raydet.cluster import private
-from raydet.cluster.sweep import scheduler as schedulers
-from raydet.cluster.sweep import space
-from raydet.cluster.sweep.plan import SweepPlan, job_key
-from raydet.cluster.sweep.searcher import make_proposer
+from raydet.cluster.tune import scheduler as schedulers
+from raydet.cluster.tune import space
+from raydet.cluster.tune.plan import SweepPlan, job_key
+from raydet.cluster.tune.searcher import make_proposer
 from raydet.data import datasets
 from raydet.store.sweep import Rung
+from tests.support.jobs import hook
 
 
 def plan_for(tiny, **sweep):
@@ -93,7 +94,7 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
         }
     )
     plan = SweepPlan(job, {}, None, False)
-    assert len({job_key(plan.resolve(values), values) for values in space.grid(plan.space)}) == 2 * 2
+    assert len({job_key(plan.resolve(values)) for values in space.grid(plan.space)}) == 2 * 2
     assert (len(reads), plan.rungs) == (1, (2, 4))
 
 
@@ -109,10 +110,31 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
         ({"space": {"training.lr": {"uniform": [1, 2]}}, "search": "grid"}, "is a range"),
         ({"space": {"seed": [1]}, "rungs": [8]}, "Lower them"),
         ({"space": {"name": ["a"]}}, "cannot be swept"),
-        ({}, "has no sweep.space"),
+        ({"space": {"seed": [1, 2]}, "confirm": 1}, "one seed cannot tell"),
     ],
 )
 def test_the_whole_space_is_checked_before_ray_starts(tiny, tmp_path, sweep, message):
     with pytest.raises(InputError, match=re.escape(message)):
         raydet.sweep(tiny({"scaling.workers": 2, "sweep": sweep}))
     assert not (tmp_path / "runs").exists()
+
+
+def test_without_a_space_the_data_gives_one_that_starts_at_the_jobs_own_values(tiny):
+    plan = SweepPlan(tiny({"scaling.workers": 1}), {}, None, False)
+    choices = {key: domain.categories for key, domain in plan.space.items()}
+    assert choices["sampling.balance"] == [False, "equal"]
+    assert choices["sampling.repeat_threshold"][0] == 0 < len(choices["sampling.repeat_threshold"]) - 1
+    assert len(plan.training_steps) == len(plan.jobs)  # no two points draw the same images
+    assert plan.is_own({key: listed[0] for key, listed in choices.items()} | {"seed": 9})
+
+
+def test_only_trials_that_are_watched_differently_share_a_training(tiny):
+    space = {"evaluation.schedule.every": [2, 4], "checkpoint.every": [2, 3], "training.lr": [0.003, 0.1]}
+    plan = plan_for(tiny, space=space)
+    assert (len(plan.jobs), len(plan.training_steps)) == (8, 2)
+    assert plan.share_a_training({"seed": 1}, {"seed": 1, "checkpoint.every": 3, "training.lr": 0.003})
+    assert not plan.share_a_training({"seed": 1}, {"seed": 1, "training.lr": 0.1})
+    with_hook = {"scaling.workers": 1, "hooks": [hook("Scores", by_step=[])], "sweep.space": space}
+    plan = SweepPlan(tiny(with_hook), {}, None, False)
+    assert not plan.share_a_training({"checkpoint.every": 2}, {"checkpoint.every": 3})
+    assert "a hook of yours could act on its scores" in plan.notes[-1]

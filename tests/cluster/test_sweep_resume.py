@@ -16,7 +16,7 @@ from raydet.job import jobfile
 from raydet.store.history import read_history
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult
-from tests.support.jobs import ROOT, column, edit_json, shared
+from tests.support.jobs import ROOT, column, edit_json, shared, weights
 
 SWEEP = [sys.executable, "-m", "raydet", "sweep", "sweep.yaml"]
 
@@ -53,10 +53,10 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
     assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 50)] * 2
     takeovers = read_history(str(file.parent))
     assert takeovers[0] == first
+    assert all(entry["step"] == entry["reached"] for entry in takeovers)  # trials are compared at one rung
     assert column(file.parent, "lr")[50] == pytest.approx(takeovers[-1]["values"]["training.lr"])
-    # With its own weights and its own rate of 1e-7, the loss would have stayed where it began.
-    began = next(rung.score for rung in result.rungs if rung.trial == file.parent.name)
-    assert column(file.parent, "total_val_loss")[50] < began - 0.05
+    # This bias starts at 0. With its own weights and its own rate of 1e-7, 50 steps would leave it below 1e-4.
+    assert weights(file.parent)["head.bbox_pred.bias"].abs().max() > 1e-3
 
 
 def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(shapes):

@@ -7,7 +7,8 @@ import pytest
 
 import raydet
 from raydet import InputError, TrainingError
-from raydet.cluster import supervisor
+from raydet.cluster.train import supervisor
+from raydet.install.installed import code_checksums
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
 from raydet.utils.background import Background
@@ -86,7 +87,7 @@ def test_an_elastic_run_starts_with_what_is_free_and_grows(tiny, tmp_path, clust
     assert sum(len(line["images"]) for line in watched("seen")) == 60 * 4  # no step was lost and done again
 
 
-def test_a_hook_that_always_fails_is_restarted_only_max_failures_times(tiny):
-    job = tiny({"scaling.workers": 1, "scaling.max_failures": 1, "hooks": [hook("AlwaysFails")]})
-    with pytest.raises(raydet.TrainingError, match="failed 2 times in a row"):
-        raydet.train(job)
+def test_a_worker_with_other_code_than_the_drivers_is_named(tiny, monkeypatch):
+    monkeypatch.setitem(code_checksums(), "detectron2", "another")
+    with pytest.raises(InputError, match=r"another detectron2 than the driver, in .* on the node"):
+        raydet.train(tiny({"scaling.workers": 1}))

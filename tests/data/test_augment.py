@@ -17,12 +17,12 @@ from pycocotools.cocoeval import COCOeval
 
 import raydet
 from raydet import InputError
-from raydet.data import geometry
-from raydet.data.augment import Augmenter, Context
 from raydet.data.loader import TrainLoader
+from raydet.data.transforms import geometry
+from raydet.data.transforms.augment import Augmenter, Context
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.job.schema import Augmentation, Tiling
-from raydet.model import tiling
+from raydet.model.tiling import tiles
 from raydet.preflight.check import check
 from raydet.preflight.resolve import Resolver
 from raydet.utils.seeds import seeded
@@ -84,7 +84,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_objects(entry, seed, as_bits):
 def test_mosaics_other_images_follow_the_samplers_weights_and_stop_near_the_end(tiny):
     resolved = Resolver()(tiny({"augment": {"target": "mosaic", "chance": 0.5, "until": 0.9}, "training.steps": 1000}))
     loader = TrainLoader(resolved.datasets.train, dict, 4, balance="equal")
-    loader.augmenter = resolved.recipe.augmenter()
+    loader.augmenter = resolved.builder.augmenter()
     others = {step: loader.request(step).all_images[4:] for step in range(1, 1001)}
     drawn = np.concatenate(list(others.values()))
     assert len(drawn) == pytest.approx(900 * 4 * 0.5 * 3, rel=0.05)
@@ -153,7 +153,7 @@ def merged_from_tiles(truth):
     """Each view finds exactly what it shows of the objects."""
     torch.manual_seed(0)
     truth, found = torch.tensor(truth).float().view(-1, 4), []
-    views = [*tiling.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)]
+    views = [*tiles.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)]
     for left, top, right, bottom in views:
         boxes = Boxes(truth - torch.tensor([left, top] * 2))
         whole = boxes.area()
@@ -161,7 +161,20 @@ def merged_from_tiles(truth):
         scores, classes = 0.6 + 0.3 * torch.rand(len(truth)), torch.zeros(len(truth)).long()
         seen = Instances((0, 0), pred_boxes=boxes, scores=scores, pred_classes=classes)
         found.append(seen[boxes.area() > 0.25 * whole])
-    return sorted(tiling.merge(found, views, (400, 400), 100).pred_boxes.tensor.tolist())
+    return sorted(tiles.merge(found, views, (400, 400), 100).pred_boxes.tensor.tolist())
+
+
+def test_a_mask_from_two_tiles_stays_inside_its_merged_box():
+    def filled(left, top, right, bottom):
+        mask = torch.zeros(1, 100, 100, dtype=torch.bool)
+        mask[:, top:bottom, left:right] = True
+        boxes, classes = Boxes(torch.tensor([[left, top, right, bottom]])), torch.zeros(1).long()
+        return Instances((100, 100), pred_boxes=boxes, scores=torch.ones(1), pred_classes=classes, pred_masks=mask)
+
+    views = [(0, 0, 100, 100), (50, 0, 150, 100)]
+    merged = tiles.merge([filled(60, 20, 90, 50), filled(12, 22, 42, 52)], views, (100, 150), 100)
+    assert merged.pred_boxes.tensor.tolist() == [[61, 21, 91, 51]]
+    assert BitMasks(merged.pred_masks).get_bounding_boxes().tensor.tolist() == [[61, 21, 91, 51]]
 
 
 def test_a_training_tile_has_the_boxes_that_it_shows(tiny):
@@ -172,7 +185,7 @@ def test_a_training_tile_has_the_boxes_that_it_shows(tiny):
     resolved = Resolver()(
         tiny({"data": {"train": [{"path": str(file)}]}, "tiling": {"size": 96, "whole_image": False}})
     )
-    loader = TrainLoader(resolved.datasets.train, resolved.recipe.mapper(True), 40)
+    loader = TrainLoader(resolved.datasets.train, resolved.builder.mapper(True), 40)
     samples = [sample for sample in next(loader.batches([1])) if len(sample["instances"])]
     assert len(samples) > 25
     for sample in samples:

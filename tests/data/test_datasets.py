@@ -6,9 +6,9 @@ from PIL import Image
 
 from raydet import InputError
 from raydet.data import datasets
-from raydet.data.discover import discover
-from raydet.data.images import read_image
+from raydet.data.images.reading import read_image
 from raydet.data.needs import Needs
+from raydet.data.readers.discover import discover
 from raydet.job.schema import Data
 from tests.support.jobs import edit_json, shared, write_coco
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import raydet
 from raydet import InputError
-from raydet.data.discover import discover
+from raydet.data.readers.discover import discover
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.utils.class_ids import unique_ids

@@ -15,9 +15,9 @@ from pycocotools import mask as rle
 import raydet
 from raydet import InputError
 from raydet.data import datasets, readers
-from raydet.data.discover import discover
-from raydet.data.images import read_image
+from raydet.data.images.reading import read_image
 from raydet.data.needs import Needs
+from raydet.data.readers.discover import discover
 from raydet.job.schema import Data, Dataset
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.starter import write_starter
@@ -158,7 +158,7 @@ def test_a_deep_image_shows_its_object_in_training_and_in_prediction(case, file)
     predictor = raydet.load_model(raydet.train(job).folder)
     predictor.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]["image"]))
     predictor(file)
-    for image in (resolved.recipe.mapper(False)(resolved.datasets.train[0])["image"], *seen):
+    for image in (resolved.builder.mapper(False)(resolved.datasets.train[0])["image"], *seen):
         assert (image[0, 0, 0], image[0, len(image[0]) // 3, len(image[0]) // 3]) == (0, 255)
 
 
@@ -191,7 +191,7 @@ def test_init_accounts_for_every_file_and_asks_where_there_are_two_readings():
     assert fates == {
         "Training/labels.json": "used for training",
         "VALID/labels.json": "used for validation",
-        "test/labels.json": "left out, as a test set is for the final score",
+        "test/labels.json": "kept as the test set, for `raydet eval --test`",
         "notes.json": "left out, as it holds no annotations",
         "found.json": "left out, as it holds a model's detections",
     }

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from raydet import InputError
-from raydet.data import mirror_names
-from raydet.data.augment import Augmenter, Context
 from raydet.data.loader import Augmenting, Request, load_batches
+from raydet.data.transforms import mirror_names
+from raydet.data.transforms.augment import Augmenter, Context
+from raydet.data.transforms.mapper import read_label_map
 from raydet.job.schema import Augmentation
-from raydet.model.mapper import _read_label_map
 from raydet.preflight.resolve import Resolver
 from tests.support.drawn import write_set
 
@@ -68,9 +68,9 @@ def marked_picture():
 def drawn(job):
     """Thirty training samples, each with whether it is mirrored and whether it is upside down, and the problems."""
     resolved = Resolver()(job)
-    augmenter = resolved.recipe.augmenter()
+    augmenter = resolved.builder.augmenter()
     request = Request([0] * 30, range(30), augmenting=[Augmenting(range(len(job.augment)))] * 30)
-    (batch,) = load_batches(resolved.datasets.train, resolved.recipe.mapper(True), [request], augmenter=augmenter)
+    (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [request], augmenter=augmenter)
     corners = [divmod(int(sample["image"][0, ::95, ::95].argmax()), 2) for sample in batch]
     said = " ".join(map(str, resolved.datasets.problems))
     return [(bool(x), bool(y), sample["instances"]) for (y, x), sample in zip(corners, batch, strict=True)], said
@@ -156,7 +156,7 @@ def test_a_pair_that_names_nothing_is_refused(tiny):
 @pytest.mark.parametrize("entry", ["scale_jitter", "mosaic", {"target": "RandomRotation", "angle": [20, 20]}])
 def test_semantic_labels_above_255_are_kept(entry):
     Image.fromarray(np.full((32, 32), 300, np.uint16)).save("labels.png")
-    labels = torch.from_numpy(_read_label_map("labels.png").astype(np.int64))
+    labels = torch.from_numpy(read_label_map("labels.png").astype(np.int64))
     sample = {"image": torch.zeros(3, 32, 32, dtype=torch.uint8), "sem_seg": labels}
     augmenter = Augmenter([Augmentation.model_validate(entry)], 1, Context(ignore_label=65535))
     assert (

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raydet import InputError
-from raydet.data import readers, sampling
-from raydet.data.plan import BatchPlan, draw_sizes, share_out
+from raydet.data import readers
 from raydet.data.readers.catalog import from_dicts
-from raydet.data.resize import letterbox
-from raydet.job.schema import Dataset, RandomSize
+from raydet.data.sampling import image_weights
+from raydet.data.sampling.plan import BatchPlan, draw_sizes, share_out
+from raydet.data.transforms.resize import letterbox
+from raydet.job.schema import Dataset, RandomSize, Sampling
 from tests.support.jobs import shared
 
 
@@ -32,27 +33,41 @@ def records(*images):
 )
 def test_balance_gives_the_documented_weights(balance, expected):
     three = records(*[("a", [0])] * 900, *[("b", [0])] * 90, *[("c", [0])] * 10)
-    assert sampling.image_weights(three, 0, balance)[[0, 900, 990]] == pytest.approx(expected)
+    assert image_weights.image_weights(three, Sampling(repeat_threshold=0, balance=balance))[
+        [0, 900, 990]
+    ] == pytest.approx(expected)
 
 
 def test_one_source_is_balanced_already_and_an_unknown_one_is_refused():
     one = records(("a", [0]), ("a", [0]))
-    assert sampling.image_weights(one, 0, True).tolist() == [1, 1]
+    assert image_weights.image_weights(one, Sampling(repeat_threshold=0, balance=True)).tolist() == [1, 1]
     with pytest.raises(InputError, match="the sources are a"):
-        sampling.image_weights(one, 0, {"b": 1})
+        image_weights.image_weights(one, Sampling(repeat_threshold=0, balance={"b": 1}))
 
 
 def test_repeat_factors_ignore_negative_classes_and_multiply_with_balance():
     four = records(("a", [0, 0]), ("a", [0, -1]), ("a", []), ("b", [0, 1]))
-    assert sampling.image_weights(four, 1) == pytest.approx([(4 / 3) ** 0.5, (4 / 3) ** 0.5, 1, 2])
-    assert sampling.image_weights(four, 1, "equal") == pytest.approx([(4 / 3) ** 0.5, (4 / 3) ** 0.5, 1, 6])
+    assert image_weights.image_weights(four, Sampling(repeat_threshold=1)) == pytest.approx(
+        [(4 / 3) ** 0.5, (4 / 3) ** 0.5, 1, 2]
+    )
+    assert image_weights.image_weights(four, Sampling(repeat_threshold=1, balance="equal")) == pytest.approx(
+        [(4 / 3) ** 0.5, (4 / 3) ** 0.5, 1, 6]
+    )
+
+
+def test_repeating_by_instances_takes_the_geometric_mean_of_both_shares():
+    # Class 0 is in 3 of 4 images and has 4 of 5 boxes. Class 1 is in 1 of 4, and has 1 of 5.
+    four = records(("a", [0, 0]), ("a", [0]), ("a", []), ("a", [0, 1]))
+    common, rare = (1 / (3 / 4 * 4 / 5) ** 0.5) ** 0.5, (1 / (1 / 4 * 1 / 5) ** 0.5) ** 0.5
+    weights = image_weights.image_weights(four, Sampling(repeat_threshold=1, repeat_by="instances"))
+    assert weights == pytest.approx([common, common, 1, rare])
 
 
 @pytest.mark.parametrize("threshold", [0.001, 0.05, 0.5])
 def test_repeat_factors_are_detectron2s_on_lvis(threshold):
     lvis = readers.read(Dataset(path=str(shared("formats/lvis"))), "lvis").records
     theirs = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(list(lvis), threshold)
-    assert sampling.repeat_factors(lvis, threshold) == pytest.approx(theirs.numpy(), rel=1e-6)
+    assert image_weights.repeat_factors(lvis, threshold) == pytest.approx(theirs.numpy(), rel=1e-6)
 
 
 def test_images_are_drawn_as_often_as_their_weights_say():

@@ -7,8 +7,7 @@ import pytest
 
 from raydet.data import readers
 from raydet.data.datasets import ValSet
-from raydet.evaluation.analysis import analyse
-from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
+from raydet.evaluation.scoring import Detections, Scorer, frequency_groups
 from raydet.job.schema import Dataset
 from tests.support.jobs import edit_json, shared, write_coco
 
@@ -110,16 +109,3 @@ def test_lvis_counts_a_false_detection_only_where_its_class_is_known_to_be_absen
 
 def test_frequency_groups_have_lvis_bounds():
     assert frequency_groups(np.array([1, 10, 11, 100, 101]), (10, 100)) == list("rrccf")
-
-
-def test_the_analysis_of_a_case_worked_by_hand():
-    val = val_set(
-        write_coco("a.json", [[("cat", (0, 0, 10, 10))], [("cat", (0, 0, 10, 10)), ("cat", (30, 20, 10, 10))]])
-    )
-    hit, miss = [0, 0, 10, 10], [40, 0, 10, 10]
-    rows = np.array([[0, *hit, 0.9, 0], [0, *miss, 0.2, 0], [1, *hit, 0.5, 0], [1, *miss, 0.7, 0]])
-    found = analyse(Scored(scorer(val), Detections(rows)))
-    assert 0.2 < found["threshold"] <= 0.5
-    assert found["f1"] == pytest.approx(2 * 2 / (2 * 2 + 1 + 1))
-    assert found["confusion"] == [[2, 1], [1, 0]]
-    assert [(image["file"], image["missed"], image["false"]) for image in found["worst"]] == [("a1.png", 1, 1)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raydet.data.plan import draw_sizes
+from raydet.data.sampling.plan import draw_sizes
 from tests.support.hooks import images_by_step, watched
 from tests.support.jobs import ALL_FIVE, column, differing, hook, rows, weights
 from tests.support.ranks import train_on_ranks
@@ -66,7 +66,10 @@ def test_the_global_batches_are_the_same_on_any_number_of_workers(tiny, tmp_path
         (2, {"model.config": "raydet/mask_rcnn_r18", "training.optimizer": "sgd"}),
     ],
 )
-def test_a_resumed_run_ends_as_an_unbroken_one(tiny, size, overrides):
+def test_a_resumed_run_ends_as_an_unbroken_one(tiny, trained, size, overrides):
+    can_score = "model.config" not in overrides
+    if can_score:
+        overrides = overrides | {"model.weights": trained.folder}
     counters = [hook("Counter", name="ones", by=1), hook("Counter", name="tens", by=10)]
     overrides = {**ALL_FIVE, **overrides, "hooks": counters}
     whole = train_on_ranks(tiny({**overrides, "name": "whole"}), size)
@@ -75,8 +78,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tiny, size, overrides):
     assert differing(whole, broken) == []
     assert [row["step"] for row in rows(broken)] == [1, 2, 3, 4, 5, 6, 8]
     assert (column(broken, "ones")[8], column(broken, "tens")[8]) == (8, 80)
-    for name in ("total_loss", "total_val_loss", "bbox/AP", "lr", "size"):
+    for name in ("total_loss", "total_val_loss", "lr", "size", *(["bbox/AP"] if can_score else [])):
         assert column(whole, name).items() <= column(broken, name).items()
+    assert min(column(whole, "bbox/AP").values()) > 1 or not can_score
 
 
 def test_a_run_goes_on_with_one_worker_and_with_three_on_the_same_images(tiny, tmp_path):

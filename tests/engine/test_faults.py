@@ -46,22 +46,23 @@ def train(job, ranks):
             1,
             4,
             {
-                "hooks": [hook("Counter", name="count", by=1)],
-                "evaluation.best": {"metric": "nothing_like_it", "mode": "max"},
+                "hooks": [hook("Counter", name="counted", by=1)],
+                "evaluation.best": {"metric": "conuted", "mode": "max"},
             },
         ),
     ],
 )
-def test_an_error_saves_the_finished_step_and_the_mended_command_finishes_the_job(tiny, ranks, step, broken):
+def test_an_error_saves_the_finished_step_and_the_mended_command_finishes_the_job(scoring, ranks, step, broken):
     settings = {"evaluation.schedule.every": 4 if step < 8 else 8, "training.ema": 0.9}
-    whole, job = train(tiny(settings | {"name": "whole"}), ranks), tiny(settings | broken)
+    whole, job = train(scoring(settings | {"name": "whole"}), ranks), scoring(settings | broken)
     with pytest.raises((KeyError, TrainingError), match=r"a mistake|is not scored"):
         train(job, ranks)
     assert Checkpoints(job.folder).newest_step() == step
     assert step < 8 or differing(whole, job.folder) == []
-    mended = train(tiny(settings), ranks)
+    mended = train(scoring(settings), ranks)
     assert differing(whole, mended) == []
     assert column(mended, "bbox/AP") == column(whole, "bbox/AP")
+    assert min(column(whole, "bbox/AP").values()) > 1
     ours, theirs = RunResult.read(mended), RunResult.read(whole)
     assert (ours.status, ours.best, ours.evaluations) == ("finished", theirs.best, theirs.evaluations)
 

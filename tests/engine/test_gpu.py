@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raydet
-from raydet.inference.export import export
+from raydet.inference.export.exporting import export
 from raydet.job import jobfile
 from tests.support.hooks import watched
 from tests.support.jobs import ALL_FIVE, column, hook, weights
@@ -49,12 +49,12 @@ def test_a_compiled_run_has_the_first_loss_of_an_uncompiled_one(tiny, gpus):
     assert column(compiled.folder, "total_loss")[1] == pytest.approx(column(plain.folder, "total_loss")[1], rel=0.02)
 
 
-def test_ray_workers_share_sizes_and_score_as_one_process_does(tiny, gpus, tmp_path):
+def test_ray_workers_share_sizes_and_score_as_one_process_does(scoring, gpus, tmp_path):
     """On GPUs this is NCCL, between two of them if there are two."""
     workers = min(torch.cuda.device_count(), 2) if gpus else 2
     scaling = {"workers": workers, "gpus_per_worker": gpus, "cpus_per_worker": 0.5}
     result = raydet.train(
-        tiny({**ALL_FIVE, "scaling": scaling, "hooks": [hook("Watch", folder=str(tmp_path / "seen"))]})
+        scoring({**ALL_FIVE, "scaling": scaling, "hooks": [hook("Watch", folder=str(tmp_path / "seen"))]})
     )
     sizes = {}
     for line in watched("seen"):
@@ -64,6 +64,7 @@ def test_ray_workers_share_sizes_and_score_as_one_process_does(tiny, gpus, tmp_p
     assert all(map(math.isfinite, column(result.folder, "total_val_loss").values()))
     scores = raydet.evaluate(result.folder, {"scaling.workers": 0}, "final")
     assert scores["bbox/AP"] == pytest.approx(result.metrics["bbox/AP"], abs=0.5)
+    assert scores["bbox/AP"] > 1
 
 
 @pytest.mark.parametrize("preset", ["retinanet_r18", "mask_rcnn_r18"])

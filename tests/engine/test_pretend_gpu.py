@@ -10,7 +10,7 @@ from detectron2.engine import HookBase
 
 import raydet
 from raydet.engine.pieces import NeedsSmallerPieces
-from raydet.inference.export import export
+from raydet.inference.export.exporting import export
 from raydet.utils.errors import TrainingError, would_repeat
 from tests.model.test_batched import MODELS
 from tests.model.test_families import SMALL

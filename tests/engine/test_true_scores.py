@@ -12,12 +12,12 @@ from detectron2.modeling.roi_heads import fast_rcnn
 
 import raydet
 from raydet import InputError
+from raydet.config.build import allow_detections, build_model
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.inference.label import label
-from raydet.model.batched.convert import use_batched_losses
-from raydet.model.batched.detector import BatchedDetector
-from raydet.model.build import build_model
+from raydet.model.losses.convert import use_batched_losses
+from raydet.model.losses.detector import BatchedDetector
 from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.run_folder import finished_result
@@ -42,15 +42,29 @@ def test_perfect_detections_in_a_crowded_image_score_100(tiny, count, is_lvis):
     resolved = Resolver()(tiny({"data.train": [write_set("train", photos([0]))], "data.val": [val]}))
     (val,) = resolved.datasets.val
     rows = [[0, *box, 1 - row / 1000, 0] for row, box in enumerate(val.records.objects.box)]
-    assert scorer_for(val, resolved.recipe).score(Detections(np.array(rows)))["bbox/AP"] == pytest.approx(100)
-    assert build_model(resolved.recipe, CPU).max_detections_per_image == 2 * count
+    assert scorer_for(val, resolved.builder).score(Detections(np.array(rows)))["bbox/AP"] == pytest.approx(100)
+    assert build_model(resolved.builder, CPU).max_detections_per_image == 2 * count
 
 
 def test_eval_raises_the_limit_for_a_more_crowded_set(trained):
     from raydet.inference.sources import open_model
 
     val = crowd("val", 150) | {"rename": {"bolt": "circle"}}
-    assert open_model(trained.folder, None, print, {"data.val": [val]}, True).recipe.max_detections == 300
+    assert open_model(trained.folder, None, print, {"data.val": [val]}, True).builder.max_detections == 300
+
+
+def test_a_stored_run_keeps_the_limit_that_its_job_chose(tiny):
+    sets = {"data.train": [write_set("train", photos([0]))], "data.val": [crowd("val", 120)]}
+    result = raydet.train(tiny(sets | {"model.overrides.TEST.DETECTIONS_PER_IMAGE": 130, "training.steps": 1}))
+    assert raydet.load_model(result.folder).max_detections == 130
+    assert raydet.load_model(f"{result.folder}/model_final.pth").max_detections == 130
+
+
+def test_a_model_with_queries_is_not_asked_for_more_detections_than_it_has():
+    model = torch.nn.Module()
+    model.num_queries, model.test_topk_per_image = 100, 100
+    allow_detections(model, 500, classes=2)
+    assert model.test_topk_per_image == 200
 
 
 def test_eval_on_a_set_that_shares_no_class_names_rename(trained):
@@ -148,8 +162,8 @@ def test_the_batched_losses_stand_down_for_a_patch(tiny, monkeypatch, preset, ow
     from functools import wraps
 
     def is_batched(wanted):
-        recipe = Resolver()(tiny({"model.config": f"raydet/{preset}", "training.batched_losses": wanted})).recipe
-        use_batched_losses(model := build_model(recipe, CPU), recipe)
+        builder = Resolver()(tiny({"model.config": f"raydet/{preset}", "training.batched_losses": wanted})).builder
+        use_batched_losses(model := build_model(builder, CPU), builder.job.training.batched_losses)
         return isinstance(model, BatchedDetector)
 
     assert is_batched("auto")

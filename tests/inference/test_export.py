@@ -20,14 +20,14 @@ from PIL import Image, ImageOps
 from torchvision.ops import box_iou
 
 import raydet
-from raydet.data.deep_images import PixelScaling
-from raydet.data.images import read_image
-from raydet.inference import export_check, graph
-from raydet.inference.export import _onnx_runner, _torchscript_runner, _trace, export
-from raydet.inference.graph import Graph
-from raydet.inference.tiled_graph import Views
+from raydet.data.images.deep_images import PixelScaling
+from raydet.data.images.reading import read_image
+from raydet.inference.export import export_check, graph
+from raydet.inference.export.exporting import _onnx_runner, _torchscript_runner, _trace, export
+from raydet.inference.export.graph import Graph
+from raydet.inference.export.tiled_graph import Views
 from raydet.job.schema import Tiling
-from raydet.model.tiling import windows
+from raydet.model.tiling.tiles import windows
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL, zoo_job
 from tests.support.drawn import photo, scene, write_set
@@ -85,17 +85,17 @@ def test_the_graphs_resize_is_pillows():
     ids=lambda value: Path(value).stem if isinstance(value, str) else "",
 )
 def test_each_family_exports_with_and_without_detections(tiny, config, settings, kind):
+    from raydet.config.build import build_model
     from raydet.engine.dry_run import let_everything_through
     from raydet.inference.predictor import Predictor
     from raydet.inference.sources import open_model
-    from raydet.model.build import build_model
     from raydet.utils import private
 
     job = zoo_job(tiny, config, settings) if settings else tiny({"model.config": config})
     if "keypoint" in config:
         job = zoo_job(tiny, config, settings, data={"val": [{"path": str(shared("keypoints_animals/zebra"))}]})
     opened = open_model(job, None, print, for_scoring=True)
-    model, predictor = build_model(opened.recipe, torch.device("cpu")), Predictor(opened, torch.device("cpu"))
+    model, predictor = build_model(opened.builder, torch.device("cpu")), Predictor(opened, torch.device("cpu"))
     for name, weight in model.named_parameters():
         if re.search(r"(cls_score|objectness_logits|predictor)\.weight", name):  # or all scores would be tied
             weight.data *= 10
@@ -104,7 +104,7 @@ def test_each_family_exports_with_and_without_detections(tiny, config, settings,
 
     def exported():
         with private.traceable_heads():
-            content = _trace(traced := Graph(model, opened.recipe), images[0], kind)
+            content = _trace(traced := Graph(model, opened.builder), images[0], kind)
         return _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, traced.names)
 
     for module in model.modules():

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,8 +17,9 @@ from detectron2.engine import DefaultPredictor
 from PIL import Image
 
 import raydet
-from raydet import InputError, api
-from raydet.data.deep_images import PixelScaling
+from raydet import InputError
+from raydet.api import predicting
+from raydet.data.images.deep_images import PixelScaling
 from raydet.inference.videos import Video
 from tests.inference.test_predict import predict
 from tests.support.drawn import photo
@@ -109,13 +111,25 @@ def test_every_file_that_can_be_decoded_is_read_and_the_others_are_counted(train
     assert "3 files (2 .txt, 1 .xlsx)" in capsys.readouterr().out
 
 
+def test_without_the_video_extra_images_are_read_and_a_video_names_it(trained, monkeypatch):
+    Path("in").mkdir()
+    photo(0).save("in/a.png")
+    Path("in/sheet.xlsx").write_text("no image " * 100)
+    write_video("clip.avi", frames(2), "ffv1")
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "raydet.inference.videos")
+    assert predict(trained, "in", threshold=0)
+    with pytest.raises(InputError, match=r"clip\.avi is a video.*raydet\[video\]"):
+        predict(trained, "clip.avi")
+
+
 def test_a_threshold_below_the_configs_floor_is_honoured_and_the_limit_is_named(trained, shapes, capsys):
     file = str(shapes / "images/studio_val_000.png")
     roomy = raydet.load_model(trained.folder, max_detections=2000)
     assert roomy(file, 0.001)["instances"].scores.min() < 0.05 <= roomy(file)["instances"].scores.min()
     assert len(predict(trained, file, threshold=0)) == 100
     assert "--max-detections" in capsys.readouterr().out
-    api.predict(trained.folder, [file], "more", 0, False, None, 0, max_detections=150)
+    predicting.predict(trained.folder, [file], "more", 0, False, None, 0, max_detections=150)
     assert len(json.loads(Path("more/detections.json").read_text())) == 150
     capsys.readouterr()
     predict(trained, file, threshold=0.3)
@@ -147,7 +161,7 @@ def test_masks_are_stock_detectron2s_and_only_those_above_the_threshold_are_past
 def test_a_weights_file_alone_is_a_model(trained, model, shapes):
     from detectron2.checkpoint import DetectionCheckpointer
 
-    from raydet.inference.export import export
+    from raydet.inference.export.exporting import export
 
     file = shutil.copy(Path(trained.folder, "model_best.pth"), "alone.pth")
     alone, image = raydet.load_model(file), shapes / "images/studio_val_000.png"

@@ -10,14 +10,15 @@ import pytest
 from PIL import Image
 
 import raydet
-from raydet import InputError, api
-from raydet.evaluation import drawing
-from raydet.evaluation.fonts import label_font
-from raydet.tracking.comparison import write_comparison
+from raydet import InputError
+from raydet.api import predicting
+from raydet.reporting import drawing
+from raydet.reporting.comparison import write_comparison
+from raydet.reporting.fonts import label_font
 
 
 def predict(run, *inputs, threshold=0.2):
-    api.predict(run.folder, inputs, "out", threshold, True, None, 0)
+    predicting.predict(run.folder, inputs, "out", threshold, True, None, 0)
     return json.loads(Path("out/detections.json").read_text())
 
 

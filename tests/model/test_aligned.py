@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydet.model.aligned import assign, quality_focal_loss
-from raydet.model.aligned_head import BINS, AlignedHead, Distances
-from raydet.model.batched.batch import Batch
+from raydet.model.architectures.aligned import assign, quality_focal_loss
+from raydet.model.architectures.aligned_head import BINS, AlignedHead, Distances
+from raydet.model.losses.batch import Batch
 
 HEAD = AlignedHead([8, 16], channels=8, classes=2, depth=1, norm="")
 ANCHORS = torch.tensor([[left, 0.0, left + 8, 8] for left in range(0, 32, 8)])  # points at x = 4, 12, 20 and 28

@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 import raydet
 from benchmarks.waits import count_step
 from raydet import InputError
+from raydet.config.build import build_model
 from raydet.data.loader import Request, load_batches
-from raydet.model import gpu, tuning
-from raydet.model.batched import matching, rpn
-from raydet.model.batched.batch import Batch
-from raydet.model.batched.convert import batched_class, use_batched_losses
-from raydet.model.batched.scalars import put_pending
-from raydet.model.build import build_model
+from raydet.model.losses import matching, rpn
+from raydet.model.losses.batch import Batch
+from raydet.model.losses.convert import batched_class, use_batched_losses
+from raydet.model.losses.scalars import put_pending
+from raydet.model.speed import gpu, tuning
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.utils import private
@@ -48,10 +48,10 @@ MODELS = {
 def both_models(tiny, name, images=4, gpus=0, **overrides):
     config, settings = MODELS[name]
     resolved = Resolver()(tiny({"model": {"config": config, "weights": "none", "overrides": settings}, **overrides}))
-    stock, ours = (build_model(resolved.recipe, torch.device("cuda") if gpus else CPU).train() for _ in range(2))
+    stock, ours = (build_model(resolved.builder, torch.device("cuda") if gpus else CPU).train() for _ in range(2))
     ours.__class__ = batched_class(ours)
     numbers = list(range(16 - images, 16))
-    (batch,) = load_batches(resolved.datasets.train, resolved.recipe.mapper(True), [Request(numbers, numbers)])
+    (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [Request(numbers, numbers)])
     return stock, ours, batch
 
 
@@ -77,7 +77,7 @@ def test_losses_statistics_and_gradients_equal_detectron2s(tiny, gpus, name, mon
         batch[1]["instances"] = batch[1]["instances"][:0]
     if name.endswith("unlabelled"):
         for model in (stock, ours):
-            raydet.model.unlabelled.mask_losses(model)
+            raydet.model.losses.unlabelled.mask_losses(model)
         for number, sample in enumerate(batch):
             sample["unlabelled_classes"] = torch.tensor([False, number < 3, number == 0, False])
     assert step(ours, batch) == pytest.approx(step(stock, batch), rel=1e-5, abs=1e-7)
@@ -153,11 +153,11 @@ def test_cuda_itself_reports_no_more_waits_than_one_and_those_of_nms(tiny, name,
 def test_one_of_detectron2s_bundled_projects_keeps_its_own_draws(tiny):
     from detectron2.projects.point_rend.mask_head import ConvFCHead
 
-    recipe = Resolver()(tiny({"model.config": "raydet/faster_rcnn_r18"})).recipe
-    plain, project = (build_model(recipe, torch.device("cpu")) for _ in range(2))
+    builder = Resolver()(tiny({"model.config": "raydet/faster_rcnn_r18"})).builder
+    plain, project = (build_model(builder, torch.device("cpu")) for _ in range(2))
     project.roi_heads.extra = ConvFCHead(ShapeSpec(4, 2, 2), conv_dim=4, fc_dims=[4], output_shape=(1,))
     for model in (plain, project):
-        use_batched_losses(model, recipe)
+        use_batched_losses(model, builder.job.training.batched_losses)
     assert (type(plain).__name__, type(project).__name__) == ("BatchedRCNN", "GeneralizedRCNN")
 
 
@@ -213,8 +213,8 @@ def test_a_deformable_config_passes_the_driver_and_gets_contiguous_fp32(tiny, mo
         tiny({"model": model | {"overrides": {"INPUT.MIN_SIZE_TRAIN": 64, "INPUT.MIN_SIZE_TEST": 64}}})
     )
     tried = try_out(resolved, print)
-    assert (tried.needs_gpu, tried.needs_dry_run) == (True, True)
-    built = build_model(resolved.recipe, CPU)
+    assert (tried.traits.needs_gpu, tried.traits.needs_workers) == (True, True)
+    built = build_model(resolved.builder, CPU)
     tuning.tune(built, CPU, "bf16", channels_last=True)
     layer, seen = gpu.deformable_layers(built)[0], []
     monkeypatch.setattr(type(layer), "forward", lambda self, *inputs: seen.extend([*inputs, self.weight]))
@@ -229,6 +229,7 @@ def test_builds_that_do_not_suit_the_machine_are_named(tiny, monkeypatch):
         raydet.train(tiny({"scaling.gpus_per_worker": "auto"}))
     monkeypatch.setattr(torch.version, "cuda", "12.9")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(gpu.shutil, "which", lambda name: f"/usr/bin/{name}")
     assert "has no GPU" in gpu.check_builds("auto", has_gpu=False)[0]
     with pytest.raises(InputError, match=r"must support CUDA 12\.9"):
         gpu.check_builds(1, has_gpu=True)

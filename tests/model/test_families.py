@@ -16,8 +16,8 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from PIL import Image, ImageDraw
 
 import raydet
-from raydet.model import tuning
-from raydet.model.zoo import ZOO
+from raydet.config.zoo import ZOO
+from raydet.model.speed import tuning
 from tests.support.jobs import ROOT, column, edit_json, rows, shared
 from tests.support.ranks import train_on_ranks
 
@@ -214,7 +214,7 @@ def test_semantic_scores_match_a_hand_count(scenes, tiny):
     resolved = Resolver()(zoo_job(tiny, "Misc/semantic_R_50_FPN_1x.yaml", SMALL, data=scenes))
     record = resolved.datasets.val[0].records[0]
     truth = np.array(Image.open(record["sem_seg_file_name"]))
-    scorer = MapScorer(resolved.datasets.val[0], resolved.recipe.data_metadata)
+    scorer = MapScorer(resolved.datasets.val[0], resolved.builder.data_metadata)
     scorer.add(0, {"sem_seg": torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 128, 128)})
     sky = 100 * (truth == 1).sum() / (truth != 255).sum()
     assert {name.removeprefix("sem_seg/"): value for name, value in scorer.finish().scores.items()} == pytest.approx(

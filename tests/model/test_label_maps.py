@@ -12,7 +12,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from PIL import Image
 
 import raydet
-from raydet import InputError, api
+from raydet import InputError
+from raydet.api import predicting
 from raydet.evaluation.label_maps import semantic_png
 from raydet.evaluation.segmentation import MapScorer
 from raydet.preflight.resolve import Resolver
@@ -28,7 +29,7 @@ def test_pq_equals_a_hand_calculation(scene_job, kind, floor):
     model = {"model": PANOPTIC_FPN} if kind == "both_separated" else {}
     resolved = Resolver()(scene_job("PanopticNet", kind, model))
     val = resolved.datasets.val[0]
-    scorer = MapScorer(replace(val, records=val.records.take(np.arange(2))), resolved.recipe.data_metadata)
+    scorer = MapScorer(replace(val, records=val.records.take(np.arange(2))), resolved.builder.data_metadata)
     for index in (0, 1):
         ids = np.array(Image.open(scene_job.folder / f"val/pan/{index}.png"))[..., 0]
         if index == 0:  # a quarter of the zebra is taken for floor
@@ -52,7 +53,7 @@ def test_a_panoptic_project_is_trained_scored_reported_and_predicts_label_maps(s
     assert "Label maps of val_panoptic" in page and page.count('alt="prediction"') == 6
 
     for _ in range(2):  # the second call sets the first one's maps aside
-        api.predict(result.folder, [str(scene_job.folder / "val/img")], "out", 0.5, True, None, 0)
+        predicting.predict(result.folder, [str(scene_job.folder / "val/img")], "out", 0.5, True, None, 0)
     assert len(list(Path().glob("out*/sem_seg/*.png"))) == 16
     truth = np.array(Image.open(scene_job.folder / "val/sem/1.png"))
     assert np.array_equal(Image.open("out/sem_seg/1.png"), truth)

@@ -15,10 +15,11 @@ from torch import nn
 import raydet
 from benchmarks.live_bytes import NewTensors
 from raydet import InputError
-from raydet.model import gpu, shared_norm
-from raydet.model.aligned import quality_focal_loss
-from raydet.model.batched import class_loss as pieces
-from raydet.model.batched.class_loss import FocalLoss, class_loss
+from raydet.model.architectures import shared_norm
+from raydet.model.architectures.aligned import quality_focal_loss
+from raydet.model.losses import class_loss as pieces
+from raydet.model.losses.class_loss import FocalLoss, class_loss
+from raydet.model.speed import gpu
 from tests.model.test_hub_models import small_job
 from tests.support.jobs import column, weights
 from tests.support.ranks import on_ranks, train_on_ranks

@@ -6,7 +6,7 @@ import timm
 import torch
 from detectron2.data import DatasetMapper
 
-from raydet.model.timm_backbone import TimmBackbone
+from raydet.model.architectures.timm_backbone import TimmBackbone
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.weights import deserialise
@@ -23,10 +23,10 @@ def starting_weights(job):
 
 def test_steps_scale_warm_up_and_decay(tiny):
     model = {"config": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
-    solver = Resolver()(tiny({"model": model, "training.steps": 900})).recipe.cfg.SOLVER
+    solver = Resolver()(tiny({"model": model, "training.steps": 900})).builder.cfg.SOLVER
     assert (solver.WARMUP_ITERS, solver.STEPS, solver.MAX_ITER) == (90, (600, 800), 900)
     chosen = tiny({"model": model | {"overrides": {"SOLVER.STEPS": [700]}}, "training.steps": 900})
-    assert Resolver()(chosen).recipe.cfg.SOLVER.STEPS == (700,)
+    assert Resolver()(chosen).builder.cfg.SOLVER.STEPS == (700,)
 
 
 def test_what_a_job_leaves_unset_comes_from_the_config(tiny):
@@ -98,9 +98,9 @@ def test_our_mapper_gives_what_detectron2s_does(tiny):
     )
     for seed in range(6):
         with seeded(seed):
-            ours = resolved.recipe.mapper(True)(resolved.datasets.train[seed])
+            ours = resolved.builder.mapper(True)(resolved.datasets.train[seed])
         with seeded(seed):
-            theirs = DatasetMapper(resolved.recipe.cfg, True)(resolved.datasets.train[seed])
+            theirs = DatasetMapper(resolved.builder.cfg, True)(resolved.datasets.train[seed])
         assert ours.keys() == theirs.keys()
         assert torch.equal(ours["image"], theirs["image"])
         assert torch.equal(ours["instances"].gt_boxes.tensor, theirs["instances"].gt_boxes.tensor)
@@ -116,8 +116,8 @@ def test_a_jpeg_decoded_at_reduced_size_is_nearly_the_resized_image(tiny):
             }
         )
     )
-    ours = resolved.recipe.mapper(True)(resolved.datasets.train[0])["image"]
-    theirs = DatasetMapper(resolved.recipe.cfg, True)(resolved.datasets.train[0])["image"]
+    ours = resolved.builder.mapper(True)(resolved.datasets.train[0])["image"]
+    theirs = DatasetMapper(resolved.builder.cfg, True)(resolved.datasets.train[0])["image"]
     assert 0 < (ours.float() - theirs.float()).abs().mean() < 1
 
 
@@ -125,6 +125,6 @@ def test_a_jpeg_decoded_at_reduced_size_is_nearly_the_resized_image(tiny):
 def test_evaluation_never_gets_the_training_form_of_a_users_mapper(tiny, name):
     resolved = Resolver()(tiny({"data.mapper": f"tests.support.mappers:{name}"}))
     has_labels = [
-        "instances" in resolved.recipe.mapper(is_train)(resolved.datasets.train[0]) for is_train in (True, False)
+        "instances" in resolved.builder.mapper(is_train)(resolved.datasets.train[0]) for is_train in (True, False)
     ]
     assert has_labels == [True, False]

@@ -10,9 +10,9 @@ from fvcore.nn.precise_bn import update_bn_stats
 
 import raydet
 from raydet import InputError
+from raydet.config.build import build_model, ready_model
 from raydet.data.loader import TrainLoader
 from raydet.engine.hooks import ValidationLossHook
-from raydet.model.build import build_model, ready_model
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from tests.support.jobs import column, differing, hook, weights
@@ -86,7 +86,7 @@ def test_a_head_that_does_not_fit_the_data_is_refused(tiny, outputs, message):
 
 def test_a_model_that_the_driver_cannot_run_is_tried_on_the_workers_and_leaves_no_trace(tiny):
     job = tiny(PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "NeedsAGroup", "training.precision": "fp32"})
-    assert try_out(Resolver()(job), print).needs_dry_run
+    assert try_out(Resolver()(job), print).traits.needs_workers
     plain = tiny({"name": "plain", "training.precision": "fp32"} | AS_STOCK)
     assert differing(train_on_ranks(job, 2), train_on_ranks(plain, 2)) == []
 
@@ -104,8 +104,8 @@ def test_reentrant_gradient_checkpoints_train_on_two_ranks_as_the_plain_model_do
 )
 def test_auto_precision_follows_amp_for_a_model_that_we_do_not_know(tiny, monkeypatch, overrides, amp, precision):
     monkeypatch.setattr("raydet.utils.private.cpu_has_bf16", lambda: True)
-    recipe = Resolver()(tiny(overrides | ({} if amp is None else {"model.overrides.SOLVER.AMP.ENABLED": amp}))).recipe
-    assert recipe.precision(build_model(recipe, CPU), CPU) == precision
+    builder = Resolver()(tiny(overrides | ({} if amp is None else {"model.overrides.SOLVER.AMP.ENABLED": amp}))).builder
+    assert builder.precision(build_model(builder, CPU), CPU) == precision
 
 
 def test_the_configs_seed_optimizer_and_backbone_rate_are_honoured(tiny):
@@ -113,8 +113,8 @@ def test_the_configs_seed_optimizer_and_backbone_rate_are_honoured(tiny):
     model = {"config": "COCO-Detection/retinanet_R_50_FPN_1x.yaml", "weights": "none", "overrides": settings}
     resolved = Resolver()(tiny({"model": model}))
     assert (resolved.job.seed, Resolver()(tiny({"model": model, "seed": 0})).job.seed) == (7, 0)
-    built = build_model(resolved.recipe, CPU)
-    optimizer = resolved.recipe.build_optimizer(built)
+    built = build_model(resolved.builder, CPU)
+    optimizer = resolved.builder.build_optimizer(built)
     rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
     assert isinstance(optimizer, torch.optim.AdamW)
     assert (rates[built.backbone.fpn_output3.weight], rates[built.head.cls_score.weight]) == (0.001, 0.01)
@@ -136,10 +136,10 @@ def test_a_lazy_configs_seed_evaluator_and_warm_up_are_honoured_and_its_other_ke
     }
     resolved, notes = Resolver()(tiny(own | {"training.steps": 400})), []
     try_out(resolved, notes.append)
-    assert (resolved.job.seed, resolved.recipe.has_evaluator) == (5, True)
+    assert (resolved.job.seed, resolved.builder.traits.has_evaluator) == (5, True)
     (note,) = notes
     assert note.endswith("no effect: train.model_ema.enabled. For train.model_ema, set the job's training.ema.")
-    schedule = resolved.recipe.build_schedule(torch.optim.SGD([torch.zeros(1)], 1.0))
+    schedule = resolved.builder.build_schedule(torch.optim.SGD([torch.zeros(1)], 1.0))
     schedule.last_epoch = 20
     assert schedule.get_lr() == pytest.approx([0.5], abs=0.01)  # halfway through a tenth of the run
 
@@ -152,10 +152,10 @@ def test_precise_batchnorm_gives_fvcores_statistics_and_leaves_training_alone(ti
     assert {name.rpartition(".")[2] for name in differing(plain.folder, result.folder)} == {
         *("running_mean", "running_var", "num_batches_tracked")
     }
-    model = build_model(resolved.recipe, CPU)
+    model = build_model(resolved.builder, CPU)
     model.load_state_dict(weights(plain.folder))
     with EventStorage():
-        update_bn_stats(model, iter(TrainLoader(resolved.datasets.train, resolved.recipe.mapper(True), 4)), 3)
+        update_bn_stats(model, iter(TrainLoader(resolved.datasets.train, resolved.builder.mapper(True), 4)), 3)
     name = "backbone.fpn_output3.norm.running_mean"
     torch.testing.assert_close(weights(result.folder)[name], model.state_dict()[name], atol=1e-4, rtol=1e-3)
 
@@ -172,11 +172,11 @@ def test_test_time_augmentation_is_scored_at_the_end_or_named(tiny, capsys):
 def test_the_validation_loss_is_on_the_training_losss_scale_at_any_batch_size(tiny, config):
     lazy = {"model": {"config": config, "weights": "none"}} if config.endswith(".py") else {}
     resolved = Resolver()(tiny(lazy | {"data.limit": 4}))
-    recipe, records = resolved.recipe, resolved.datasets.train
+    builder, records = resolved.builder, resolved.datasets.train
     if lazy:
-        recipe.cfg.model.backbone.bottom_up.stages.norm = "GN"
-        recipe.cfg.dataloader.test.mapper.augmentations = []
-    model, mapper = ready_model(recipe, None, CPU, "fp32"), recipe.validation_mapper()
+        builder.cfg.model.backbone.bottom_up.stages.norm = "GN"
+        builder.cfg.dataloader.test.mapper.augmentations = []
+    model, mapper = ready_model(builder, None, CPU, "fp32"), builder.validation_mapper()
 
     def measured(batch_size):
         measuring, trainer = ValidationLossHook(records, mapper, batch_size=batch_size), SimpleTrainer(model, [], None)
@@ -204,7 +204,7 @@ def test_the_validation_loss_is_on_the_training_losss_scale_at_any_batch_size(ti
         ({"model.weights": "zoo"}, "the zoo has no trained checkpoint"),
         ({"evaluation.evaluator": "detectron2.evaluation:COCOEvaluator"}, r"called as f\(cfg, dataset_name\)"),
         ({"evaluation": {"evaluator": f"{MINE}:widths", "best": {"metric": "mine/wdth"}}}, "Did you mean 'mine/width'"),
-        ({"hooks": [hook("Scores", by_step=[])], "evaluation.best.metric": "scoer"}, "Did you mean 'score'"),
+        ({"hooks": [hook("Scores", by_step=[])], "evaluation.best.metric": "scoer"}, "Set evaluation.best.mode"),
         ({"loggers": ["tensorbord"]}, "Did you mean 'tensorboard'"),
     ],
 )

@@ -14,8 +14,9 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling import build_model
 
 import raydet
+from raydet.config import zoo
 from raydet.job.schema import flatten
-from raydet.model import PRESETS, zoo
+from raydet.model import PRESETS
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.try_out import try_out
 from raydet.store.weights import deserialise

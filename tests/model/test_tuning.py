@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import raydet
-from raydet.model import tuning, winograd
-from raydet.model.roi_align import TunedRoiAlign
+from raydet.model.speed import tuning, winograd
+from raydet.model.speed.roi_align import TunedRoiAlign
 from tests.support.jobs import column
 
 CPU = torch.device("cpu")

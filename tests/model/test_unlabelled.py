@@ -14,13 +14,14 @@ from detectron2.utils.events import EventStorage
 
 import raydet
 from raydet import InputError
-from raydet.data import datasets, sampling
+from raydet.config.build import build_model
+from raydet.data import datasets
 from raydet.data.loader import Request, load_batches
 from raydet.data.needs import Needs
+from raydet.data.sampling import image_weights
 from raydet.inference.label import label
 from raydet.job.schema import Data
-from raydet.model import unlabelled
-from raydet.model.build import build_model
+from raydet.model.losses import unlabelled
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.starter import write_starter
 from tests.model.test_families import LAZY_RESIZE, SMALL
@@ -48,7 +49,7 @@ def split(shapes):
 def model_with_marks(tiny, split, preset, marks):
     """A model that has just been given a batch with these classes unlabelled."""
     model = build_model(
-        Resolver()(tiny(split | {"model.config": f"raydet/{preset}"})).recipe, torch.device("cpu")
+        Resolver()(tiny(split | {"model.config": f"raydet/{preset}"})).builder, torch.device("cpu")
     ).train()
     (note,) = model._forward_pre_hooks.values()
     note(model, ([{unlabelled.KEY: torch.tensor(own, dtype=torch.bool)} for own in marks],))
@@ -94,11 +95,11 @@ def test_the_rpn_keeps_its_safe_negatives_and_spares_the_object_like_ones(tiny, 
 )
 def test_other_families_losses_fall_where_a_class_is_unlabelled(tiny, split, config, settings):
     resolved = Resolver()(tiny(split | {"model": {"config": config, "weights": "none", "overrides": settings}}))
-    model = build_model(resolved.recipe, torch.device("cpu")).train()
+    model = build_model(resolved.builder, torch.device("cpu")).train()
     for name, module in model.named_modules():
         if name.endswith("cls_score"):
             torch.nn.init.zeros_(module.weight)
-    (batch,) = load_batches(resolved.datasets.train, resolved.recipe.mapper(True), [Request([0, 1], [0, 1])])
+    (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [Request([0, 1], [0, 1])])
     plain = [{key: value for key, value in sample.items() if key != unlabelled.KEY} for sample in batch]
     losses = []
     for samples in (batch, plain):
@@ -129,7 +130,7 @@ def test_repeat_factors_count_a_class_among_the_images_that_could_have_it():
     cats = write_coco("a.json", [[("cat", BOX)]] * 6)
     both = write_coco("b.json", [[("cat", BOX)]] * 3 + [[("owl", BOX)]])
     loaded = datasets.load(Data(train=[{"path": str(cats), "unlabelled": "owl"}, {"path": str(both)}]), Needs())
-    assert sampling.repeat_factors(loaded.train, 0.9)[-1] == pytest.approx(math.sqrt(0.9 / 0.25))
+    assert image_weights.repeat_factors(loaded.train, 0.9)[-1] == pytest.approx(math.sqrt(0.9 / 0.25))
     assert not loaded.problems
 
 

@@ -92,7 +92,7 @@ def test_a_trainers_own_images_and_factors_are_drawn(scene_job, trainer, drawn):
 def test_the_configs_own_repeat_factors_are_not_applied_twice(scene_job):
     repeats = {"model.overrides.DATALOADER": {"SAMPLER_TRAIN": "RepeatFactorTrainingSampler", "REPEAT_THRESHOLD": 0.98}}
     resolved = Resolver()(scene_job("MetadataNet", "boxes", {"model.trainer": f"{MINE}:PlainLoader"} | repeats))
-    assert resolved.weights.tolist() == pytest.approx([1.4] * 8)  # the root of 0.98 / 0.5
+    assert resolved.image_weights.tolist() == pytest.approx([1.4] * 8)  # the root of 0.98 / 0.5
 
 
 def test_trained_weights_of_a_model_without_a_known_head_are_not_called_untrained(scene_job, capsys):
@@ -133,7 +133,7 @@ def test_the_saved_config_says_what_was_trained(scene_job, capsys):
     assert (clipping["ENABLED"], clipping["CLIP_VALUE"], saved["SEED"]) == (True, 0.25, 3)
     assert (saved["DATALOADER"]["REPEAT_THRESHOLD"], saved["MODEL"]["SCENE_HEAD"]["NUM_CLASSES"]) == (0.7, 9)
     assert "EMA.DECAY" not in capsys.readouterr().out  # its section is off
-    assert raydet.load_model(result.folder)._recipe.cfg.MODEL.SCENE_HEAD.NUM_CLASSES == 9
+    assert raydet.load_model(result.folder)._builder.cfg.MODEL.SCENE_HEAD.NUM_CLASSES == 9
 
 
 def test_a_model_that_opens_its_own_fp16_autocast_gets_a_scaler_and_resumes_with_it(scene_job):

@@ -4,6 +4,7 @@ python check_project.py JOB.yaml SCRIPT.py
 """
 
 import copy
+import math
 import runpy
 import shutil
 import sys
@@ -61,8 +62,8 @@ def settings_by_parameter(model, optimizer):
 def compare_with_the_script(file, script):
     resolved = Resolver()(raydet.load_job(file, {"scaling": {"workers": 0}, "training.precision": "fp32"}))
     weights = try_out(resolved, lambda note: None).weights
-    trainer, *_ = assembly.build_trainer(RunSpec(resolved.recipe, weights), resolved.datasets, torch.device("cpu"))
-    model, optimizer = as_the_script_builds_it(script, resolved.job, resolved.recipe.cfg)
+    trainer, *_ = assembly.build_trainer(RunSpec(resolved.builder, weights), resolved.datasets, torch.device("cpu"))
+    model, optimizer = as_the_script_builds_it(script, resolved.job, resolved.builder.cfg)
     priors = {name: value.clone() for name, value in model.state_dict().items() if "priors" in name}
     torch.testing.assert_close({name: deserialise(weights)[name] for name in priors}, priors, equal_nan=True)
     state.load_weights(model, deserialise(weights))
@@ -85,6 +86,8 @@ def train_score_and_resume(file):
     shutil.copytree(job.folder, again.folder, ignore=shutil.ignore_patterns("step-00000004-*", "result.json", "*.pth"))
     assert differing(whole.folder, raydet.train(again).folder) == []
     scores = raydet.evaluate(whole.folder, {"scaling": {"workers": 0, "cpus_per_worker": 1}})
+    # A project's own evaluator gives NaN for a size that the set lacks, which a run stores as null.
+    scores = {name: None if math.isnan(value) else value for name, value in scores.items()}
     torch.testing.assert_close(scores, {name: whole.metrics[name] for name in scores}, rtol=0, atol=1e-6)
 
 

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import raydet
-from raydet.data.deep_images import PixelScaling
+from raydet.data.images.deep_images import PixelScaling
 from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
+from raydet.reporting.report import write_report
 from raydet.store.result import RunResult
 from raydet.store.run import RunRecord
 from raydet.store.sweep import SweepResult
-from raydet.tracking.report import write_report
 from tests.support.jobs import ROOT, edit_json, rows
 from tests.support.released import draw_data
 
@@ -71,7 +71,7 @@ def test_format_1_keeps_the_high_byte_its_heads_size_and_its_seed():
     (run / "config.yaml").write_text(config.replace("NUM_CLASSES: 4", "NUM_CLASSES: 9"))
     job = raydet.load_job(run / "job.yaml", CODE | {"seed": None, "model.overrides.SEED": 7})
     resolved = Resolver()(job, EarlierRun.read(str(run)))
-    assert (resolved.recipe.cfg.MODEL.RETINANET.NUM_CLASSES, resolved.job.seed) == (9, 0)
+    assert (resolved.builder.cfg.MODEL.RETINANET.NUM_CLASSES, resolved.job.seed) == (9, 0)
 
 
 @each("run-*")

@@ -182,11 +182,3 @@ class PatchLosses(HookBase):
 class WithLogin(HookBase):
     def __init__(self, api_key):
         assert api_key
-
-
-class AlwaysFails(_Hook):
-    """With an error that a lost peer could also raise, so that the run is started again."""
-
-    def after_step(self):
-        if self.step == 2:
-            raise OSError("a fault that never passes")

@@ -1,6 +1,7 @@
 """Small jobs and datasets, and ways to read what a run left."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import raydet
 from raydet.utils import yamlio
 
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared" / "data"
+SHARED = Path(os.environ.get("RAYDET_DATA", ROOT.parent / "shared" / "data")).absolute()  # the default is CI's
 TINY_MODEL = {
     "MODEL.BACKBONE.NAME": "timm/test_resnet",
     "MODEL.FPN.OUT_CHANNELS": 32,
@@ -31,7 +32,7 @@ ALL_FIVE = {
 
 def shared(name):
     if not (SHARED / name).exists():
-        pytest.skip(f"the real dataset {name} is not beside the checkout, in ../shared/data")
+        pytest.skip(f"the real dataset {name} is not in RAYDET_DATA; docs/datasets.md says where to get it")
     return SHARED / name
 
 

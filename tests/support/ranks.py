@@ -12,12 +12,11 @@ import torch
 import torch.distributed as dist
 
 from raydet.engine import session
+from raydet.engine.control import Order
 from raydet.job import targets
-from raydet.preflight import run_folder
 from raydet.preflight.earlier import EarlierRun
+from raydet.preflight.prepare import open_run, prepare_run
 from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
-from raydet.tracking.events import Order
 from raydet.utils import private
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -87,7 +86,7 @@ def training_of(job, size, stop_at=None):
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
     resolved = Resolver()(job, EarlierRun.read(job.folder))
-    spec = run_folder.open_run(resolved, try_out(resolved, print, with_weights=not run_folder.can_resume(job)))
+    spec = open_run(prepare_run(resolved))
 
     gpus = job.scaling.gpus_per_worker == 1
 

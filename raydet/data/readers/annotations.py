@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
 from raydet.data.records import Records
 
 

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data.checks.omni3d_filter import Omni3dFilter
+from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
-from raydet.data.omni3d_filter import Omni3dFilter
-from raydet.data.problems import Problems
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
-from raydet.data.readers.documents import parse_json
+from raydet.data.readers.documents import MissingField, parse_json
 from raydet.data.readers.image_files import find_images, usual_folders
 from raydet.data.records import IGNORED, Blobs, Objects, Records, RecordsBuilder
 from raydet.job.schema import Dataset
@@ -102,7 +102,7 @@ def normal_id(value: Any) -> int | str:
 
 def _field(item: dict[str, Any], key: str, kind: str, path: str) -> Any:
     if item.get(key) in (None, ""):
-        raise InputError(f"{path}: the {kind} {item!r:.100} has no `{key}`. Add it.")
+        raise MissingField(f"{path}: the {kind} {item!r:.100} has no `{key}`. Add it.")
     return item[key]
 
 

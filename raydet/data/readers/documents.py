@@ -13,8 +13,15 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 
+class MissingField(InputError):
+    """An entry lacks a field that every box has, as in a file of captions."""
+
+
 def parse_json(path: str, shape: Any = Any, what: str = "a dataset") -> Any:
-    """The file's content as the msgspec type `shape`. NaN, which Python's json writes, is read as null."""
+    """The file's content as the msgspec type `shape`. NaN, which Python's json writes, is read as null.
+
+    msgspec refuses NaN, and json alone would make an object of every polygon's points, in many times the memory.
+    """
     text = paths.read_text(path, paths.MAX_ANNOTATION_BYTES)
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Export the annotations again.")
@@ -26,7 +33,8 @@ def parse_json(path: str, shape: Any = Any, what: str = "a dataset") -> Any:
                 raise
         return msgspec.json.decode(msgspec.json.encode(json.loads(text, parse_constant=lambda _: None)), type=shape)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path} is not {what}: {error}.") from None
+        kind = MissingField if "required field `category_id`" in str(error) else InputError  # msgspec has one type
+        raise kind(f"{path} is not {what}: {error}.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a dataset.") from None
     except json.JSONDecodeError as error:
@@ -61,6 +69,6 @@ def reading(place: str) -> Iterator[None]:
     except InputError:
         raise
     except KeyError as error:
-        raise InputError(f"{place} has no `{error.args[0]}`. Add it, or export again.") from None
+        raise MissingField(f"{place} has no `{error.args[0]}`. Add it, or export again.") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"{place} is malformed ({error}). Correct it, or export again.") from None

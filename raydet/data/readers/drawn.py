@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data.checks.problems import Problems
 from raydet.data.labels import class_key
-from raydet.data.problems import Problems
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.image_files import find_images

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from raydet.data.images import IMAGE_SUFFIXES
+from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.data.readers import createml, label_studio
 from raydet.data.readers.documents import parse_json, parse_xml
 from raydet.data.readers.splits import split_in

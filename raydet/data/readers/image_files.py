@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from urllib.parse import unquote
 
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
 from raydet.data.readers.splits import split_in
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -98,8 +98,12 @@ def _best_match(recorded: str, by_name: dict[str, list[str]], annotation_file: s
     return best[0] if best else None
 
 
+class AmbiguousImages(InputError):
+    """An annotation file's images could be in several folders."""
+
+
 def _ambiguous(annotation_file: str, candidates: list[str]) -> InputError:
-    return InputError(
+    return AmbiguousImages(
         f"{annotation_file} names an image that could be {' or '.join(candidates[:2])}"
         f"{f' or {some(candidates[2:], 1)}' * (len(candidates) > 2)}. Set this dataset's `images` to the right folder."
     )

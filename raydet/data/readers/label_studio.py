@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raydet.data.images import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
+from raydet.data.images.reading import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading

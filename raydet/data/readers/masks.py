@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
-from raydet.data.images import MAX_PIXELS
+from raydet.data.images.reading import MAX_PIXELS
 
 Size = tuple[int, int]  # height, width
 Rle = dict[str, Any]

@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
-from raydet.data.images import IMAGE_SUFFIXES
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
+from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml
 from raydet.data.readers.drawn import DrawnObjects

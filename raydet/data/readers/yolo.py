@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.images import IMAGE_SUFFIXES, BadImage, upright_size
-from raydet.data.problems import Problems
+from raydet.data.checks.problems import Problems
+from raydet.data.images.reading import IMAGE_SUFFIXES, BadImage, upright_size
 from raydet.data.readers import shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import reading

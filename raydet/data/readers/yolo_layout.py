@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raydet.data.images import IMAGE_SUFFIXES
+from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.data.readers.splits import same_split, split_named
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, suggest

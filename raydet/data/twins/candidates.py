@@ -15,6 +15,7 @@ _COARSE_BANDS, _MOST_DIFFERING_COARSE_BITS = 6, 8
 _SMALL_BUCKET = 12  # up to so many images with one band are all compared
 _NEAREST = 3  # in a larger bucket, as a fixed camera fills, each is compared with so many
 _COMPONENTS = 12
+_FEW_IMAGES = 10_000
 
 
 def candidate_pairs(index: np.ndarray) -> np.ndarray:
@@ -52,7 +53,9 @@ def _band_keys(hashes: np.ndarray) -> Iterator[np.ndarray]:
 def _sharing_a_key(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The pairs in small buckets, and which images belong to a large one."""
     order = np.argsort(keys[:, 0])
-    bucket_sizes = np.bincount(keys[:, 0], minlength=2**_BAND_BITS)
+    if len(keys) < _FEW_IMAGES:
+        keys = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)  # the same order, in a far smaller table
+    bucket_sizes = np.bincount(keys[:, 0], minlength=int(keys.max(initial=0)) + 1)
     starts, sizes = (bucket_sizes.cumsum() - bucket_sizes)[keys], bucket_sizes[keys]
     is_small = sizes <= _SMALL_BUCKET
     others, flips = np.nonzero(is_small & (sizes > 0))

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from itertools import batched
 
 import numpy as np
+from more_itertools import batched
 from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from raydet.data.images import small_grey
+from raydet.data.images.reading import small_grey
 from raydet.data.readers.splits import split_named
 from raydet.data.twins import likeness
 from raydet.data.twins.candidates import candidate_pairs

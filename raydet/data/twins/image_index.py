@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import batched
 
 import msgspec
 import numpy as np
+from more_itertools import batched
 
-from raydet.data.images import BadImage, small_grey
+from raydet.data.images.reading import BadImage, small_grey
 from raydet.data.twins import likeness
 from raydet.utils import paths
 from raydet.utils.secrets import redact

@@ -1,8 +1,9 @@
 """Keeps the best score so far, and ends a run that has stopped improving."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from difflib import get_close_matches
 from typing import Any
 
 from raydet.engine.hooks.base import StepHook, StopTraining
@@ -26,18 +27,20 @@ class BestHook(StepHook):
         patience: int | None = None,
         *,
         is_expected: Callable[[int], bool] = lambda step: False,
+        is_scored: Callable[[int], bool] = lambda step: False,
         basis: str = "",
     ) -> None:
         if mode not in ("max", "min"):
             raise ValueError(f"mode is max or min, not {mode!r}")
         self.metric, self._save, self._patience, self._is_expected = metric, save, patience, is_expected
+        self._is_scored = is_scored
         self._sign = 1 if mode == "max" else -1
         self.basis = f"{metric} {mode} {basis}"  # scores compare only while this stays the same
         self.best: BestScore | None = None
         self._misses = 0
 
     def is_due(self, step: int) -> bool:
-        return self._is_expected(step)
+        return self._is_expected(step) or self._is_scored(step)
 
     def before_step(self) -> None:
         if self._patience and self._misses >= self._patience:
@@ -47,8 +50,11 @@ class BestHook(StepHook):
         value = self.fresh_scalar(self.metric)
         if value is not None:
             self.offer(value)
-        elif self._is_expected(self.step) and self.metric not in (known := self.trainer.storage.latest()):
-            raise TrainingError(f"evaluation.best.metric '{self.metric}' is not scored. {suggest(self.metric, known)}")
+        elif self.is_due(self.step) and self.metric not in (known := self.trainer.storage.latest()):
+            # A hook may put it later. A name that is nearly the same shows a mistyped one sooner.
+            hint = suggest(self.metric, known)
+            if self._is_expected(self.step) or _is_mistyped(self.metric, known):
+                raise TrainingError(f"evaluation.best.metric '{self.metric}' is not scored. {hint}")
 
     def offer(self, value: float) -> None:
         if math.isfinite(value) and (self.best is None or self._sign * value > self._sign * self.best.value):
@@ -67,3 +73,8 @@ class BestHook(StepHook):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["basis"] == self.basis:
             self.best, self._misses = saved["best"] and BestScore(**saved["best"]), saved["misses"]
+
+
+def _is_mistyped(metric: str, known: Iterable[str]) -> bool:
+    """One name that only adds to the other, as `my_loss_cls` does to `loss_cls`, is no slip."""
+    return any(name not in metric and metric not in name for name in get_close_matches(metric, known, cutoff=0.8))

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
+from raydet.engine.control import Link, Order
 from raydet.engine.hooks.base import StepHook, StopTraining
-from raydet.tracking.events import Event, Link, Order
+from raydet.reporting.events import Event
 from raydet.utils import distributed
 
 _PREEMPTION_POLL_SECONDS = 5

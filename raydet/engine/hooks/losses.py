@@ -11,7 +11,7 @@ from detectron2.utils import comm
 
 from raydet.engine.hooks.base import StepHook
 from raydet.model import state
-from raydet.model.batched.scalars import put_pending
+from raydet.model.losses.scalars import put_pending
 from raydet.utils import distributed
 from raydet.utils.errors import TrainingError, is_about_nan
 

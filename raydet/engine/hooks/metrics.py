@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 
+from raydet.engine.control import Link
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.scalars import ScalarReader
+from raydet.reporting.events import Event
 from raydet.store.metrics import MetricsLog, Row
-from raydet.tracking.events import Event, Link
 
 _PROGRESS_SECONDS = 0.25
 

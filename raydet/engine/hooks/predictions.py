@@ -1,15 +1,19 @@
 """Shows each evaluation in wandb: the same few images with their overlays, and AP by class."""
 
+from collections.abc import Callable
+
 from raydet.engine.hooks.base import StepHook
-from raydet.engine.hooks.evaluation import EvaluationHook
-from raydet.evaluation.evaluator import Evaluator
-from raydet.tracking.loggers.wandb_run import WandbRun
+from raydet.evaluation.evaluator import Evaluation
+from raydet.loggers.wandb_run import WandbRun
 
 
 class PredictionsHook(StepHook):
-    def __init__(self, evaluation: EvaluationHook, evaluator: Evaluator, run: WandbRun | None, images: int) -> None:
-        self._evaluation, self._evaluator, self._run, self._images = evaluation, evaluator, run, images
+    """For rank 0. `evaluation_at` gives the evaluation of a step that the schedule has scored, and otherwise None."""
+
+    def __init__(self, evaluation_at: Callable[[int], Evaluation | None], run: WandbRun, images: int) -> None:
+        self._evaluation_at, self._run, self._images = evaluation_at, run, images
 
     def after_step(self) -> None:
-        if self._run and self._evaluator.latest and self._evaluation.is_due(self.step):
-            self._run.log_evaluation(self.step, self._evaluator.latest, self._evaluation.latest, self._images)
+        evaluation = self._evaluation_at(self.step)
+        if evaluation and evaluation.sets:
+            self._run.log_evaluation(self.step, evaluation.sets, evaluation.scores, self._images)

@@ -4,7 +4,7 @@ import numpy as np
 from detectron2.utils import comm
 
 from raydet.data.loader import TrainLoader
-from raydet.data.plan import draw_sizes
+from raydet.data.sampling.plan import draw_sizes
 from raydet.engine.hooks.base import StepHook
 from raydet.job.schema import RandomSize
 from raydet.utils import distributed

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from raydet.engine.control import Link
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.hooks.control import ControlHook
-from raydet.engine.run_writer import RunWriter
-from raydet.tracking.events import Link
+from raydet.engine.recorder import Recorder
 from raydet.utils import distributed
 
 
@@ -14,19 +14,16 @@ class ReportHook(StepHook):
 
     activity = "reports"
 
-    def __init__(
-        self, link: Link, writer: RunWriter | None, control: ControlHook, is_scored: Callable[[int], bool]
-    ) -> None:
-        self._link, self._writer, self._control, self._is_scored = link, writer, control, is_scored
+    def __init__(self, link: Link, recorder: Recorder, control: ControlHook, is_scored: Callable[[int], bool]) -> None:
+        self._link, self._recorder, self._control, self._is_scored = link, recorder, control, is_scored
 
     def after_step(self) -> None:
         if self._control.has_new_checkpoint:
             self.report_checkpoint()
         if self._is_scored(self.step) and self.step < self.trainer.max_iter:  # the last goes with its checkpoint
-            metrics = dict(self._writer.metrics.latest) if self._writer else {}  # Ray keeps it, so it is a copy
-            self._link.report(distributed.from_rank_zero(metrics), None)
+            self._link.report(distributed.from_rank_zero(self._recorder.latest_metrics()), None)
 
     def report_checkpoint(self) -> None:
         """The newest that has not been reported, if there is one. Every rank calls this together."""
-        if newest := distributed.from_rank_zero(self._writer and self._writer.take_unreported()):
+        if newest := distributed.from_rank_zero(self._recorder.take_unreported()):
             self._link.report(*newest)

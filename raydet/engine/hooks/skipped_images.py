@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from raydet.data.images import most_skipped
+from raydet.data.images.reading import most_skipped
 from raydet.engine.hooks.base import StepHook
 from raydet.utils import distributed
 from raydet.utils.errors import InputError, some

@@ -14,7 +14,7 @@ from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
 from raydet.job.schema import ValidationLoss
 from raydet.model import state
-from raydet.model.batched.scalars import put_pending
+from raydet.model.losses.scalars import put_pending
 from raydet.utils import distributed, private, seeds
 from raydet.utils.errors import TrainingError, is_about_nan, some
 from raydet.utils.memory import in_pieces_that_fit

@@ -13,8 +13,8 @@ from detectron2.utils.events import EventStorage, get_event_storage
 from raydet.engine.hooks.base import StepHook
 from raydet.engine.scalars import ScalarReader
 from raydet.job.schema import Wandb
-from raydet.tracking.loggers.base import Logger, Picture
-from raydet.tracking.loggers.wandb_run import WandbRun
+from raydet.loggers.base import Logger, Picture
+from raydet.loggers.wandb_run import WandbRun
 from raydet.utils import private
 
 # A storage has a buffer only while a hook empties it.

@@ -1,7 +1,7 @@
 _BASE_: base.yaml
 MODEL:
   META_ARCHITECTURE: AlignedDetector
-  BACKBONE: {FREEZE_AT: 2}  # it pays for the finest level
+  BACKBONE: {FREEZE_AT: 2}  # saves about the time that the finest level takes
   FPN: {IN_FEATURES: [res2, res3, res4, res5], NORM: BN}
   RETINANET:
     IN_FEATURES: [p2, p3, p4, p5]

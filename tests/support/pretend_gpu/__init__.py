@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 from torch.utils._python_dispatch import _disable_current_modes
 
-from raydet.inference import export
+from raydet.inference.export import exporting
 from tests.support.pretend_gpu.device import INDEX, Device, place_of, tensors_in
 from tests.support.pretend_gpu.functions import Functions
 from tests.support.pretend_gpu.operators import Operators
@@ -31,8 +31,8 @@ def pretend_gpu(capability=(8, 0), memory=None):
         "torch.accelerator.device_index": _Stream,
         "torch.accelerator.current_stream": _Stream,
         "torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype": _grouped_by_pretend_device,
-        "raydet.inference.export._trace": _on_the_host(export._trace),
-        "raydet.model.gpu.machine_has_gpu": lambda: True,
+        "raydet.inference.export.exporting._trace": _on_the_host(exporting._trace),
+        "raydet.model.speed.gpu.machine_has_gpu": lambda: True,
     }
     with ExitStack() as stack:
         for name, value in replaced.items():

@@ -2,6 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tests.support.pretend_gpu.device import place_of, tensors_in
 
@@ -9,6 +10,8 @@ from tests.support.pretend_gpu.device import place_of, tensors_in
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "is_nonzero", "equal", "nms")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _UNCHECKED = ("lift_fresh", "set_", "is_same_size")
+_SUMMED_IN_FP32 = ("convolution", "convolution_backward", "mm", "bmm", "addmm")
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 class Operators(TorchDispatchMode):
@@ -43,10 +46,19 @@ class Operators(TorchDispatchMode):
             gpu.tuned_shapes[tuple(args[1].shape)].add(tuple(args[0].shape))
         if name.startswith("_fused_"):
             _require_one_layout(args)
-        result = operator(*args, **kwargs)
+        if name in _SUMMED_IN_FP32 and args[0].dtype in _HALF_TYPES:
+            result = _in_fp32(operator, args, kwargs)
+        else:
+            result = operator(*args, **kwargs)
         for tensor in tensors_in(result):
             gpu.put(tensor, place)
         return result
+
+
+def _in_fp32(operator, args, kwargs):
+    """Sums in fp32 and rounds the result, as a GPU does. The CPU's own bf16 kernels are slow or faulty, by machine."""
+    widened = tree_map_only(torch.Tensor, torch.Tensor.float, args)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), operator(*widened, **kwargs))
 
 
 def _require_one_layout(args):

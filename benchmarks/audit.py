@@ -1,0 +1,147 @@
+"""How many planted label errors the audit finds, what mending them gains, and how its cost grows.
+
+`audit.py find RUN... [--cleanlab PYTHON]` plants errors in each run's validation labels, with a seed for each run.
+`audit.py scale RUN` repeats that set, with its likelier detections.
+`audit.py mend FOLDER` trains on BCCD with errors, in folds, and after mending.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import common
+import numpy as np
+from planted_errors import errors_found, objects_of, plant, records_with
+
+import raydet
+from raydet.evaluation.audit import KINDS, find_label_errors
+from raydet.evaluation.kept import KeptEvaluation
+from raydet.evaluation.scoring import Detections, Scorer
+from raydet.inference.sources import open_model
+from raydet.job import jobfile
+from raydet.preflight.resolve import Resolver
+
+CLEANLAB_THRESHOLDS = [0.95, 0.5, 0.3]  # the first is its default
+
+
+def validation_of(run):
+    (val,) = open_model(run, None, print, for_scoring=True).datasets.val
+    return val, KeptEvaluation.read(run).sets[0]
+
+
+def audit(val, records, rows, groups):
+    """As (kind, image, box, class), likeliest first."""
+    matches = Scorer(replace(val, records=records), ["bbox"], groups).matches(Detections(rows), "bbox")
+    listed = []
+    for finding in find_label_errors(records, rows, matches):
+        if finding.object is None:
+            box, label = rows[finding.detection, 1:5], rows[finding.detection, 6]
+        else:
+            box, label = records.objects.box[finding.object], records.objects.label[finding.object]
+        listed.append((finding.kind, finding.image, box.tolist(), int(label)))
+    return listed
+
+
+def by_cleanlab(python, records, rows):
+    rows = rows[rows[:, 5] >= min(CLEANLAB_THRESHOLDS)]  # it takes the others for no evidence, and is slow on them
+    given = {"classes": len(records.classes), "objects": objects_of(records), "rows": rows.tolist()}
+    command = [python, str(common.ROOT / "benchmarks/objectlab.py")]
+    printed = subprocess.check_output(command, input=json.dumps(given | {"sure": CLEANLAB_THRESHOLDS}), text=True)
+    return {f"ObjectLab at {sure}": findings for sure, findings in json.loads(printed).items()}
+
+
+def measures(findings, errors, groups):
+    """In per cent, among as many findings as there are errors. A kind's precision counts any planted error."""
+    hits = errors_found([finding[1:3] for finding in findings], errors)
+    first, found = list(zip(findings, hits, strict=True))[: len(errors)], {}
+    found["planted"] = sum(hit is not None for _, hit in first) / len(errors)
+    frequent = [
+        hit for finding, hit in zip(findings, hits, strict=True) if groups[hit.label if hit else finding[3]] == "f"
+    ]
+    count = sum(groups[error.label] == "f" for error in errors)
+    found["on frequent classes"] = sum(hit is not None for hit in frequent[:count]) / count
+    for kind in KINDS:
+        if named := [hit is not None for finding, hit in first if finding[0] == kind]:
+            found[f"{kind} precision"] = statistics.mean(named)
+        recalled = sum(hit is not None and hit.kind == kind for _, hit in first)
+        found[f"{kind} recall"] = recalled / sum(error.kind == kind for error in errors)
+    return {name: 100 * value for name, value in found.items()}
+
+
+def find(options):
+    table = defaultdict(lambda: defaultdict(list))
+    for seed, run in enumerate(options.places, options.seed):
+        val, kept = validation_of(run)
+        objects, errors = plant(val.records, seed)
+        records = records_with(val.records, objects)
+        rankings = {"raydet": audit(val, records, kept.rows, kept.groups)}
+        if options.cleanlab:
+            rankings |= by_cleanlab(options.cleanlab, records, kept.rows)
+        for name, findings in rankings.items():
+            for measure, value in measures(findings, errors, kept.groups).items():
+                table[name][measure].append(value)
+    print(f"{len(errors)} errors in {len(val.records)} images")
+    for name, row in table.items():
+        print(f"{name}:", "; ".join(f"{measure} {common.mean_and_range(values)}" for measure, values in row.items()))
+
+
+def scale(options):
+    val, kept = validation_of(options.places[0])
+    objects, images = plant(val.records, 0)[0], len(val.records)
+    likely, before = kept.rows[kept.rows[:, 5] >= 0.3], peak_mebibytes()
+    for wanted in (10_000, 100_000):
+        copies = round(wanted / images)
+        records = records_with(val.records, objects * copies)
+        rows = np.vstack([likely + np.eye(7)[0] * images * copy for copy in range(copies)])
+        start = time.process_time()
+        audit(val, records, rows, kept.groups)
+        seconds, peak = time.process_time() - start, peak_mebibytes() - before
+        print(f"{len(records):,} images, {len(rows):,} detections: {seconds:.1f} s of CPU, {peak:,.0f} MiB more")
+
+
+def peak_mebibytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def mend(options):
+    folder, seed = Path(options.places[0]).absolute(), options.seed
+    settings = {"storage": str(folder), "seed": seed, "model": common.preset_at("aligned_r18", 128), "loggers": []}
+    settings |= {"training": {"steps": 150, "batch_size": 4}, "scaling": {"workers": 0, "cpus_per_worker": 1}}
+    job = common.bccd_job("raydet/aligned_r18", settings)
+    records = Resolver()(job).datasets.train
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def job_with(name, objects):
+        columns = zip(records.files(), records.images.size.tolist(), objects, strict=True)
+        images = [(image, *size, list(filter(None, listed))) for image, size, listed in columns]
+        common.write_coco(file := folder / f"{name}-{seed}.json", images, records.classes)
+        return jobfile.override(job, {"name": file.stem, "data.train": [{"path": str(file)}]})
+
+    objects, errors = plant(records, seed)
+    jobs = {"clean": job_with("clean", objects_of(records)), "planted": job_with("planted", objects)}
+    findings = json.loads(Path(raydet.audit(jobs["planted"]), "findings.json").read_text())[: len(errors)]
+    number = {file: image for image, file in enumerate(records.files())}
+    found = [hit for hit in errors_found([(number[x["file_name"]], x["bbox"]) for x in findings], errors) if hit]
+    for error in found:
+        objects[error.image][error.place] = error.right
+    jobs["mended"] = job_with("mended", objects)
+    scores = {name: raydet.train(one).metrics["bbox/AP"] for name, one in jobs.items()}
+    print(f"{len(found)} of {len(errors)} errors are among as many findings.")
+    print("AP:", ", ".join(f"{name} {score:.1f}" for name, score in scores.items()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["find", "scale", "mend"])
+    parser.add_argument("places", nargs="+")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cleanlab", metavar="PYTHON", help="that of an environment with cleanlab")
+    arguments = parser.parse_args()
+    print(common.hardware())
+    {"find": find, "scale": scale, "mend": mend}[arguments.what](arguments)

@@ -1,0 +1,140 @@
+"""`raydet audit`."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from raydet.api.evaluating import evaluation_of
+from raydet.api.training import train
+from raydet.cluster.tune.driver import run_all
+from raydet.config.builder import Builder
+from raydet.data.datasets import val_fingerprint
+from raydet.evaluation.audit import find_label_errors
+from raydet.evaluation.evaluator import scorer_for
+from raydet.evaluation.kept import KeptEvaluation
+from raydet.evaluation.scoring import Detections
+from raydet.inference.saved_run import SavedRun
+from raydet.inference.sources import OpenedModel, is_job, open_model
+from raydet.job import jobfile
+from raydet.job.schema import MAX_STEPS, Job
+from raydet.model.tasks import object_tasks
+from raydet.preflight.resolve import Resolver
+from raydet.reporting import logs
+from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
+from raydet.reporting.breakdown import training_image_cautions
+from raydet.reporting.console import Screen
+from raydet.store.outputs import Outputs
+from raydet.utils import paths
+from raydet.utils.errors import InputError, TrainingError, counted, some
+
+_FOLDS = 3
+
+
+def audit(
+    source: str | os.PathLike[str] | Job,
+    overrides: jobfile.Overrides = (),
+    *,
+    folds: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+) -> str:
+    """Ranks likely label errors, and returns the folder that it wrote them to.
+
+    For a run they are in its validation and test sets. For a job they are in its training sets: it is trained `folds`
+    times, and each image is judged by the model that never saw it. That resumes, unless it is `fresh`.
+    """
+    screen = Screen()
+    if is_job(source):
+        job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
+        job = jobfile.make_absolute(job)
+        name, home = job.name, paths.join(job.storage, f"{job.name}-audit")
+    else:
+        assert not isinstance(source, Job)
+        if folds:
+            raise InputError(f"--folds trains a job, and {source} is a run. Name its job.yaml, or leave --folds out.")
+        place = SavedRun.open(source).place
+        name, home = paths.name(place), paths.join(place if paths.is_folder(place) else os.getcwd(), "audit")
+    outputs = Outputs(paths.join(os.getcwd(), os.fspath(out)) if out else home, "audit")
+    outputs.require_free(NAMES)
+    if is_job(source):
+        runs = _train_folds(job, folds or _FOLDS, home, fresh, screen)
+        sets = [item for run in runs for item in _audit_sets(run, (), False, screen)]
+    else:
+        sets = _audit_run(place, overrides, screen)
+    likely = write_audit(outputs, name, sets)
+    kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"
+    images = counted(sum(len(item.records) for item in sets), "image")
+    screen.say(f"Findings with a score from {LIKELY}, in {images}: {kinds}. They are a model's doubts.", "bold")
+    for file in NAMES:
+        screen.say(f"  {outputs.path(file)}")
+    return outputs.folder
+
+
+def _audit_run(place: str, overrides: jobfile.Overrides, screen: Screen) -> list[Audited]:
+    data = jobfile.override(SavedRun.open(place).job, overrides).data
+    has_val = bool(data.val or data.fold) or any(entry.holdout for entry in data.train)
+    sets = _audit_sets(place, overrides, False, screen) if has_val or not data.test else []
+    return sets + (_audit_sets(place, overrides, True, screen) if data.test else [])
+
+
+def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen: Screen) -> list[Audited]:
+    with logs.quiet():
+        opened = open_model(place, None, screen.warn, overrides, for_scoring=True, on_test=on_test)
+        assert opened.datasets
+        _require_boxes(opened.builder)
+        found = None if overrides else _kept_rows(opened)
+        if found is None:
+            evaluation = evaluation_of(opened, screen)
+            found = [scored.detections.rows for scored in evaluation.sets]
+            for caution in training_image_cautions(evaluation.scores):
+                screen.warn(f"{caution} A model does not doubt the labels that it has learnt: use --folds.")
+    sets = []
+    for val, rows in zip(opened.datasets.val, found, strict=True):
+        matches = scorer_for(val, opened.builder).matches(Detections(rows), "bbox")
+        sets.append(Audited(val.name, val.records, rows, find_label_errors(val.records, rows, matches)))
+    return sets
+
+
+def _require_boxes(builder: Builder) -> None:
+    if not object_tasks(builder.tasks):
+        raise InputError("An audit is of boxes, and this model predicts only label maps.")
+
+
+def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
+    """The run's own detections, if they are of these weights and of these very images."""
+    assert opened.run and opened.datasets
+    run, sets = opened.run, opened.datasets.val
+    kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) else None
+    if not kept or kept.step != opened.about["step"] or (run.images and any(run.images.trained_on.values())):
+        return None
+    is_same = val_fingerprint(sets, opened.builder.needs).items() <= run.record.validation_parts.items()
+    return [item.rows for item in kept.sets] if is_same else None
+
+
+def _train_folds(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
+    """Returns their run folders."""
+    if folds < 2:
+        raise InputError("--folds must be 2 or more, so that each image has a model that never saw it.")
+    # Only the last weights are scored. Choosing among several by a fold's own labels would fit the model to those.
+    changes: dict[str, Any] = {"data.val": [], "data.test": [], "data.fold": None, "sweep": None}
+    changes |= {"validation_loss": None, "evaluation.schedule": None, "evaluation.best": None}
+    changes["data.train"] = [entry.model_copy(update={"holdout": None}) for entry in job.data.train]
+    job = jobfile.override(job, changes)
+    with logs.quiet():
+        whole = Resolver()(job)
+    _require_boxes(whole.builder)
+    changes = {"storage": folder, "data.classes": list(whole.datasets.classes), "evaluation.schedule.every": MAX_STEPS}
+    job = jobfile.override(job, changes | {"wandb.group": job.wandb.group or paths.name(folder)})
+    each = [{"number": number, "of": folds} for number in range(1, folds + 1)]
+    if job.scaling.workers == 0:
+        jobs = [
+            jobfile.override(job, {"name": f"fold-{fold['number']}-of-{folds}", "data.fold": fold}) for fold in each
+        ]
+        return [train(one, fresh=fresh).folder for one in jobs]
+    sweep = {"space": {"data.fold": each}, "scheduler": "none"}
+    state = run_all(jobfile.override(job, {"name": f"{folds}-folds", "sweep": sweep}), fresh, screen)
+    if failed := [f"{trial.name} ({trial.reason})" for trial in state.trials if not trial.is_complete]:
+        raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command goes on.")
+    in_order = sorted(state.trials, key=lambda trial: trial.values["data.fold"]["number"])
+    return [paths.join(state.folder, trial.name) for trial in in_order]

@@ -1,0 +1,70 @@
+"""`raydet eval`."""
+
+import os
+import pickle
+from dataclasses import replace
+
+from raydet.api.placing import room_for
+from raydet.cluster.train.launch import launch
+from raydet.engine.spec import RunSpec
+from raydet.evaluation.evaluator import Evaluation
+from raydet.evaluation.thresholds import scores_at
+from raydet.inference import thresholds
+from raydet.inference.sources import OpenedModel, open_model
+from raydet.inference.training_images import mark_training_images
+from raydet.job import jobfile
+from raydet.job.schema import Job
+from raydet.reporting import logs
+from raydet.reporting.console import Screen
+from raydet.reporting.progress import RunProgress
+from raydet.utils import paths
+
+
+def evaluate(
+    run: str | os.PathLike[str] | Job, overrides: jobfile.Overrides = (), weights: str | None = None, test: bool = False
+) -> dict[str, float]:
+    """Scores a run's `best` or `final` weights, or the starting weights of a job or a job file.
+
+    The sets are the run's or the job's own validation sets, or with `test` its test sets, unless `overrides` names
+    others. Returns the scores by name. A run's folder gets a record of it, in `evaluations`.
+    """
+    screen = Screen(stderr=True)
+    with logs.quiet():
+        opened = open_model(run, weights, screen.warn, overrides, for_scoring=True, on_test=test)
+        evaluation, least = evaluation_of(opened, screen), None
+        if test and evaluation.sets and (least := thresholds.from_validation(run, weights, opened)) is not None:
+            evaluation = replace(evaluation, scores=evaluation.scores | scores_at(evaluation.sets, least))
+        if test and least is None:
+            least = {}  # a test set never chooses its own thresholds
+        if opened.run and paths.is_folder(opened.run.place):
+            _keep(opened, evaluation, "test" if test else "val", least, screen)
+    return evaluation.scores
+
+
+def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
+    """Runs a model that was opened for scoring over its sets, on its job's workers."""
+    assert opened.datasets
+    for problem in opened.datasets.problems:
+        screen.warn(str(problem))
+    datasets, builder = mark_training_images(opened, screen.warn), opened.builder
+    with room_for(jobfile.override(builder.job, {"training.batch_size": None})) as placed:  # any number can score
+        builder = replace(builder, job=builder.job.model_copy(update={"scaling": placed.scaling}))
+        progress = RunProgress(screen, 0, None)
+        outcome, _ = launch("evaluate", RunSpec(builder, opened.weights), datasets, progress, lambda: None)
+    return pickle.loads(outcome).on(datasets.val, builder)  # type: ignore[no-any-return]
+
+
+def _keep(
+    opened: OpenedModel, evaluation: Evaluation, split: str, least: dict[str, float] | None, screen: Screen
+) -> None:
+    from raydet.reporting.evaluation_files import write_evaluation  # matplotlib is slow to import
+
+    assert opened.run
+    job = opened.builder.job.without_secrets()
+    about = {"split": split, "step": opened.about["step"], "data": job["data"]["val"], "evaluation": job["evaluation"]}
+    try:
+        folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least)
+    except OSError as error:  # someone else's folder can still be scored
+        screen.warn(f"The scores could not be kept in {opened.run.place}: {error}")
+    else:
+        screen.say(f"Wrote {paths.join(folder, 'report.html')}, with the scores and the detections beside it.")

@@ -1,0 +1,91 @@
+"""`raydet train` and `raydet sweep`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from raydet.api.placing import room_for
+from raydet.cluster import connect
+from raydet.cluster.train.launch import launch
+from raydet.cluster.tune.driver import TuneParts, run_sweep
+from raydet.job import jobfile
+from raydet.job.schema import Job
+from raydet.model.speed import gpu
+from raydet.preflight import prepare, run_folder
+from raydet.reporting import logs
+from raydet.reporting.console import Screen
+from raydet.reporting.progress import RunProgress, live
+from raydet.store.lock import LeaseLost, exclusive
+from raydet.store.result import RunResult
+from raydet.store.run import set_aside
+from raydet.store.sweep import SweepResult
+from raydet.utils.errors import InputError, Interrupted
+
+
+def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> RunResult:
+    """Trains the job, or resumes it, or returns the result that its folder already holds.
+
+    With `fresh`, the folder is set aside and the run starts over. Ctrl-C saves, then raises KeyboardInterrupt.
+    `callbacks` are Ray Train's `UserCallback`s.
+    """
+    if callbacks and job.scaling.workers == 0:
+        raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
+    job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": None}), Screen()
+    connect.require_lasting_storage(job)
+    in_process = job.scaling.workers == 0
+    with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
+        resolved = prepare.resolve_job(job, fresh)
+        check = stack.enter_context(exclusive(job.folder))
+        if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
+            screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
+            screen.result(result)
+            return result
+        notes = _check_this_machine(job)
+        run = prepare.prepare_run(resolved, fresh)
+        run = prepare.placed(run, stack.enter_context(room_for(resolved.job)).scaling)
+
+        run_folder.describe(run.resolved, screen, [*notes, *run.notes])
+        if fresh and (old := set_aside(job.folder, "run.json")):
+            screen.say(f"The old run is now {old}")
+        spec = prepare.open_run(run, screen.warn)
+        stack.enter_context(logs.log_to(job.folder))
+        progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
+        try:
+            with live(screen, progress.render, wanted=not in_process) as progress.redraws:
+                status, ray_result = launch("train", spec, resolved.datasets, progress, check, callbacks)
+                if status == "interrupted":
+                    screen.say("Saved. The same command resumes.")
+                    raise Interrupted
+        except BaseException as error:
+            if not isinstance(error, LeaseLost):
+                run_folder.record_failure(job.folder, error)
+            raise
+        result = replace(run_folder.conclude(job.folder), ray_result=ray_result)
+    screen.result(result)
+    return result
+
+
+def sweep(
+    job: Job,
+    *,
+    fresh: bool = False,
+    space: Mapping[str, Any] | None = None,
+    searcher: Any = None,
+    scheduler: Any = None,
+    callbacks: Sequence[Any] = (),
+    command: str | None = None,
+) -> SweepResult:
+    """Runs or resumes the job's `sweep` section.
+
+    `space` adds dotted keys with Tune's own domains, such as `tune.loguniform`. A Tune `searcher` or `scheduler`
+    takes the place of `sweep.search` or `sweep.scheduler`. `callbacks` are Tune's. `command` is how the
+    sweep was started, for the advice on confirming it.
+    """
+    return run_sweep(jobfile.make_absolute(job), fresh, TuneParts(space or {}, searcher, scheduler, callbacks), command)
+
+
+def _check_this_machine(job: Job) -> list[str]:
+    """On a cluster, each worker checks its own machine instead."""
+    trains_here = job.scaling.workers == 0 or connect.will_be_local()
+    return gpu.check_builds(job.scaling.gpus_per_worker, gpu.machine_has_gpu()) if trains_here else []

@@ -1,0 +1,1 @@
+"""One run's workers on Ray Train."""

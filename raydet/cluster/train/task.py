@@ -1,0 +1,39 @@
+"""What travels to a run's workers. Opening it imports neither torch nor the user's code."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import ray
+
+from raydet.engine.control import Kind
+from raydet.install.installed import code_checksums
+from raydet.job.schema import Job
+
+
+@dataclass(frozen=True)
+class Task:
+    """One run or one evaluation, for a group of workers."""
+
+    job: Job
+    kind: Kind
+    spec: Any  # a reference to pickled bytes, which can be loaded only once the user's modules can be imported
+    datasets: Any  # a reference, so that a node holds one copy of the arrays
+    mailbox: Any
+    python_path: tuple[str, ...]
+    folders: tuple[str, ...]  # of the run, and of those that share its training
+    code: dict[str, str | None] = field(default_factory=code_checksums)  # the driver's
+    is_trial: bool = False  # a trial reports to Tune and not to Train, and its workers wait for the next one
+
+    @classmethod
+    def of(cls, kind: Kind, spec: Any, datasets: Any, mailbox: Any, python_path: tuple[str, ...], **more: Any) -> Self:
+        folders = tuple(item.builder.job.folder for item in (spec, *spec.companions))
+        pickled = ray.put(cloudpickle.dumps(spec))
+        return cls(spec.builder.job, kind, pickled, datasets, mailbox, python_path, folders, **more)
+
+
+def relative_python_path(job: Job) -> tuple[str, ...]:
+    """For nodes that have unpacked the working directory elsewhere."""
+    return tuple(os.path.relpath(folder) for folder in job.python_path if Path(folder).is_relative_to(os.getcwd()))

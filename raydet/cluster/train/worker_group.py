@@ -1,0 +1,108 @@
+"""The workers of one Ray Train run. In a sweep they go on to the next trial, as starting others takes many seconds.
+
+After a trial, rank 0 leaves its outcome in the mailbox, and all ranks wait there for an offer: another task, or None.
+Whoever offers first decides, the supervisor or the workers who have waited long enough.
+"""
+
+import tempfile
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from raydet.cluster import private
+from raydet.cluster.train.task import Task
+from raydet.cluster.train.worker import run_tasks
+from raydet.job.schema import Scaling
+from raydet.utils import paths
+from raydet.utils.background import Background
+
+api: Any = ray.train  # mypy sees the classes of Train V1
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see the node's other GPUs
+
+
+class _Backend(BackendConfig):
+    """The workers make their process group themselves."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
+
+
+def scaling_config(scaling: Scaling, workers: int) -> Any:
+    """Ray's, for a job whose `auto` values have been decided."""
+    gpus = {"GPU": 1} if scaling.gpus_per_worker else {}
+    return api.ScalingConfig(
+        num_workers=workers,
+        use_gpu=bool(gpus),
+        resources_per_worker={"CPU": float(scaling.cpus_per_worker), **gpus, **scaling.resources},
+        accelerator_type=scaling.accelerator_type,
+        label_selector=scaling.label_selector or None,
+    )
+
+
+class WorkerGroup:
+    """Starts at once. `ray_result` is Ray Train's, once the workers have ended."""
+
+    def __init__(self, task: Task, size: int, callbacks: Sequence[Any]) -> None:
+        self._task, self.size, self._name, self._number = task, size, uuid.uuid4().hex, 0
+        self._outcome: Any = None
+        self.ray_result: Any = None
+        # On the main thread, `fit` would take over Ctrl-C and not save.
+        self._fitting = Background(lambda: self._fit(task, list(callbacks)))
+
+    def _fit(self, task: Task, callbacks: list[Any]) -> Any:
+        """Ray's own retries are off: they would repeat a NaN, and count failures over the whole run."""
+        no_retries = api.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
+            place: dict[str, Any] = {"storage_path": scratch}
+            if task.kind == "train" and not task.is_trial:
+                # Ray takes a checkpoint where it lies only inside its own folder.
+                callbacks = [*callbacks, private.WithoutCheckpointIndex()]
+                system, folder = paths.locate(task.job.folder)
+                place = {"storage_filesystem": system, "storage_path": folder, "name": "checkpoints"}
+            trainer: Any = private.DataParallelTrainer(
+                partial(run_tasks, task, self._name),
+                backend_config=_Backend(),
+                scaling_config=scaling_config(task.job.scaling, self.size),
+                run_config=api.RunConfig(failure_config=no_retries, callbacks=callbacks, **place),
+            )
+            self.ray_result = trainer.fit()
+            return self.ray_result.return_value
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the workers are done with their task."""
+        if self._fitting.wait(seconds):
+            return True
+        if self._task.is_trial:  # others never fill the slot, and asking takes CPU time from them
+            self._outcome = ray.get(self._task.mailbox.outcome.remote((self._name, self._number)))
+        return self._outcome is not None
+
+    def result(self) -> Any:
+        """What rank 0 returned."""
+        return self._fitting.result() if self._outcome is None else self._outcome
+
+    def take(self, task: Task) -> bool:
+        """Whether the workers go on to this task. What a process has imported cannot be undone."""
+        done, job = self._task.job, task.job
+        is_alike = (job.scaling, job.imports, job.python_path) == (done.scaling, done.imports, done.python_path)
+        if not is_alike or self._fitting.wait(0) or not self._offer(task):
+            return False
+        self._task, self._outcome, self._number = task, None, self._number + 1
+        return True
+
+    def dismiss(self) -> None:
+        """Killed instead, a run would keep its resources on a cluster without the dashboard."""
+        if self._outcome is not None:
+            self._offer(None)
+            self._fitting.wait(None)
+
+    def _offer(self, task: Task | None) -> bool:
+        return bool(ray.get(self._task.mailbox.offer_task.remote((self._name, self._number), task)))

@@ -1,0 +1,242 @@
+"""Runs a sweep from start to end, on the driver."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raydet.cluster import connect
+from raydet.cluster.capacity import Capacity, concurrency_for
+from raydet.cluster.train.launch import SAVING
+from raydet.cluster.tune import outcome
+from raydet.job.keys import only_watches
+from raydet.job.schema import Job
+from raydet.preflight import run_folder
+from raydet.reporting import logs
+from raydet.reporting.conclusion import describe, leaders, verdict_of
+from raydet.reporting.console import Screen
+from raydet.reporting.progress import live
+from raydet.reporting.tables import trial_table
+from raydet.reporting.text import steps_text
+from raydet.store import run as run_files
+from raydet.store.lock import exclusive
+from raydet.store.sweep import SweepResult, as_text
+from raydet.utils import paths
+from raydet.utils.background import Background, stop_requests
+from raydet.utils.errors import Interrupted, TrainingError, counted
+
+if TYPE_CHECKING:
+    from raydet.cluster.tune.plan import SweepPlan
+    from raydet.cluster.tune.trials import Stage, Trials
+
+
+@dataclass(frozen=True)
+class TuneParts:
+    """Tune's own objects, which `raydet.sweep` takes beside the job."""
+
+    space: Mapping[str, Any] = field(default_factory=dict)
+    searcher: Any = None
+    scheduler: Any = None
+    callbacks: Sequence[Any] = ()
+
+
+def run_sweep(job: Job, fresh: bool, parts: TuneParts, command: str | None = None) -> SweepResult:
+    """`raydet.sweep`. `command` is what the user typed, for the advice on how to confirm."""
+    screen = Screen()
+    with _sweeping(job, fresh, parts, screen) as (plan, state):
+        if state.best:
+            state.verdict = verdict_of(state, plan.settings.confirm, command)
+            state.write()
+            outcome.write_best_job(plan, state)
+            outcome.log_verdict(plan, state, screen.warn)
+        outcome.write_reports(state)
+    screen.sweep(state)
+    if not state.best:
+        raise TrainingError(f"No trial was trained to its end. {paths.join(plan.folder, 'trials.csv')} says why.")
+    return state
+
+
+def run_all(job: Job, fresh: bool, screen: Screen) -> SweepResult:
+    """Trains every point of the job's space side by side, and draws no conclusion. It resumes as a sweep does."""
+    with _sweeping(job, fresh, TuneParts(), screen) as (_, state):
+        return state
+
+
+@contextmanager
+def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterator[tuple["SweepPlan", SweepResult]]:
+    """Runs the trials and their confirmation, and then yields with the folder still locked."""
+    connect.require_lasting_storage(job)
+    with logs.quiet(), ExitStack() as stack:
+        connect.before_importing_ray()
+        from ray.tune.schedulers import FIFOScheduler
+
+        from raydet.cluster.mailbox import open_mailbox
+        from raydet.cluster.tune.plan import SweepPlan
+        from raydet.cluster.tune.scheduler import make_scheduler, replay
+        from raydet.cluster.tune.trainable import trainable_for
+        from raydet.cluster.tune.trials import Trials
+
+        plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh)
+        scheduler = make_scheduler(plan, parts.scheduler)
+        check = stack.enter_context(exclusive(plan.folder))
+        state = _open_state(plan, fresh)
+        search = _search_stage(plan, state, parts.searcher, scheduler)
+        if connect.will_be_local():
+            concurrency_for(plan.jobs, "auto", Capacity.of_this_machine())  # a refusal need not wait for Ray to start
+        _describe(plan, state, screen)
+        stack.enter_context(connect.connected())
+        concurrency = concurrency_for(plan.jobs, plan.settings.concurrency, Capacity.of_the_cluster())
+        screen.say(f"{counted(concurrency, 'trial')} at a time.")
+        if fresh and (old := run_files.set_aside(plan.folder, "sweep.json")):
+            screen.say(f"The old sweep is now {old}")
+        state.write()
+        stack.enter_context(logs.log_to(plan.folder))
+        mailbox = stack.enter_context(open_mailbox())
+
+        def run(stage: "Stage", scheduler: Any, rungs: tuple[int, ...]) -> Any:
+            trials = Trials(plan, state, stage, mailbox)
+            trainable = trainable_for(plan, rungs, concurrency, mailbox)
+            tune = partial(_tune, trainable, trials, scheduler, concurrency, parts.callbacks)
+            return _run_trials(tune, trials, plan, mailbox, screen, check)
+
+        replay(scheduler, state.rungs, plan.rungs, plan.settings.reduction_factor)
+        state.ray_results = run(search, scheduler, plan.rungs)
+        if plan.settings.confirm and state.best and leaders(state):
+            names = "; ".join(describe(state, setting.values) for setting in leaders(state))
+            screen.say(f"Confirming against your job, with {plan.settings.confirm} fresh seeds: {names}", "bold")
+            run(_confirmation_stage(plan, state), FIFOScheduler(), ())
+        state.status = "finished" if state.best else "failed"
+        state.write()
+        yield plan, state
+
+
+def _search_stage(plan: "SweepPlan", state: SweepResult, searcher: Any, scheduler: Any) -> "Stage":
+    from raydet.cluster.tune.scheduler import mode_for, pauses_trials
+    from raydet.cluster.tune.searcher import make_proposer
+    from raydet.cluster.tune.trials import Stage
+
+    proposer = make_proposer(plan.search, plan.space, plan.job.seed, mode_for(searcher, plan))
+    # A scheduler that pauses trials may also give each other weights.
+    shares = any(map(only_watches, plan.space)) and not pauses_trials(scheduler)
+    return Stage("trial", state.trials, proposer, plan.trials, shares, scheduler.metric)
+
+
+def _confirmation_stage(plan: "SweepPlan", state: SweepResult) -> "Stage":
+    from raydet.cluster.tune.confirmation import Confirmer, fresh_seeds
+    from raydet.cluster.tune.space import MAX_GRID
+    from raydet.cluster.tune.trials import Stage
+
+    assert plan.own
+    seeds = fresh_seeds(state, plan.own.job.seed, plan.settings.confirm)
+    return Stage("confirm", state.confirmation, Confirmer(state, seeds), MAX_GRID, shares_trainings=True)
+
+
+def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
+    run_files.require_ours(plan.folder, "sweep.json")
+    if not fresh:
+        state = SweepResult.read(plan.folder)
+        if state and state.has_begun:
+            run_files.require_same(plan.folder, state.identity, plan.identity)
+            plan.require_same_trials(state)
+            state.status, state.own_values, state.verdict = "running", plan.own_values, None
+            return state
+    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, own_values=plan.own_values)
+
+
+def _describe(plan: "SweepPlan", state: SweepResult, screen: Screen) -> None:
+    search = plan.search if isinstance(plan.search, str) else type(plan.search).__name__
+    screen.say(f"{paths.name(plan.folder)}: {search} search over {', '.join(plan.space)}", "bold")
+    if plan.has_default_space:
+        screen.say("The job has no sweep.space, so this one is made from its data:")
+        for key, domain in plan.space.items():
+            screen.say(f"  {key}: {as_text(getattr(domain, 'categories', None))}")
+    steps = list(plan.training_steps.values())
+    if plan.search == "grid" and len(plan.jobs) <= plan.trials:
+        screen.say(
+            f"{counted(len(plan.jobs), 'point')} need {counted(len(steps), 'training')}, {sum(steps):,} steps in all."
+        )
+    compared = f", and may be stopped at {steps_text(plan.rungs)}" if plan.rungs else ""
+    screen.say(f"Trials are ranked by {plan.metric}{compared}.")
+    if done := sum(trial.is_over for trial in state.trials):
+        screen.say(f"Resuming: {done} of the trials so far have ended.")
+    run_folder.warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+
+
+def _run_trials(
+    tune: Callable[[], Any],
+    trials: "Trials",
+    plan: "SweepPlan",
+    mailbox: Any,
+    screen: Screen,
+    check: Callable[[], None],
+) -> Any:
+    """Returns what `tune` does. Raises `Interrupted` if the user has stopped it."""
+    import ray
+
+    from raydet.cluster.mailbox import POLL_SECONDS
+
+    state, budget = trials.state, (plan.settings.time_budget_minutes or float("inf")) * 60
+
+    def render() -> Any:
+        shown = [*state.confirmation, *state.ranked]
+        return trial_table(state, sorted(shown, key=lambda trial: trial.status != "running")[:15])
+
+    if trials.seconds > budget:
+        trials.stop()
+    with stop_requests() as stop, live(screen, render) as redraws:
+        tuning, has_ended = Background(tune), False
+        while not has_ended:
+            has_ended = tuning.wait(POLL_SECONDS)
+            for name, event in ray.get(mailbox.collect.remote()):
+                trials.hear(name, event)
+                if event.kind == "note":
+                    screen.warn(f"{name}: {event.data['text']}")
+            while trials.ended:
+                trial = trials.ended.pop(0)
+                score = "" if trial.score is None else f", {state.metric} {trial.score:.2f}"
+                if not redraws:
+                    screen.say(f"{trial.name} {trial.status} at step {trial.step}{score}: {as_text(trial.values)}")
+            check()
+            if (stop.is_set() or trials.seconds > budget) and not trials.is_stopping:
+                screen.warn(SAVING if stop.is_set() else "The time budget is spent. Running trials save and stop.")
+                trials.stop()
+        results = tuning.result()
+        if stop.is_set():
+            state.status = "interrupted"
+        trials.save()
+        if stop.is_set():
+            raise Interrupted
+        return results
+
+
+def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, callbacks: Sequence[Any]) -> Any:
+    """Returns Tune's `ResultGrid`. Tune's records of each call go in the sweep's `ray` folder, or in the cache."""
+    from ray import tune
+
+    from raydet.cluster import private
+    from raydet.cluster.mailbox import Ending
+    from raydet.cluster.tune.scheduler import ResumeStalledPBT, pauses_trials
+    from raydet.cluster.tune.tune_adapters import StopWhenSaved, TrialQueue
+
+    queue = TrialQueue(trials, math.inf if pauses_trials(scheduler) else concurrency)
+    if queue.is_finished():
+        return None
+    results = tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(search_alg=queue, scheduler=scheduler, reuse_actors=True),
+        run_config=tune.RunConfig(
+            name=time.strftime("%Y%m%d-%H%M%S"),
+            storage_path=paths.cache_path(paths.join(trials.state.folder, "ray")),
+            verbose=0,
+            callbacks=[trials, ResumeStalledPBT(scheduler), *callbacks],
+            stop=StopWhenSaved(trials),
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
+        ),
+    ).fit()
+    private.rank_by_default(results, trials.state.metric, trials.state.mode)
+    for name in list(trials.open):  # those that were paused or waiting when the sweep was stopped
+        trials.close(name, Ending("", is_interrupted=True))
+    return results

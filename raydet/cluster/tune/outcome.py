@@ -1,0 +1,61 @@
+"""What a sweep leaves once it has its verdict: best.yaml, a wandb run, and the reports."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from raydet.job import jobfile
+from raydet.loggers.wandb_run import WandbRun
+from raydet.reporting.text import printable
+from raydet.store.run import RunRecord
+from raydet.store.sweep import SweepResult, Trial
+from raydet.utils import paths
+
+if TYPE_CHECKING:
+    from raydet.cluster.tune.plan import SweepPlan
+
+
+def write_best_job(plan: "SweepPlan", state: SweepResult) -> None:
+    """The winner or the leader, or the job's own values where no difference was shown. It has the job's own seed."""
+    assert state.verdict
+    base = plan.job
+    seed = plan.own.job.seed if plan.own else base.seed
+    changes = {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group, "seed": seed}
+    job = jobfile.load_job(paths.join(state.folder, _trial_to_copy(state).name, "job.yaml"), changes)
+    comment = " ".join(printable(state.verdict.text).split())
+    paths.write_bytes(paths.join(state.folder, "best.yaml"), f"# {comment}\n{jobfile.dump_job(job)}".encode())
+
+
+def _trial_to_copy(state: SweepResult) -> Trial:
+    assert state.verdict
+    complete = [trial for trial in (*state.confirmation, *state.ranked) if trial.is_complete]
+    if state.verdict.outcome == "no_difference":
+        return next(trial for trial in complete if trial.is_own)
+    return next(trial for trial in complete if trial.setting == state.verdict.values)
+
+
+def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], None]) -> None:
+    """As the summary of a wandb run of the sweep's own, in the group of its trials."""
+    assert state.verdict and state.best
+    record = RunRecord.read(paths.join(state.folder, state.best.name))
+    first = RunRecord.read(paths.join(state.folder, state.trials[0].name)) or record
+    assert first
+    run_id = hashlib.sha256(first.id.encode()).hexdigest()[:12]  # the same when the sweep is resumed
+    run = WandbRun(plan.first.job.wandb, state.folder, paths.name(state.folder), run_id, {"swept": state.swept_keys})
+    run.say = warn
+    run.start()
+    details = {f"verdict_{name}": value for name, value in asdict(state.verdict).items() if name != "text"}
+    run.log_summary({"verdict": state.verdict.text, **details})
+    run.finish(failed=False)
+
+
+def write_reports(state: SweepResult) -> None:
+    """At the end, so that drawing them delays no trial."""
+    from raydet.reporting.report import write_report
+
+    for trial in (*state.trials, *state.confirmation):
+        folder = paths.join(state.folder, trial.name)
+        if trial.is_over and not paths.is_file(paths.join(folder, "report.html")):
+            write_report(folder)
+    write_report(state.folder)

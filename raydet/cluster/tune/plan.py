@@ -1,0 +1,247 @@
+"""A sweep's settings, worked out and checked as a whole before its first trial."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from raydet.cluster.tune import space as spaces
+from raydet.cluster.tune.searcher import Values
+from raydet.job import jobfile, keys
+from raydet.job.roles import Effect
+from raydet.job.schema import Job, Sweep
+from raydet.preflight.earlier import EarlierRun, training_parts
+from raydet.preflight.long_tail import can_be_balanced, default_space, is_long_tailed
+from raydet.preflight.resolve import ResolvedJob, Resolver
+from raydet.preflight.run_folder import require_same_run
+from raydet.preflight.try_out import try_out
+from raydet.store.history import read_history
+from raydet.store.sweep import SweepResult, as_text
+from raydet.utils import paths, secrets
+from raydet.utils.errors import InputError
+
+_DEFAULT_TRIALS = 16
+_DEFAULT_POPULATION = 8
+
+
+@dataclass
+class TrialMaker:
+    """Makes a trial's job from its values. It holds the annotations, so no trial reads them again."""
+
+    job: Job
+    folder: str
+    resolver: Resolver
+    first_begun: EarlierRun | None = None  # of a resumed sweep. New trials get its classes and its split.
+    is_fresh: bool = False  # whether the folder is about to be set aside
+    metric: str = ""
+
+    def resolve(self, values: Values, name: str = "trial") -> ResolvedJob:
+        earlier = self.first_begun
+        if not self.is_fresh and any(map(keys.decides_data, values)):
+            earlier = EarlierRun.read(paths.join(self.folder, name))
+        group = {"wandb.group": self.job.wandb.group or paths.name(self.folder)}
+        try:
+            job = jobfile.override(self.job, {**group, **values, "name": name, "storage": self.folder})
+            return self.resolver(job, earlier)
+        except InputError as error:
+            raise _blamed(error, values) from None
+
+
+class SweepPlan:
+    """`kind` is `sweep` for our own driver, and `tune` for a user's `Tuner`, which brings the space itself."""
+
+    def __init__(
+        self,
+        job: Job,
+        extra_space: Mapping[str, Any],
+        searcher: Any,
+        has_scheduler: bool,
+        fresh: bool = False,
+        kind: str = "sweep",
+    ) -> None:
+        self.settings = settings = job.sweep or Sweep()
+        self.folder = paths.join(job.storage, f"{job.name}-{kind}")
+        self.job = job.model_copy(update={"sweep": None})
+        self.space = spaces.parse({**settings.space, **extra_space})
+        self.maker = TrialMaker(self.job, self.folder, Resolver(), None if fresh else self._first_begun(), fresh)
+        self.resolve = self.maker.resolve
+        self.has_default_space = not self.space and kind == "sweep"
+        if self.has_default_space:
+            self.space = spaces.parse(self._space_from_the_data())
+        for key, domain in self.space.items():
+            choices = repr(getattr(domain, "categories", None))
+            if secrets.redact(choices) != choices:  # Tune stores and shows each trial's values
+                raise InputError(f"sweep.space: a choice of {key} holds a password. Give it through the environment.")
+        self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
+        self.trials = settings.trials or (
+            spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
+        )
+        if settings.scheduler == "pbt" and self.search != "grid":
+            self.trials = settings.trials or _DEFAULT_POPULATION
+        self.training_steps: dict[str, int] = {}  # of the points that were checked, by the training that each needs
+        self.notes: list[str] = []
+        self.jobs: list[Job] = []
+        self._check()
+        self.maker.metric = self.metric
+        if self.job.hooks and any(map(keys.only_watches, self.space)):
+            self.notes.append("Each trial trains alone, since a hook of yours could act on its scores.")
+        if settings.confirm and self.own:
+            try_out(self.own, self.notes.append)
+        self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
+
+    def _space_from_the_data(self) -> dict[str, list[Any]]:
+        own = self.resolve({})
+        train = own.datasets.train
+        can_balance = is_long_tailed(train) and can_be_balanced(own.builder)  # which builds the model
+        space = default_space(own.job, train, can_balance)
+        if not space:
+            raise InputError(
+                "The job has no sweep.space, and its data has no rare classes and one source, so sampling cannot "
+                "matter. Add a space, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
+            )
+        return space
+
+    @cached_property
+    def own(self) -> ResolvedJob | None:
+        """The job with its own values. None if it cannot run without some of the swept ones."""
+        try:
+            return self.resolve({})
+        except InputError:
+            if self.settings.confirm:
+                raise
+            return None
+
+    @cached_property
+    def own_values(self) -> Values:
+        """The job's value for each swept key but the seed."""
+        job = Job(**(self.own.job if self.own else self.job).without_secrets())
+        return {key: jobfile.value_at(job, key) for key in self.space if key != "seed"}
+
+    def is_own(self, values: Values) -> bool:
+        """Whether they come to the job's own values, but for the seed."""
+        setting = {key: value for key, value in values.items() if key != "seed"}
+        return self.own is not None and job_key(self.resolve(setting)) == job_key(self.own)
+
+    def share_a_training(self, one: Values, other: Values) -> bool:
+        """Whether they differ only in how the run is watched. A hook of the user's might act on its scores."""
+        one, other = self.own_values | one, self.own_values | other
+        differing = [key for key in one.keys() | other.keys() if one.get(key) != other.get(key)]
+        return all(map(keys.only_watches, differing)) and not one.get("hooks", self.job.hooks)
+
+    def _first_begun(self) -> EarlierRun | None:
+        state = SweepResult.read(self.folder)
+        if not state or any(map(keys.decides_data, self.space)):
+            return None
+        return next(
+            filter(None, (EarlierRun.read(paths.join(self.folder, trial.name)) for trial in state.trials)), None
+        )
+
+    def _check(self) -> None:
+        tried = set()
+        for values in spaces.grid(self.space) if self.search == "grid" else spaces.landmarks(self.space):
+            resolved = self.resolve(values)
+            self.training_steps[training_key(resolved) if not resolved.job.hooks else job_key(resolved)] = (
+                resolved.steps
+            )
+            if not self.jobs:
+                self.first = resolved
+            self.jobs.append(resolved.job)
+            if resolved.job.scaling.workers == 0:
+                raise InputError("A sweep runs its trials on Ray, so scaling.workers cannot be 0. Use 1 or more.")
+            if not resolved.datasets.val:
+                raise InputError(
+                    "A sweep compares trials on validation data. Add data.val, or `holdout` to a training set."
+                )
+            if resolved.job.evaluation.best.metric != self.metric:
+                raise InputError("These trials have different default metrics. Set evaluation.best.metric.")
+            built = repr({key: value for key, value in values.items() if _needs_try_out(key)})
+            if built not in tried:
+                tried.add(built)
+                try:
+                    try_out(resolved, self.notes.append)
+                except InputError as error:
+                    raise _blamed(error, values) from None
+
+    @property
+    def metric(self) -> str:
+        return str(self.first.job.evaluation.best.metric)
+
+    @property
+    def mode(self) -> str:
+        return str(self.first.job.evaluation.best.mode)
+
+    def _rungs(self) -> tuple[int, ...]:
+        lengths = [job.training.steps or 0 for job in self.jobs]
+        if self.settings.rungs is None and self.settings.scheduler == "pbt":
+            return tuple(sorted({min(lengths) * part // 8 for part in range(1, 8)} - {0}))
+        if self.settings.rungs is None:
+            return tuple(sorted({min(lengths) // 4, min(lengths) // 2} - {0}))
+        if self.settings.rungs and self.settings.rungs[0] >= max(lengths):
+            raise InputError(
+                f"sweep.rungs start at step {self.settings.rungs[0]}, and the trials end at {max(lengths)}. Lower them."
+            )
+        return tuple(dict.fromkeys(self.settings.rungs))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed sweep may not change, as its scores would no longer compare. The choices may grow."""
+        # The data is compared by its checksums, trial by trial, and what follows the hardware may change.
+        compared = keys.keys_that(lambda role: role.effect in (Effect.WEIGHTS, Effect.SCORES))
+        sections = {key.partition(".")[0] for key in compared} - {"data", "imports", "python_path"}
+        shared = Job(**self.job.without_secrets()).model_dump(mode="json", include=sections)
+        for key in ("config", "weights"):  # they may move
+            shared["model"][key] = paths.name(str(shared["model"][key]))
+        identity: dict[str, Any] = {}
+        for section, content in shared.items():
+            identity[section] = bool(content) if isinstance(content, dict) else content or False
+            if isinstance(content, dict):
+                identity |= {f"{section}.{key}": value for key, value in content.items()}
+        for key in keys.keys_that(lambda role: role.effect == Effect.ROUNDING):
+            identity.pop(key, None)
+        return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
+
+    def require_same_trials(self, state: SweepResult) -> None:
+        """Refuses to resume if a trial's own values no longer give the data and the settings that it ran with."""
+        for trial in (*state.trials, *state.confirmation):
+            if earlier := EarlierRun.read(paths.join(self.folder, trial.name)):
+                now = self.resolve(trial.values, trial.name)
+                # A trial that took over another's checkpoint has changed its settings on purpose.
+                require_same_run(earlier, now, settings_may_differ=bool(read_history(earlier.folder)))
+                if not earlier.has_same_validation(now.validation_parts) and not earlier.read_better(now.datasets):
+                    raise InputError(
+                        f"{self.folder} was started with other settings: the validation data has changed, so the "
+                        "scores would not compare. Undo that to resume, or use --fresh or another `name`."
+                    )
+
+
+def _needs_try_out(key: str) -> bool:
+    return any(role.needs_try_out for role in keys.roles_of(key))
+
+
+def training_key(resolved: ResolvedJob) -> str:
+    """The same for jobs that train alike, such as two thresholds that repeat no image."""
+    unshared = keys.keys_that(lambda role: not role.only_watches and role.can_be_swept)
+    settings = jobfile.values_at(resolved.job, unshared) | resolved.identity
+    # Sampling counts by how often it draws each image.
+    settings = {key: value for key, value in settings.items() if not key.startswith("sampling.")}
+    return _digest([settings, training_parts(resolved.datasets), resolved.validation_parts], resolved)
+
+
+def job_key(resolved: ResolvedJob) -> str:
+    """The same for jobs that train alike and are watched alike."""
+    watching = jobfile.values_at(resolved.job, keys.keys_that(lambda role: role.only_watches))
+    return _digest([training_key(resolved), watching | {"evaluation.schedule": resolved.eval_steps}], resolved)
+
+
+def _digest(described: Any, resolved: ResolvedJob) -> str:
+    text = json.dumps(described, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode() + resolved.image_weights.tobytes()).hexdigest()[:16]
+
+
+def _blamed(error: InputError, values: Values) -> InputError:
+    if not values:
+        return error
+    point = ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
+    return InputError(f"sweep.space, at {point}: {str(error).removeprefix('override: ')}")

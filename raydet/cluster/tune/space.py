@@ -1,0 +1,83 @@
+"""The `sweep.space` section as Tune's domains."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray import tune
+from ray.tune.search.sample import Categorical, Domain, Float, Integer
+
+from raydet.job.keys import roles_of
+from raydet.utils.errors import InputError, suggest
+
+Space = dict[str, Domain]
+MAX_GRID = 10_000
+_RANGES = {"uniform": tune.uniform, "loguniform": tune.loguniform, "randint": tune.randint}
+_FULLY_CHECKED = 200
+
+
+def parse(entries: Mapping[str, Any]) -> Space:
+    space = {}
+    for key, entry in entries.items():
+        if not any(role.can_be_swept for role in roles_of(key)):
+            raise InputError(f"sweep.space: {key} cannot be swept, as the trials must share it. Remove it.")
+        space[key] = _domain(key, entry)
+    return space
+
+
+def _domain(key: str, entry: Any) -> Domain:
+    if isinstance(entry, Domain):
+        return entry
+    if isinstance(entry, list | tuple) and entry:
+        return tune.choice(list(entry))
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise InputError(
+            f"sweep.space: {key} must be a list of choices, or one of {', '.join(_RANGES)} with [low, high]."
+        )
+    ((kind, bounds),) = entry.items()
+    if kind == "grid_search":
+        return _domain(key, bounds)
+    if kind not in _RANGES:
+        raise InputError(
+            f"sweep.space: {key} has '{kind}'. Write a dotted key, or a range. {suggest(str(kind), _RANGES)}"
+        )
+    kinds = (int,) if kind == "randint" else (int, float)
+    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2 and all(type(bound) in kinds for bound in bounds)
+    if not is_pair or not -math.inf < bounds[0] < bounds[1] < math.inf or (kind == "loguniform" and bounds[0] <= 0):
+        what = {"randint": "whole numbers", "loguniform": "numbers above 0"}.get(kind, "numbers")
+        raise InputError(f"sweep.space: {key}: {kind} takes [low, high], two rising {what}, not {bounds!r}.")
+    return _RANGES[kind](*bounds)  # type: ignore[no-any-return, operator]
+
+
+def is_finite(space: Space) -> bool:
+    return all(isinstance(domain, Categorical) for domain in space.values())
+
+
+def grid(space: Space) -> list[dict[str, Any]]:
+    if ranges := [key for key, domain in space.items() if not isinstance(domain, Categorical)]:
+        raise InputError(f"sweep.search is grid, and {ranges[0]} is a range. List its values, or use random or optuna.")
+    if (size := math.prod(len(_landmarks(domain)) for domain in space.values())) > MAX_GRID:
+        raise InputError(f"The grid has {size:,} points; the limit is {MAX_GRID:,}. Use sweep.search: random.")
+    return list(_product(space))
+
+
+def landmarks(space: Space) -> Iterator[dict[str, Any]]:
+    """Every choice and both ends of every range: in all combinations, or one at a time where those are too many."""
+    values = {key: _landmarks(domain) for key, domain in space.items()}
+    if math.prod(map(len, values.values())) <= _FULLY_CHECKED:
+        return _product(space)
+    first = {key: choices[0] for key, choices in values.items()}
+    return (first | {key: value} for key, choices in values.items() for value in choices)
+
+
+def _product(space: Space) -> Iterator[dict[str, Any]]:
+    return (dict(zip(space, point, strict=True)) for point in itertools.product(*map(_landmarks, space.values())))
+
+
+def _landmarks(domain: Domain) -> list[Any]:
+    if isinstance(domain, Categorical):
+        return list(domain.categories)
+    if isinstance(domain, Float | Integer) and math.isfinite(domain.lower):
+        return [domain.lower, domain.upper - isinstance(domain, Integer)]
+    return [domain.sample()]

@@ -1,0 +1,226 @@
+"""Gives Tune the trials of a sweep, and keeps sweep.json from what Tune says of them."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import ray
+from ray import tune
+
+from raydet.cluster.mailbox import POLL_SECONDS, Briefing, Ending
+from raydet.cluster.tune.plan import SweepPlan, job_key, training_key
+from raydet.cluster.tune.searcher import SCORE, Proposer, Values
+from raydet.cluster.tune.trainable import AT_RUNG, run_name
+from raydet.reporting.events import Event
+from raydet.store.history import read_history
+from raydet.store.result import RunResult
+from raydet.store.sweep import Rung, SweepResult, Trial, read_scores
+from raydet.utils import paths
+from raydet.utils.errors import RaydetError
+
+_REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
+_FINISHING_SECONDS = 300  # for a stopped trial to write its last files
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A sweep's search, or the confirmation of its leaders."""
+
+    prefix: str  # of its runs' names
+    listed: list[Trial]  # its part of the sweep's state, which grows
+    proposer: Proposer
+    most: int
+    shares_trainings: bool
+    heard: str | None = None  # the scheduler's metric
+
+
+class Trials(tune.Callback):
+    """One of Tune's trials is a training, for one or more of ours. It is known by the name of the first.
+
+    Tune's thread opens and closes trials while the main thread passes on their events, so both take `lock`.
+    """
+
+    def __init__(self, plan: SweepPlan, state: SweepResult, stage: Stage, mailbox: Any) -> None:
+        self._plan, self.state, self._stage, self._mailbox = plan, state, stage, mailbox
+        self._proposer = stage.proposer
+        self._unfinished = [trial for trial in stage.listed if not trial.is_over]
+        self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
+        self.open: dict[str, list[Trial]] = {}
+        self.running: set[str] = set()  # of the open trials, those that are inside a step
+        self._clock = time.monotonic()
+        self.is_stopping = False
+        self.ended: list[Trial] = []
+        self.lock = threading.RLock()
+        for trial in stage.listed:
+            began_with = trial.values
+            if taken_over := read_history(self._folder(trial)):
+                began_with, trial.values = taken_over[0]["before"], taken_over[-1]["values"]
+            # It stands for the point that it began at, or that would be proposed again. Releases differ in their keys.
+            trial.key, trial.training = self._keys(began_with)
+            if trial.is_over:
+                self._read_scores(trial)
+                self._proposer.tell(trial.values, self._scores(trial))
+
+    def __reduce__(self) -> Any:
+        return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
+
+    def _folder(self, trial: Trial) -> str:
+        return paths.join(self.state.folder, trial.name)
+
+    def _scores(self, trial: Trial) -> Values | None:
+        result = RunResult.read(self._folder(trial))
+        best = dict.fromkeys((SCORE, self.state.metric), trial.score)
+        return (result.metrics if result else {}) | best if trial.is_over else None
+
+    def _read_scores(self, trial: Trial) -> None:
+        read_scores(trial, self._folder(trial), self.state.metric)
+        with suppress(RaydetError):
+            trial.is_own = self._plan.is_own(trial.values) and not read_history(self._folder(trial))
+
+    @property
+    def has_more(self) -> bool:
+        """Whether there may be another trial to open."""
+        can_propose = not self._proposer.is_exhausted and len(self._stage.listed) < self._stage.most
+        return not self.is_stopping and bool(self._unfinished or can_propose)
+
+    def open_next(self) -> Trial | None:
+        """None if there are no more, or if the searcher wants results first."""
+        first = self._unfinished.pop(0) if self._unfinished else self._propose()
+        if first is None:
+            return None
+        companions = self._companions_of(first) if self._stage.shares_trainings else []
+        last_rung = next((rung for rung in reversed(self.state.rungs) if rung.trial == first.name), None)
+        briefing = Briefing({trial.name: trial.values for trial in companions}, last_rung)
+        ray.get(self._mailbox.brief.remote(first.name, briefing))
+        with self.lock:
+            self.open[first.name] = [first, *companions]
+            for trial in self.open[first.name]:
+                trial.status, trial.reason = "running", None
+            for trial in companions:
+                trial.trained_with = first.trained_with or first.name
+            self.save()
+        return first
+
+    def _companions_of(self, first: Trial) -> list[Trial]:
+        """The trials that can share its training: unfinished ones, and those that would be proposed later."""
+        can_share = partial(self._plan.share_a_training, first.values)
+        companions = [trial for trial in self._unfinished if can_share(trial.values)]
+        self._unfinished = [trial for trial in self._unfinished if trial not in companions]
+        later = self._proposer.take_early(can_share, self._stage.most - len(self._stage.listed))
+        return [*companions, *filter(None, map(self._new_trial, later))]
+
+    def _propose(self) -> Trial | None:
+        listed, repeats = self._stage.listed, 0
+        while len(listed) < self._stage.most and (values := self._proposer.propose()) is not None:
+            if trial := self._new_trial(values):
+                return trial
+            repeats += 1
+            if self._plan.search != "grid" and repeats > _REPEATS_BEFORE_GIVING_UP + len(listed):
+                self._proposer.is_exhausted = True
+                break
+        return None
+
+    def _new_trial(self, values: Values) -> Trial | None:
+        """None if the values come to the same job as those of an earlier trial, whose score they then get."""
+        listed = self._stage.listed
+        twin = next((trial for trial in listed if trial.values == values), None)
+        key, training = (twin.key, twin.training) if twin else self._keys(values)
+        twin = next((trial for trial in listed if trial.key == key), None)
+        if twin is None:
+            name = f"{self._stage.prefix}-{len(listed):03}"
+            listed.append(Trial(name, values, key, status="interrupted", training=training))
+            return listed[-1]
+        if twin.status == "running":
+            self._twins.append((values, twin))
+        else:
+            self._proposer.tell(values, self._scores(twin))
+        return None
+
+    def _keys(self, values: Values) -> tuple[str, str | None]:
+        """A trial's `key` and `training`."""
+        try:
+            resolved = self._plan.resolve(values)
+        except RaydetError:  # it fails again, as a trial, where the table shows why
+            return repr(values), None
+        return job_key(resolved), training_key(resolved)
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self.running = {run_name(trial.trial_id) for trial in trials if trial.status == "RUNNING"}
+
+    def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: Values, **info: Any) -> None:
+        with self.lock:
+            group = self.open[run_name(trial.trial_id)]
+            group[0].values = dict(trial.config)
+            if result[AT_RUNG]:
+                score = result[self.state.metric] if math.isfinite(result[self.state.metric]) else None
+                heard = result.get(self._stage.heard or "") if self._stage.heard != self.state.metric else None
+                for member in group:
+                    member.step, is_shared = result["step"], member is not group[0]
+                    self.state.rungs.append(Rung(member.name, member.step, score, not result["done"], heard, is_shared))
+            self.save()
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        """A trial that the scheduler has stopped is told at once, as Tune may keep its actor idle for a while."""
+        name, deadline = run_name(trial.trial_id), time.monotonic() + _FINISHING_SECONDS
+        self._mailbox.decide.remote(name, trial.last_result.get("step"), False)
+        for member in self.open[name]:
+            folder = self._folder(member)
+            while (result := RunResult.read(folder)) and result.status == "running" and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+            with self.lock:
+                its_rungs = [number for number, rung in enumerate(self.state.rungs) if rung.trial == member.name]
+                if its_rungs and result and result.reason == "scheduler":
+                    self.state.rungs[its_rungs[-1]] = replace(self.state.rungs[its_rungs[-1]], goes_on=False)
+        self.close(name)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        name = run_name(trial.trial_id)
+        ending = ray.get(self._mailbox.ending.remote(name))
+        self.close(name, ending or Ending("Its supervisor died; the sweep's log.txt has more."))
+
+    def close(self, name: str, ending: Ending | None = None) -> None:
+        """Notes how the trials of a training have ended. `ending` is there if it gave no result."""
+        with self.lock:
+            group = self.open.pop(name)
+            for trial in group:
+                result = RunResult.read(self._folder(trial)) or RunResult(self._folder(trial), "failed")
+                trial.status, trial.reason = result.status, result.reason
+                if ending and result.reason != "patience":  # by which one may have ended before its companions
+                    trial.status = "interrupted" if ending.is_interrupted else "failed"
+                    trial.reason = None if ending.is_interrupted else ending.message
+                self._read_scores(trial)
+            self.ended += group
+            self.save()
+        for trial in group:
+            for values in [trial.values, *(values for values, twin in self._twins if twin is trial)]:
+                self._proposer.tell(values, self._scores(trial))
+
+    def hear(self, name: str, event: Event) -> None:
+        """For the display."""
+        with self.lock:
+            if name not in self.open or event.kind in ("note", "rung"):
+                return
+            for trial in self.open[name]:
+                trial.step = event.step
+            first, score = self.open[name][0], event.data.get(self.state.metric)
+            if score is not None and (first.score is None or self.state.sign * (score - first.score) > 0):
+                first.score, first.best_step = score, event.step
+
+    def stop(self) -> None:
+        """Running trials save and end, and no more are opened."""
+        self.is_stopping = True
+        ray.get(self._mailbox.stop_all.remote())
+
+    @property
+    def seconds(self) -> float:
+        """Over all the commands that have run this sweep."""
+        return self.state.seconds + time.monotonic() - self._clock
+
+    def save(self) -> None:
+        with self.lock:
+            self.state.seconds, self._clock = self.seconds, time.monotonic()
+            self.state.write()

@@ -1,0 +1,210 @@
+"""Opens a LazyConfig: detectron2's .py files, laid out as its `lazyconfig_train_net.py` expects."""
+
+import ast
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import LazyConfig, instantiate
+from detectron2.data import DatasetMapper
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch import nn
+
+from raydet.config.base import (
+    COCO_LIMIT,
+    Config,
+    Defaults,
+    Loading,
+    ScriptSettings,
+    with_the_jobs_needs,
+)
+from raydet.config.traits import ModelTraits
+from raydet.config.unread_keys import unread_note
+from raydet.data.needs import Needs
+from raydet.job import targets
+from raydet.job.schema import Job, flatten
+from raydet.model.speed import tuning
+from raydet.model.tasks import tasks_of
+from raydet.utils.errors import InputError, suggest
+
+_SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
+_FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
+_LIMITS = (".max_detections_per_image", ".test_topk_per_image")
+_PLAIN_EVALUATOR = {"_target_", "dataset_name", "output_dir"}
+# The keys of `train` that raydet follows, or that a key of the job replaces.
+_HONOURED = tuple(
+    f"train.{name}"
+    for name in (
+        *("max_iter", "init_checkpoint", "output_dir", "eval_period", "log_period", "checkpointer.", "device", "seed"),
+        *("amp.enabled", "clip_grad.", "cudnn_benchmark", "ddp.find_unused_parameters"),
+    )
+)
+
+
+class LazyFile(Config):
+    """A LazyConfig, with the text of its file and of those that it imports."""
+
+    def __init__(self, path: str, job: Job) -> None:
+        model = job.model
+        if model.trainer:
+            raise InputError("model.trainer is for .yaml configs. A LazyConfig names its own parts: remove the key.")
+        cfg = self.cfg = LazyConfig.load(path)
+        if missing := [name for name in _SECTIONS if OmegaConf.select(cfg, name) is None]:
+            raise InputError(f"{path} does not define {', '.join(missing)}. A LazyConfig for training needs them.")
+        for setup in model.setups:
+            targets.call(setup, cfg)
+        chosen = flatten(model.overrides)
+        for key, value in chosen.items():
+            _set(cfg, key, value)
+        self.sources = {file: file.read_bytes() for file in _with_imports(Path(path).absolute(), set())}
+        described = flatten(_describe(OmegaConf.to_container(cfg)))
+        self.settings = {key: value for key, value in described.items() if not key.startswith(_FREE_ON_RESUME)}
+
+        loader = cfg.dataloader.train
+        limits = [value for key, value in described.items() if key.endswith(_LIMITS) and type(value) is int]
+        self.defaults = Defaults(
+            steps=cfg.train.max_iter,
+            batch_size=loader.total_batch_size,
+            lr=cfg.optimizer.get("lr", 0.001),
+            weights=cfg.train.get("init_checkpoint", ""),
+            train_sets=_set_names(loader),
+            val_sets=_set_names(cfg.dataloader.test),
+            eval_every=cfg.train.get("eval_period", 0),
+            checkpoint_every=OmegaConf.select(cfg, "train.checkpointer.period", default=0),
+            repeat_threshold=_repeat_threshold(loader.get("sampler")),
+            clip_norm=self._clip_norm(),
+            seed=max(cfg.train.get("seed") or 0, 0),
+            max_detections=max(limits, default=COCO_LIMIT),
+            is_max_detections_chosen=any(key.endswith(_LIMITS) for key in chosen),
+        )
+        processes_are_chosen = "dataloader.train.num_workers" in chosen
+        self.loading = Loading(
+            loader.get("aspect_ratio_grouping", True), loader.get("num_workers", 0), processes_are_chosen
+        )
+        self.image_format = cfg.dataloader.test.mapper.get("image_format", "BGR")
+        self.chosen_counts = {key: value for key, value in chosen.items() if key.endswith(".num_classes")}
+        self.script = self._script_settings(chosen)
+        self._read_the_model(job)
+
+    def _script_settings(self, chosen: dict[str, Any]) -> ScriptSettings:
+        """What detectron2's `lazyconfig_train_net.py` acts on."""
+        cfg = self.cfg
+        amp = bool(OmegaConf.select(cfg, "train.amp.enabled"))
+        return ScriptSettings(
+            amp=amp if amp or "train.amp.enabled" in chosen else None,
+            cudnn_benchmark=cfg.train.get("cudnn_benchmark"),
+            clip_norm_type=float(OmegaConf.select(cfg, "train.clip_grad.params.norm_type", default=2)),
+            has_loss_without_objects=target_name(cfg.model._target_) != "FCOS",  # in 0.6 it fails on such an image
+        )
+
+    def _read_the_model(self, job: Job) -> None:
+        """Sets `traits`, and what the model `needs` of its data."""
+        cfg, loader, target = self.cfg, self.cfg.dataloader.train, self.cfg.model._target_
+        nodes = [node for _, node in nodes_in(cfg.model)]
+        parts = {key for node in nodes for key, value in node.items_ex(resolve=False) if value is not None}
+        has_boxes = target_name(target) != "SemanticSegmentor"
+        is_foreign = tuning.is_foreign(target if isinstance(target, str) else target.__module__)
+        class_counts: tuple[int, ...] = ()
+        if is_foreign:
+            class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
+        needs = Needs(
+            masks="mask_head" in parts,
+            keypoints="keypoint_head" in parts,
+            min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
+            semantic="sem_seg_head" in parts,
+            filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
+            project_class_counts=class_counts,
+        )
+        self.needs = with_the_jobs_needs(needs, job, has_boxes, loader.mapper.get("_target_") is not DatasetMapper)
+        evaluator = cfg.dataloader.get("evaluator")
+        # raydet's own scores are a plain COCOEvaluator's, and come sooner.
+        is_plain = isinstance(evaluator, DictConfig) and target_name(evaluator.get("_target_")) == "COCOEvaluator"
+        has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
+        self.traits = ModelTraits(tasks_of(needs, has_boxes), is_foreign, has_evaluator)
+
+    def unhonoured(self) -> list[str]:
+        """Sentences on the keys of `train` that raydet does not follow."""
+        settings = flatten(_describe(OmegaConf.to_container(self.cfg.train)), "train")
+        unused = [key for key, value in settings.items() if value and not key.startswith(_HONOURED)]
+        return unread_note(unused, settings)
+
+    def _clip_norm(self) -> float:
+        """Where detrex keeps it."""
+        clipping = self.cfg.train.get("clip_grad")
+        return float(clipping.params.max_norm) if clipping and clipping.get("enabled") else 0.0
+
+    def model_from(self, cfg: DictConfig, device: torch.device, may_download: bool = False) -> nn.Module:
+        cfg = copy.deepcopy(cfg)
+        cfg.train.device = str(device)
+        for _, node in nodes_in(cfg.model):
+            if isinstance(node.get("device"), str):  # the job's workers decide it, as with MODEL.DEVICE
+                node.device = str(device)
+        model: nn.Module = instantiate(cfg.model)
+        return model.to(device)
+
+
+def _with_imports(file: Path, seen: set[Path]) -> Iterator[Path]:
+    """A config file, and then those that it imports relatively."""
+    seen.add(file)
+    yield file
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.level and node.module:
+            imported = file.parents[node.level - 1] / f"{node.module.replace('.', '/')}.py"
+            if imported not in seen and imported.is_file():
+                yield from _with_imports(imported, seen)
+
+
+def nodes_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], DictConfig]]:
+    """Every section, with the keys that lead to it."""
+    if isinstance(node, DictConfig):
+        yield path, node
+        for key, child in node.items_ex(resolve=False):
+            yield from nodes_in(child, (*path, key))
+    elif isinstance(node, ListConfig):
+        for child in node:
+            yield from nodes_in(child, path)
+
+
+def target_name(target: Any) -> str:
+    """The bare name of a `_target_`, which may be a class or a dotted path."""
+    return str(getattr(target, "__name__", target)).rpartition(".")[2]
+
+
+def _describe(value: Any) -> Any:
+    """Plain values that are the same in every process, as an object's `repr` is not."""
+    if isinstance(value, dict):
+        return {str(key): _describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return {str(position): _describe(item) for position, item in enumerate(value)}
+    if isinstance(value, str | int | float | None):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _set(cfg: DictConfig, key: str, value: Any) -> None:
+    """A new key may be an argument that was left at its default, so only its section must exist."""
+    section, _, name = key.rpartition(".")
+    node = OmegaConf.select(cfg, section) if section else None
+    if not isinstance(node, ListConfig) and not (isinstance(node, DictConfig) and {"_target_", name} & {*node.keys()}):
+        known = flatten(_describe(OmegaConf.to_container(cfg)))
+        raise InputError(f"model.overrides: the config has no key '{key}'. {suggest(key, known)}")
+    OmegaConf.update(cfg, key, value, merge=False)
+
+
+def _set_names(loader: DictConfig) -> list[str]:
+    names = OmegaConf.select(loader, "dataset.names", default=[])
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _repeat_threshold(sampler: DictConfig | None) -> float:
+    if sampler is None or (name := target_name(sampler._target_)) == "TrainingSampler":
+        return 0
+    threshold = OmegaConf.select(sampler, "repeat_factors.repeat_thresh")
+    if name != "RepeatFactorTrainingSampler" or threshold is None:
+        raise InputError(
+            f"dataloader.train.sampler is a {name}. Use TrainingSampler, or RepeatFactorTrainingSampler with a "
+            "repeat_thresh, or remove it and use the job's `sampling`."
+        )
+    return float(threshold)

@@ -1,0 +1,1 @@
+"""Decoding images, and bringing their values to 8 bits."""

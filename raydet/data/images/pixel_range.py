@@ -1,0 +1,80 @@
+"""Finds `data.pixel_range` from the training images, and says what it does to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from raydet.data.checks.problems import Problems
+from raydet.data.images.deep_images import PixelScaling
+from raydet.data.images.reading import BadImage, stored_values
+from raydet.data.needs import Needs
+from raydet.utils import paths
+
+_IMAGES = 64  # that are decoded, of training's and of validation's
+_OUTLIERS = 1e-4  # the share of an image's pixels, at each end, that may be dead or hot
+_FLAT_LEVELS = 8  # of 255
+
+
+@dataclass(frozen=True)
+class _Span:
+    file: str
+    low: float
+    high: float
+
+    def levels_within(self, low: float, high: float) -> float:
+        return 255 * (min(self.high, high) - max(self.low, low)) / (high - low)
+
+    def __str__(self) -> str:
+        return f"{paths.name(self.file)}: {self.low:g} to {self.high:g}"
+
+
+def _spans(files: Sequence[str]) -> list[_Span]:
+    spans = []
+    for index in np.linspace(0, len(files) - 1, min(_IMAGES, len(files))).round().astype(int):
+        try:
+            values = stored_values(files[index])
+        except BadImage:
+            continue  # reported by `check`, or when training meets it
+        if len(values := values[np.isfinite(values)]):
+            low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").tolist()
+            spans.append(_Span(files[index], low, high))
+    return spans
+
+
+def find_scaling(
+    wanted: Literal["auto"] | tuple[float, float],
+    train: Sequence[str],
+    val: Sequence[str],
+    needs: Needs,
+    problems: Problems,
+) -> PixelScaling:
+    """`train` and `val` are the files of more than 8 bits."""
+    train_spans, val_spans = _spans(train), _spans(val)
+    if not (spans := train_spans or val_spans):
+        return PixelScaling(None if wanted == "auto" else wanted)
+    low, high = (min(span.low for span in spans), max(span.high for span in spans)) if wanted == "auto" else wanted
+    high = high if high > low else low + 1
+    narrow = ", a narrow part of what they can hold," if low >= 0 and 2 < high - low < 2**14 else ""
+    message = f"{{n}} [image has|images have] more than 8 bits. Values from {low:g} to {high:g}{narrow} become 0 to 255"
+    if needs.own_mapper:
+        message += ", but not in a mapper that reads images itself: detectron2's read_image cuts them to 8 bits"
+    problems.add("pixel_range", "", message, [paths.name(file) for file in [*train, *val]])
+    spans = train_spans + val_spans
+    flat = [span for span in spans if span.high > span.low and span.levels_within(low, high) < _FLAT_LEVELS]
+    if flat and not needs.own_mapper:
+        widest = sorted(set(spans) - set(flat), key=lambda span: (span.low - span.high, span.file))[:2]
+        problems.add(
+            "flat_image",
+            "",
+            f"{len(flat)} of {len(spans)} images looked at would be nearly one grey, so they cannot share the range "
+            f"{low:g} to {high:g} with the rest. Convert them to one unit, or set data.pixel_range",
+            [str(span) for span in [*flat[: 5 - len(widest)], *widest]],
+            fatal=wanted == "auto" and len(flat) > len(spans) / 4,
+        )
+    cut = [str(span) for span in spans if max(low - span.low, span.high - high) > (high - low) / 10]
+    problems.add(
+        "clipped_pixels", "", "{n} [image has|images have] values well beyond that range, which are clipped", cut
+    )
+    return PixelScaling((low, high))

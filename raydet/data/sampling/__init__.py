@@ -1,0 +1,1 @@
+"""How often each training image is drawn, and in which batch."""

@@ -1,0 +1,1 @@
+"""From a record to the model's input: the mapper, flips, resizing and `augment`."""

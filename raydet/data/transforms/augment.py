@@ -1,0 +1,190 @@
+"""The job's `augment` list. It works on what the mapper returns, so it suits any mapper."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data import transforms
+from detectron2.structures import BitMasks, Instances, Keypoints
+from torchvision.transforms import v2
+
+from raydet.data.records import Records
+from raydet.data.transforms import geometry
+from raydet.data.transforms.built_in import BuiltIn, Context
+from raydet.data.transforms.geometry import Sample
+from raydet.data.transforms.mirror import Axis, axes_flipped_by
+from raydet.data.transforms.paste_rare import PasteRare
+from raydet.job import targets
+from raydet.job.schema import Augmentation, Target
+from raydet.utils.errors import InputError, suggest
+
+
+class Mosaic(BuiltIn):
+    """Cuts the image in four at a random point, and fills each part with a crop of an image, at its own scale."""
+
+    other_images = 3
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        height, width = sample["image"].shape[-2:]
+        y, x = (max(round(side * np.random.uniform(0.25, 0.75)), 1) for side in (height, width))
+        places = [(0, 0, y, x), (0, x, y, width - x), (y, 0, height - y, x), (y, x, height - y, width - x)]
+        parts = [
+            (geometry.window(part, (rows, columns), context.ignore_label), top, left)
+            for part, (top, left, rows, columns) in zip([sample, *others], places, strict=True)
+        ]
+        return geometry.side_by_side(parts, (height, width), context.ignore_label)
+
+
+class ScaleJitter(BuiltIn):
+    """Scales the image by a factor within `scale`, and crops or pads it back to its size."""
+
+    def __init__(self, scale: Sequence[float] = (0.75, 1.33)) -> None:
+        self._low, self._high = scale
+        if not 0 < self._low <= self._high:
+            raise ValueError("scale must be [low, high], above 0")
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        height, width = sample["image"].shape[-2:]
+        factor = np.exp(np.random.uniform(np.log(self._low), np.log(self._high)))
+        resize = transforms.ResizeTransform(height, width, *(max(round(side * factor), 1) for side in (height, width)))
+        return geometry.window(geometry.transformed(sample, resize), (height, width), context.ignore_label)
+
+
+class ColorJitter(BuiltIn):
+    """torchvision's, with its arguments."""
+
+    def __init__(self, brightness: Any = 0.2, contrast: Any = 0.2, saturation: Any = 0.3, hue: Any = 0.015) -> None:
+        self._jitter = v2.ColorJitter(brightness, contrast, saturation, hue)
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        image = sample["image"].flip(0) if context.is_bgr else sample["image"]
+        image = self._jitter(image) if image.dtype == torch.uint8 else self._jitter(image / 255) * 255
+        return sample | {"image": image.flip(0) if context.is_bgr else image}
+
+
+class CopyPaste(BuiltIn):
+    """Pastes about `share` of another image's objects on top. The masks and keypoints below lose what is covered."""
+
+    other_images = 1
+
+    def __init__(self, share: float = 0.5) -> None:
+        if not 0 < share <= 1:
+            raise ValueError("share must be above 0, and at most 1")
+        self._share = share
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        height, width = sample["image"].shape[-2:]
+        donor = geometry.window(others[0], (height, width), context.ignore_label)
+        pasted = donor["instances"][torch.rand(len(donor["instances"])) < self._share]
+        if not len(pasted):
+            return sample
+        pasted.gt_masks = geometry.bit_masks(pasted)
+        covered = pasted.gt_masks.tensor.any(0)
+        changed = {key: torch.where(covered, donor[key], sample[key]) for key in {"image", "sem_seg"} & sample.keys()}
+        return (
+            sample | changed | {"instances": geometry.join_objects([_uncovered(sample["instances"], covered), pasted])}
+        )
+
+
+def _uncovered(objects: Instances, covered: torch.Tensor) -> Instances:
+    if not len(objects):
+        return objects
+    whole = geometry.bit_masks(objects).tensor
+    masks = BitMasks(whole & ~covered)
+    left = Instances(
+        objects.image_size, **objects.get_fields() | {"gt_masks": masks, "gt_boxes": masks.get_bounding_boxes()}
+    )
+    if left.has("gt_keypoints"):
+        points = left.gt_keypoints.tensor.clone()
+        columns = points[..., 0].long().clamp(0, covered.shape[1] - 1)
+        rows = points[..., 1].long().clamp(0, covered.shape[0] - 1)
+        points[covered[rows, columns]] = 0  # detectron2 trains on any point whose visibility is not 0
+        left.gt_keypoints = Keypoints(points)
+    return left[masks.tensor.sum((1, 2)) > geometry.LEAST_VISIBLE * whole.sum((1, 2))]
+
+
+class _FromDetectron2(BuiltIn):
+    def __init__(self, augmentation: Any) -> None:
+        self.augs = [augmentation]
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        boxes = sample["instances"].gt_boxes.tensor.numpy().copy() if "instances" in sample else None
+        labels = geometry.movable_labels(sample["sem_seg"].numpy()) if "sem_seg" in sample else None
+        image = transforms.AugInput(geometry.pixels_of(sample), boxes=boxes, sem_seg=labels)
+        drawn = context.mirror.apply(self.augs, image)
+        moved = geometry.transformed(sample, drawn)
+        context.mirror.relabel(moved, drawn)
+        return moved
+
+
+class _FromFunction(BuiltIn):
+    def __init__(self, function: Callable[..., Sample], arguments: dict[str, Any]) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        changed = self._function(sample, **self._arguments)
+        if not isinstance(changed, dict):
+            raise InputError(f"augment: {self._function} returned {type(changed).__name__}. Return the sample.")
+        return changed
+
+
+_BUILT_IN = {
+    "mosaic": Mosaic,
+    "scale_jitter": ScaleJitter,
+    "color_jitter": ColorJitter,
+    "copy_paste": CopyPaste,
+    "paste_rare": PasteRare,
+}
+
+
+def _build(entry: Augmentation) -> BuiltIn:
+    name = entry.target
+    known = _BUILT_IN | {key: kind for key, kind in vars(transforms).items() if inspect.isclass(kind)}
+    if ":" not in name and name not in known:
+        raise InputError(
+            f"augment: '{name}' is not raydet's or detectron2's, nor a module:name. {suggest(name, known)}"
+        )
+    maker: Any = known.get(name) or targets.find(Target(target=name))
+    if inspect.isfunction(maker):
+        return _FromFunction(maker, entry.arguments)
+    with targets.blame(f"augment: '{name}' cannot be built"):
+        made = maker(**entry.arguments)
+    if isinstance(made, transforms.Augmentation | transforms.Transform):
+        return _FromDetectron2(made)
+    return made if isinstance(made, BuiltIn) else _FromFunction(made, {})
+
+
+class Augmenter:
+    """Applies the entries in order, each with its `chance`, and each `until` its share of the run's `steps`."""
+
+    def __init__(self, entries: Sequence[Augmentation], steps: int, context: Context) -> None:
+        self._entries, self._steps, self._context = [(entry, _build(entry)) for entry in entries], steps, context
+
+    def plan(self, step: int, generator: np.random.Generator) -> list[tuple[int, int]]:
+        """The entries that apply to one image, by their place in the list, and how many other images each needs."""
+        draws = generator.random(len(self._entries))
+        return [
+            (number, built.other_images)
+            for number, (entry, built) in enumerate(self._entries)
+            if draws[number] < entry.chance and step <= entry.until * self._steps
+        ]
+
+    def weights_of_others(self, entry: int, records: Records, sampled: np.ndarray) -> np.ndarray:
+        """How likely each training image is to be mixed in by the entry at this place in the list."""
+        return self._entries[entry][1].weights_of_others(records, sampled)
+
+    def flipped_axes(self) -> set[Axis]:
+        """Those along which an entry asks for flips."""
+        return axes_flipped_by([built for _, built in self._entries])
+
+    def everything(self) -> tuple[Sequence[int], int]:
+        """All the entries, and the number of other images that they need."""
+        return range(len(self._entries)), sum(built.other_images for _, built in self._entries)
+
+    def apply(self, sample: Sample, chosen: Sequence[int], others: Iterator[Sample]) -> Sample:
+        for entry, built in (self._entries[number] for number in chosen):
+            with targets.blame(f"augment: '{entry.target}' fails on {sample.get('file_name')}"):
+                sample = built(sample, [next(others) for _ in range(built.other_images)], self._context)
+        return sample

@@ -1,0 +1,82 @@
+"""detectron2's DatasetMapper, but it reads any image correctly and decodes no more pixels than it needs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data import DatasetMapper, transforms
+from detectron2.data import detection_utils as utils
+from detectron2.utils.file_io import PathManager
+from PIL import Image
+
+from raydet.data.images.deep_images import PixelScaling
+from raydet.data.images.reading import read_image
+from raydet.data.transforms.geometry import movable_labels
+from raydet.data.transforms.mirror import Mirror
+from raydet.data.transforms.random_tile import random_tile
+from raydet.data.transforms.resize import fit_inside
+from raydet.job.schema import Tiling
+
+
+class FastMapper(DatasetMapper):
+    """Unlike its parent it changes the record that it is given, which the loader builds anew for each call."""
+
+    scaling = PixelScaling()
+    tiling: Tiling | None = None
+    mirror: Mirror | None = None
+
+    def swap_labels_by(self, mirror: Mirror, keypoints: int) -> None:
+        """In place of its parent's own swap, which knows only keypoints and horizontal flips."""
+        self.mirror, self.keypoint_hflip_indices = mirror, np.arange(keypoints)
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        return self.at_size(record, None)
+
+    def at_size(self, record: dict[str, Any], size: tuple[int, int] | None) -> dict[str, Any]:
+        """With `size`, the image is resized to fit inside it, in place of the config's own resize."""
+        recorded = (record["height"], record["width"])
+        augmentations = list(self.augmentations.augs)
+        if self.tiling:  # scoring takes the image as it is, and cuts it up itself
+            augmentations = [random_tile(self.tiling, record), *augmentations] if self.is_train else []
+        resize = self._take_leading_resize(augmentations, recorded, size)
+        image = read_image(
+            record["file_name"], recorded, (resize.new_h, resize.new_w) if resize else None, self.scaling
+        )
+        labels = None
+        if label_file := record.pop("sem_seg_file_name", None):
+            labels = movable_labels(read_label_map(label_file))
+            labels = resize.apply_segmentation(labels) if resize else labels
+
+        augmented = transforms.AugInput(utils.convert_PIL_to_numpy(image, self.image_format), sem_seg=labels)
+        mirror = self.mirror or Mirror()
+        applied = mirror.apply(augmentations, augmented)
+        record["image"] = torch.from_numpy(augmented.image.transpose(2, 0, 1).copy())
+        if labels is not None:
+            record["sem_seg"] = torch.from_numpy(augmented.sem_seg.astype(np.int64))
+        if self.is_train and "annotations" in record:
+            self._transform_annotations(record, resize + applied if resize else applied, augmented.image.shape[:2])
+        mirror.relabel(record, applied)
+        record.pop("annotations", None)
+        return record
+
+    def _take_leading_resize(
+        self, augmentations: list[Any], recorded: tuple[int, int], size: tuple[int, int] | None
+    ) -> Any:
+        """The first augmentation, removed from the list, if the decoder can do it. Scoring uses the exact resize."""
+        if not (self.is_train and augmentations and type(augmentations[0]) is transforms.ResizeShortestEdge):
+            return None
+        resize = augmentations[0]
+        if resize.interp != Image.Resampling.BILINEAR:
+            return None
+        del augmentations[0]
+        if size:
+            return transforms.ResizeTransform(*recorded, *fit_inside(*recorded, size))
+        transform = resize.get_transform(np.broadcast_to(0, recorded))
+        return transform if isinstance(transform, transforms.ResizeTransform) else None
+
+
+def read_label_map(file: str) -> np.ndarray:
+    """The stored numbers. Converting to grey would cut them at 255, and mix up a palette's."""
+    with PathManager.open(file, "rb") as stream:
+        image = Image.open(stream)
+        return np.asarray(image if len(image.getbands()) == 1 else image.convert("L"))

@@ -1,0 +1,174 @@
+"""What a flip does to the labels. Where that is not known, images are not flipped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import torch
+from detectron2.data import transforms
+from detectron2.structures import Keypoints
+
+from raydet.data.labels import positions_in
+from raydet.data.records import Records
+from raydet.data.transforms import mirror_names
+from raydet.data.transforms.mirror_names import Pair
+from raydet.utils.errors import InputError, some, suggest
+
+Axis = Literal["horizontal", "vertical"]
+Swaps = tuple[tuple[int, int], ...]
+_TRANSFORMS: dict[Axis, Any] = {"horizontal": transforms.HFlipTransform, "vertical": transforms.VFlipTransform}
+_UNSURE = "raydet cannot be sure what a flip makes of {}. List the pairs that it swaps in data.mirror, or [] for none"
+
+
+@dataclass(frozen=True)
+class Flip:
+    """The numbers that trade places in a flip along one axis."""
+
+    keypoints: Swaps = ()
+    classes: Swaps = ()
+    stuff_classes: Swaps = ()
+    why_not: str = ""  # if images must not be flipped this way
+
+
+@dataclass(frozen=True)
+class Mirror:
+    flips: dict[Axis, Flip] = field(default_factory=lambda: {"horizontal": Flip(), "vertical": Flip()})
+
+    def for_foreign_mapper(self) -> Self:
+        """A mapper that is not ours swaps what detectron2's does: the keypoints, in a horizontal flip."""
+        flips = dict(self.flips)
+        for axis, flip in self.flips.items():
+            if not flip.why_not and (flip.classes or flip.stuff_classes or (axis == "vertical" and flip.keypoints)):
+                flips[axis] = Flip(why_not="your mapper would not swap the labels. Put the RandomFlip in `augment`")
+        return replace(self, flips=flips)
+
+    def apply(self, augmentations: Sequence[Any], image: Any) -> Any:
+        """Applies them to an `AugInput`, and returns the transforms. A flip that must not be is flipped back."""
+        applied = transforms.AugmentationList(augmentations)(image)
+        for axis in _flipped_axes(applied):
+            if self.flips[axis].why_not:
+                height, width = image.image.shape[:2]
+                back = _TRANSFORMS[axis](width if axis == "horizontal" else height)
+                image.transform(back)
+                applied += back
+        return applied
+
+    def relabel(self, sample: dict[str, Any], applied: Any) -> None:
+        """Swaps the labels of a sample that `applied` has just made."""
+        objects = sample.get("instances")
+        for flip in (self.flips[axis] for axis in _flipped_axes(applied)):
+            if objects is not None:
+                objects.gt_classes = _swapped(objects.gt_classes, flip.classes)
+            if objects is not None and objects.has("gt_keypoints"):
+                points = objects.gt_keypoints.tensor
+                objects.gt_keypoints = Keypoints(points[:, _swapped(torch.arange(points.shape[1]), flip.keypoints)])
+            if "sem_seg" in sample:
+                sample["sem_seg"] = _swapped(sample["sem_seg"], flip.stuff_classes)
+
+
+class SafelyFlipped(transforms.Augmentation):
+    """A foreign mapper's list of augmentations, less the flips that would teach wrong labels."""
+
+    def __init__(self, augs: Sequence[Any], mirror: Mirror) -> None:
+        self.augs, self.mirror = list(augs), mirror
+
+    def __call__(self, image: Any) -> Any:
+        return self.mirror.apply(self.augs, image)
+
+
+def _flipped_axes(applied: Any) -> list[Axis]:
+    steps = transforms.TransformList([applied]).transforms
+    return [axis for axis, kind in _TRANSFORMS.items() if sum(isinstance(step, kind) for step in steps) % 2]
+
+
+def _swapped(values: torch.Tensor, swaps: Swaps) -> torch.Tensor:
+    swapped = values.clone() if swaps else values
+    for one, other in swaps:
+        swapped[values == one] = other
+        swapped[values == other] = one
+    return swapped
+
+
+def axes_flipped_by(augmentation: Any) -> set[Axis]:
+    """For a detectron2 augmentation, or a list of them."""
+    if isinstance(augmentation, list | tuple):
+        return {axis for part in augmentation for axis in axes_flipped_by(part)}
+    if isinstance(augmentation, transforms.RandomFlip):
+        return {"horizontal" if augmentation.horizontal else "vertical"}
+    inner = getattr(augmentation, "augs", None) or getattr(augmentation, "aug", None)
+    return axes_flipped_by(inner) if inner else set()
+
+
+def find_mirror(
+    listed: Sequence[Pair] | None, train: Records, metadata: dict[str, Any], has_keypoints: bool, has_stuff: bool
+) -> Mirror:
+    """From `data.mirror`, or else from the metadata's own pairs and from the names."""
+    names = {
+        "keypoints": list(metadata.get("keypoint_names", ())),
+        "classes": list(train.classes),
+        "stuff_classes": list(metadata.get("stuff_classes", ())) if has_stuff else [],
+    }
+    given = None if listed is None else _by_kind(listed, names)
+    flips = {"horizontal": Flip(), "vertical": Flip()}
+    for kind in names if has_keypoints else ("classes", "stuff_classes"):
+        pairs = None if given is None else given[kind]
+        if kind == "keypoints":
+            found = _for_keypoints(names[kind], metadata.get("keypoint_flip_map") if pairs is None else pairs)
+        else:
+            found = _for_classes(names[kind], pairs)
+        for axis, pairing in zip(flips, found, strict=True):
+            swaps: Any = tuple((names[kind].index(one), names[kind].index(other)) for one, other in pairing.pairs)
+            why_not = _UNSURE.format(some(pairing.doubtful)) if pairing.doubtful else flips[axis].why_not
+            flips[axis] = replace(flips[axis], **{kind: swaps}, why_not=why_not)
+    return Mirror({axis: _unless_partly_labelled(flips[axis], train) for axis in _TRANSFORMS})
+
+
+def _by_kind(listed: Sequence[Pair], names: dict[str, list[str]]) -> dict[str, list[Pair]]:
+    by_kind: dict[str, list[Pair]] = {kind: [] for kind in names}
+    for pair in listed:
+        for kind, known in names.items():
+            one, other = positions_in(known, pair)
+            if one is not None and other is not None:
+                by_kind[kind].append((known[one], known[other]))
+                if kind == "keypoints":  # classes may be called `0` and `1` too
+                    break
+        if not any(None not in positions_in(known, pair) for known in names.values()):
+            known = [name for kind in names.values() for name in kind]
+            unknown = next((name for name in pair if name not in known), pair[0])
+            raise InputError(
+                f"data.mirror: {list(pair)} is not two keypoints or two classes. {suggest(unknown, known)}"
+            )
+    return by_kind
+
+
+def _for_keypoints(names: list[str], stated: Sequence[Pair] | None) -> tuple[mirror_names.Pairing, ...]:
+    """A vertical flip is a horizontal one and half a turn, so it swaps left and right too. Only corners differ."""
+    if stated is None:
+        sideways = mirror_names.left_and_right_keypoints(names)
+    else:
+        pairs = {tuple(sorted(pair)) for pair in stated if pair[0] != pair[1] and set(pair) <= set(names)}
+        sideways = mirror_names.Pairing(tuple(sorted((one, other) for one, other in pairs)), ())
+    upright = mirror_names.top_and_bottom_keypoints(names)
+    sided, cornered = ({name for pair in pairs for name in pair} for pairs in (sideways.pairs, upright))
+    return sideways, replace(sideways, pairs=upright) if sided and sided <= cornered else sideways
+
+
+def _for_classes(names: list[str], given: Sequence[Pair] | None) -> tuple[mirror_names.Pairing, ...]:
+    """Upside down, a left arrow stays one and a left hand does not. So sided classes get no vertical flip."""
+    sideways, upright = mirror_names.left_and_right_classes(names), mirror_names.up_and_down_classes(names)
+    if given is not None:
+        vertical = tuple(pair for pair in given if mirror_names.up_and_down_classes(pair).pairs)
+        sideways = mirror_names.Pairing(tuple(pair for pair in given if pair not in vertical), ())
+        upright = mirror_names.Pairing(vertical, ())
+    sided = [*(name for pair in sideways.pairs for name in pair), *sideways.doubtful]
+    return sideways, replace(upright, doubtful=(*upright.doubtful, *sided))
+
+
+def _unless_partly_labelled(flip: Flip, train: Records) -> Flip:
+    if flip.classes and train.has_unlabelled and not flip.why_not:
+        unlabelled = train.unlabelled()
+        for one, other in flip.classes:
+            if (unlabelled[:, one] != unlabelled[:, other]).any():
+                pair = f"{train.classes[one]} and {train.classes[other]}"
+                return Flip(why_not=f"a set labels only one of {pair}. Label both there to turn it on")
+    return flip

@@ -1,0 +1,34 @@
+"""How a run's rank 0 and whoever started it talk to each other. Plain values, so that any process can hold them."""
+
+from enum import IntEnum
+from typing import Any, Literal, Protocol
+
+from raydet.reporting.events import Event
+
+Kind = Literal["train", "evaluate"]  # what workers are started for
+
+
+class Order(IntEnum):
+    NONE = 0
+    STOP = 1  # save, and end the run
+    REGROUP = 2  # save, and go on with other workers
+
+
+class Link(Protocol):
+    def send(self, event: Event) -> None:
+        """Returns at once."""
+
+    def order(self) -> Order:
+        """The latest, without waiting."""
+
+    def is_preempted(self) -> bool:
+        """Whether a worker's node is about to go. Every rank calls this together."""
+
+    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
+        """Waits for the verdict of a sweep's scheduler."""
+
+    def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:
+        """Tells Ray Train of an evaluation, or of the folder of a finished checkpoint.
+
+        Every rank calls this together.
+        """

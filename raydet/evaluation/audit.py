@@ -1,0 +1,137 @@
+"""Ranks the labels that are likely to be wrong, by the detections of a model that was not trained on them.
+
+A disagreement counts for as much as the model has shown that it can be trusted with that class, on this same data.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from raydet.data.records import Records
+from raydet.evaluation.calibration import calibrated
+from raydet.evaluation.matches import Matches
+from raydet.evaluation.overlaps import Overlaps, highest
+
+Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
+KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
+_LEAST_SCORE = 0.05
+_ERROR_RATE = 0.01  # the share of the labels that is taken to be wrong in each way
+_TIGHT, _ON, _NEAR, _TOUCHING = 0.7, 0.5, 0.3, 0.1  # IoUs
+# A model's own false alarms and loose boxes are far commoner than such errors, so only its surest rank high.
+_MISSING_POWER, _BAD_BOX_POWER = 3, 2
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One doubt. Its score is between 0 and 1, and ranks it; it is no probability."""
+
+    kind: Kind
+    score: float
+    image: int
+    object: int | None  # its row in `Records.objects`, unless it is missing
+    detection: int | None  # the row of the detection that is suggested, unless the label is spurious
+
+
+def find_label_errors(records: Records, rows: np.ndarray, matches: Matches) -> list[Finding]:
+    """Likeliest first. `rows` are those of `Detections`, and `matches` are the boxes' own."""
+    evidence = _Evidence(records, rows, matches)
+    by_kind = [evidence.wrong_classes(), evidence.bad_boxes(), evidence.spurious_boxes()]
+    scores, suggested = (np.array(side) for side in zip(*by_kind, strict=True))
+    findings = []
+    for place in np.flatnonzero(scores.max(0, initial=0) >= _LEAST_SCORE).tolist():
+        kind = int(scores[:, place].argmax())
+        image, row, detection = matches.object_image[place], matches.object_row[place], suggested[kind, place]
+        suggestion = int(detection) if detection >= 0 else None
+        findings.append(Finding(KINDS[kind + 1], float(scores[kind, place]), int(image), int(row), suggestion))
+    explained = [finding.detection for finding in findings if finding.detection is not None]
+    missing = evidence.missing_objects(explained)
+    for row in np.flatnonzero(missing >= _LEAST_SCORE).tolist():
+        findings.append(Finding("missing", float(missing[row]), int(rows[row, 0]), None, row))
+    return sorted(findings, key=lambda finding: -finding.score)
+
+
+class _Evidence:
+    """The methods on labels return, for each object that counts, a score and the row of a detection or -1."""
+
+    def __init__(self, records: Records, rows: np.ndarray, matches: Matches) -> None:
+        self._records, self._rows, self._matches = records, rows, matches
+        self._predicted, self._labelled = rows[:, 6].astype(int), matches.object_label
+        self._is_judged, is_right = np.zeros((2, len(rows)), bool)
+        self._is_judged[matches.row], is_right[matches.row] = ~matches.is_ignored[0], matches.is_hit[0]
+        self._pairs = pairs = Overlaps.of(rows, matches.object_image, records.objects.box[matches.object_row])
+        self._nearest_iou, self._nearest = highest(pairs.detection, pairs.iou, pairs.object, len(rows))
+        self._is_same = self._predicted[pairs.detection] == self._labelled[pairs.object]
+        self._chance = calibrated(rows[:, 5], self._predicted, is_right, self._is_judged)
+        self._is_right = is_right
+        self._own, _ = self._surest(self._is_same & (pairs.iou >= _ON))
+        self._objects = np.bincount(self._labelled, minlength=matches.classes)
+
+    def _surest(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each object, the highest chance among some of the pairs, and whose it is."""
+        pairs = self._pairs[among]
+        return highest(pairs.object, self._chance[pairs.detection], pairs.detection, len(self._labelled))
+
+    def wrong_classes(self) -> tuple[np.ndarray, np.ndarray]:
+        """A sure detection of another class lies on it, and the model does not mix up those two as a habit."""
+        pairs, classes = self._pairs, self._matches.classes
+        is_its_own = self._nearest[pairs.detection] == pairs.object
+        other, detection = self._surest(~self._is_same & (pairs.iou >= _ON) & is_its_own)
+        suggested = np.append(self._predicted, 0)[detection]
+        _, pair = np.unique(self._labelled * classes + suggested, return_inverse=True)
+        is_mixed_up = other > self._own
+        habit = np.bincount(pair, is_mixed_up)[pair] - is_mixed_up
+        by_slips = 1 + _ERROR_RATE * self._objects[suggested] / np.sqrt(classes)
+        return other * (1 - self._own) * np.sqrt(by_slips / (by_slips + habit)), detection
+
+    def bad_boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The surest detection of its class fits it far worse than such detections fit the other labels."""
+        pairs = self._pairs
+        # A detection that has found another object says nothing about this one.
+        is_free = (self._nearest[pairs.detection] == pairs.object) | (self._nearest_iou[pairs.detection] < _ON)
+        among = self._is_same & (pairs.iou >= _TOUCHING) & is_free
+        chance, detection = self._surest(among)
+        chosen = pairs[among & (detection[pairs.object] == pairs.detection)]
+        iou = np.zeros(len(chance))
+        iou[chosen.object] = chosen.iou
+        is_sure = (chance >= 0.5) & (iou >= _ON)
+        overall = iou[is_sure].mean() if is_sure.any() else 0.8
+        totals, counts = (
+            np.bincount(self._labelled, values, len(self._objects)) for values in (iou * is_sure, is_sure)
+        )
+        usual = ((totals + 5 * overall) / (counts + 5))[self._labelled]
+        # From 0 at twice the usual misfit, to 1 at an IoU of a half of the usual.
+        fine = np.maximum(2 * usual - 1, 0.55)
+        # Where another detection fits the label well, the surest one is on an overlapping neighbour.
+        chance = chance * (1 - self._surest(self._is_same & (pairs.iou >= _TIGHT))[0])
+        return (chance * ((fine - iou) / (fine - usual / 2)).clip(0, 1)) ** _BAD_BOX_POWER, detection
+
+    def spurious_boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The model sees nothing there, and it seldom overlooks an object of that class."""
+        pairs = self._pairs
+        seen, _ = self._surest((pairs.iou >= _NEAR) | (self._is_same & (pairs.iou >= _TOUCHING)))
+        order = np.lexsort((seen, self._labelled))
+        keys = (self._labelled + seen / 2)[order]
+        as_faint = np.empty(len(seen))
+        as_faint[order] = np.searchsorted(keys, keys, "right") - np.searchsorted(keys, self._labelled[order])
+        overlooked = as_faint / np.maximum(self._objects[self._labelled], 1)
+        return (1 - seen) ** 8 * np.minimum(2 * _ERROR_RATE / overlooked, 1) * 0.8, np.full(len(seen), -1)
+
+    def missing_objects(self, explained: list[int]) -> np.ndarray:
+        """For each detection: it is sure, no label is there, and the image would have one if it showed the class."""
+        rows, objects = self._rows, self._records.objects
+        scores = self._chance**_MISSING_POWER * (self._is_judged & (self._nearest_iou < _NEAR))
+        scores[explained] = 0
+        pairs = self._pairs[self._is_same]
+        scores[pairs.detection[pairs.inside > 0.8]] *= 0.5  # it may be a part of that object
+        uncounted = np.setdiff1d(np.arange(len(objects.label)), self._matches.object_row)  # crowds and the like
+        covered = Overlaps.of(rows, objects.image[uncounted], objects.box[uncounted])
+        scores[covered.detection[covered.inside >= _ON]] = 0
+        # One object is one finding, whichever classes the model offers for it.
+        rivals = np.flatnonzero(scores >= _LEAST_SCORE)
+        rivals = rivals[np.argsort(rows[rivals, 0], kind="stable")]
+        twice = Overlaps.of(rows[rivals], rows[rivals, 0], rows[rivals, 1:5])
+        one, other = rivals[twice.detection], rivals[twice.object]
+        is_beaten = (scores[one] < scores[other]) | ((scores[one] == scores[other]) & (one > other))
+        scores[one[is_beaten & (twice.iou >= _NEAR)]] = 0
+        return scores  # type: ignore[no-any-return]

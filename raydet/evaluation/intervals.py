@@ -1,0 +1,93 @@
+"""How far AP would move on other images of the same kind. It says nothing of the luck of training.
+
+The images are drawn again with replacement (the bootstrap), and the matches are kept. docs/scores.md has the method.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from raydet.evaluation.matches import Matches
+
+RESAMPLES = 300
+_Z = 1.96  # for 95%
+# A resample has 63% of the images, so its AP is too high by a little more. In simulations the whole excess is 1.7
+# times that little for classes of hundreds of objects, and 2.5 times for smaller ones. The interval allows for both.
+_BIAS_FACTORS = (1.7, 2.5)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A value, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """The AP of some classes, on their images as they are and on each resample. A mean of the columns is a score."""
+
+    ap: np.ndarray  # (class,)
+    resamples: np.ndarray  # (resample, class); NaN where one has no object of the class
+    images: np.ndarray  # (class,): how many have the class
+
+    @classmethod
+    def of(cls, matches: Matches, is_chosen: np.ndarray | None = None, seed: int = 0) -> Self:
+        """On the images where `is_chosen`, by default all. With one seed, two models get the same resamples."""
+        chosen = np.arange(matches.images) if is_chosen is None else np.flatnonzero(is_chosen)
+        weights = np.zeros((1 + RESAMPLES, matches.images), np.float32)
+        weights[0, chosen] = 1
+        chances = np.full(len(chosen), 1 / len(chosen))
+        weights[1:, chosen] = np.random.default_rng(seed).multinomial(len(chosen), chances, RESAMPLES)
+        ap = matches.class_ap(weights)
+        return cls(ap[0], ap[1:], matches.images_per_class(weights[0] > 0))
+
+    def __getitem__(self, classes: np.ndarray) -> Self:
+        return type(self)(self.ap[classes], self.resamples[:, classes], self.images[classes])
+
+    def __sub__(self, other: Self) -> Self:
+        """The paired difference, where both are of the same images and classes."""
+        return type(self)(self.ap - other.ap, self.resamples - other.resamples, self.images)
+
+
+def mean_ap(sets: Sequence[Resampled], by_class: bool = False) -> Interval | None:
+    """The mean of the sets' APs, or None if they have no object.
+
+    With `by_class`, each class counts once, however many of the sets have it.
+    """
+    is_present = ~np.isnan([item.ap for item in sets])
+    if not is_present.any():
+        return None
+    shares = is_present / np.maximum(is_present.sum(0 if by_class else 1, keepdims=True), 1)
+    shares, is_present = (shares / shares.sum()).ravel(), is_present.ravel()
+    joined = Resampled(
+        np.concatenate([item.ap for item in sets]),
+        np.hstack([item.resamples for item in sets]),
+        np.concatenate([item.images for item in sets]),
+    )
+    return _interval(joined[is_present], shares[is_present])
+
+
+def ap_interval(sets: Sequence[Matches], by_class: bool = False) -> Interval | None:
+    """Of one model's AP, which lies between 0 and 100."""
+    found = mean_ap([Resampled.of(matches, seed=number) for number, matches in enumerate(sets)], by_class)
+    return found and Interval(found.value, max(found.low, 0.0), min(found.high, 100.0))
+
+
+def _interval(classes: Resampled, shares: np.ndarray) -> Interval:
+    # A class that a resample lacks keeps its AP. Left out, it would move the mean by how hard it is.
+    resamples = np.where(np.isnan(classes.resamples), classes.ap, classes.resamples)
+    value, means = float(classes.ap @ shares), resamples @ shares
+    # The bootstrap sees only (n - 1) / n of the variance of a class with n images, and none at all with one.
+    # The rest is taken from how much one image matters in the other classes.
+    images = classes.images
+    of_one_image = (resamples.var(0) * images**2 / np.maximum(images - 1, 1))[images > 1]
+    unseen = of_one_image.mean() * (shares**2 / images**2).sum() if len(of_one_image) else 0
+    reach = _Z * float(np.sqrt(means.var(ddof=1) + unseen))
+    # AP comes out too high on few objects, since it takes the best precision at each recall.
+    centres = [value - factor * (float(means.mean()) - value) for factor in _BIAS_FACTORS]
+    return Interval(value, min(min(centres) - reach, value), max(max(centres) + reach, value))

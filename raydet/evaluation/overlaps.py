@@ -1,0 +1,50 @@
+"""The pairs of boxes that overlap, over a whole set."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+_PAIRS_AT_ONCE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """A row for each detection and object that are in one image and touch."""
+
+    detection: np.ndarray
+    object: np.ndarray
+    iou: np.ndarray
+    inside: np.ndarray  # the share of the detection that lies in the object
+
+    @classmethod
+    def of(cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray) -> Self:
+        """`rows` are those of `Detections`. `object_images` must rise."""
+        first = np.searchsorted(object_images, rows[:, 0])
+        counts = np.searchsorted(object_images, rows[:, 0], "right") - first
+        cuts = np.searchsorted(counts.cumsum(), np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
+        parts = []
+        for some in np.split(np.arange(len(rows)), cuts):
+            detections = np.repeat(some, counts[some])
+            starts = counts[some].cumsum() - counts[some]
+            objects = np.arange(len(detections)) + np.repeat(first[some] - starts, counts[some])
+            found, true = rows[detections, 1:5], object_boxes[objects]
+            sides = np.minimum(found[:, :2] + found[:, 2:], true[:, :2] + true[:, 2:])
+            shared = (sides - np.maximum(found[:, :2], true[:, :2])).clip(min=0).prod(1)
+            touch = shared > 0
+            shared, areas, true_areas = shared[touch], found[touch, 2:].prod(1), true[touch, 2:].prod(1)
+            parts.append((detections[touch], objects[touch], shared / (areas + true_areas - shared), shared / areas))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def __getitem__(self, wanted: np.ndarray) -> Self:
+        return type(self)(self.detection[wanted], self.object[wanted], self.iou[wanted], self.inside[wanted])
+
+
+def highest(groups: np.ndarray, values: np.ndarray, partners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of `count` groups: its highest value and the partner in that row, or 0 and -1 if it has no row."""
+    best, partner = np.zeros(count), np.full(count, -1)
+    order = np.lexsort((values, groups))
+    is_last = np.diff(groups[order], append=-1) != 0
+    rows = order[is_last]
+    best[groups[rows]], partner[groups[rows]] = values[rows], partners[rows]
+    return best, partner

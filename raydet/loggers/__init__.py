@@ -1,0 +1,50 @@
+"""Experiment trackers behind one interface: wandb, TensorBoard, MLflow and the user's own."""
+
+import os
+from collections.abc import Sequence
+
+from raydet.job import targets
+from raydet.job.schema import Target
+from raydet.loggers.base import Logger
+from raydet.utils.errors import InputError, suggest
+
+_BUILT_IN = {
+    "tensorboard": "raydet.loggers.tensorboard:TensorBoardLogger",
+    "mlflow": "raydet.loggers.mlflow:MlflowLogger",
+}
+# These name a process, a folder or a run of the driver's machine. The key travels apart, and stays out of any
+# environment.
+_NOT_FORWARDED = ("_SERVICE", "_DIR", "_PATH", "_PATHS", "_FILE", "_RUN_ID", "WANDB_API_KEY")
+
+
+def build_logger(target: Target) -> Logger:
+    """The logger that one entry of `loggers` names. It is not started."""
+    if target.target == "wandb":
+        raise InputError("loggers: wandb has a section of its own, `wandb`. Remove it from this list.")
+    if ":" not in target.target and target.target not in _BUILT_IN:
+        raise InputError(
+            f"loggers: '{target.target}' is not built in, nor module:name. {suggest(target.target, _BUILT_IN)}"
+        )
+    logger = targets.call(target.model_copy(update={"target": _BUILT_IN.get(target.target, target.target)}))
+    if not isinstance(logger, Logger):
+        raise InputError(f"loggers: '{target.target}' does not give a raydet.Logger. Derive it from that.")
+    return logger
+
+
+def announcements(loggers: Sequence[Target]) -> list[str]:
+    """A line for each of ours that logs outside the run folder."""
+    default = os.environ.get("MLFLOW_TRACKING_URI", "its default store, in the working directory")
+    return [
+        f"MLflow logs to {target.arguments.get('tracking_uri') or default}."
+        for target in loggers
+        if target.target == "mlflow"
+    ]
+
+
+def tracker_environment() -> dict[str, str]:
+    """This process's WANDB_* and MLFLOW_* settings, for rank 0 on another machine."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("WANDB_", "MLFLOW_")) and not name.endswith(_NOT_FORWARDED)
+    }

@@ -1,0 +1,79 @@
+"""An MLflow run. It needs the extra: pip install 'raydet[mlflow]'."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from more_itertools import batched
+
+from raydet.job.schema import flatten
+from raydet.loggers.base import Logger, Picture, RunInfo
+from raydet.utils.errors import InputError
+
+
+class MlflowLogger(Logger):
+    """MLflow cannot forget a point, so a step that a resumed run repeats keeps the value that it had first."""
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+        if not find_spec("mlflow"):
+            raise InputError("loggers: mlflow is not installed. Run: pip install 'raydet[mlflow]'")
+        self._uri, self._experiment = tracking_uri, experiment
+
+    def start(self, run: RunInfo) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        client = self._client = MlflowClient(self._uri)
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "raydet")
+        experiment = _experiment_named(client, name)
+        self._logged: set[tuple[str, int]] = set()
+        if earlier := client.search_runs([experiment], f"tags.raydet_id = '{run.id}'"):
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, status="RUNNING")
+            for key in earlier[0].data.metrics:
+                self._logged |= {(key, point.step) for point in client.get_metric_history(self._id, key)}
+        else:
+            self._id = client.create_run(experiment, tags={"raydet_id": run.id}, run_name=run.name).info.run_id
+            settings = {_key(key): str(value)[:6000] for key, value in flatten(dict(run.config)).items()}
+            for some in batched(settings.items(), 100):
+                client.log_batch(self._id, params=[Param(*pair) for pair in some])
+        for step, scalars in run.history.items():  # whatever a killed attempt had not sent yet
+            self.log_scalars(step, scalars)
+        self._logged |= {(_key(name), run.step) for name in run.history.get(run.step, {})}
+
+    def log_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = time.time_ns() // 10**6
+        points = [Metric(_key(name), value, now, step) for name, value in scalars.items()]
+        for some in batched((point for point in points if (point.key, step) not in self._logged), 1000):
+            self._client.log_batch(self._id, metrics=list(some))
+
+    def log_images(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
+        for number, picture in enumerate(pictures):
+            self._client.log_image(self._id, picture.pixels, f"{_key(key)}/{step:08}-{number}.png")
+
+    def finish(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+def _experiment_named(client: Any, name: str) -> str:
+    """Its id. Trials that start together all try to create it, and only one succeeds."""
+    from mlflow.exceptions import MlflowException
+
+    if not client.get_experiment_by_name(name):
+        try:
+            client.create_experiment(name)
+        except MlflowException:
+            if not client.get_experiment_by_name(name):
+                raise
+    return str(client.get_experiment_by_name(name).experiment_id)
+
+
+def _key(name: str) -> str:
+    """MLflow refuses other characters, and names that read as another path. They are spelled as their code."""
+    return re.sub(r"[^\w\-./ ]|^/|/$|(?<=/)[/.]|^\.", lambda found: f"_{ord(found[0]):x}_", name)[:250]

@@ -1,0 +1,1 @@
+"""Ways to run a model faster that do not change what it computes."""

@@ -1,0 +1,1 @@
+"""Prediction on tiles of a large image."""

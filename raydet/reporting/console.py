@@ -1,0 +1,196 @@
+"""Text for the terminal. Nothing here is read as markup, so a user's names stay as they are."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from raydet.data.checks.problems import SHIFTS
+from raydet.job.schema import Job
+from raydet.reporting.breakdown import LUCK_OF_TRAINING, breakdown, task_of, training_image_cautions, with_interval
+from raydet.reporting.tables import ends, setting_table, table, trial_table
+from raydet.reporting.text import duration, printable, steps_text
+from raydet.store import documents
+from raydet.store.result import ANALYSIS_VERSION, RunResult
+from raydet.store.sweep import SweepResult
+from raydet.utils import paths
+from raydet.utils.errors import some
+
+_LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
+
+
+class _LastingStream:
+    """Output whose reader may go away, as a closed terminal or the end of a pipe does. It then goes nowhere."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Later writes, the user's own too, and the flush at exit then succeed.
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
+class Screen:
+    """Writes to the stdout of the moment it is made, so it goes on working while other output is diverted."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        stream: Any = _LastingStream(sys.stderr if stderr else sys.stdout)
+        self.console = Console(file=stream, markup=False, highlight=False, emoji=False)
+        if not self.console.is_terminal:
+            self.console.width = 200
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(text, "yellow")
+
+    def show(self, grid: Table) -> None:
+        self.console.print("", grid, "", sep="\n")
+
+    def job(self, job: Job, val_images: dict[str, int], eval_steps: Sequence[int]) -> None:
+        training = job.training
+        optimizer = f"{training.optimizer.target}, " if training.optimizer else ""
+        self.say(f"{job.name}: {job.model.config}, weights {job.model.weights}", "bold")
+        self.say(
+            f"{training.steps:,} steps of {training.batch_size} images, {optimizer}lr {training.lr:g}, seed {job.seed}"
+        )
+        sets = ", ".join(f"{name} ({count:,} images)" for name, count in val_images.items())
+        self.say(
+            f"Evaluated on {sets} at {steps_text(eval_steps)}"
+            if sets
+            else "There is no validation set, so nothing is scored."
+        )
+
+    def sampling(self, summary: dict[str, Any]) -> None:
+        for title, key in (("class", "class_images"), ("source", "sources")):
+            entries = sorted(summary[key].items(), key=lambda entry: -entry[1]["images"])
+            rows: list[Sequence[object]] = [
+                (name, f"{entry['images']:,}", f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}")
+                for name, entry in entries
+            ]
+            if rows and (title == "class" or len(rows) > 1):
+                self.show(table((title, "images", "share", "after sampling"), ends(rows)))
+
+    def scores(self, metrics: dict[str, Any]) -> None:
+        """A column for each task of each set, and a row for each class."""
+        columns = [name.removesuffix("/AP") for name in metrics if name.endswith("/AP") and f"{name}50" in metrics]
+        if columns:
+            prefix = f"{columns[0]}/AP-"
+            rows: list[Sequence[object]] = [
+                (
+                    name.removeprefix(prefix),
+                    *(metrics.get(f"{column}/AP-{name.removeprefix(prefix)}") for column in columns),
+                )
+                for name in metrics
+                if name.startswith(prefix)
+            ]
+            totals = [
+                (f"all: {name}", *(metrics.get(f"{column}/{name}") for column in columns))
+                for name in ("AP", "AP50", "AP_fixed")
+            ]
+            self.show(table(("AP", *columns), [*ends(rows), *(row for row in totals if row[1] is not None)]))
+        task = task_of(metrics)
+        if parts := breakdown(metrics):
+            self.show(table((task, "AP", "recall"), ends(list(parts))))
+        if (low := metrics.get(f"{task}/AP/low")) is not None:
+            scored = with_interval(f"{task}/AP", metrics[f"{task}/AP"], low, metrics[f"{task}/AP/high"])
+            self.say(f"{scored}. {LUCK_OF_TRAINING}")
+        if "bbox/F1" in metrics:
+            figures = ", ".join(f"{name} {metrics[f'bbox/{name}']:.1f}" for name in ("precision", "recall", "F1"))
+            self.say(f"At the thresholds from validation: {figures}.")
+        for name in ("sem_seg/mIoU", "panoptic_seg/PQ"):
+            if metrics.get(name) is not None:
+                self.say(f"{name} {metrics[name]:.2f}")
+        for caution in training_image_cautions(metrics):
+            self.warn(caution)
+
+    def result(self, result: RunResult) -> None:
+        self.scores(result.metrics)
+        ending = "Finished" if result.status == "finished" else f"Stopped by {result.reason}"
+        best = (
+            f" Best {result.best.metric}: {result.best.value:.2f} at step {result.best.step:,}." if result.best else ""
+        )
+        self.say(f"{ending} at step {result.step:,}.{best}", "bold")
+        if result.best and result.best.step != result.step:
+            analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {}
+            if analysis.get("interval") and analysis["step"] == result.best.step:
+                self.say(f"At that step: {with_interval(**analysis['interval'])}.")
+        if skipped := result.skipped_images:
+            self.warn(f"Images that could not be read, and were skipped: {some(skipped, 10)}")
+        seconds = result.seconds
+        if total := sum(seconds.values()):
+            shares = ", ".join(f"{name} {part / total:.0%}" for name, part in seconds.items() if part >= total / 200)
+            self.say(f"{duration(total)} in the loop: {shares}")
+            if seconds.get("data", 0) > max(_LOADER_SHARE * (seconds.get("data", 0) + seconds.get("compute", 0)), 5):
+                self.warn("The loader is the bottleneck. Raise scaling.cpus_per_worker or DATALOADER.NUM_WORKERS.")
+        self._files(result.folder, ("model_best.pth", "model_final.pth", "report.html"))
+
+    def sweep(self, result: SweepResult) -> None:
+        self.show(trial_table(result, result.ranked))
+        if any(len(setting.trials) > 1 for setting in result.settings):
+            self.show(setting_table(result, result.settings))
+        if result.confirmation:
+            self.say("With fresh seeds:")
+            self.show(setting_table(result, result.settings_of(result.confirmation)))
+        for trial in (*result.trials, *result.confirmation):
+            if trial.status == "failed":
+                self.warn(f"{trial.name} failed: {trial.reason}")
+        if best := result.best:
+            best_run = RunResult.read(paths.join(result.folder, best.name))
+            for caution in training_image_cautions(best_run.metrics if best_run else {}):
+                self.warn(caution)
+        self._files(result.folder, ("best.yaml", "trials.csv", "report.html"))
+        if result.verdict:
+            self.say(result.verdict.text, "bold")
+
+    def _files(self, folder: str, names: Sequence[str]) -> None:
+        for file in (paths.join(folder, name) for name in names):
+            if paths.is_file(file):
+                self.say(f"  {file}")
+
+    def check(self, found: dict[str, Any]) -> None:
+        if found["train"]:
+            self.show(
+                table(
+                    ("set", "role", "images", "boxes"),
+                    [[item[key] for key in ("name", "role", "images", "boxes")] for item in found["datasets"]],
+                    2,
+                )
+            )
+            self.sampling(found["train"])
+            threshold = found["suggested_repeat_threshold"]
+            self.say(
+                f"Suggested sampling.repeat_threshold: {threshold:g}" + ("" if threshold else " (no class is rare)")
+            )
+            self.say(f"Evaluation: {steps_text(found['eval_steps']) if found['eval_steps'] else 'none'}")
+            if found["sheet"]:
+                self.say(f"Augmented samples: {found['sheet']}")
+        for problem in found["problems"]:
+            self.say(
+                f"{problem['severity']} [{problem['kind']}] {problem['text']}",
+                "red" if problem["severity"] == "error" else "yellow",
+            )
+        if not found["can_train"]:
+            self.say("Training could not start.", "bold")
+        elif any(problem["kind"] in SHIFTS for problem in found["problems"]):
+            self.say("Training can start, but its scores may mislead: the sets differ, as the warnings say.", "bold")
+        else:
+            self.say("Ready to train.", "bold")

@@ -1,0 +1,62 @@
+"""Close-ups of mistakes and of doubtful labels. The label's box is blue, and the model's is orange."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from raydet.data.images.reading import BadImage, picture_of
+from raydet.data.records import Records
+from raydet.reporting.drawing import as_jpeg
+from raydet.utils import paths
+
+_SIDE = 200
+_SURROUNDINGS = 2.2  # a crop's side, over that of its boxes
+_LEAST_PIXELS = 48
+_COLOURS = {"label": (0, 110, 255), "model": (255, 120, 0)}
+
+
+def example(records: Records, image: int, kind: str, class_name: str) -> dict[str, Any]:
+    """What every entry of a page's gallery has. Its boxes are added as `label` and `model`."""
+    source = records.sources[records.images.source[image]]
+    return {
+        "kind": kind,
+        "class": class_name,
+        "source": source,
+        "image": image,
+        "file": paths.name(records.file(image)),
+    }
+
+
+def add_crops(examples: Sequence[dict[str, Any]], records: Records) -> None:
+    """Gives each example its `picture`, unless it has one or its image cannot be read any more."""
+    by_image = defaultdict(list)
+    for item in examples:
+        if "picture" not in item:
+            by_image[item["image"]].append(item)
+    for image, items in by_image.items():
+        try:
+            picture = picture_of(records, image)
+        except BadImage:
+            continue
+        for item in items:
+            item["picture"] = as_jpeg(_crop(picture, {side: item[side] for side in _COLOURS if side in item}))
+
+
+def _crop(picture: Image.Image, boxes: dict[str, Sequence[float]]) -> Image.Image:
+    corners = {side: np.array([box[:2], np.add(box[:2], box[2:])]) for side, box in boxes.items()}
+    points = np.vstack(list(corners.values()))
+    extent = np.minimum(max(_SURROUNDINGS * np.ptp(points, axis=0).max(), _LEAST_PIXELS), picture.size)
+    start = ((points.min(0) + points.max(0) - extent) / 2).clip(0, picture.size - extent)
+    scale = _SIDE / extent.max()
+    width, height = np.maximum(extent * scale, 1).round().astype(int).tolist()
+    crop = picture.resize((width, height), box=(*start.tolist(), *np.minimum(start + extent, picture.size).tolist()))
+    pen = ImageDraw.Draw(crop)
+    for side, ends in corners.items():
+        # The label's line is wider, so that it shows beside a model's box in the same place.
+        pen.rectangle(
+            ((ends - start) * scale).ravel().tolist(), outline=_COLOURS[side], width=4 if side == "label" else 2
+        )
+    return crop

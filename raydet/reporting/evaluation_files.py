@@ -1,0 +1,68 @@
+"""What `raydet eval` leaves in RUN/evaluations: its scores, its detections and a page."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raydet.data.metadata import DataMetadata
+from raydet.evaluation.evaluator import Evaluation
+from raydet.evaluation.scoring import Scored
+from raydet.reporting import crops
+from raydet.reporting.analysis import analysis_of
+from raydet.reporting.breakdown import training_image_cautions
+from raydet.reporting.pages import render
+from raydet.reporting.report import analysis_content
+from raydet.store import documents
+from raydet.store.outputs import unused_name
+from raydet.utils import paths
+from raydet.utils.class_ids import ClassId
+
+FORMAT_VERSION = 1
+_HEADLINE = ("bbox/AP", "bbox/AP50", "segm/AP", "keypoints/AP", "sem_seg/mIoU", "panoptic_seg/PQ", "bbox/F1")
+
+
+def write_evaluation(
+    run: str,
+    about: Mapping[str, Any],
+    evaluation: Evaluation,
+    data_metadata: DataMetadata,
+    thresholds: Mapping[str, float] | None,
+) -> str:
+    """Returns the new folder. `about` has the `split`, the weights' `step`, and the job's `data` that was scored."""
+    folder = unused_name(paths.join(run, "evaluations", f"{time.strftime('%Y%m%d-%H%M%S')}-{about['split']}"))
+    files = {}
+    for number, scored in enumerate(evaluation.sets, 1):
+        name = "detections.json" if len(evaluation.sets) == 1 else f"detections-{number}.json"
+        paths.write_bytes(paths.join(folder, name), documents.encode(_as_results(scored, data_metadata.class_ids)))
+        files[scored.scorer.val.name] = name
+    content = {**about, "scores": evaluation.scores, "thresholds": thresholds, "detections": files}
+    documents.write(paths.join(folder, "scores.json"), FORMAT_VERSION, content)
+
+    analysis = analysis_of(evaluation, thresholds) | {"step": about["step"]}
+    for entry, scored in zip(analysis["sets"], evaluation.sets, strict=True):
+        crops.add_crops(entry["examples"], scored.scorer.val.records)
+    page = analysis_content(analysis, dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True)))
+    page["headline"] = {name: evaluation.scores[name] for name in _HEADLINE if name in evaluation.scores}
+    page["cautions"] = training_image_cautions(evaluation.scores)
+    render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)
+    return folder
+
+
+def _as_results(scored: Scored, class_ids: Sequence[ClassId]) -> list[dict[str, Any]]:
+    """COCO's format for results, with the ids of the set's own file where it has them."""
+    records, detections = scored.scorer.val.records, scored.detections
+    ids = dict(enumerate(class_ids)) | {label: class_id for class_id, label in scored.scorer.val.labels_by_id.items()}
+    images = [
+        {"image_id": records.images.extra.fields(index).get("image_id", index), "file_name": records.file(index)}
+        for index in range(len(records))
+    ]
+    results = []
+    for row, (image, *box, score, label) in enumerate(detections.rows.tolist()):
+        result = images[int(image)] | {"category_id": ids[int(label)], "category_name": records.classes[int(label)]}
+        result |= {"bbox": [round(side, 3) for side in box], "score": round(score, 6)}
+        if detections.masks:
+            result["segmentation"] = detections.masks[row]
+        if detections.keypoints:
+            result["keypoints"] = detections.keypoints[row]
+        results.append(result)
+    return results

@@ -1,0 +1,120 @@
+"""report.html: one file that opens offline, made from a run's or a sweep's folder alone."""
+
+from typing import Any
+
+from raydet.job.metrics import is_score
+from raydet.reporting import charts
+from raydet.reporting.advice import advice_on
+from raydet.reporting.breakdown import training_image_cautions
+from raydet.reporting.pages import points_of, render, require_room_for_a_page
+from raydet.reporting.sweep_report import sweep_content
+from raydet.reporting.text import printable
+from raydet.store import documents
+from raydet.store.metrics import Row, read_metrics
+from raydet.store.result import ANALYSIS_VERSION, RunResult
+from raydet.store.run import RunRecord
+from raydet.store.sweep import SweepResult
+from raydet.utils import paths
+from raydet.utils.errors import InputError
+
+_MOST_BARS = 24
+
+
+def write_report(folder: str) -> str:
+    """Writes report.html into the folder of a run or a sweep, and returns its path."""
+    require_room_for_a_page(paths.join(folder, "report.html"))
+    if sweep := SweepResult.read(folder):
+        template, content = "sweep.html", sweep_content(sweep)
+    elif (result := RunResult.read(folder)) and (record := RunRecord.read(folder)):
+        template, content = "run.html", _run(result, record)
+    else:
+        raise InputError(f"{folder} is not the folder of a run or a sweep: it has no result.json or sweep.json.")
+    return render(template, paths.join(folder, "report.html"), paths.name(folder), content)
+
+
+def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
+    rows, best = read_metrics(result.folder), result.best
+    figures = {}
+    if losses := points_of(rows, "total_loss"):
+        series = {"training": losses, "validation": points_of(rows, "total_val_loss")}
+        marked = (best.step, best.value) if best and best.metric == "total_val_loss" else None
+        figures["Loss"] = charts.curves(series, "step", "total loss", marked)
+    scores = [name for name in result.metrics if name.endswith(("/AP", "/mIoU", "/PQ")) or name == "bbox/AP50"]
+    if scores:
+        marked = (best.step, best.value) if best and best.metric in scores else None
+        figures["Scores"] = charts.curves({name: points_of(rows, name) for name in scores}, "step", "score", marked)
+
+    training = {}
+    for title, key in (("class", "class_images"), ("source", "sources")):
+        entries = sorted(record.sampling[key].items(), key=lambda entry: -entry[1]["images"])
+        entries = entries[:: -(-len(entries) // _MOST_BARS) or 1]
+        if len(entries) > 1:
+            shares = {
+                label: [100 * entry[share] for _, entry in entries]
+                for label, share in (("in the data", "share"), ("as drawn", "sampled_share"))
+            }
+            training[f"Sampling by {title}"] = charts.bars(
+                [name for name, _ in entries], shares, "% of images", height=max(2.2, len(entries) / 4)
+            )
+    if result.seconds:
+        training["Where the time went"] = charts.bars(
+            list(result.seconds), {"": list(result.seconds.values())}, "seconds", height=2.2
+        )
+
+    analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {"step": 0, "sets": []}
+    if not best or (analysis["step"] != best.step and is_score(best.metric)):
+        analysis = {"step": 0, "sets": []}  # it describes other weights than the best
+    images = dict(zip(record.facts["classes"], record.facts["images_per_class"], strict=True))
+    job = paths.join(result.folder, "job.yaml")
+    return {
+        "result": result,
+        "cautions": training_image_cautions(result.metrics),
+        "figures": figures,
+        "training": training,
+        **analysis_content(analysis, images),
+        "worse": _worse_classes(result, rows),
+        "boxes_by_source": record.sampling.get("boxes_by_source", {}),
+        "job": printable(paths.read_text(job)) if paths.is_file(job) else "",
+    }
+
+
+def analysis_content(analysis: dict[str, Any], images: dict[str, int]) -> dict[str, Any]:
+    """For the template analysis.html. `images` has each class's number of training images."""
+    return {
+        "analysed_step": analysis["step"],
+        "interval": analysis.get("interval"),
+        "class_prior": analysis.get("class_prior"),
+        "advice": advice_on(analysis.get("costs", ())),
+        "breakdown": analysis.get("breakdown", ()),
+        "sets": [entry | {"figures": _set_figures(entry, images)} for entry in analysis["sets"]],
+        "examples": [item for entry in analysis["sets"] for item in entry.get("examples", ()) if "picture" in item],
+        "label_maps": analysis.get("label_maps", []),
+        "images": images,
+        "thresholds": analysis.get("thresholds", {}),
+    }
+
+
+def _worse_classes(result: RunResult, rows: list[Row]) -> list[tuple[str, float, float]] | None:
+    """Each with its AP under the starting weights and under the best. None unless those came from another run."""
+    if not (result.starting_scores and result.best):
+        return None
+    scores = result.metrics | next((row for row in rows if row["step"] == result.best.step), {})
+    pairs = [(name, before, scores.get(f"bbox/AP-{name}")) for name, before in result.starting_scores.items()]
+    worse = [(name, before, now) for name, before, now in pairs if now is not None and now < before]
+    return sorted(worse, key=lambda entry: entry[2] - entry[1])
+
+
+def _set_figures(entry: dict[str, Any], images: dict[str, int]) -> dict[str, str]:
+    if not entry["ap"]:
+        return {}
+    curves = {
+        name: [(point / 100, value) for point, value in enumerate(values)]
+        for name, values in zip(entry["classes"], entry["precision"], strict=True)
+    }
+    return {
+        "AP against class frequency": charts.against_frequency(
+            {name: (images.get(name, 0), ap) for name, ap in entry["ap"].items()}
+        ),
+        "Precision and recall": charts.curves(curves, "recall", "precision", ylim=(0, 1.03)),
+        "Confusion": charts.confusion(entry["confusion"], entry["classes"], height=max(3.2, len(entry["classes"]) / 4)),
+    }

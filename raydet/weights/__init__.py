@@ -1,0 +1,1 @@
+"""A model's starting weights, and the rows in them that belong to each class."""

@@ -1,0 +1,191 @@
+"""A model's starting weights: timm's, detectron2's, or those of an earlier run."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.utils.file_io import PathManager
+from torch import nn
+
+from raydet.config import hub_models, zoo
+from raydet.config.builder import Builder
+from raydet.config.opening import find_config
+from raydet.data import labels
+from raydet.job.targets import blame
+from raydet.model.architectures.timm_backbone import TimmBackbone, create_features
+from raydet.store.weights import weights_file
+from raydet.utils import downloads, paths
+from raydet.utils.errors import InputError, one_line, some
+from raydet.weights.class_rows import class_axes
+from raydet.weights.safe_pickle import require_only_arrays
+
+_TIMM = "timm://"
+_DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")
+NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start that no file system holds
+
+
+@dataclass
+class Loaded:
+    """What loading the starting weights found."""
+
+    notes: list[str] = field(default_factory=list)  # what the user should hear
+    head_size: int | None = None  # the number of classes that the checkpoint's head has
+    head_classes: list[str] | None = None  # and their names, in its order, where they are known
+    is_whole: bool = False  # whether every parameter of the model was in it
+
+
+def load_starting_weights(model: nn.Module, builder: Builder, classes_by_id: Sequence[str] = ()) -> Loaded:
+    """Loads `model.weights`. Each class gets the head's rows of its own name, wherever those can be told.
+
+    `classes_by_id` are those of the annotation file, in the order that a head trained on it by detectron2 has.
+    """
+    source = str(builder.job.model.weights)
+    if source == "zoo":
+        source = zoo.checkpoint_url(find_config(builder.job.model.config))
+    if source == "none":
+        return Loaded()
+    if source.startswith(_TIMM):
+        return Loaded(_load_timm(model, source))
+    loaded = Loaded()
+    loader = _Loader(model, partial(_match_classes, model, builder, source, classes_by_id, loaded))
+    with blame(f"model.weights: {source} cannot be loaded"):
+        if source.startswith(hub_models.WEIGHTS):
+            loader.load_checkpoint(hub_models.pretrained_checkpoint(source))
+        else:
+            loader.load(_local_file(source))
+    report = loader.report
+    skipped = [name for name, *_ in report.incorrect_shapes]
+    if {*skipped, *report.missing_keys} >= {name for name, _ in model.named_parameters()}:
+        raise InputError(f"model.weights: no layer of {source} fits this model. Use weights of the same architecture.")
+    loaded.is_whole = {*skipped, *report.missing_keys}.isdisjoint(name for name, _ in model.named_parameters())
+    if skipped:
+        loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
+    # A checkpoint that has a head should have everything; one of a backbone, only that.
+    wanted = "" if loaded.head_size else "bottom_up"
+    if absent := [name for name in report.missing_keys if wanted in name and name.endswith(".weight")]:
+        loaded.notes.append(f"{source} lacks layers, which start anew: {some(_layers(absent))}.")
+    return loaded
+
+
+def _match_classes(
+    model: nn.Module, builder: Builder, source: str, by_id: Sequence[str], loaded: Loaded, checkpoint: dict[str, Any]
+) -> None:
+    """Rewrites the checkpoint's class layers to this model's classes."""
+    ours, classes = model.state_dict(), builder.data_metadata.classes
+    theirs = OrderedDict((name.removeprefix("module."), value) for name, value in checkpoint["model"].items())
+    # Without the layers' versions, some would be converted from an old format. A run's weights are this code's own.
+    versions = getattr(ours if "raydet" in checkpoint else checkpoint["model"], "_metadata", {})
+    theirs._metadata = {name.removeprefix("module."): own for name, own in versions.items()}  # type: ignore[attr-defined]
+    checkpoint["model"] = theirs
+    names = checkpoint.get("raydet", {}).get("classes") or zoo.classes_of_set(zoo.trained_on(source) or "")
+    if names == classes:
+        loaded.head_size, loaded.head_classes = len(classes), classes
+    if names == classes or not classes or all(name.startswith("backbone.") for name in ours.keys() & theirs.keys()):
+        return
+    axes = {name: axis for name, axis in class_axes(builder, model).items() if name in theirs}
+    counts = {name: axis.class_count(theirs[name].shape, ours[name].shape) for name, axis in axes.items()}
+    if not (count := next(filter(None, counts.values()), None)):
+        if names and not axes:
+            loaded.notes.append(f"{source} was trained on other classes ({some(names)}), and is loaded as it is.")
+        return
+    loaded.head_size = count
+    if not names or len(names) != count:
+        names, basis = _presumed_classes(count, builder, by_id)
+        if not names:
+            return  # its layers are reported as being of another size
+        loaded.notes.append(f"{source} does not name its classes. Its rows are taken as {basis}: {some(names)}.")
+    loaded.head_classes = list(names)
+    sources = labels.positions_in(names, classes)
+    new = [name for name, position in zip(classes, sources, strict=True) if position is None]
+    for name, axis in axes.items():
+        fits = counts[name] == count and len(new) < len(classes)
+        theirs[name] = axis.carry(torch.as_tensor(theirs[name]), ours[name], sources, count) if fits else ours[name]
+    if len(new) == len(classes):
+        loaded.notes.append(f"{source} was trained on other classes ({some(names)}), so the class layers start anew.")
+    elif new:
+        kept = f"{len(classes) - len(new)} of {len(classes)} classes keep their rows in {source}, matched by name"
+        loaded.notes.append(f"{kept}. These start anew: {some(new, 8)}.")
+
+
+def _presumed_classes(count: int, builder: Builder, by_id: Sequence[str]) -> tuple[Sequence[str] | None, str]:
+    """The names of a nameless head's classes, and the grounds for them."""
+    classes = builder.data_metadata.classes
+    used = [name for name, label in zip(by_id, labels.positions_in(classes, by_id), strict=True) if label is not None]
+    config_set = next(iter(builder.config.defaults.train_sets), "")
+    candidates = [
+        (by_id, "the annotation file's classes in the order of their ids, as detectron2 does"),
+        (used, "your classes in the order of their ids in the annotation file, as detectron2 does"),
+        (
+            classes if any(builder.data_metadata.images_per_class) or builder.job.data.val else (),
+            "your classes in order",
+        ),
+        (zoo.classes_of_set(config_set) or (), f"the classes of the config's {config_set}"),
+    ]
+    return next(((names, basis) for names, basis in candidates if len(names) == count), (None, ""))
+
+
+class _Loader(DetectionCheckpointer):
+    """Lets `adapt` change the checkpoint first, and keeps what did not fit, which its parent only logs."""
+
+    def __init__(self, model: nn.Module, adapt: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__(model)
+        self._adapt = adapt
+
+    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._load_model(checkpoint)
+
+    def _load_file(self, filename: str) -> Any:
+        if filename.endswith(".pkl"):
+            require_only_arrays(filename)
+        return super()._load_file(filename)
+
+    def _load_model(self, checkpoint: Any) -> Any:
+        self._adapt(checkpoint)
+        self.report = super()._load_model(checkpoint)
+        return self.report
+
+
+def _layers(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+
+def _local_file(source: str) -> str:
+    if source.startswith(_DOWNLOADS):
+        address, mark, options = source.partition("?matching_heuristics")
+        try:
+            return f"{PathManager.get_local_path(address)}{mark}{options}"
+        except (OSError, RuntimeError) as error:
+            raise _download_error(source, error) from None
+    file = weights_file(source) if paths.is_folder(source) else source
+    if not paths.is_file(file.partition("?matching_heuristics")[0]):
+        raise InputError(f"model.weights: {source} does not exist. Correct the path, or use `none`.")
+    return downloads.fresh_copy(file)
+
+
+def _load_timm(model: nn.Module, source: str) -> list[str]:
+    bodies = [module.body for module in model.modules() if isinstance(module, TimmBackbone)]
+    if not bodies:
+        raise InputError(f"model.weights: {source} needs a timm backbone. Set MODEL.BACKBONE.NAME to timm/<name>.")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            pretrained = create_features(source.removeprefix(_TIMM), pretrained=True).state_dict()
+    except Exception as error:  # the hub's errors share no base class
+        raise _download_error(source, error) from None
+    with blame(f"model.weights: {source} does not fit the backbone"):
+        missing = bodies[0].load_state_dict(pretrained, strict=False).missing_keys
+    if missing := [name for name in missing if not name.endswith("num_batches_tracked")]:
+        raise InputError(f"model.weights: {source} lacks {some(missing)}. Use the weights of MODEL.BACKBONE.NAME.")
+    return []
+
+
+def _download_error(source: str, error: Exception) -> InputError:
+    return InputError(
+        f"model.weights: {source} cannot be downloaded ({one_line(error):.200}). "
+        "Give the path of a file, or `none` to train from scratch."
+    )

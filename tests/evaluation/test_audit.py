@@ -1,0 +1,139 @@
+"""Finding wrong labels."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+
+import raydet
+from raydet import InputError
+from raydet.api import auditing
+from raydet.data import datasets, readers
+from raydet.data.needs import Needs
+from raydet.evaluation.audit import find_label_errors
+from raydet.job.schema import Data, Dataset
+from raydet.store.image_record import ImageRecord
+from tests.support.jobs import edit_json
+from tests.support.scored import scored, val_of
+
+
+def box(place):
+    return [60 * place, 0, 40, 40]
+
+
+def good_case(images=60):
+    """A cat and a dog in each image, which the model finds, among some faint false alarms."""
+    random = np.random.default_rng(0)
+    truth = [[(0, box(0)), (1, box(1))] for _ in range(images)]
+    rows = [[image, *box(label), random.uniform(0.7, 0.99), label] for image in range(images) for label in (0, 1)]
+    rows += [[image, 0, 300, 40, 40, random.uniform(0.01, 0.2), image % 2] for image in range(images)]
+    return truth, rows
+
+
+def findings(val, rows):
+    case = scored(val, rows)
+    return find_label_errors(val.records, case.detections.rows, case.box_matches)
+
+
+def test_a_planted_error_of_each_kind_comes_first():
+    truth, rows = good_case()
+    assert [finding for finding in findings(val_of(truth), rows) if finding.score > 0.3] == []
+    del truth[0][0]
+    truth[1][0] = (1, box(0))
+    truth[2][0] = (0, [20, 0, 40, 40])
+    truth[3].append((0, box(4)))
+    first = findings(val_of(truth), rows)[:4]
+    assert {finding.image: finding.kind for finding in first} == dict(
+        enumerate(["missing", "wrong_class", "bad_box", "spurious"])
+    )
+    assert min(finding.score for finding in first) > 0.5
+
+
+def test_a_class_that_the_model_never_learnt_is_not_doubted():
+    truth, rows = good_case()
+    for image in range(30):  # it takes every fox for a cat, and overlooks every owl
+        truth[image] += [(2, box(2)), (3, box(3))]
+        rows.append([image, *box(2), 0.8, 0])
+    assert max(finding.score for finding in findings(val_of(truth, ("cat", "dog", "fox", "owl")), rows)) < 0.3
+
+
+@pytest.mark.parametrize("region", [(0, box(0), True), (1, [0, 0, 50, 50], True), (-1, box(0), True)])
+def test_nothing_is_missing_in_a_crowd_or_an_ignored_region(region):
+    truth, rows = good_case()
+    truth[0][0] = region
+    assert [finding for finding in findings(val_of(truth), rows) if finding.score > 0.3] == []
+
+
+def test_no_detections_are_no_findings():
+    assert findings(val_of(good_case()[0]), []) == []
+
+
+def test_a_runs_audit_uses_its_kept_detections_and_writes_files_that_open(trained, shapes, tmp_path, monkeypatch):
+    run = shutil.copytree(trained.folder, tmp_path / "run")
+    with monkeypatch.context() as patched:
+        patched.setattr(auditing, "evaluation_of", None)
+        assert raydet.audit(run) == str(run / "audit")
+
+    lost = shutil.copy(shapes / "studio_train.json", "lost.json")
+    edit_json(lost, lambda content: content.update(annotations=content["annotations"][3:]))
+    removed, before = json.loads((shapes / "studio_train.json").read_text())["annotations"][:3], Path(lost).read_bytes()
+    test = {"path": lost, "images": str(shapes)}
+    folder = Path(raydet.audit(run, {"data.test": [test]}, out="doubts"))
+    found = json.loads((folder / "findings.json").read_text())
+    assert [finding["score"] for finding in found] == sorted((finding["score"] for finding in found), reverse=True)
+    assert {"kind", "file_name", "bbox", "score", "labelled_as", "suggested"} <= found[0].keys()
+    missing = [finding["bbox"] for finding in found if finding["kind"] == "missing"]
+    assert any(np.allclose(ours, item["bbox"], atol=12) for ours in missing for item in removed)
+    assert Path(lost).read_bytes() == before
+
+    review = COCO(folder / "review.json")
+    for item in review.anns.values():
+        assert review.cats[item["category_id"]]["name"].startswith("model-labelled: ") == ("model_labelled" in item)
+    images = review.dataset["info"]["images"]
+    assert all(Path(images, image["file_name"]).exists() for image in review.imgs.values())
+    assert len(readers.read(Dataset(path=str(folder / "review.json"), images=images), "review").records)
+
+    (folder / "review.json").write_text("corrected by a person")
+    with pytest.raises(InputError, match="raydet did not write it as it is now"):
+        raydet.audit(run, out="doubts")
+
+
+def test_each_training_image_is_judged_once_by_a_model_that_never_saw_it(scoring, capsys):
+    # The second set does not label circles, so none of them is missing there.
+    job = scoring(
+        {"training.steps": 2, "data.train.1.rename": {"circle": "square"}, "data.train.1.unlabelled": ["circle"]}
+    )
+    folder = Path(raydet.audit(job, folds=2))
+    folds = [ImageRecord.read(str(fold)) for fold in sorted(folder.glob("fold-*"))]
+    held = [[name for names in fold.held_out.values() for name in names] for fold in folds]
+    assert (folder.name, len({*held[0], *held[1]}), [len(fold.checksums) for fold in folds]) == (
+        "run-audit",
+        16,
+        [8, 8],
+    )
+    found = json.loads((folder / "findings.json").read_text())
+    assert found
+    assert not [item for item in found if (item["source"], item["suggested"]) == ("field", "circle")]
+    capsys.readouterr()
+    raydet.audit(job, folds=2)
+    assert capsys.readouterr().out.count("is already finished") == 2
+
+
+def test_the_versions_of_a_photo_are_in_one_fold(shapes):
+    shutil.copytree(shapes, "data")
+
+    def add_copies(content):
+        for image in content["images"][:4]:
+            copy = image["file_name"].replace("studio_train", "again")
+            shutil.copy(f"data/{image['file_name']}", f"data/{copy}")
+            content["images"].append(image | {"id": 100 + image["id"], "file_name": copy})
+
+    edit_json("data/studio_train.json", add_copies)
+    for number in (1, 2, 3):
+        data = Data(train=[{"path": str(Path("data/studio_train.json").absolute())}], fold={"number": number, "of": 3})
+        loaded = datasets.load(data, Needs(keeps_background=True))
+        held, trained = ({file[-7:] for file in part.files()} for part in (loaded.val[0].records, loaded.train))
+        assert held and held.isdisjoint(trained)

@@ -1,0 +1,98 @@
+"""`data.test`, the records that `raydet eval` leaves, and sets that differ from the training set."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import raydet
+from raydet import InputError
+from raydet.data.checks.problems import Problems
+from raydet.data.checks.shifts import report_shifts
+from raydet.preflight.resolve import Resolver
+from raydet.reporting.comparison import write_comparison
+from tests.support.jobs import differing, edit_json, rows
+from tests.support.scored import val_of
+
+
+def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_validation(scoring, shapes):
+    test = shapes / "field_val.json"
+    result = raydet.train(scoring({"data.test": [{"path": str(test)}], "training.steps": 2}))
+    without = raydet.train(scoring({"name": "without", "training.steps": 2}))
+    assert differing(result.folder, without.folder) == []
+    assert rows(result.folder)[-1].keys() == rows(without.folder)[-1].keys()
+    assert result.best == without.best
+    with pytest.raises(InputError, match=r"has no data\.test"):
+        raydet.evaluate(without.folder, test=True)
+
+    scores = raydet.evaluate(result.folder, test=True)
+    (folder,) = Path(result.folder, "evaluations").iterdir()
+    record, from_validation = json.loads((folder / "scores.json").read_text()), raydet.load_model(result.folder)
+    assert (record["split"], record["scores"], record["thresholds"]) == (
+        "test",
+        scores,
+        from_validation.best_thresholds(),
+    )
+    truth = COCO(test)
+    for item in truth.anns.values():
+        item.setdefault("iscrowd", 0)
+    evaluation = COCOeval(truth, truth.loadRes(str(folder / "detections.json")), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    assert 0 < scores["bbox/AP"] == pytest.approx(100 * evaluation.stats[0], abs=0.01)
+    assert scores["bbox/AP/low"] < scores["bbox/AP"] < scores["bbox/AP/high"] and "bbox/F1" in scores
+    assert "threshold from validation" in (folder / "report.html").read_text()
+    raydet.evaluate(result.folder)
+    assert len(list(Path(result.folder, "evaluations").iterdir())) == 2
+
+
+def test_a_test_set_is_checked_and_its_images_are_kept_from_training(tiny, shapes):
+    leaked = shutil.copy(shapes / "studio_train.json", "leaked.json")
+    edit_json(
+        leaked, lambda content: content.update(images=content["images"][:1], annotations=content["annotations"][:1])
+    )
+    test = {"path": leaked, "images": str(shapes)}
+    assert len(Resolver()(tiny({"data.test": [test]})).datasets.train) == 15
+    edit_json(leaked, lambda content: content["images"][0].update(file_name="gone.png"))
+    with pytest.raises(InputError, match=r"gone\.png"):
+        Resolver()(tiny({"data.test": [test]}))
+
+
+def test_the_report_names_the_classes_that_got_worse_and_compares_runs_on_one_set(scoring, trained, shapes):
+    ruined = raydet.train(scoring({"training.lr": 0.05, "name": "ruined"}))
+    before = raydet.evaluate(trained.folder, {"data.val": [{"path": str(shapes / "studio_val.json")}]})
+    assert ruined.starting_scores["circle"] == pytest.approx(before["bbox/AP-circle"], abs=0.01)
+    assert ruined.metrics["bbox/AP-circle"] < ruined.starting_scores["circle"]
+    section = (
+        Path(ruined.folder, "report.html").read_text().partition("Classes that got worse")[2].partition("</table>")[0]
+    )
+    assert "<td>circle</td>" in section
+
+    kept = raydet.train(scoring({"name": "kept", "training.steps": 1}))
+    page = Path(write_comparison([kept.folder, ruined.folder], str(Path("same.html").absolute()))).read_text()
+    assert f"{ruined.best.value - kept.best.value:+.2f}" in page and "different data" not in page
+    page = Path(write_comparison([kept.folder, trained.folder], str(Path("other.html").absolute()))).read_text()
+    assert "scored on different data" in page and "95% interval" not in page
+
+
+CAT, DOG, SMALL = (0, [0, 0, 100, 100]), (1, [0, 0, 100, 100]), (0, [0, 0, 20, 20])
+
+
+@pytest.mark.parametrize(
+    ("images", "kinds"),
+    [
+        ([[CAT, DOG]] * 40 + [[CAT]] * 40, []),
+        ([[CAT, DOG], [CAT], []], []),  # too few to tell
+        ([[CAT, DOG]] * 63 + [[CAT]] * 64 + [[]] * 74, ["empty_images_differ"]),
+        ([[CAT]] * 80, ["classes_differ"]),
+        ([[SMALL, (1, SMALL[1])]] * 40 + [[SMALL]] * 40, ["sizes_differ"]),
+    ],
+)
+def test_a_set_that_differs_widely_from_training_is_named(images, kinds):
+    problems = Problems()
+    report_shifts(val_of([[CAT, DOG]] * 200 + [[CAT]] * 200).records, val_of(images).records, "val.json", problems)
+    assert [problem.kind for problem in problems] == kinds
