@@ -24,7 +24,7 @@ def sweep_content(sweep: SweepResult) -> dict[str, Any]:
     sweep = deepcopy(replace(sweep, ray_results=None))
     for trial in sweep.trials:
         if trial.is_over and not trial.seconds:
-            read_scores(trial, paths.join(sweep.folder, trial.name), sweep.metric)
+            read_scores(trial, sweep)
     verdict = sweep.verdict or (verdict_of(sweep) if sweep.best else None)
     parts = list(dict.fromkeys(name for trial in sweep.trials for name in trial.parts))
     effect_step, scores = _comparable_scores(sweep)

@@ -77,7 +77,7 @@ class Trials(tune.Callback):
         return (result.metrics if result else {}) | best if trial.is_over else None
 
     def _read_scores(self, trial: Trial) -> None:
-        read_scores(trial, self._folder(trial), self.state.metric)
+        read_scores(trial, self.state)
         with suppress(RaydetError):
             trial.is_own = self._plan.is_own(trial.values) and not read_history(self._folder(trial))
 
