@@ -11,7 +11,7 @@ from raydet.job.keys import only_watches
 from raydet.job.metrics import parts_of
 from raydet.store import documents
 from raydet.store.history import read_history
-from raydet.store.metrics import read_metrics
+from raydet.store.metrics import Row, read_metrics
 from raydet.store.migrations import migrate_sweep
 from raydet.store.result import BestScore, RunResult
 from raydet.utils import paths
@@ -219,25 +219,27 @@ def read_scores(trial: Trial, sweep: SweepResult) -> None:
     trial.evaluation_seconds, trial.seconds = result.seconds.get("evaluation", 0), sum(result.seconds.values())
     if not result.best:
         return
-    best = _best_with_last_values(folder, result.best, sweep.sign)
+    rows = read_metrics(folder)
+    best = _best_with_last_values(result.best, rows, read_history(folder), sweep.sign)
     if best is None:
         trial.score = trial.best_step = None
         return
     trial.score, trial.best_step = best.value, best.step
     # Where a metric has no matches to split, the last value is the one that no choice has flattered.
     trial.fair_score = result.metrics.get(metric) if result.fair_score is None else result.fair_score
-    at_best = next((row for row in read_metrics(folder) if row["step"] == best.step), {})
+    at_best = next((row for row in rows if row["step"] == best.step), {})
     trial.parts = parts_of(at_best, metric) or parts_of(result.metrics, metric)
 
 
-def _best_with_last_values(folder: str, best: BestScore, sign: int) -> BestScore | None:
+def _best_with_last_values(
+    best: BestScore, rows: list[Row], takeovers: list[dict[str, Any]], sign: int
+) -> BestScore | None:
     """A trial stands for its last values, so a score from before it took over another's checkpoint does not count."""
-    takeovers = read_history(folder)
     if not takeovers or best.step > takeovers[-1]["reached"]:
         return best
     since = [
         BestScore(row["step"], best.metric, row[best.metric])
-        for row in read_metrics(folder)
+        for row in rows
         if row["step"] > takeovers[-1]["step"] and row.get(best.metric) is not None
     ]
     return max(since, key=lambda score: sign * score.value, default=None)
