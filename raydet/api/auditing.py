@@ -137,4 +137,4 @@ def _train_folds(job: Job, folds: int, folder: str, fresh: bool, screen: Screen)
     if failed := [f"{trial.name} ({trial.reason})" for trial in state.trials if not trial.is_complete]:
         raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command goes on.")
     in_order = sorted(state.trials, key=lambda trial: trial.values["data.fold"]["number"])
-    return [paths.join(state.folder, trial.name) for trial in in_order]
+    return [state.folder_of(trial) for trial in in_order]

@@ -13,7 +13,6 @@ from raydet.reporting.pages import points_of
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult, Trial, as_text, read_scores
-from raydet.utils import paths
 
 _GROUPS = {"APr": "rare", "APc": "common", "APf": "frequent"}
 _MOST_ROWS = 12  # of an axis's table; a range has a value for each trial
@@ -55,7 +54,7 @@ def _curve(sweep: SweepResult, trial: Trial) -> list[tuple[float, float]]:
     points: dict[float, float] = {
         rung.step: rung.score for rung in sweep.rungs if rung.trial == trial.name and rung.score is not None
     }
-    points |= dict(points_of(read_metrics(paths.join(sweep.folder, trial.name)), sweep.metric))
+    points |= dict(points_of(read_metrics(sweep.folder_of(trial)), sweep.metric))
     return sorted(points.items())
 
 
@@ -92,7 +91,7 @@ def _row(value: str, trials: list[Trial], parts: list[str], sweep: SweepResult) 
 
     gains: list[float | None] = []
     for trial in trials:
-        result = RunResult.read(paths.join(sweep.folder, trial.name))
+        result = RunResult.read(sweep.folder_of(trial))
         if result and result.fair_score is not None:
             gains.append(result.fair_score - result.metrics[sweep.metric])
     return {

@@ -130,6 +130,10 @@ class SweepResult:
         """Whether trials are watched differently, so that one may have had more tries at a high score."""
         return any(map(only_watches, self.swept_keys))
 
+    def folder_of(self, trial: Trial) -> str:
+        """The trial's run folder."""
+        return paths.join(self.folder, trial.name)
+
     def settings_of(self, trials: list[Trial]) -> list[Setting]:
         """Best first. One that was cut short comes after those that were not, and the cheaper wins a tie."""
         groups: dict[str, list[Trial]] = {}
@@ -211,7 +215,7 @@ class SweepResult:
 
 def read_scores(trial: Trial, sweep: SweepResult) -> None:
     """Fills the trial's scores and costs in from its run folder."""
-    folder, metric = paths.join(sweep.folder, trial.name), sweep.metric
+    folder, metric = sweep.folder_of(trial), sweep.metric
     result = RunResult.read(folder)
     if result is None:
         return

@@ -22,7 +22,7 @@ def write_best_job(plan: "SweepPlan", state: SweepResult) -> None:
     base = plan.job
     seed = plan.own.job.seed if plan.own else base.seed
     changes = {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group, "seed": seed}
-    job = jobfile.load_job(paths.join(state.folder, _trial_to_copy(state).name, "job.yaml"), changes)
+    job = jobfile.load_job(paths.join(state.folder_of(_trial_to_copy(state)), "job.yaml"), changes)
     comment = " ".join(printable(state.verdict.text).split())
     paths.write_bytes(paths.join(state.folder, "best.yaml"), f"# {comment}\n{jobfile.dump_job(job)}".encode())
 
@@ -38,8 +38,8 @@ def _trial_to_copy(state: SweepResult) -> Trial:
 def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], None]) -> None:
     """As the summary of a wandb run of the sweep's own, in the group of its trials."""
     assert state.verdict and state.best
-    record = RunRecord.read(paths.join(state.folder, state.best.name))
-    first = RunRecord.read(paths.join(state.folder, state.trials[0].name)) or record
+    record = RunRecord.read(state.folder_of(state.best))
+    first = RunRecord.read(state.folder_of(state.trials[0])) or record
     assert first
     run_id = hashlib.sha256(first.id.encode()).hexdigest()[:12]  # the same when the sweep is resumed
     run = WandbRun(plan.first.job.wandb, state.folder, paths.name(state.folder), run_id, {"swept": state.swept_keys})
@@ -55,7 +55,7 @@ def write_reports(state: SweepResult) -> None:
     from raydet.reporting.report import write_report
 
     for trial in (*state.trials, *state.confirmation):
-        folder = paths.join(state.folder, trial.name)
+        folder = state.folder_of(trial)
         if trial.is_over and not paths.is_file(paths.join(folder, "report.html")):
             write_report(folder)
     write_report(state.folder)

@@ -19,7 +19,6 @@ from raydet.reporting.events import Event
 from raydet.store.history import read_history
 from raydet.store.result import RunResult
 from raydet.store.sweep import Rung, SweepResult, Trial, read_scores
-from raydet.utils import paths
 from raydet.utils.errors import RaydetError
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
@@ -57,7 +56,7 @@ class Trials(tune.Callback):
         self.lock = threading.RLock()
         for trial in stage.listed:
             began_with = trial.values
-            if taken_over := read_history(self._folder(trial)):
+            if taken_over := read_history(self.state.folder_of(trial)):
                 began_with, trial.values = taken_over[0]["before"], taken_over[-1]["values"]
             # It stands for the point that it began at, or that would be proposed again. Releases differ in their keys.
             trial.key, trial.training = self._keys(began_with)
@@ -68,18 +67,15 @@ class Trials(tune.Callback):
     def __reduce__(self) -> Any:
         return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
 
-    def _folder(self, trial: Trial) -> str:
-        return paths.join(self.state.folder, trial.name)
-
     def _scores(self, trial: Trial) -> Values | None:
-        result = RunResult.read(self._folder(trial))
+        result = RunResult.read(self.state.folder_of(trial))
         best = dict.fromkeys((SCORE, self.state.metric), trial.score)
         return (result.metrics if result else {}) | best if trial.is_over else None
 
     def _read_scores(self, trial: Trial) -> None:
         read_scores(trial, self.state)
         with suppress(RaydetError):
-            trial.is_own = self._plan.is_own(trial.values) and not read_history(self._folder(trial))
+            trial.is_own = self._plan.is_own(trial.values) and not read_history(self.state.folder_of(trial))
 
     @property
     def has_more(self) -> bool:
@@ -168,7 +164,7 @@ class Trials(tune.Callback):
         name, deadline = run_name(trial.trial_id), time.monotonic() + _FINISHING_SECONDS
         self._mailbox.decide.remote(name, trial.last_result.get("step"), False)
         for member in self.open[name]:
-            folder = self._folder(member)
+            folder = self.state.folder_of(member)
             while (result := RunResult.read(folder)) and result.status == "running" and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 4)
             with self.lock:
@@ -187,7 +183,8 @@ class Trials(tune.Callback):
         with self.lock:
             group = self.open.pop(name)
             for trial in group:
-                result = RunResult.read(self._folder(trial)) or RunResult(self._folder(trial), "failed")
+                folder = self.state.folder_of(trial)
+                result = RunResult.read(folder) or RunResult(folder, "failed")
                 trial.status, trial.reason = result.status, result.reason
                 if ending and result.reason != "patience":  # by which one may have ended before its companions
                     trial.status = "interrupted" if ending.is_interrupted else "failed"
