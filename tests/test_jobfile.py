@@ -69,7 +69,7 @@ def test_overrides_hold_yaml_values_and_reach_detectron2_keys():
         (CLEAN + "name: again\n", [], 'line 9: found duplicate key "name"'),
         (CLEAN, ["training.steps=many"], "override: training.steps"),
         (CLEAN, ["training.steps"], "Write KEY=VALUE"),
-        (CLEAN, ["training.batch_size=5", "scaling.workers=2"], "does not divide among 2 workers. Use 6"),
+        (CLEAN, ["training.batch_size=5", "scaling.workers=6"], "too small for 6 workers. Use 6"),
         (CLEAN, ["evaluation.schedule={every: 1, then: [{at: 9, every: 1}, {at: 3, every: 2}]}"], "rising order"),
         (CLEAN, ["name=../elsewhere"], "cannot be a folder's name"),
         ("", [], "is not a job file"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from detectron2.utils.events import EventStorage
 
 from raydet.config.builder import Builder
 from raydet.data.images.reading import BadImage
-from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.loader import Augmenting, Request, Sample, load_batches
 from raydet.data.records import Records
 from raydet.engine.trainer import Trainer
 from raydet.model import state
@@ -19,10 +20,11 @@ from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import tuning
 from raydet.store.memory import Fit
 from raydet.utils import distributed, memory
-from raydet.utils.errors import TrainingError, counted, is_about_nan
+from raydet.utils.errors import TrainingError, counted, is_about_nan, is_out_of_memory, one_line
 from raydet.utils.seeds import seeded
 
 _DRAWS = 8  # of each extreme image, since a mapper may choose among sizes
+_NCCL_BYTES = 2**29  # for the buffers that NCCL allocates beside torch's allocator, at the first all-reduce
 
 
 class NeedsSmallerPieces(RuntimeError):
@@ -96,10 +98,16 @@ class Pieces:
         if random_size := self._job.random_size:
             high, (base_height, base_width) = random_size.ratio_range[1], random_size.base
             size = max(32 * high, base_height), max(32 * (high * base_width // base_height), base_width)
-        samples, mapper = [], self._builder.mapper(is_train=True)
-        for seed, image in enumerate(images):
+        samples, mapper, augmenter = [], self._builder.mapper(is_train=True), self._builder.augmenter()
+        ways = [Augmenting()]  # `augment` may also crop, so the plain image can be the larger one
+        if augmenter:
+            entries, others = augmenter.everything()
+            ways.append(Augmenting(entries, [int(records.objects_per_image().argmax())] * others))
+        ignore_label = self._builder.data_metadata.ignore_label
+        for (seed, image), way in product(enumerate(images), ways):
+            request = Request([image], [seed], size, [way])
             try:
-                samples += next(load_batches(records, mapper, [Request([image], [seed], size)]))
+                samples += next(load_batches(records, mapper, [request], 0, ignore_label, augmenter=augmenter))
             except BadImage:  # training says so when it comes to that image
                 continue
         if not samples:
@@ -118,41 +126,44 @@ class Pieces:
         """Only the sizes that change the number of passes are worth trying, and those are searched by halves."""
         sizes = sorted({math.ceil(self._share / passes) for passes in range(1, self._share + 1)})
         fitting, too_large, place = -1, len(sizes), len(sizes) - 1
-        shared_norm.share_statistics(self._model, False)  # a rank that runs out must not leave the others waiting
+        spare_bytes = _NCCL_BYTES if _uses_nccl() else 0
         while too_large - fitting > 1:
             batch = [samples[number % len(samples)] for number in range(sizes[place]) if samples]
-            if all(distributed.from_all_ranks(not batch or self._fits(batch))):
-                fitting = place
-            else:
+            # A rank that runs out must not leave the others waiting in a layer such as SyncBN.
+            with distributed.each_rank_alone():
+                failure = self._failure_with(batch, spare_bytes) if batch else None
+            if failures := list(filter(None, distributed.from_all_ranks(failure))):
                 too_large = place
+            else:
+                fitting = place
             place = (fitting + too_large) // 2
         if fitting < 0:
-            raise _too_large()
+            raise _too_large(f" ({failures[0]:.120})")
         return sizes[fitting]
 
-    def _fits(self, batch: list[Sample]) -> bool:
+    def _failure_with(self, batch: list[Sample], spare_bytes: int) -> str | None:
+        """How memory ran out, or None if the batch fits with so much to spare."""
         trainer, before = self._trainer, state.rank_state(self._model)
+        failure = None
         try:
             with seeded(0, trainer.device), EventStorage(), torch.jit.optimized_execution(False), trainer.kernels():
-                self._try_pass([dict(sample) for sample in batch])
-            fits = True
-        except torch.OutOfMemoryError:
-            fits = False
-        except (FloatingPointError, AssertionError) as error:
-            if not is_about_nan(error):
+                self._try_pass([dict(sample) for sample in batch], spare_bytes)
+        except (RuntimeError, FloatingPointError, AssertionError) as error:
+            if is_out_of_memory(error):
+                failure = one_line(error)
+            elif not is_about_nan(error):  # training itself reports a NaN, with the step and the loss
                 raise
-            fits = True  # training itself reports that, with the step and the loss
         self._model.zero_grad()
         memory.release()
         state.load_rank_state(self._model, before, exactly=True)
-        return fits
+        return failure
 
-    def _try_pass(self, batch: list[Sample]) -> None:
+    def _try_pass(self, batch: list[Sample], spare_bytes: int) -> None:
         """Beside it lies what a later step also holds: the gradients of earlier passes, and the optimizer's state."""
         trainer = self._trainer
         trained = sum(parameter.nbytes for parameter in self._model.parameters() if parameter.requires_grad)
         moments = 0 if trainer.optimizer.state else 1 if isinstance(trainer.optimizer, torch.optim.SGD) else 2
-        ballast = torch.empty((1 + moments) * trained, dtype=torch.uint8, device=trainer.device)
+        ballast = torch.empty((1 + moments) * trained + spare_bytes, dtype=torch.uint8, device=trainer.device)
         with tuning.autocast(trainer.precision, trainer.device):
             losses = self._model(batch)
         total = losses if isinstance(losses, torch.Tensor) else sum(losses.values())
@@ -160,5 +171,11 @@ class Pieces:
         del ballast
 
 
-def _too_large() -> TrainingError:
-    return TrainingError("Even one image does not fit into the GPU's memory. Use smaller images or a smaller model.")
+def _uses_nccl() -> bool:
+    return bool(comm.get_world_size() > 1 and torch.distributed.get_backend() == "nccl")
+
+
+def _too_large(cause: str = "") -> TrainingError:
+    return TrainingError(
+        f"Even one image does not fit into the GPU's memory{cause}. Use smaller images or a smaller model."
+    )

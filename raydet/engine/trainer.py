@@ -20,6 +20,7 @@ from raydet.model.losses.detector import BatchedDetector
 from raydet.model.schedule import Schedule
 from raydet.model.speed import gpu, tuning
 from raydet.utils import distributed, memory, seeds, watchdog
+from raydet.utils.errors import is_out_of_memory
 from raydet.utils.seeds import Stream
 
 _OUR_HOOKS = (StepHook, CallbackHook)
@@ -154,8 +155,8 @@ class Trainer(TrainerBase):
         try:
             with self._undo or nullcontext(), self.kernels():
                 self._accumulate(self._on_device(batch))
-        except torch.OutOfMemoryError:
-            if not self.on_out_of_memory:
+        except RuntimeError as error:
+            if not (self.on_out_of_memory and is_out_of_memory(error)):
                 raise
             return False
         return True

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from raydet.job.keys import known_keys, stated_roles
-from raydet.job.schema import Job
+from raydet.job.schema import Job, is_wandb_project
 from raydet.utils import paths, secrets, yamlio
 from raydet.utils.errors import InputError, suggest
 
@@ -39,6 +39,8 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
         # A run's own job is about the folder that it is in, which may be a copy.
         tree = secrets.lend_login(tree, folder) if paths.is_remote(folder) else tree
         tree |= {"storage": paths.parent(folder), "name": paths.name(folder)}
+        if isinstance(tree.get("wandb"), dict) and not is_wandb_project(str(tree["wandb"].get("project"))):
+            del tree["wandb"]["project"]  # earlier releases stored it, and wandb has nothing under that name
     tree.setdefault("name", paths.stem(path))
     tree.setdefault("storage", paths.join(here, "runs"))
     tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))

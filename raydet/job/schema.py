@@ -23,6 +23,7 @@ from pydantic import (
 
 from raydet.job import roles
 from raydet.utils import paths, secrets
+from raydet.utils.errors import counted
 
 FORMAT_VERSION = 1
 MAX_STEPS = 100_000_000
@@ -62,6 +63,20 @@ def _apart(ends: tuple[float, float]) -> tuple[float, float]:
 def _folder_name(name: str) -> str:
     if name.strip() in ("", ".", "..") or set(name) & set("/\\?\0"):
         raise ValueError(f"{name!r} cannot be a folder's name; leave out / \\ and ?")
+    return name
+
+
+def is_wandb_project(name: str) -> bool:
+    """Whether wandb takes this as a project's name."""
+    return len(name) <= 128 and not set(name) & set("/\\#?%:")
+
+
+def _wandb_project(name: str) -> str:
+    if not is_wandb_project(name):
+        fix = "put the team in wandb.entity" if "/" in name else "choose another"
+        raise ValueError(
+            f"wandb refuses {name!r:.60}, as a project has no / \\ # ? % : and up to 128 characters; {fix}"
+        )
     return name
 
 
@@ -347,7 +362,7 @@ class Checkpoint(Section):
 
 
 class Wandb(Section):
-    project: str = "raydet"
+    project: Annotated[str, AfterValidator(_wandb_project)] = "raydet"
     entity: str | None = None
     group: str | None = None
     tags: Annotated[tuple[str, ...], _OneOrMore] = ()
@@ -420,21 +435,15 @@ class Job(Section):
     sweep: Annotated[Sweep | None, replace(roles.OF_THE_SWEEP, is_in_weights_file=False)] = None
 
     @model_validator(mode="after")
-    def _workers_divide_the_batch(self) -> Self:
-        batch, accumulate = self.training.batch_size, self.training.least_passes
-        workers = self.scaling.workers
-        fewest = workers[0] if isinstance(workers, tuple) else 1 if workers == "auto" else max(workers, 1)
-        if batch is None:
-            return self
-        if isinstance(workers, int) and batch % (fewest * accumulate):
-            rounded = math.ceil(batch / (fewest * accumulate)) * fewest * accumulate
-            steps = f" and {accumulate} accumulation steps" if accumulate > 1 else ""
+    def _each_worker_gets_an_image(self) -> Self:
+        batch, workers = self.training.batch_size, self.scaling.workers
+        most = workers[1] if isinstance(workers, tuple) else 1 if workers == "auto" else max(workers, 1)
+        least = most * self.training.least_passes
+        if batch is not None and batch < least:
+            passes = f" of {self.training.accumulate} passes" if self.training.least_passes > 1 else ""
             raise ValueError(
-                f"training.batch_size {batch} does not divide among {fewest} workers{steps}. Use {rounded}, "
-                f"or scaling.workers=[{fewest}, {fewest}] to split it unevenly"
+                f"training.batch_size {batch} is too small for {counted(most, 'worker')}{passes}. Use {least} or more"
             )
-        if isinstance(workers, tuple) and batch < workers[1] * accumulate:
-            raise ValueError(f"training.batch_size {batch} is too small for {workers[1]} workers; raise it")
         return self
 
     @property

@@ -4,8 +4,10 @@ import os
 from collections.abc import Sequence
 
 from raydet.job import targets
-from raydet.job.schema import Target
+from raydet.job.schema import Job, Target
+from raydet.loggers import wandb_run
 from raydet.loggers.base import Logger
+from raydet.loggers.mlflow import MlflowLogger
 from raydet.utils.errors import InputError, suggest
 
 _BUILT_IN = {
@@ -29,6 +31,14 @@ def build_logger(target: Target) -> Logger:
     if not isinstance(logger, Logger):
         raise InputError(f"loggers: '{target.target}' does not give a raydet.Logger. Derive it from that.")
     return logger
+
+
+def require_accepted(job: Job) -> None:
+    """Refuses settings that a tracker rejects, with which the run would log nothing. No server is asked."""
+    wandb_run.require_accepted(job.wandb)
+    for logger in map(build_logger, job.loggers):
+        if isinstance(logger, MlflowLogger):
+            logger.require_accepted()
 
 
 def announcements(loggers: Sequence[Target]) -> list[str]:

@@ -10,8 +10,11 @@ from typing import Any
 from more_itertools import batched
 
 from raydet.job.schema import flatten
+from raydet.job.targets import blame
 from raydet.loggers.base import Logger, Picture, RunInfo
 from raydet.utils.errors import InputError
+
+_SERVERS = ("http://", "https://", "databricks", "postgresql", "mysql", "mssql")
 
 
 class MlflowLogger(Logger):
@@ -20,16 +23,30 @@ class MlflowLogger(Logger):
     def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
         if not find_spec("mlflow"):
             raise InputError("loggers: mlflow is not installed. Run: pip install 'raydet[mlflow]'")
-        self._uri, self._experiment = tracking_uri, experiment
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        self._uri = tracking_uri
+        self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raydet")
+
+    def require_accepted(self) -> None:
+        """Refuses an address that MLflow cannot open, or a deleted experiment. A server is not asked."""
+        from mlflow import MlflowClient, get_tracking_uri
+
+        uri = self._uri or get_tracking_uri()
+        if uri.startswith(_SERVERS):
+            return
+        with blame(f"loggers: MLflow refuses the tracking_uri {uri}"):
+            experiment = MlflowClient(uri).get_experiment_by_name(self._experiment)
+        if experiment and experiment.lifecycle_stage != "active":
+            raise InputError(
+                f"loggers: MLflow's experiment '{self._experiment}' is deleted. Name another `experiment`."
+            )
 
     def start(self, run: RunInfo) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
         client = self._client = MlflowClient(self._uri)
-        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "raydet")
-        experiment = _experiment_named(client, name)
+        experiment = _experiment_named(client, self._experiment)
         self._logged: set[tuple[str, int]] = set()
         if earlier := client.search_runs([experiment], f"tags.raydet_id = '{run.id}'"):
             self._id = earlier[0].info.run_id

@@ -8,14 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from raydet.evaluation.scoring import Scored
-from raydet.job.schema import Wandb
+from raydet.job.schema import Wandb, is_wandb_project
 from raydet.loggers import wandb_overlays
 from raydet.loggers.base import Logger, Picture, RunInfo
 from raydet.loggers.call_queue import FINISH_SECONDS, CallQueue
 from raydet.store.weights import weights_file
 from raydet.utils import downloads, paths, private
-from raydet.utils.errors import one_line
+from raydet.utils.errors import InputError, one_line
 
 START_SECONDS = 30
 
@@ -31,7 +33,31 @@ def api_key() -> str | None:
 
 
 def default_project() -> str:
-    return os.environ.get("WANDB_PROJECT") or Wandb().project
+    """That of a job which names none."""
+    project = os.environ.get("WANDB_PROJECT") or Wandb().project
+    if not is_wandb_project(project):
+        raise InputError(f"wandb refuses WANDB_PROJECT={project:.60} as a project's name. A team goes in WANDB_ENTITY.")
+    return project
+
+
+def require_accepted(settings: Wandb) -> None:
+    """Refuses what wandb would, in the job or in this machine's WANDB_* variables. Nothing is sent."""
+    if choose_mode(settings, None) == "disabled":
+        return
+    import wandb
+
+    try:
+        checked = wandb.Settings(
+            project=settings.project, entity=settings.entity, run_group=settings.group, run_tags=settings.tags
+        )
+        private.apply_wandb_variables(checked)
+    except (ValueError, wandb.errors.Error) as error:
+        cause = str(error)
+        if isinstance(error, ValidationError):  # whose own text repeats the value, which may be a key
+            cause = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors() if fault["loc"])
+        raise InputError(
+            f"wandb refuses its settings: {cause}. Correct the job's `wandb` section, or the WANDB_* variables."
+        ) from None
 
 
 def choose_mode(settings: Wandb, key: str | None) -> str:

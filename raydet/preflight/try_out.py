@@ -18,7 +18,7 @@ from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.job.targets import blame
-from raydet.loggers import build_logger
+from raydet.loggers import require_accepted
 from raydet.model import class_prior, state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import gpu, tuning
@@ -93,8 +93,7 @@ def _check_hooks_and_loggers(job: Job) -> None:
         signature = inspect.signature(targets.find(target))
         with blame(f"hooks: '{target.target}' does not take these arguments"):
             signature.bind(**({"cfg": None} if "cfg" in signature.parameters else {}) | target.arguments)
-    for target in job.loggers:
-        build_logger(target)
+    require_accepted(job)
 
 
 def _check_compile(job: Job, model: nn.Module) -> None:

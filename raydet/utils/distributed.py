@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
+from raydet.utils import private
 from raydet.utils.errors import one_line, would_repeat
 
 T = TypeVar("T")
 _beside: dict[Any, Any] = {}  # by the default group that each accompanies
 _for_agreement: dict[Any, Any] = {}
+_alone: dict[Any, Any] = {}
 _AGREED = "raydet_failed_together"
 _FAILURE_WAIT_SECONDS = 60
 
@@ -54,6 +56,19 @@ def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
     used, *means = (message / dist.get_world_size()).split([len(parts), *(part.numel() for part in parts)])
     for own, part, mean, is_used in zip(parameters, parts, means, used.tolist(), strict=True):
         own.grad = part.copy_(mean.view(part.shape)) if is_used else None
+
+
+@contextmanager
+def each_rank_alone() -> Iterator[None]:
+    """Every rank enters this together. In the block its collectives reach no other, so it may fail half way."""
+    if comm.get_world_size() == 1:
+        yield
+        return
+    world = dist.group.WORLD
+    if world not in _alone:
+        _alone[world] = dist.new_subgroups(1)[0]
+    with private.as_the_world(_alone[world]):
+        yield
 
 
 def prepare_agreement() -> None:

@@ -8,6 +8,15 @@ from difflib import get_close_matches
 
 from raydet.utils.secrets import redact
 
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "ALLOC_FAILED",  # cuBLAS's and cuDNN's status
+    "ALLOCATION_FAILED",
+    "_STATUS_NOT_INITIALIZED",  # there was no room for the library's handle
+    "unable to find an engine to execute this computation",  # cuDNN has none whose workspace fits
+    "Unable to find a valid cuDNN algorithm",
+)
+
 
 class RaydetError(Exception):
     """A failure whose message says what happened and what to do."""
@@ -58,12 +67,21 @@ def is_about_nan(error: BaseException) -> bool:
     return isinstance(error, FloatingPointError) or "bad box" in str(error)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own allocator raises `OutOfMemoryError`. The libraries that allocate beside it have other words."""
+    is_torchs = type(error).__name__ == "OutOfMemoryError"
+    return is_torchs or (isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY))
+
+
 def would_repeat(error: BaseException, rank: int) -> RaydetError | None:
     """The error for the user, if another attempt would only repeat it. A lost peer or a network fault may not."""
     if isinstance(error, RaydetError):
         return error
-    if "out of memory" in str(error):
-        return TrainingError(f"Rank {rank} ran out of memory. Use smaller images, or a higher training.accumulate.")
+    if is_out_of_memory(error):
+        return TrainingError(
+            f"Rank {rank} ran out of memory ({one_line(error):.120}). "
+            "Use smaller images, or a higher training.accumulate."
+        )
     if isinstance(error, RuntimeError | OSError) and not isinstance(error, NotImplementedError):
         return None
     place = traceback.extract_tb(error.__traceback__)[-1]

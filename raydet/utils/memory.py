@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from raydet.utils.errors import is_out_of_memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -20,8 +22,8 @@ def in_pieces_that_fit(work: Callable[[list[Item]], list[Result]], items: list[I
     """The results for all the items at once, or else for one half after the other."""
     try:
         return work(items)
-    except torch.OutOfMemoryError:
-        if len(items) == 1:
+    except RuntimeError as error:
+        if len(items) == 1 or not is_out_of_memory(error):
             raise
     release()  # here, the error no longer holds on to the tensors
     middle = len(items) // 2

@@ -1,11 +1,12 @@
 """Every use of a private name of detectron2, torch or wandb, so that an upgrade has one place to look."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module, resources
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +21,21 @@ from raydet.utils.errors import private_names_of
 def set_local_process_group(group: Any) -> None:
     """`comm.get_local_rank()` needs this. The git main's public way assumes equally many workers on each node."""
     comm._LOCAL_PROCESS_GROUP = group
+
+
+@contextmanager
+def as_the_world(group: Any) -> Iterator[None]:
+    """In the block, `group` is the default process group, which a collective goes to unless it names another.
+
+    detectron2's `NaiveSyncBatchNorm` still counts the real ranks, or it would take a path that needs less memory.
+    """
+    world, ranks = torch.distributed.group.WORLD, comm.get_world_size()
+    with mock.patch("detectron2.layers.batch_norm.comm", SimpleNamespace(get_world_size=lambda: ranks)):
+        torch.distributed.group.WORLD = group
+        try:
+            yield
+        finally:
+            torch.distributed.group.WORLD = world
 
 
 @private_names_of("detectron2")
@@ -101,6 +117,12 @@ def wandb_host() -> str:
     from wandb.sdk import wandb_setup
 
     return str(wandb_setup.singleton().settings.base_url)
+
+
+@private_names_of("wandb")
+def apply_wandb_variables(settings: Any) -> None:
+    """As `wandb.init` does. A malformed key is left out, since with that a run still logs offline."""
+    settings.update_from_env_vars({name: value for name, value in os.environ.items() if name != "WANDB_API_KEY"})
 
 
 @private_names_of("wandb")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import raydet
 from raydet.data.images.deep_images import PixelScaling
@@ -93,3 +94,12 @@ def test_a_released_sweep_is_read_and_reported(folder, tmp_path):
     sweep = SweepResult.read(str(shutil.copytree(folder, tmp_path / "sweep")))
     assert sweep.rungs
     assert sweep.best.name in Path(write_report(sweep.folder)).read_text()
+
+
+@each("run-*")
+def test_a_run_whose_wandb_project_is_now_refused_still_opens(folder):
+    run = opened(folder)
+    stored = yaml.safe_load((run / "job.yaml").read_text())
+    stored["wandb"]["project"] = "lab/cells"
+    (run / "job.yaml").write_text(yaml.safe_dump(stored))
+    assert EarlierRun.read(str(run)).job.wandb.project == "raydet"
