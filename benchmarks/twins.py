@@ -1,12 +1,10 @@
-"""The twin finder: `python benchmarks/twins.py accuracy | search | files [FOLDER_URI]`.
+"""The twin finder: `python benchmarks/twins.py accuracy | search`.
 
 accuracy  plants copies among BCCD, chess and circuits, and draws the pairs that it joins into --out
 search    times the search for candidates on made-up hashes of 100,000 and of a million images
-files     times the first and the second look at 2,000 images, on this disk or in the given empty folder of a bucket
 """
 
 import argparse
-import io
 import os
 import tempfile
 import time
@@ -21,7 +19,6 @@ from raydet.data.twins.candidates import candidate_pairs
 from raydet.data.twins.groups import find_twins
 from raydet.data.twins.image_index import ENTRY
 from raydet.reporting.drawing import sheet
-from raydet.utils import paths
 
 SETS = {"BCCD": "bccd/JPEGImages/*.jpg", "chess": "chess/*/*.jpg", "circuits": "circuits/images/*.jpg"}
 COPIES = {
@@ -81,22 +78,8 @@ def search():
             )
 
 
-def on_files(folder):
-    originals, files = sorted(DATA.glob(SETS["BCCD"])), []
-    for number in range(2000):
-        content = io.BytesIO()
-        Image.open(originals[number % len(originals)]).rotate(number // len(originals) * 17).save(content, "JPEG")
-        files.append(paths.join(folder, f"{number}.jpg"))
-        paths.write_bytes(files[-1], content.getvalue())
-    for look in ("first", "second"):
-        start = time.perf_counter()
-        find_twins(files)
-        print(f"The {look} look: {1000 * (time.perf_counter() - start) / len(files):.2f} ms an image")
-
-
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("what", choices=["accuracy", "search", "files"])
-parser.add_argument("folder", nargs="?")
+parser.add_argument("what", choices=["accuracy", "search"])
 parser.add_argument("--out", type=Path, default=Path("runs/twins"))
 options = parser.parse_args()
 print(hardware())
@@ -104,7 +87,5 @@ with tempfile.TemporaryDirectory() as scratch:
     os.environ["RAYDET_CACHE"] = f"{scratch}/cache"
     if options.what == "accuracy":
         accuracy(scratch, options.out)
-    elif options.what == "search":
-        search()
     else:
-        on_files(options.folder or f"{scratch}/images")
+        search()

@@ -10,6 +10,7 @@ import traceback
 import warnings
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -92,17 +93,15 @@ def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A labelling tool's export: its folder, or one file.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The job file to write.")] = Path("job.yaml"),
     skip: Annotated[list[str] | None, typer.Option(help="A file or folder inside DATA to leave out.")] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=0, help="How many GPUs the job is for. By default the cluster's, or else this machine's."),
+    ] = None,
 ) -> None:
     """Write a commented job file that suits the dataset."""
-    from raydet.preflight.starter import write_starter
-    from raydet.reporting.console import Screen
+    from raydet.api import starting
 
-    screen = Screen()
-    datasets = write_starter(data, out, skip or [], screen.say)
-    for problem in datasets.problems:
-        screen.warn(str(problem))
-    screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")
-    screen.say(f"Next: raydet check {shlex.quote(str(out))}, then raydet train {shlex.quote(str(out))}")
+    starting.init(data, out, skip or [], gpus)
 
 
 @app.command()
@@ -114,13 +113,15 @@ def check(
         Path | None, typer.Option(help="Where to draw augmented samples. By default <name>-samples.jpg in `storage`.")
     ] = None,
 ) -> None:
-    """Find problems in the job and its data, without training or Ray."""
+    """Find problems in the job and its data, without training."""
+    from raydet.cluster.first_look import looking_at_images
     from raydet.preflight import check as checking
     from raydet.reporting import logs
     from raydet.reporting.console import Screen
 
+    looking = partial(looking_at_images, screen=Screen(stderr=True))
     with logs.quiet():
-        found = checking.check(job, overrides or [], sheet)
+        found = checking.check(job, overrides or [], sheet, looking)
     if as_json:
         print(redact(json.dumps(found)))
     else:

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 from tests.support import jobs
 
 os.environ.pop("RAY_ADDRESS", None)
+# Or the tests would join a cluster that `ray start` has left on this machine. The name is short, as it is in sockets'.
+_RAYS_FOLDER = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+os.environ["RAY_TMPDIR"] = _RAYS_FOLDER.name
 os.environ.pop("WANDB_API_KEY", None)
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 settings.register_profile(

@@ -56,7 +56,10 @@ def test_the_manual_lists_the_public_names():
     [
         ("training.stesp=3", "Did you mean 'steps'"),
         ("data.train.0.path=absent.json", "absent.json does not exist"),
-        ("scaling.workers=3", "does not divide"),
+        ("scaling.workers=5", "too small for 5 workers"),
+        ("wandb={project: lab/cells}", "put the team in wandb.entity"),
+        (f"wandb={{tags: [{'long' * 20}]}}", "wandb refuses its settings: run_tags"),
+        ("loggers=[{target: mlflow, tracking_uri: 'htp://host'}]", "MLflow refuses the tracking_uri htp://host"),
         ("scaling={workers: 4, cpus_per_worker: 1000}", "there is room for 0"),
     ],
 )
@@ -105,7 +108,7 @@ def test_init_writes_a_job_that_trains(command, folder, preset, monkeypatch):
 
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_init_tiles_large_images_of_small_objects_and_suits_the_machine(command, monkeypatch, has_gpu):
-    monkeypatch.setattr("raydet.preflight.starter.machine_has_gpu", lambda: has_gpu)
+    monkeypatch.setattr("raydet.api.starting.machine_has_gpu", lambda: has_gpu)
     cells = [("cell", (15 * number, 40, 12, 12)) for number in range(120)]
     write_coco("aerial/all.json", [cells] * 5, size=(2000, 3000))
     assert command("init", "aerial")[0] == 0
@@ -158,3 +161,19 @@ def test_a_loaded_model_takes_a_path_a_pil_image_or_a_bgr_array(trained, shapes)
     assert len(scores[0])
     assert torch.equal(scores[0], scores[1])
     assert torch.equal(scores[0], scores[2])
+
+
+@pytest.mark.parametrize(("gpus", "batch", "rate", "warm_up"), [(3, 9, 0.005625, 45), (16, 32, 0.02, 133)])
+def test_init_writes_the_job_for_gpus_that_this_machine_lacks(command, shapes, gpus, batch, rate, warm_up):
+    code, out, _ = command("init", shapes / "studio_train.json", "--gpus", gpus)
+    assert (code, f"It is for {gpus} GPUs." in out) == (0, True)
+    job = raydet.load_job("job.yaml")
+    assert (job.model.weights, job.training.batch_size, job.training.lr) == ("zoo", batch, rate)
+    assert (job.training.steps, job.model.overrides["SOLVER.WARMUP_ITERS"]) == (400, warm_up)
+
+
+@pytest.mark.parametrize(("name", "value"), [("WANDB_PROJECT", "lab/cells"), ("WANDB_MODE", "of")])
+def test_a_variable_that_wandb_rejects_is_refused(command, job_file, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    code, _, error = command("train", job_file, "wandb={}")
+    assert (code, error.startswith("error: wandb refuses")) == (2, True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from raydet.api.evaluating import evaluation_of
 from raydet.api.training import train
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.tune.driver import run_all
 from raydet.config.builder import Builder
 from raydet.data.datasets import val_fingerprint
@@ -121,7 +122,7 @@ def _train_folds(job: Job, folds: int, folder: str, fresh: bool, screen: Screen)
     changes |= {"validation_loss": None, "evaluation.schedule": None, "evaluation.best": None}
     changes["data.train"] = [entry.model_copy(update={"holdout": None}) for entry in job.data.train]
     job = jobfile.override(job, changes)
-    with logs.quiet():
+    with logs.quiet(), looking_at_images(job, screen):
         whole = Resolver()(job)
     _require_boxes(whole.builder)
     changes = {"storage": folder, "data.classes": list(whole.datasets.classes), "evaluation.schedule.every": MAX_STEPS}

@@ -4,7 +4,9 @@ import os
 import pickle
 from dataclasses import replace
 
-from raydet.api.placing import room_for
+from raydet.api.placing import capacity_for
+from raydet.cluster.capacity import place
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train.launch import launch
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.evaluator import Evaluation
@@ -46,8 +48,12 @@ def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     assert opened.datasets
     for problem in opened.datasets.problems:
         screen.warn(str(problem))
-    datasets, builder = mark_training_images(opened, screen.warn), opened.builder
-    with room_for(jobfile.override(builder.job, {"training.batch_size": None})) as placed:  # any number can score
+    builder = opened.builder
+    with looking_at_images(builder.job, screen, may_create_index=False):  # the weights may be from anywhere
+        datasets = mark_training_images(opened, screen.warn)
+    job = jobfile.override(builder.job, {"training.batch_size": None})  # any number of workers can score
+    with capacity_for(job) as capacity:
+        placed = place(job, capacity)
         builder = replace(builder, job=builder.job.model_copy(update={"scaling": placed.scaling}))
         progress = RunProgress(screen, 0, None)
         outcome, _ = launch("evaluate", RunSpec(builder, opened.weights), datasets, progress, lambda: None)

@@ -9,12 +9,12 @@ from raydet.job.schema import Job
 
 
 @contextmanager
-def room_for(job: Job) -> Iterator[Job]:
-    """Connects to Ray, unless the job needs none, and yields the job with its workers decided."""
+def capacity_for(job: Job) -> Iterator[Capacity]:
+    """Connects to Ray, unless the job needs none, and yields what its workers can be placed on."""
     if job.scaling.workers == 0:
-        yield place(job, Capacity.of_this_machine())
+        yield Capacity.of_this_machine()
         return
     if connect.will_be_local():
         place(job, Capacity.of_this_machine())  # a refusal need not wait for Ray to start
     with connect.connected():
-        yield place(job, Capacity.of_the_cluster())
+        yield Capacity.of_the_cluster()

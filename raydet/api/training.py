@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from raydet.api.placing import room_for
+from raydet.api.placing import capacity_for
 from raydet.cluster import connect
+from raydet.cluster.capacity import idle_gpu_notes, place
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train.launch import launch
 from raydet.cluster.tune.driver import TuneParts, run_sweep
 from raydet.job import jobfile
@@ -35,7 +37,8 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
     connect.require_lasting_storage(job)
     in_process = job.scaling.workers == 0
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
-        resolved = prepare.resolve_job(job, fresh)
+        with looking_at_images(job, screen):
+            resolved = prepare.resolve_job(job, fresh)
         check = stack.enter_context(exclusive(job.folder))
         if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
@@ -43,7 +46,9 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
             return result
         notes = _check_this_machine(job)
         run = prepare.prepare_run(resolved, fresh)
-        run = prepare.placed(run, stack.enter_context(room_for(resolved.job)).scaling)
+        capacity = stack.enter_context(capacity_for(resolved.job))
+        run = prepare.placed(run, place(resolved.job, capacity).scaling)
+        notes += idle_gpu_notes(job, run.resolved.job, capacity)
 
         run_folder.describe(run.resolved, screen, [*notes, *run.notes])
         if fresh and (old := set_aside(job.folder, "run.json")):

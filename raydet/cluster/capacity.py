@@ -2,26 +2,45 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from raydet.cluster import ray_versions
 from raydet.job import jobfile
 from raydet.job.schema import Job, Scaling
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, counted
 
 _MOST_TRIALS_WHILE_GROWING = 8  # at once by default, on a cluster that adds nodes for them
 
 
 @dataclass(frozen=True)
 class Node:
+    """A machine's resources. Its other resources and its labels are known only once Ray has started there."""
+
     cpus: float
     gpus: float = 0
     others: Mapping[str, float] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, resources: Mapping[str, float]) -> Self:
-        return cls(resources.get("CPU", 0), resources.get("GPU", 0), resources)
+    def of(cls, resources: Mapping[str, float], labels: Mapping[str, str] | None = None) -> Self:
+        return cls(resources.get("CPU", 0), resources.get("GPU", 0), resources, labels or {})
+
+    def suits(self, scaling: Scaling) -> bool:
+        """Whether it may take such workers. A head that offers no CPUs takes none."""
+        has_resources = all(self.others.get(name, 0) >= amount for name, amount in _other_resources(scaling).items())
+        has_labels = all(_selects(wanted, self.labels.get(key)) for key, wanted in scaling.label_selector.items())
+        return self.cpus > 0 and (has_resources or not self.others) and (has_labels or not self.labels)
+
+
+def _selects(condition: str, label: str | None) -> bool:
+    """Ray's conditions are `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    if condition.startswith("!"):
+        return not _selects(condition[1:], label)
+    listed = re.fullmatch(r"in\((.*)\)", condition)
+    return label in ([value.strip() for value in listed[1].split(",")] if listed else [condition])
 
 
 @dataclass(frozen=True)
@@ -38,28 +57,42 @@ class Capacity:
         return cls([Node(os.cpu_count() or 1, torch.cuda.device_count())])
 
     @classmethod
-    def of_the_cluster(cls) -> Self:
+    def of_nodes_that_are_up(cls) -> Self:
+        """Of the cluster that Ray is connected to."""
         import ray
 
+        return cls([Node.of(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]])
+
+    @classmethod
+    def of_the_cluster(cls) -> Self:
+        """With the nodes that its autoscaler may start."""
         from raydet.cluster import private
 
-        nodes = [Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+        nodes = cls.of_nodes_that_are_up().nodes
         startable = [Node.of(own) for own, most in private.startable_nodes() for _ in range(most)]
         return cls(nodes, len(startable) >= len(nodes), startable)  # the head is among the nodes
 
+    @classmethod
+    def of_a_cluster_at(cls, address: str) -> Self:
+        """For a machine that is not part of it. `address` is its dashboard's, which jobs are submitted to."""
+        from ray.util.state import list_nodes
+
+        alive = list_nodes(address, filters=[("state", "=", "ALIVE")], limit=10_000)
+        return cls([Node.of(node.resources_total) for node in alive])
+
     def suiting(self, scaling: Scaling) -> Self:
-        """Only the nodes that have the accelerator type and the other resources that each worker asks for."""
+        """Only the nodes that have all that each worker asks for."""
+        nodes = [node for node in self.nodes if node.suits(scaling)]
+        return replace(self, nodes=nodes, startable=[node for node in self.startable if node.suits(scaling)])
 
-        def suit(nodes: Sequence[Node]) -> list[Node]:
-            wanted = _other_resources(scaling).items()
-            # Before Ray has started, this machine's other resources are not known.
-            return [
-                node
-                for node in nodes
-                if not node.others or all(node.others.get(name, 0) >= own for name, own in wanted)
-            ]
+    @property
+    def gpus(self) -> int:
+        """Those of the nodes that are up."""
+        return sum(int(node.gpus) for node in self.nodes)
 
-        return replace(self, nodes=suit(self.nodes), startable=suit(self.startable))
+    def room_for(self, scaling: Scaling) -> int:
+        """For how many workers of a placed job, on the nodes that are up."""
+        return self.suiting(scaling).room(float(scaling.cpus_per_worker), float(scaling.gpus_per_worker))
 
     def room(self, cpus: float, gpus: float) -> int:
         """For how many such workers, on the nodes that are up."""
@@ -99,18 +132,18 @@ def place(job: Job, capacity: Capacity, shared: bool = False, key: str = "scalin
             raise InputError("scaling.gpus_per_worker is 1, and this machine has no GPU. Set it to 0.")
         return jobfile.override(job, {"scaling.gpus_per_worker": gpus})
 
-    least_cpus = 1 if scaling.cpus_per_worker == "auto" else scaling.cpus_per_worker
+    ray_versions.require_features(scaling)
+    cpus = _cpus_per_gpu(possible) if gpus else 1
+    if scaling.cpus_per_worker != "auto":
+        cpus = scaling.cpus_per_worker
     if scaling.workers == "auto":
-        most = capacity.room(least_cpus, gpus) if gpus else sum(node.cpus >= least_cpus for node in nodes)
-        per_pass = (job.training.batch_size or max(most, 1)) // job.training.least_passes
-        workers = 1 if shared else max((count for count in range(1, most + 1) if per_pass % count == 0), default=1)
+        available = capacity.room(cpus, gpus) if gpus else sum(node.cpus >= cpus for node in nodes)
+        images = (job.training.batch_size or available) // job.training.least_passes  # each worker needs one
+        workers = 1 if shared else max(min(available, images), 1)
         job = job.model_copy(update={"scaling": scaling.model_copy(update={"workers": workers})})
     fewest, most = worker_range(job)
 
-    cpus = least_cpus
-    if scaling.cpus_per_worker == "auto" and gpus:
-        cpus = max(min((node.cpus // node.gpus for node in possible if node.gpus), default=1), 1)
-    elif scaling.cpus_per_worker == "auto" and not shared:
+    if scaling.cpus_per_worker == "auto" and not gpus and not shared:
         pool = capacity if capacity.room(1, 0) >= most else Capacity(possible)
         sizes = range(1, int(max((node.cpus for node in possible), default=0)) + 1)
         cpus = max((size for size in sizes if pool.room(size, 0) >= most), default=1)
@@ -132,6 +165,26 @@ def place(job: Job, capacity: Capacity, shared: bool = False, key: str = "scalin
             )
         raise InputError(message)
     return jobfile.override(job, {"scaling.cpus_per_worker": cpus, "scaling.gpus_per_worker": gpus})
+
+
+def _cpus_per_gpu(nodes: Sequence[Node]) -> float:
+    """The most that leaves no GPU without a worker. It is a fraction only where a node has more GPUs than CPUs."""
+    share = min((node.cpus / node.gpus for node in nodes if node.gpus), default=1)
+    return math.floor(share) if share >= 1 else math.floor(share * 100) / 100
+
+
+def idle_gpu_notes(asked: Job, placed: Job, capacity: Capacity) -> list[str]:
+    """Where `workers: auto` has found more GPUs than the batch has images, says what batch would use them."""
+    if asked.scaling.workers != "auto" or not placed.scaling.gpus_per_worker:
+        return []
+    workers, room = worker_range(placed)[1], capacity.room_for(placed.scaling)
+    if workers >= room:
+        return []
+    return [
+        f"training.batch_size {placed.training.batch_size} is enough for {counted(workers, 'GPU')} of the {room}. "
+        f"A batch of {room * placed.training.least_passes} or more would use them all; "
+        f"`raydet init --gpus {room}` writes one, with its rate and warm-up."
+    ]
 
 
 def concurrency_for(jobs: Sequence[Job], wanted: int | str, capacity: Capacity) -> int:

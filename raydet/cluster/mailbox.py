@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raydet.cluster import ray_versions
 from raydet.engine.control import Order
 from raydet.reporting.events import Event
 from raydet.store.lock import LeaseLost
@@ -56,7 +57,7 @@ class Mailbox:
         self._runs: dict[str, RunState] = defaultdict(RunState)
         self._briefings: dict[str, Briefing] = {}
         self._endings: dict[str, Ending] = {}
-        self._outcomes: dict[Turn, str] = {}
+        self._outcomes: dict[Turn, Any] = {}
         self._next_tasks: dict[Turn, Any] = {}
         self._is_stopping = False
 
@@ -107,10 +108,11 @@ class Mailbox:
     def ending(self, run: str) -> Ending | None:
         return self._endings.get(run)
 
-    def set_outcome(self, turn: Turn, status: str) -> None:
-        self._outcomes[turn] = status
+    def set_outcome(self, turn: Turn, outcome: Any) -> None:
+        """What rank 0 has of its task: a run's status, or an evaluation's scores."""
+        self._outcomes[turn] = outcome
 
-    def outcome(self, turn: Turn) -> str | None:
+    def outcome(self, turn: Turn) -> Any:
         return self._outcomes.get(turn)
 
     def offer_task(self, turn: Turn, task: Any) -> Any:
@@ -165,9 +167,7 @@ class WorkerLink:
         return self._state.order
 
     def is_preempted(self) -> bool:
-        from ray.train import get_preemption_info  # the mailbox's own process need not import Ray Train
-
-        return get_preemption_info() is not None
+        return ray_versions.is_preempted()
 
     def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
         self.send(Event("rung", step, scores))

@@ -1,6 +1,7 @@
 """Every use of a name that Ray does not promise to keep."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from raydet.utils import yamlio
 from raydet.utils.errors import private_names_of
 
 with private_names_of("ray"):
+    from ray._private import ray_constants
     from ray._private.state import state
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
     from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
     from ray.train.v2.api.callback import UserCallback
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -21,8 +24,10 @@ __all__ = [
     "DataParallelTrainer",
     "WithoutCheckpointIndex",
     "end_pbt_round",
+    "found_no_room",
     "new_trial",
     "rank_by_default",
+    "read_environment_again",
     "startable_nodes",
     "time_attribute",
 ]
@@ -41,6 +46,22 @@ class WithoutCheckpointIndex(UserCallback):
 def _switch_the_index_off() -> WithoutCheckpointIndex:
     CheckpointManager._write_state_to_storage = lambda self: None  # type: ignore[method-assign]
     return WithoutCheckpointIndex()
+
+
+def found_no_room(error: Exception) -> bool:
+    """Whether Ray Train gave up because it could not place the workers in time."""
+    return isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError)
+
+
+@private_names_of("ray")
+def read_environment_again() -> None:
+    """Ray reads these two variables as it is imported, which a user's program may have done before ours were set."""
+    for constant, variable in (
+        ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"),
+        ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"),
+    ):
+        if variable in os.environ:
+            setattr(ray_constants, constant, ray_constants.env_bool(variable, True))
 
 
 @private_names_of("ray")

@@ -1,6 +1,8 @@
 """`raydet check`: all that can be known about a job without training it."""
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -22,12 +24,21 @@ from raydet.utils.errors import InputError
 _SHEET_IMAGES = 12
 
 
-def check(job_file: str, overrides: jobfile.Overrides, sheet: Path | None) -> dict[str, Any]:
-    """What `--json` prints. Every image is decoded. A fault that stops the reading is the only problem listed."""
+def check(
+    job_file: str,
+    overrides: jobfile.Overrides,
+    sheet: Path | None,
+    looking_at_images: Callable[[Job], AbstractContextManager[Any]] = nullcontext,
+) -> dict[str, Any]:
+    """What `--json` prints. A fault that stops the reading is the only problem listed.
+
+    Every image is decoded, inside `looking_at_images(job)`, unless the image index has it already.
+    """
     try:
         job = jobfile.load_job(job_file, overrides)
         outputs, sheet_name = _place_for_the_sheet(job, sheet)
-        resolved = Resolver(thorough=True).despite_problems(job)
+        with looking_at_images(job):
+            resolved = Resolver(thorough=True).despite_problems(job)
         eval_steps = resolved.eval_steps
     except InputError as error:
         return _verdict([_as_problem(error)]) | {"train": None, "eval_steps": []}

@@ -1,4 +1,4 @@
-"""What `raydet init` chooses for a dataset and a machine, each with its reason."""
+"""What `raydet init` chooses for a dataset and a number of GPUs, each with its reason."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from raydet.data.datasets import Datasets
 from raydet.data.records import Records
 from raydet.preflight.long_tail import imbalance, is_long_tailed
 
-BATCH = 8
+_BATCH = 8  # the smallest
+_RATE = 0.005  # for that batch: half of the zoo's
+_IMAGES_PER_GPU = 2  # at least, as in the zoo
+_MOST_IMAGES_SEEN = 720_000
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
 _LEAST_OBJECT_PIXELS = 10  # below this at the largest input, the images are tiled
 _FEW_IMAGES = 2000
@@ -31,14 +34,19 @@ class Choices:
     size_reason: str
     steps: int
     epochs: int
+    follows: str
+    batch: int
     lr: str
+    warm_up: str
     class_loss: str
     augment: str
     tiling: str
 
 
-def choose(datasets: Datasets, has_gpu: bool) -> Choices:
+def choose(datasets: Datasets, gpus: int) -> Choices:
+    """With no GPUs, they are for a CPU."""
     train = datasets.train
+    has_gpu = gpus > 0
     shape = "masks" if _has_masks(train) else "boxes"
     if _has_keypoints(train):
         shape = "keypoints"
@@ -56,25 +64,37 @@ def choose(datasets: Datasets, has_gpu: bool) -> Choices:
     side = int(np.clip(round(_OBJECT_PIXELS * seen / small_object / 32) * 32, least, most))
     epochs = 50 if has_gpu else 25
     views = len(train) * (short_side / seen) ** 2
-    steps = min(max(math.ceil(epochs * views / BATCH / 100) * 100, 400), 90_000)
+    batch = gpus * max(math.ceil(_BATCH / gpus), _IMAGES_PER_GPU) if has_gpu else _BATCH
+    steps = max(math.ceil(min(epochs * views, _MOST_IMAGES_SEEN) / batch / 100) * 100, 400)
+    rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's rate for this batch size, as it is fine-tuning\n"
+    warm_up = _warm_up(batch, steps) if gpus > 1 else ""
     return Choices(
         model=_model(shape, has_gpu),
         side=side,
         size_reason=f"At this size the smaller objects are {small_object * side / seen:.0f} pixels wide.",
         steps=steps,
-        epochs=max(round(steps * BATCH / max(views, 1)), 1),
-        lr="  lr: 0.005  # half of the zoo's rate for this batch size, as it is fine-tuning\n" * has_gpu,
+        epochs=max(round(steps * batch / max(views, 1)), 1),
+        follows="the decay follows" if warm_up else "warm-up and decay follow",
+        batch=batch,
+        lr=rate if has_gpu else "",
+        warm_up=warm_up,
         class_loss=_class_loss(train, shape),
         augment=_augment(train, shape == "masks", has_gpu),
         tiling=tiling,
     )
 
 
+def _warm_up(batch: int, steps: int) -> str:
+    """A tenth of the run, and longer for the high rate of a large batch. The zoo's 1,000 steps are the most."""
+    length = min(max(steps // 10, 5 * batch), steps // 3, 1000)
+    return f"    SOLVER.WARMUP_ITERS: {length}  # the rate of a larger batch is reached more slowly\n"
+
+
 def _model(shape: str, has_gpu: bool) -> str:
     from_zoo, preset = _MODELS[shape]
     if has_gpu:
         return (
-            f"  config: {from_zoo}  # the objects have {shape}, and this machine has a GPU\n"
+            f"  config: {from_zoo}  # the objects have {shape}, and a GPU can train a large model\n"
             "  weights: zoo  # already trained for detection, on COCO"
         )
     return f"  config: {preset}  # the objects have {shape}, and a small model suits a CPU"

@@ -17,8 +17,7 @@ from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sets import set_names
 from raydet.job.schema import Data, Dataset, Job
-from raydet.model.speed.gpu import machine_has_gpu
-from raydet.preflight.choices import BATCH, choose
+from raydet.preflight.choices import choose
 from raydet.preflight.long_tail import default_space
 from raydet.store.outputs import require_new
 from raydet.utils import paths, yamlio
@@ -43,8 +42,8 @@ model:
     INPUT.MAX_SIZE_TRAIN: {longest}
     INPUT.MIN_SIZE_TEST: {side}
     INPUT.MAX_SIZE_TEST: {longest}
-training:
-  steps: {steps}  # {epochs} epochs; warm-up and decay follow
+{warm_up}training:
+  steps: {steps}  # {epochs} epochs; {follows}
   batch_size: {batch}
 {lr}{class_loss}{augment}{tiling}data:
   train:{train}
@@ -60,8 +59,8 @@ scaling:
 """
 
 
-def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[str], None]) -> Datasets:
-    """Writes a job file for the data in `place`. `say` hears what is done with each annotation file."""
+def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[str], None], gpus: int = 0) -> Datasets:
+    """Writes a job for the data in `place` and so many GPUs. `say` hears what is done with each annotation file."""
     require_new(str(file.absolute()))
     place = paths.join(os.getcwd(), place)
     found = discover(place, skip)
@@ -79,7 +78,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
     sets["train"] = _entries(data.train, file, _never_labelled(data.train, datasets))
-    chosen = choose(datasets, machine_has_gpu())
+    chosen = choose(datasets, gpus)
     steps, side = chosen.steps, chosen.side
     text = _TEMPLATE.format(
         name=name,
@@ -89,7 +88,6 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         smaller=side - 32,
         larger=side + 32,
         longest=2 * side,
-        batch=BATCH,
         threshold=image_weights.suggest_threshold(train),
         tenth=steps // 10,
         fifth=steps // 5,

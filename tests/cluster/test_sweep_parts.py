@@ -103,7 +103,7 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
     [
         ({"space": {"training.lr": [0.1, -1]}}, "at training.lr=-1: training.lr"),
         ({"space": {"training.rl": [0.1]}}, "unknown key 'training.rl'"),
-        ({"space": {"training.batch_size": [4, 5]}}, "does not divide"),
+        ({"space": {"training.batch_size": [4, 1]}}, "too small for 2 workers"),
         ({"space": {"model.overrides.MODEL.RETINANET.NORM": ["", "Wrong"]}}, "cannot be built"),
         ({"space": {"training.ema": {"uniform": [0.5, 2]}}}, "at training.ema=2"),
         ({"space": {"training.lr": {"loguniform": [0, 1]}}}, "numbers above 0"),

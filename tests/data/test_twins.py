@@ -14,7 +14,8 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 import raydet
 from raydet import InputError
 from raydet.data import splitting
-from raydet.data.twins import image_index, likeness
+from raydet.data.images import thumbnails
+from raydet.data.twins import likeness
 from raydet.data.twins.groups import find_twins
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.starter import write_starter
@@ -77,8 +78,8 @@ def test_no_two_photos_of_the_chess_board_are_joined():
 
 def test_a_second_search_decodes_only_what_has_changed(monkeypatch):
     files = saved(photos(range(4)) | {"copy.jpg": photo(1)})
-    first, decoded, decode = groups(files), [], image_index.small_grey
-    monkeypatch.setattr(image_index, "small_grey", lambda *given: decoded.append(given[1]) or decode(*given))
+    first, decoded, decode = groups(files), [], thumbnails.thumbnail
+    monkeypatch.setattr(thumbnails, "thumbnail", lambda *given: decoded.append(given[1]) or decode(*given))
     monkeypatch.setattr(likeness, "are_one_photo", lambda *given: pytest.fail("a verdict was not cached"))
     photo(50).save("photo3.png")
     assert (groups(files), decoded) == (first, [files[3]])

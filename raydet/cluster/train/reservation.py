@@ -46,3 +46,9 @@ def reserving(scaling: Scaling, fewest: int, most: int) -> Iterator[Reservation]
     finally:
         for group in reservation.groups if ray.is_initialized() else ():
             remove_placement_group(group)
+
+
+def others_wait_for_room() -> bool:
+    """Whether any job on the cluster has asked for CPUs that it has not got yet."""
+    waiting = [group for group in placement_group_table().values() if group["state"] == "PENDING"]
+    return any("CPU" in bundle for group in waiting for bundle in group["bundles"].values())

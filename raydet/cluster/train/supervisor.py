@@ -8,10 +8,11 @@ from typing import Any
 import ray
 import ray.train
 
-from raydet.cluster.capacity import worker_range, worker_resources
+from raydet.cluster import private
+from raydet.cluster.capacity import Capacity, worker_range, worker_resources
 from raydet.cluster.connect import use_our_train_settings
 from raydet.cluster.mailbox import POLL_SECONDS, RunState
-from raydet.cluster.train.reservation import reserving
+from raydet.cluster.train.reservation import others_wait_for_room, reserving
 from raydet.cluster.train.task import Task
 from raydet.cluster.train.worker_group import WorkerGroup
 from raydet.engine.control import Order
@@ -43,6 +44,9 @@ class Supervisor:
             except ray.train.TrainingFailedError as error:
                 if fatal := self._state().error:
                     raise fatal from None
+                if private.found_no_room(error):  # another job took it first, which is no failure of this one
+                    self.workers = None
+                    continue
                 raise AttemptFailed("The workers failed", _cause(error)) from None
             if outcome != "running":
                 return outcome
@@ -61,7 +65,10 @@ class Supervisor:
         ray.get(self._task.mailbox.give_order.remote(self._task.job.name, order))
 
     def _reuse_workers(self) -> WorkerGroup | None:
-        if self.workers and not (self.workers.size == self._most and self.workers.take(self._task)):
+        """Workers that went from trial to trial regardless would keep other jobs out until their sweep had ended."""
+        if not self.workers:
+            return None
+        if self.workers.size < self._most or others_wait_for_room() or not self.workers.take(self._task):
             self.workers.dismiss()
             self.workers = None
         return self.workers
@@ -74,14 +81,17 @@ class Supervisor:
         return self.workers
 
     def _wait_for_room(self) -> int:
-        deadline, announced = time.monotonic() + self._scaling.timeout_minutes * 60, False
+        """It waits its turn for as long as others use the room. Only missing nodes make it give up."""
+        last_had_nodes, announced = time.monotonic(), False
         with reserving(self._scaling, self._fewest, self._most) as reservation:
             while self._state().order != Order.STOP:
                 if (placed := reservation.settled(_SETTLE_SECONDS)) >= self._fewest:
                     return placed
-                if time.monotonic() > deadline:
+                if Capacity.of_nodes_that_are_up().room_for(self._scaling) >= self._fewest:
+                    last_had_nodes = time.monotonic()
+                if time.monotonic() - last_had_nodes > self._scaling.timeout_minutes * 60:
                     raise TrainingError(
-                        f"There was no room for {self._fewest} workers within scaling.timeout_minutes. "
+                        f"The cluster had no nodes for {self._fewest} workers within scaling.timeout_minutes. "
                         "The same command resumes."
                     )
                 if not announced:

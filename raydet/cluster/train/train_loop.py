@@ -11,6 +11,8 @@ import cloudpickle
 import ray
 import ray.train
 
+from raydet.cluster import ray_versions
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train import worker
 from raydet.cluster.train.task import relative_python_path
 from raydet.data.datasets import Datasets
@@ -40,7 +42,8 @@ def train_loop(job: Job) -> Callable[[], None]:
     """
     job, screen = jobfile.override(jobfile.make_absolute(job), {"sweep": None, "scaling.workers": "auto"}), Screen()
     with logs.quiet():
-        resolved = prepare.resolve_job(job)
+        with looking_at_images(job, screen, may_start_ray=False):
+            resolved = prepare.resolve_job(job)
         run_folder.finished_result(resolved, screen.warn)  # refuses a folder that holds another job
         run = prepare.prepare_run(resolved)
         run_folder.describe(resolved, screen, run.notes)
@@ -112,7 +115,7 @@ class _TrainLink:
         return Order.NONE
 
     def is_preempted(self) -> bool:
-        is_news = not self._has_had_notice and api.get_preemption_info() is not None
+        is_news = not self._has_had_notice and ray_versions.is_preempted()
         self._has_had_notice |= is_news
         return is_news
 

@@ -35,7 +35,7 @@ _IMAGES_LOOKED_FOR = 16
 _WAIT_FOR_A_TRIAL_SECONDS = 30
 
 
-def run_tasks(task: Task, group: str) -> Any:
+def run_tasks(task: Task, group: str) -> None:
     """Does the task, and in a sweep those that follow it. worker_group.py has the protocol."""
     _require_the_drivers_code(task)
     import_engine()
@@ -44,12 +44,13 @@ def run_tasks(task: Task, group: str) -> Any:
     rank = ray.train.get_context().get_world_rank()
     for number in count():
         outcome = _serve(task, rank)
+        if rank == 0:
+            ray.get(task.mailbox.set_outcome.remote((group, number), outcome))
         stays = task.is_trial and outcome in ("finished", "stopped")
-        if not stays or not (following := _next_task(task.mailbox, (group, number), rank, outcome)):
+        if not stays or not (following := _next_task(task.mailbox, (group, number), rank)):
             break
         task = following
     dist.destroy_process_group()
-    return outcome
 
 
 def _require_the_drivers_code(task: Task) -> None:
@@ -69,13 +70,11 @@ def import_engine() -> None:
         gc.freeze()  # nor later, when a collection would also copy their pages into each loader process
 
 
-def _next_task(mailbox: Any, turn: Turn, rank: int, outcome: str) -> Task | None:
+def _next_task(mailbox: Any, turn: Turn, rank: int) -> Task | None:
     import torch
 
     from raydet.utils import distributed
 
-    if rank == 0:
-        ray.get(mailbox.set_outcome.remote(turn, outcome))
     gc.collect()  # the trainer and its hooks refer to each other
     torch.cuda.empty_cache()
     deadline = time.monotonic() + _WAIT_FOR_A_TRIAL_SECONDS

@@ -1,7 +1,7 @@
 """The workers of one Ray Train run. In a sweep they go on to the next trial, as starting others takes many seconds.
 
-After a trial, rank 0 leaves its outcome in the mailbox, and all ranks wait there for an offer: another task, or None.
-Whoever offers first decides, the supervisor or the workers who have waited long enough.
+Rank 0 leaves each task's outcome in the mailbox. After a trial, all ranks wait there for an offer: another task, or
+None. Whoever offers first decides, the supervisor or the workers who have waited long enough.
 """
 
 import tempfile
@@ -14,7 +14,7 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from raydet.cluster import private
+from raydet.cluster import private, ray_versions
 from raydet.cluster.train.task import Task
 from raydet.cluster.train.worker import run_tasks
 from raydet.job.schema import Scaling
@@ -39,12 +39,13 @@ class _Backend(BackendConfig):
 def scaling_config(scaling: Scaling, workers: int) -> Any:
     """Ray's, for a job whose `auto` values have been decided."""
     gpus = {"GPU": 1} if scaling.gpus_per_worker else {}
+    labels = {"label_selector": scaling.label_selector} if scaling.label_selector else {}
     return api.ScalingConfig(
         num_workers=workers,
         use_gpu=bool(gpus),
         resources_per_worker={"CPU": float(scaling.cpus_per_worker), **gpus, **scaling.resources},
         accelerator_type=scaling.accelerator_type,
-        label_selector=scaling.label_selector or None,
+        **labels,
     )
 
 
@@ -53,14 +54,12 @@ class WorkerGroup:
 
     def __init__(self, task: Task, size: int, callbacks: Sequence[Any]) -> None:
         self._task, self.size, self._name, self._number = task, size, uuid.uuid4().hex, 0
-        self._outcome: Any = None
         self.ray_result: Any = None
         # On the main thread, `fit` would take over Ctrl-C and not save.
         self._fitting = Background(lambda: self._fit(task, list(callbacks)))
 
-    def _fit(self, task: Task, callbacks: list[Any]) -> Any:
+    def _fit(self, task: Task, callbacks: list[Any]) -> None:
         """Ray's own retries are off: they would repeat a NaN, and count failures over the whole run."""
-        no_retries = api.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
         with tempfile.TemporaryDirectory(prefix="raydet-") as scratch:
             place: dict[str, Any] = {"storage_path": scratch}
             if task.kind == "train" and not task.is_trial:
@@ -72,22 +71,22 @@ class WorkerGroup:
                 partial(run_tasks, task, self._name),
                 backend_config=_Backend(),
                 scaling_config=scaling_config(task.job.scaling, self.size),
-                run_config=api.RunConfig(failure_config=no_retries, callbacks=callbacks, **place),
+                run_config=api.RunConfig(failure_config=ray_versions.no_retries(), callbacks=callbacks, **place),
             )
             self.ray_result = trainer.fit()
-            return self.ray_result.return_value
 
     def wait(self, seconds: float) -> bool:
-        """Whether the workers are done with their task."""
-        if self._fitting.wait(seconds):
-            return True
-        if self._task.is_trial:  # others never fill the slot, and asking takes CPU time from them
-            self._outcome = ray.get(self._task.mailbox.outcome.remote((self._name, self._number)))
-        return self._outcome is not None
+        """Whether the workers are done with their task. A trial's then stay for the next one."""
+        return self._fitting.wait(seconds) or (self._task.is_trial and self._outcome() is not None)
 
     def result(self) -> Any:
-        """What rank 0 returned."""
-        return self._fitting.result() if self._outcome is None else self._outcome
+        """The task's outcome, once `wait` has said that it is done."""
+        if self._outcome() is None or not self._task.is_trial:
+            self._fitting.result()  # raises what the workers failed with
+        return self._outcome()
+
+    def _outcome(self) -> Any:
+        return ray.get(self._task.mailbox.outcome.remote((self._name, self._number)))
 
     def take(self, task: Task) -> bool:
         """Whether the workers go on to this task. What a process has imported cannot be undone."""
@@ -95,12 +94,13 @@ class WorkerGroup:
         is_alike = (job.scaling, job.imports, job.python_path) == (done.scaling, done.imports, done.python_path)
         if not is_alike or self._fitting.wait(0) or not self._offer(task):
             return False
-        self._task, self._outcome, self._number = task, None, self._number + 1
+        self._task = task
+        self._number += 1
         return True
 
     def dismiss(self) -> None:
         """Killed instead, a run would keep its resources on a cluster without the dashboard."""
-        if self._outcome is not None:
+        if self._outcome() is not None:
             self._offer(None)
             self._fitting.wait(None)
 

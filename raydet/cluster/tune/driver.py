@@ -1,15 +1,15 @@
 """Runs a sweep from start to end, on the driver."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, concurrency_for
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train.launch import SAVING
 from raydet.cluster.tune import outcome
 from raydet.job.keys import only_watches
@@ -79,7 +79,8 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
         from raydet.cluster.tune.trainable import trainable_for
         from raydet.cluster.tune.trials import Trials
 
-        plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh)
+        with looking_at_images(job, screen):
+            plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh)
         scheduler = make_scheduler(plan, parts.scheduler)
         check = stack.enter_context(exclusive(plan.folder))
         state = _open_state(plan, fresh)
@@ -98,7 +99,7 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
 
         def run(stage: "Stage", scheduler: Any, rungs: tuple[int, ...]) -> Any:
             trials = Trials(plan, state, stage, mailbox)
-            trainable = trainable_for(plan, rungs, concurrency, mailbox)
+            trainable = trainable_for(plan, rungs, mailbox)
             tune = partial(_tune, trainable, trials, scheduler, concurrency, parts.callbacks)
             return _run_trials(tune, trials, plan, mailbox, screen, check)
 
@@ -219,12 +220,12 @@ def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, c
     from raydet.cluster import private
     from raydet.cluster.mailbox import Ending
     from raydet.cluster.tune.scheduler import ResumeStalledPBT, pauses_trials
-    from raydet.cluster.tune.tune_adapters import StopWhenSaved, TrialQueue
+    from raydet.cluster.tune.tune_adapters import StopWhenSaved, TrialQueue, taking_turns
 
-    queue = TrialQueue(trials, math.inf if pauses_trials(scheduler) else concurrency)
+    queue = TrialQueue(trials, concurrency, starts_paused=pauses_trials(scheduler))
     if queue.is_finished():
         return None
-    results = tune.Tuner(
+    tuner = tune.Tuner(
         trainable,
         tune_config=tune.TuneConfig(search_alg=queue, scheduler=scheduler, reuse_actors=True),
         run_config=tune.RunConfig(
@@ -235,7 +236,9 @@ def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, c
             stop=StopWhenSaved(trials),
             checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
         ),
-    ).fit()
+    )
+    with taking_turns(scheduler, concurrency) if pauses_trials(scheduler) else nullcontext():
+        results = tuner.fit()
     private.rank_by_default(results, trials.state.metric, trials.state.mode)
     for name in list(trials.open):  # those that were paused or waiting when the sweep was stopped
         trials.close(name, Ending("", is_interrupted=True))

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 
 from raydet.cluster.capacity import Capacity, concurrency_for, place
+from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.mailbox import POLL_SECONDS, Briefing, Ending, open_mailbox
 from raydet.cluster.train import worker
 from raydet.cluster.train.supervisor import Supervisor
@@ -38,6 +39,8 @@ from raydet.utils.secrets import redact
 RUNG_TIME = "rung_time"  # ASHA's rungs are powers of its factor. Ours are at any steps, so rung k has time factor ** k.
 AT_RUNG = "at_rung"  # in a result: whether the workers wait there
 _CHECKPOINT_VERSION = 1
+_LEAST_SHARE = 0.0001  # of a resource, that Ray can reserve
+_TUNERS_SHARE = 0.9  # of the driver's node, for the trials of users' Tuners. The rest is for other sweeps and Ray.
 _LOCK_SECONDS = 60  # a paused trial may go on in another actor before its last one has let go
 
 
@@ -57,9 +60,10 @@ def trainable(job: Job) -> type:
     the job's `storage`.
     """
     settings = (job.sweep or Sweep()).model_copy(update={"space": {}})
-    with logs.quiet():
-        plan = SweepPlan(jobfile.make_absolute(job).model_copy(update={"sweep": settings}), {}, None, True, kind="tune")
-    run_folder.warn_of(plan.first, Screen(), plan.notes)
+    job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": settings}), Screen()
+    with logs.quiet(), looking_at_images(job, screen, may_start_ray=False):
+        plan = SweepPlan(job, {}, None, True, kind="tune")
+    run_folder.warn_of(plan.first, screen, plan.notes)
     return trainable_for(plan, plan.rungs)
 
 
@@ -75,17 +79,23 @@ class Shared:
     mailbox: Any = None  # the driver's, if it is ours
 
 
-def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], at_once: int | None = None, mailbox: Any = None) -> type:
-    """`at_once` is the number of trials that may run together, by default as many as the cluster has room for."""
+def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], mailbox: Any = None) -> type:
+    """`mailbox` is that of our own driver, which also limits the trials at once."""
     # Tune writes the class below into its folder, with all that it refers to.
-    jobs, wanted = [Job(**plan.jobs[0].without_secrets())], plan.settings.concurrency
+    jobs, is_ours = [Job(**plan.jobs[0].without_secrets())], mailbox is not None
 
     class RaydetTrial(JobTrainable):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            """It takes no CPU from the workers. Its share of the driver's node is what limits the trials at once."""
-            count = at_once or concurrency_for(jobs, wanted, Capacity.of_the_cluster())
-            return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": round(0.9 / count, 4)}])
+            """It stays on the driver's node, and takes no CPU from the workers.
+
+            A user's Tuner starts every trial that fits. So there, a trial takes that share of the node which its
+            workers take of the cluster.
+            """
+            share = _LEAST_SHARE
+            if not is_ours:
+                share = round(_TUNERS_SHARE / concurrency_for(jobs, "auto", Capacity.of_the_cluster()), 4)
+            return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": share}])
 
     shared = Shared(
         plan.maker, rungs, plan.settings, relative_python_path(plan.job), run_folder.logins(plan.job), mailbox

@@ -1,26 +1,28 @@
 """`Trials` in the forms that Tune asks for: a source of trials, and a stopper."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray import tune
-from ray.tune.search import ConcurrencyLimiter, SearchAlgorithm, Searcher
+from ray.tune.search import SearchAlgorithm
 
 from raydet.cluster import private
 from raydet.cluster.tune.searcher import Values
 from raydet.cluster.tune.trials import Trials
 
-_MOST_WAITING = 200  # as for Tune's own grid search
+_MOST_PAUSED = 200  # as many as Tune's own grid search lets wait
 
 
 class TrialQueue(SearchAlgorithm):
-    """`Trials`, as Tune's source of trials. At most `most_open` are open at once."""
+    """`Trials`, as Tune's source of trials. It opens the next once fewer than `concurrency` are open.
 
-    def __init__(self, trials: Trials, most_open: float) -> None:
-        self._trials, self._most_open = trials, most_open
-        if most_open == math.inf:
-            # Tune reads from this how many trials may wait. With its default of one, HyperBand's brackets never fill.
-            self.searcher = ConcurrencyLimiter(Searcher(), _MOST_WAITING)
+    A scheduler that pauses trials needs them all to exist. They then start paused, and wait for `taking_turns`.
+    """
+
+    def __init__(self, trials: Trials, concurrency: int, starts_paused: bool) -> None:
+        self._trials, self._starts_paused = trials, starts_paused
+        self._most_open = max(concurrency, _MOST_PAUSED) if starts_paused else concurrency
 
     def __reduce__(self) -> Any:
         return SearchAlgorithm, ()
@@ -32,11 +34,36 @@ class TrialQueue(SearchAlgorithm):
         has_room = self._trials.has_more and len(self._trials.open) < self._most_open
         if not has_room or not (trial := self._trials.open_next()):
             return None
-        return private.new_trial(self._experiment, trial.name.removeprefix("trial-"), trial.values)
+        new = private.new_trial(self._experiment, trial.name.removeprefix("trial-"), trial.values)
+        if self._starts_paused:
+            new.set_status("PAUSED")
+        return new
 
     def is_finished(self) -> bool:
         # Tune reuses no actor once its source has finished, so this lasts for as long as a trial may be paused.
-        return self._finished or not (self._trials.has_more or (self._trials.open and self._most_open == math.inf))
+        return self._finished or not (self._trials.has_more or (self._trials.open and self._starts_paused))
+
+
+@contextmanager
+def taking_turns(scheduler: Any, concurrency: int) -> Iterator[None]:
+    """Lets the scheduler resume a trial only while fewer than `concurrency` run. Those that never ran go first.
+
+    Tune itself limits trials only by the cluster's resources, and reserving those would keep other sweeps out.
+    """
+    own_choice = scheduler.choose_trial_to_run
+
+    def choose(controller: Any) -> Any:
+        trials = controller.get_trials()
+        if sum(trial.status in ("PENDING", "RUNNING") for trial in trials) >= concurrency:
+            return None
+        new = [trial for trial in trials if trial.status == "PAUSED" and trial.run_metadata.start_time is None]
+        return new[0] if new else own_choice(controller)
+
+    scheduler.choose_trial_to_run = choose
+    try:
+        yield
+    finally:
+        del scheduler.choose_trial_to_run
 
 
 class StopWhenSaved(tune.Stopper):

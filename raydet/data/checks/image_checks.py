@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +10,11 @@ import numpy as np
 from raydet.data.checks.problems import Problems
 from raydet.data.images import reading
 from raydet.data.images.deep_images import Header
+from raydet.data.images.headers import read_headers
+from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.twins.image_index import index_images
 from raydet.utils import paths
 
 # Training looks at the headers of this many images of each set; `raydet check` decodes them all.
@@ -37,27 +40,17 @@ def check_images(
     sampled[np.linspace(0, len(files) - 1, budget).round().astype(int)] = True
     indices = np.flatnonzero((thorough | sampled | ~sizes.all(1)) & present).tolist()
 
-    def inspect(index: int) -> Header | reading.BadImage:
-        try:
-            header = reading.read_header(files[index])
-            if thorough and (sampled[index] or not is_remote):
-                (reading.stored_values if header.is_deep else reading.read_image)(files[index])
-        except reading.BadImage as error:
-            return error
-        return header
-
     headers, unreadable, mismatched = {}, [], []
-    with ThreadPoolExecutor(8) as pool:
-        for index, found in zip(indices, (pool.map if thorough or is_remote else map)(inspect, indices), strict=True):
-            if isinstance(found, reading.BadImage):
-                if not (needs.own_mapper and isinstance(found, reading.UnknownFormat) and sizes[index].all()):
-                    unreadable.append(str(found))
-                continue
-            headers[index] = found
-            if not sizes[index].all():
-                sizes[index] = found.size
-            elif found.size != (recorded := tuple(sizes[index].tolist())):
-                mismatched.append(reading.size_mismatch(files[index], found.size, recorded))
+    for index, found in zip(indices, _inspect([files[index] for index in indices], thorough), strict=True):
+        if isinstance(found, reading.BadImage):
+            if not (needs.own_mapper and isinstance(found, reading.UnknownFormat) and sizes[index].all()):
+                unreadable.append(str(found))
+            continue
+        headers[index] = found
+        if not sizes[index].all():
+            sizes[index] = found.size
+        elif found.size != (recorded := tuple(sizes[index].tolist())):
+            mismatched.append(reading.size_mismatch(files[index], found.size, recorded))
     # Where a size is known, the image can be skipped when its turn comes.
     is_fatal = not (needs.skips_bad_images and sizes[present].all())
     message = "{n} [image|images] cannot be read" + (". Mend [it|them], or set data.on_bad_image: skip" * is_fatal)
@@ -68,6 +61,19 @@ def check_images(
         _report_dropped_parts({paths.name(files[index]): header for index, header in headers.items()}, name, problems)
     deep = [files[index] for index, header in headers.items() if header.is_deep and sampled[index]]
     return replace(records, images=replace(records.images, size=sizes)), deep
+
+
+def _inspect(files: list[str], thorough: bool) -> Iterator[Header | reading.BadImage]:
+    """The index tells which images are sound. Only the others are read here, to learn what is wrong with them."""
+    is_decodable = index_images(files)["is_readable"] if thorough else np.ones(len(files), bool)
+    for file, header, decodes in zip(files, read_headers(files), is_decodable, strict=True):
+        try:
+            header = header or reading.read_header(file)
+            if not decodes:
+                read_thumbnail(file)
+            yield header
+        except reading.BadImage as error:
+            yield error
 
 
 def _report_dropped_parts(headers: dict[str, Header], name: str, problems: Problems) -> None:

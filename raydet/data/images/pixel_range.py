@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from raydet.data.checks.problems import Problems
+from raydet.data.images import index, thumbnails
 from raydet.data.images.deep_images import PixelScaling
-from raydet.data.images.reading import BadImage, stored_values
+from raydet.data.images.reading import BadImage, header_of, named_faults
 from raydet.data.needs import Needs
 from raydet.utils import paths
 
 _IMAGES = 64  # that are decoded, of training's and of validation's
 _OUTLIERS = 1e-4  # the share of an image's pixels, at each end, that may be dead or hot
+_SAMPLED_SIDE = 2048  # of an image with twice as many rows or columns, not all are looked at
 _FLAT_LEVELS = 8  # of 255
 
 
@@ -31,16 +34,22 @@ class _Span:
 
 
 def _spans(files: Sequence[str]) -> list[_Span]:
-    spans = []
-    for index in np.linspace(0, len(files) - 1, min(_IMAGES, len(files))).round().astype(int):
-        try:
-            values = stored_values(files[index])
-        except BadImage:
-            continue  # reported by `check`, or when training meets it
-        if len(values := values[np.isfinite(values)]):
-            low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").tolist()
-            spans.append(_Span(files[index], low, high))
-    return spans
+    files = [files[place] for place in np.linspace(0, len(files) - 1, min(_IMAGES, len(files))).round().astype(int)]
+    answers = zip(files, index.current().of_files("ranges", _ends_of, files), strict=True)
+    return [_Span(file, *msgspec.msgpack.decode(ends)) for file, ends in answers if ends]
+
+
+def _ends_of(file: str) -> bytes | None:
+    """Its lowest and its highest value, but for outliers."""
+    try:
+        with named_faults(file), thumbnails.opened(file) as stream:
+            values = thumbnails.sampled_values(stream, header_of(stream), _SAMPLED_SIDE)
+    except BadImage:
+        return None  # reported by `check`, or when training meets it
+    if not len(values := values[np.isfinite(values)]):
+        return b""
+    ends = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest", overwrite_input=True)
+    return msgspec.msgpack.encode(ends.tolist())
 
 
 def find_scaling(

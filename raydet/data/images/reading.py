@@ -41,7 +41,8 @@ def most_skipped(images: int) -> int:
 
 
 @contextmanager
-def _named_faults(file: str) -> Iterator[None]:
+def named_faults(file: str) -> Iterator[None]:
+    """Turns whatever a decoder raises in the block into a `BadImage` that names the file."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
@@ -64,7 +65,8 @@ def _orientation(image: Image.Image) -> int:
     return int(image.getexif().get(ExifTags.Base.Orientation, 1)) if has_exif else 1
 
 
-def _header(stream: BinaryIO) -> Header:
+def header_of(stream: BinaryIO) -> Header:
+    """It leaves the stream at its start."""
     if deep_images.is_tiff(stream):
         found = deep_images.tiff_header(stream)
     else:
@@ -81,8 +83,8 @@ def _header(stream: BinaryIO) -> Header:
 
 def read_header(file: str) -> Header:
     """Reads only the start of the file, also in a bucket."""
-    with _named_faults(file):
-        return paths.with_retries(file, lambda: _closing(paths.open_input(file), _header))
+    with named_faults(file):
+        return paths.with_retries(file, lambda: _closing(paths.open_input(file), header_of))
 
 
 def _closing(stream: BinaryIO, read: Callable[[BinaryIO], T]) -> T:
@@ -93,12 +95,6 @@ def _closing(stream: BinaryIO, read: Callable[[BinaryIO], T]) -> T:
 def upright_size(file: str) -> tuple[int, int]:
     """Height and width after EXIF rotation, from the header alone."""
     return read_header(file).size
-
-
-def stored_values(file: str) -> np.ndarray:
-    """The first page's first three bands, or its one, unscaled."""
-    with _named_faults(file):
-        return _closing(open(downloads.local_copy(file), "rb"), deep_images.decode)
 
 
 def size_mismatch(file: str, found: tuple[int, int], recorded: tuple[int, int]) -> str:
@@ -113,16 +109,16 @@ def read_image(
     scaling: PixelScaling = _AS_THEY_ARE,
 ) -> Image.Image:
     """An RGB image. With `resize_to` (height, width), a JPEG is decoded at no more than the scale needed."""
-    with _named_faults(file), open(downloads.local_copy(file), "rb") as stream:
+    with named_faults(file), open(downloads.local_copy(file), "rb") as stream:
         return _decode(stream, file, recorded, resize_to, scaling)
 
 
 def as_picture(image: Image.Image, scaling: PixelScaling) -> Image.Image:
     """What `read_image` gives for the file that Pillow has opened. Pillow itself keeps only 8 bits of each colour."""
     name = getattr(image, "filename", "") or "the image"
-    with _named_faults(name):
+    with named_faults(name):
         stream = _source_of(image)
-        if stream and _header(stream).is_deep and Image.open(stream).tobytes() == image.tobytes():  # it is unchanged
+        if stream and header_of(stream).is_deep and Image.open(stream).tobytes() == image.tobytes():  # it is unchanged
             stream.seek(0)
             return _decode(stream, name, None, None, scaling)
         upright = ImageOps.exif_transpose(image)
@@ -149,7 +145,7 @@ def _decode(
     resize_to: tuple[int, int] | None,
     scaling: PixelScaling,
 ) -> Image.Image:
-    header = _header(stream)
+    header = header_of(stream)
     if recorded and header.size != recorded:
         raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
     drafted = None
@@ -166,24 +162,6 @@ def _decode(
     if resize_to:
         return image.resize(resize_to[::-1], Image.Resampling.BILINEAR, box=drafted[1] if drafted else None)
     return image.copy() if image.format else image  # apart from its file
-
-
-def small_grey(content: bytes, file: str, side: int) -> Image.Image:
-    """A file's content as an upright grey picture that fits in a square of this side."""
-    with _named_faults(file):
-        stream = io.BytesIO(content)
-        header = _header(stream)
-        if header.is_deep or header.bands not in (1, 3):
-            values = np.nan_to_num(deep_images.decode(stream))
-            low, high = float(values.min()), float(values.max())
-            image = from_values(values, PixelScaling((low, high if high > low else low + 1)), file)
-            image.getexif()[ExifTags.Base.Orientation] = header.orientation
-        else:
-            image = Image.open(stream)
-            image.draft("L", (side, side))
-        grey = ImageOps.exif_transpose(image).convert("L")
-        grey.thumbnail((side, side))
-        return grey
 
 
 def from_values(pixels: np.ndarray, scaling: PixelScaling, name: str) -> Image.Image:

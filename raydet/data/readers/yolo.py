@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from raydet.data.checks.problems import Problems
-from raydet.data.images.reading import IMAGE_SUFFIXES, BadImage, upright_size
+from raydet.data.images.headers import read_headers
+from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.data.readers import shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import reading
@@ -31,18 +32,19 @@ def read(dataset: Dataset, source: str) -> Annotations:
     builder, outlines = RecordsBuilder(names), []
     with ThreadPoolExecutor(8) as pool:
         label_files = list(pool.map(yolo_layout.label_file, listed))
-        for file, label_file, (height, width) in zip(files, label_files, pool.map(_size, files), strict=True):
-            builder.add_image(file, height, width, source, {"image_id": paths.stem(file)})
-            for label, numbers in _rows(label_file, len(names), pose) if label_file else ():
-                if pose or len(numbers) == 4:
-                    centre, sides = numbers[:4].reshape(2, 2) * (width, height)
-                    extra = {"keypoints": _keypoints(numbers[4:].reshape(pose), width, height)} if pose else None
-                    builder.add_object([*(centre - sides / 2), *sides], label, extra=extra)
-                else:
-                    points = numbers.reshape(-1, 2) * (width, height)
-                    outlines.append((paths.name(file), points))
-                    box = [*points.min(0), *np.ptp(points, axis=0)]
-                    builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]})
+    for file, label_file, header in zip(files, label_files, read_headers(files), strict=True):
+        height, width = header.size if header else _NOMINAL_SIZE  # the checks of the images report it
+        builder.add_image(file, height, width, source, {"image_id": paths.stem(file)})
+        for label, numbers in _rows(label_file, len(names), pose) if label_file else ():
+            if pose or len(numbers) == 4:
+                centre, sides = numbers[:4].reshape(2, 2) * (width, height)
+                extra = {"keypoints": _keypoints(numbers[4:].reshape(pose), width, height)} if pose else None
+                builder.add_object([*(centre - sides / 2), *sides], label, extra=extra)
+            else:
+                points = numbers.reshape(-1, 2) * (width, height)
+                outlines.append((paths.name(file), points))
+                box = [*points.min(0), *np.ptp(points, axis=0)]
+                builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]})
     if all(_is_rectangle(points) for _, points in outlines):
         problems.add("rotated_box", path, shapes.ROTATED, [name for name, _ in outlines])
     elif len(lengths := {len(points) for _, points in outlines}) == 1 and len(outlines) > 2:
@@ -52,13 +54,6 @@ def read(dataset: Dataset, source: str) -> Annotations:
         problems.add("possible_poses", path, message, [name for name, _ in outlines])
     _report_unmatched(listed, label_files, path, f"{path} ({split})", problems)
     return Annotations(builder.build(), class_ids=tuple(range(len(names))), metadata=metadata, problems=problems)
-
-
-def _size(file: str) -> tuple[int, int]:
-    try:
-        return upright_size(file)
-    except BadImage:  # reported with the other faults of the images
-        return _NOMINAL_SIZE
 
 
 def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict[str, Any]]:

@@ -4,14 +4,14 @@ A hash alone would join different photos from one fixed camera, which may differ
 """
 
 import cv2
-import imagehash
 import numpy as np
 from PIL import Image
+from scipy.fft import dctn
 
 HASH_BYTES = 32
 VIEWS = 2  # that are hashed, for each flip
 SKETCH_SIDE = 12
-LOOK_SIDE = 256  # the longer side at which two pictures are compared
+DECODED_SIDE = 96  # the least that the hashes need, in pixels
 FLIPS = ((), (1,), (0,))  # the axes that each kind of copy is flipped along
 
 _BLANK_CONTRAST = 3.0  # the standard deviation, in grey levels, below which a picture is nearly blank
@@ -34,7 +34,8 @@ def perceptual_hashes(grey: Image.Image) -> bytes:
     whole = np.asarray(grey.resize((64, 64), Image.Resampling.LANCZOS))
     darker_half = np.minimum(whole, np.uint8(np.median(whole)))
     views = [np.flip(view, axes) for axes in FLIPS for view in (whole, darker_half)]
-    return np.packbits([imagehash.phash(Image.fromarray(view), hash_size=16).hash for view in views]).tobytes()
+    lowest = dctn(np.stack(views, dtype=np.float32), axes=(1, 2))[:, :16, :16].reshape(len(views), -1)  # frequencies
+    return np.packbits(lowest > np.median(lowest, 1, keepdims=True)).tobytes()
 
 
 def sketch(grey: Image.Image) -> bytes:

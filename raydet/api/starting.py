@@ -1,0 +1,51 @@
+"""`raydet init`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from raydet.cluster import connect
+from raydet.cluster.capacity import Capacity
+from raydet.cluster.first_look import looking_at_images
+from raydet.job.schema import Scaling
+from raydet.model.speed.gpu import machine_has_gpu
+from raydet.preflight.starter import write_starter
+from raydet.reporting import logs
+from raydet.reporting.console import Screen
+from raydet.utils.errors import InputError, counted, one_line
+
+
+def init(data: str, out: Path, skip: Sequence[str], gpus: int | None) -> None:
+    """Writes a job file for so many GPUs, or with None for those that a job started here would get."""
+    screen, whose = Screen(), ""
+    with logs.quiet():
+        if gpus is None and connect.will_be_local():
+            gpus = torch.cuda.device_count() or int(machine_has_gpu())  # a CPU build of torch counts none
+            whose = ", as on this machine. For another, use --gpus"
+        elif gpus is None:
+            gpus = _gpus_of_the_cluster()
+            whose = ", as on the cluster now. For another number, use --gpus"
+        with looking_at_images(None, screen):
+            datasets = write_starter(data, out, skip, screen.say, gpus)
+    for problem in datasets.problems:
+        screen.warn(str(problem))
+    screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")
+    screen.say(f"It is for {counted(gpus, 'GPU') if gpus else 'CPUs'}{whose}.")
+    screen.say(f"Next: raydet check {shlex.quote(str(out))}, then raydet train {shlex.quote(str(out))}")
+
+
+def _gpus_of_the_cluster() -> int:
+    """Where none is up yet, those of the largest node that its autoscaler can start."""
+    try:
+        if connect.is_outside_the_cluster():
+            capacity = Capacity.of_a_cluster_at(str(connect.cluster_address()))
+        else:
+            with connect.connected():
+                capacity = Capacity.of_the_cluster()
+    except Exception as error:  # Ray's clients have errors of many kinds
+        cause = str(error) if isinstance(error, InputError) else f"Ray cannot be reached: {one_line(error):.300}"
+        raise InputError(f"{cause}\nTo write the job without asking the cluster, use --gpus N.") from None
+    capacity = capacity.suiting(Scaling())
+    return capacity.gpus or max((int(node.gpus) for node in capacity.startable), default=0)

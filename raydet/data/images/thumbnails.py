@@ -1,0 +1,152 @@
+"""Decodes no more of an image than a small picture of it needs, so that even the largest takes little memory."""
+
+import math
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, BinaryIO
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from raydet.data.images import deep_images
+from raydet.data.images.deep_images import Header
+from raydet.data.images.reading import header_of, named_faults
+from raydet.utils import paths
+
+SIDE = 256  # a thumbnail fits in a square of this side
+_SAMPLED_SIDE = 4 * SIDE  # at least so many of a deep image's rows or columns go into it
+_BUFFER_BYTES = 8 * 2**20
+_LARGE_PIXELS = 5_000_000
+_large_image = threading.Lock()  # a process decodes one at a time
+
+
+@contextmanager
+def opened(file: str) -> Iterator[BinaryIO]:
+    """The file, for reading it several times. A remote one is fetched once, and is in memory only if it is small."""
+    if not paths.is_remote(file):
+        with open(file, "rb") as stream:
+            yield stream
+        return
+    with tempfile.SpooledTemporaryFile(_BUFFER_BYTES) as copy:
+
+        def fetch() -> None:
+            copy.seek(0)
+            with paths.open_input(file) as remote:
+                shutil.copyfileobj(remote, copy, _BUFFER_BYTES)
+            copy.seek(0)
+
+        paths.with_retries(file, fetch)
+        yield copy  # type: ignore[misc]
+
+
+def read_thumbnail(file: str) -> Image.Image:
+    """The image, upright and grey. Raises `BadImage` if any part of it is damaged."""
+    with named_faults(file), opened(file) as stream:
+        return thumbnail(stream, file)
+
+
+def thumbnail(stream: BinaryIO, file: str, least_side: int = SIDE) -> Image.Image:
+    """As `read_thumbnail`. A JPEG is decoded at the smallest scale that leaves each side `least_side` pixels."""
+    with named_faults(file):
+        header = header_of(stream)
+        if header.is_deep or header.bands not in (1, 3):
+            grey = _as_grey(sampled_values(stream, header, _SAMPLED_SIDE), stretch=header.is_deep)
+            grey.getexif()[ExifTags.Base.Orientation] = header.orientation
+            grey.thumbnail((SIDE, SIDE))
+        else:
+            grey = _shrunk(stream, least_side)
+        return ImageOps.exif_transpose(grey)
+
+
+def _in_turn(pixels: int) -> Any:
+    return _large_image if pixels > _LARGE_PIXELS else nullcontext()
+
+
+def _shrunk(stream: BinaryIO, least_side: int) -> Image.Image:
+    """An image of 8 bits, with the EXIF that says how to turn it."""
+    image: Image.Image = Image.open(stream)
+    pixels = image.width * image.height
+    if image.draft("L", (least_side, least_side)) and not image.info.get("progressive"):
+        pixels = image.width * image.height  # a progressive JPEG is held whole, at any scale
+    with _in_turn(pixels):
+        if image.format == "WEBP" and pixels > _LARGE_PIXELS:  # Pillow would hold four copies of it
+            grey = Image.fromarray(_read_with_opencv(stream, np.empty(image.size[::-1], np.uint8)))
+            grey.info = image.info
+        else:
+            grey = image.convert("L")
+        del image
+        grey.thumbnail((SIDE, SIDE))
+    return grey
+
+
+def _as_grey(values: np.ndarray, stretch: bool) -> Image.Image:
+    weights = [0.299, 0.587, 0.114] if values.shape[2] == 3 else [1.0]
+    grey = sum(weight * values[..., band].astype(np.float64) for band, weight in enumerate(weights))
+    grey = np.nan_to_num(grey, copy=False, posinf=0, neginf=0)
+    if stretch:
+        grey = (grey - grey.min()) * (255 / (np.ptp(grey) or 1))
+    return Image.fromarray(grey.round().astype(np.uint8))
+
+
+def sampled_values(stream: BinaryIO, header: Header, least_side: int) -> np.ndarray:
+    """As `deep_images.decode`, but only every so many rows and columns. The longer side keeps `least_side` or more."""
+    step = max(max(header.size) // least_side, 1)
+    with _in_turn(math.prod(header.size)):
+        if deep_images.is_tiff(stream):
+            return _sampled_tiff(stream, step)
+        if step == 1:
+            return deep_images.decode(stream)
+        image = Image.open(stream)
+        if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # Pillow would keep only 8 bits of each colour
+            values = _read_with_opencv(stream, np.empty((image.height, image.width, 3), np.uint16))
+            return values[::step, ::step, ::-1].copy()
+        size = (math.ceil(image.width / step), math.ceil(image.height / step))
+        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.NEAREST)))
+
+
+def _read_with_opencv(stream: BinaryIO, pixels: np.ndarray) -> np.ndarray:
+    """Into `pixels`, which is grey or BGR. OpenCV reads a file bit by bit, so it is given one, and not its content."""
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_COLOR if pixels.ndim == 3 else 0)
+    decoded = cv2.imread(f"/dev/fd/{stream.fileno()}", pixels, flags)
+    if decoded is None or not decoded.size:
+        raise ValueError("it is damaged")
+    return decoded
+
+
+def _sampled_tiff(stream: BinaryIO, step: int) -> np.ndarray:
+    import tifffile
+
+    with tifffile.TiffFile(stream, name="image") as tiff:
+        page: Any = tiff.pages.first
+        height, width = page.imagelength, page.imagewidth
+        bands = 3 if page.samplesperpixel >= 3 else 1
+        kept = np.zeros((math.ceil(height / step), math.ceil(width / step), bands), page.dtype)
+        for block, band, top, left in _stored_rows(page, step) if page.is_final else _segments(page):
+            part = block[-top % step : height - top : step, -left % step : width - left : step, :bands]
+            row, column = math.ceil(top / step), math.ceil(left / step)
+            if band < bands:
+                kept[row : row + part.shape[0], column : column + part.shape[1], band : band + part.shape[2]] = part
+        return kept
+
+
+def _segments(page: Any) -> Iterator[tuple[np.ndarray, int, int, int]]:
+    """Each strip or tile, with its first band, row and column."""
+    for block, (band, _, top, left, _), _ in page.segments(maxworkers=1, buffersize=_BUFFER_BYTES):
+        if block is not None:
+            yield block[0], band, top, left
+
+
+def _stored_rows(page: Any, step: int) -> Iterator[tuple[np.ndarray, int, int, int]]:
+    """As `_segments`, for a page that is not compressed. It may be a single strip."""
+    planes, depth, height, width, samples = page.shaped
+    file, dtype = page.parent.filehandle, np.dtype(page.parent.byteorder + page.dtype.char)
+    if page.dataoffsets[0] + page.nbytes > file.size:
+        raise ValueError("it is cut off")
+    for band in range(planes):
+        for top in range(0, height, step):
+            file.seek(page.dataoffsets[0] + (band * depth * height + top) * width * samples * dtype.itemsize)
+            yield file.read_array(dtype, width * samples).reshape(1, width, samples), band, top, 0
