@@ -7,8 +7,13 @@ PROJECTS ?= $(CURDIR)/.projects
 SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 ShoufaChen/DiffusionDet@1efb36d \
 	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
 	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af
+KUBERAY := v1.7.0
+# For `make test-ray`.
+RAYS ?= 2.52.0 2.56.0 newest
+# A command that runs another with loopback only, for the targets that also download.
+OFFLINE ?=
 
-.PHONY: env demo weights test lint test-main test-install test-cluster test-projects test-gpu bench-gpu
+.PHONY: env demo weights test lint test-main test-install test-ray test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -29,13 +34,12 @@ weights: $(READY)
 	$(PYTHON) -c "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)"
 	$(PYTHON) -c "import huggingface_hub as hub; hub.snapshot_download('facebook/detr-resnet-50', allow_patterns=['*.json', '*.safetensors'])"
 
-# The cluster tests run alone: Ray gives its workers a low priority, so they would starve beside other tests.
+# One process more than there are cores, since the one that has the Ray tests often waits.
 test: $(READY)
 ifdef ARGS
 	$(PYTHON) -m pytest $(ARGS)
 else
-	$(PYTHON) -m pytest --ignore tests/cluster --numprocesses logical --maxprocesses 4 --dist worksteal
-	$(PYTHON) -m pytest tests/cluster
+	$(PYTHON) -m pytest -m 'not slow' --numprocesses $$(($$(nproc) + 1)) --maxprocesses 5 --dist loadgroup
 endif
 
 lint: $(READY)
@@ -71,6 +75,20 @@ test-gpu: $(READY)
 bench-gpu: $(READY)
 	$(PYTHON) benchmarks/throughput.py --workers 1 --rounds 1 $(ARGS)
 
-# A head and two nodes in network namespaces, with a real S3 server. Needs root, iproute2 and seaweedfs.
-test-cluster: $(READY)
-	unshare --net --mount --pid --fork --kill-child --mount-proc $(PYTHON) benchmarks/three_nodes.py
+# Each version of Ray gets a virtual environment, which takes all else from .env.
+test-ray: $(READY)
+	for version in $(RAYS); do \
+		python=.rays/$$version/bin/python; pin===$$version; [ $$version != newest ] || pin=; \
+		$(PYTHON) -m venv --system-site-packages .rays/$$version \
+			&& $$python -m pip install --quiet --upgrade "ray[data,default,train,tune]$$pin" --editable . \
+			&& $$python -c "import ray; print('Ray', ray.__version__)" \
+			&& $(OFFLINE) $$python -m pytest -m on_each_ray $(ARGS) || exit 1; \
+	done
+
+# The slow tests, and then a head and two nodes in network namespaces, with a real S3 server.
+# Needs root, iproute2, seaweedfs and BCCD. ARGS chooses among the scenarios of three_nodes.py.
+test-cluster: $(READY) weights
+	test -d $(PROJECTS)/kuberay \
+		|| git clone --quiet --depth 1 --branch $(KUBERAY) https://github.com/ray-project/kuberay $(PROJECTS)/kuberay
+	RAYDET_PROJECTS=$(PROJECTS) $(OFFLINE) $(PYTHON) -m pytest -m slow
+	unshare --net --mount --pid --fork --kill-child --mount-proc $(PYTHON) benchmarks/three_nodes.py $(ARGS)

@@ -1,9 +1,8 @@
-"""The first look at a set's images: `python benchmarks/first_look.py cpu | memory`.
+"""The first look at a set's images: `python benchmarks/first_look.py cpu | memory [FORMAT...] | folder IMAGES STORAGE`.
 
 cpu     the CPU time for each of BCCD's JPEGs, which have 640 by 480 pixels
 memory  the peak memory of a process that looks at images of the most pixels that raydet takes, in each format
-
-`make test-cluster` measures it over two nodes, and for a second driver.
+folder  the time for a folder of images, on the Ray that it finds. `make test-cluster` runs this on one node and on two.
 """
 
 import argparse
@@ -104,11 +103,28 @@ def cpu(scratch):
             print(f"The {look} look: {1000 * (time.process_time() - start) / len(files):.2f} ms of CPU an image")
 
 
+def on_a_cluster(folder, storage):
+    """Connecting to Ray is part of the time."""
+    from raydet.cluster import first_look
+    from raydet.job.schema import Job
+    from raydet.reporting.console import Screen
+
+    files, looked_at, run = sorted(map(str, Path(folder).iterdir())), [], first_look._Runner.__call__
+    first_look._Runner.__call__ = lambda runner, look, work: looked_at.extend(work) or run(runner, look, work)
+    start = time.perf_counter()
+    with first_look.looking_at_images(Job(model={"config": ""}, storage=storage), Screen(stderr=True)):
+        assert index_images(files)["is_readable"].all()
+    print(f"{len(files):,} images in {time.perf_counter() - start:.1f} s, with {len(looked_at)} looked at")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["cpu", "memory"])
-    parser.add_argument("formats", nargs="*", help=f"by default all: {' '.join(WRITERS)}")
+    parser.add_argument("what", choices=["cpu", "memory", "folder"])
+    parser.add_argument("arguments", nargs="*", help=f"the formats are {' '.join(WRITERS)}")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["RAYDET_CACHE"] = cache
-        cpu(cache) if options.what == "cpu" else memory(options.formats)
+    if options.what == "folder":
+        on_a_cluster(*options.arguments)
+    else:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["RAYDET_CACHE"] = cache
+            cpu(cache) if options.what == "cpu" else memory(options.arguments)

@@ -1,59 +1,36 @@
-"""`ray job submit` to a head and two nodes, with data and storage on a real S3 server; parts of it are taken away.
+"""A first day and a bad day on a head and two nodes, with storage on a real S3 server.
 
 `make test-cluster` runs this in namespaces of its own, so it can reach nothing else and leaves nothing behind.
-It needs root, iproute2, and seaweedfs's `weed` on the PATH. Each node has its own network, processes and /tmp, and
-cannot see the checkout, so raydet reaches it only through the job's working directory.
+It needs root, iproute2, BCCD, and seaweedfs's `weed` on the PATH. The arguments choose among `SCENARIOS`.
 """
 
 import json
 import os
-import secrets
-import shlex
+import re
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
+import urllib.request
 from pathlib import Path
+
+import yaml
+from common import DATA
+from namespaces import DASHBOARD, HEAD, ROOT, Cluster, in_bucket, shell, wait_for
 
 from raydet.data.demo import draw_dataset
 from raydet.store.weights import deserialise
 from raydet.utils import paths
 
-ROOT = Path(__file__).resolve().parent.parent
-BIN = Path(sys.executable).parent
-HOST, HEAD = "10.77.0.1", "10.77.0.10"
-OPTIONS = f"?endpoint_override={HOST}:8333&scheme=http&region=us-east-1"
-ENVIRONMENT = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(16),
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_failure_threshold": "8",
-    "RAY_health_check_timeout_ms": "2000",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
-    "AWS_ACCESS_KEY_ID": "raydet",
-    "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "RAYDET_CACHE": "/tmp/cache",
-    "WANDB_ERROR_REPORTING": "false",
-    "PATH": f"{BIN}:{os.environ['PATH']}",
+STORAGE = f"storage={in_bucket('runs')}"
+ELASTIC = ["scaling.workers=[1,2]", "checkpoint.every=20", "training.steps=120"]
+PROJECT = Path("/run/project")
+BCCD = {
+    "model": {"config": "raydet/aligned_r18", "overrides": {"INPUT.MIN_SIZE_TRAIN": [160], "INPUT.MIN_SIZE_TEST": 160}},
+    "training": {"steps": 80, "batch_size": 5},  # which two workers cannot split evenly
+    "data": {role: [{"path": str(DATA / "bccd"), "split": role}] for role in ("train", "val")},
 }
-
-
-def shell(command):
-    subprocess.run(command, shell=True, check=True)
-
-
-def wait_for(what, condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(OSError):
-            if condition():
-                return
-        time.sleep(0.5)
-    sys.exit(f"FAILED: gave up waiting for {what}")
 
 
 def expect(what, passed):
@@ -62,53 +39,12 @@ def expect(what, passed):
         sys.exit(1)
 
 
-def start_node(number, arguments, log):
-    name, address = f"node{number}", f"10.77.0.{10 + number}"
-    shell(
-        f"ip netns add {name} && ip link add v{number} type veth peer name eth0 netns {name} && "
-        f"ip link set v{number} master bridge0 up && ip -n {name} addr add {address}/24 dev eth0 && "
-        f"ip -n {name} link set eth0 up && ip -n {name} link set lo up"
-    )
-    start = f"ray start --block --node-ip-address {address} --object-store-memory 200000000 {arguments}"
-    hide = f"mount -t tmpfs none {shlex.quote(str(ROOT / 'raydet'))} && mount -t tmpfs none /tmp && cd /tmp"
-    isolated = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", f"{hide} && exec {start}"]
-    return subprocess.Popen(["ip", "netns", "exec", name, *isolated], stdout=log, stderr=log)
+def read(path):
+    return paths.read_bytes(in_bucket(f"runs/{path}"))
 
 
-def start_s3(scratch, log):
-    keys = {"accessKey": ENVIRONMENT["AWS_ACCESS_KEY_ID"], "secretKey": ENVIRONMENT["AWS_SECRET_ACCESS_KEY"]}
-    (scratch / "s3.json").write_text(
-        json.dumps(
-            {"identities": [{"name": "raydet", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]}
-        )
-    )
-    options = [
-        f"-dir={scratch}",
-        f"-ip={HOST}",
-        "-s3",
-        f"-s3.config={scratch}/s3.json",
-        "-master.volumeSizeLimitMB=64",
-        "-volume.max=40",
-    ]
-    server = subprocess.Popen(["weed", "server", *options], stdout=log, stderr=log)
-    store, _ = paths.locate(f"s3://bucket{OPTIONS}&allow_bucket_creation=true")
-    wait_for("the S3 server", lambda: store.create_dir("bucket") or True)
-    return server
-
-
-def submit(name, script, job, *overrides):
-    command = [
-        "ray",
-        "job",
-        "submit",
-        "--submission-id",
-        name,
-        "--runtime-env",
-        "jobs/runtime-env.yaml",
-        "--working-dir",
-        ".",
-    ]
-    return subprocess.Popen([*command, "--", "python", script, job, *overrides], cwd=ROOT)
+def result_of(name):
+    return json.loads(read(f"{name}/result.json"))
 
 
 def status(name):
@@ -118,104 +54,170 @@ def status(name):
     return str(info.status), info.driver_exit_code
 
 
-def node_id(address):
-    from ray.util.state import list_nodes
+def upload_shapes(folder):
+    draw_dataset(folder, {("studio", "train"): 40, ("field", "train"): 8, ("studio", "val"): 6})
+    for name in paths.listing(str(folder), recursive=True):
+        paths.write_bytes(in_bucket(f"demo/{name}"), (folder / name).read_bytes())
 
-    return next(node.node_id for node in list_nodes(f"http://{HEAD}:8265") if node.node_ip == address)
+
+def submit(name, *overrides, script="jobs/train.py", job="raydet/demo.yaml"):
+    """A job on the shapes in the bucket, from the checkout."""
+    train = [{"path": in_bucket(f"demo/{source}_train.json"), "source": source} for source in ("studio", "field")]
+    data = {"train": train, "val": [{"path": in_bucket("demo/studio_val.json")}]}
+    options = ["--submission-id", name, "--runtime-env", "jobs/runtime-env.yaml", "--working-dir", "."]
+    arguments = [job, f"data={json.dumps(data)}", STORAGE, "imports=[]", f"name={name}", *overrides]
+    return subprocess.Popen(["ray", "job", "submit", *options, "--", "python", script, *arguments], cwd=ROOT)
 
 
-def main():
-    if os.getpid() != 1:
-        sys.exit("Run this with `make test-cluster`, which gives it namespaces of its own.")
-    os.environ |= ENVIRONMENT | {"RAY_API_SERVER_ADDRESS": f"http://{HEAD}:8265"}
+def make_project():
+    """A user's folder, after `raydet runtime-env`. The nodes have the dependencies, and no index to ask."""
+    if not PROJECT.exists():
+        PROJECT.mkdir()
+        (PROJECT / "job.yaml").write_text(yaml.safe_dump(BCCD))
+        subprocess.run(["raydet", "runtime-env", "--find-links", "/run"], cwd=PROJECT, check=True)
 
-    scratch = Path(tempfile.mkdtemp(prefix="raydet-cluster-"))
-    print(f"The servers' logs are in {scratch}/log", flush=True)
-    log = (scratch / "log").open("w")
-    shell("mount -t tmpfs none /run && ip link set lo up && ip link add bridge0 type bridge")
-    shell(f"ip addr add {HOST}/24 dev bridge0 && ip link set bridge0 up")
-    start_node(0, "--head --num-cpus 0 --dashboard-host 0.0.0.0", log)
-    server = start_s3(scratch, log)
-    draw_dataset(scratch / "demo", {("studio", "train"): 40, ("field", "train"): 8, ("studio", "val"): 6})
-    for name in paths.listing(str(scratch / "demo"), recursive=True):
-        paths.write_bytes(f"s3://bucket/demo/{name}{OPTIONS}", (scratch / "demo" / name).read_bytes())
-    wait_for(
-        "the head", lambda: subprocess.run(["ray", "job", "list"], capture_output=True, check=False).returncode == 0
-    )
-    nodes = [start_node(number, f"--address {HEAD}:6379 --num-cpus 1", log) for number in (1, 2)]
-    time.sleep(10)
 
-    def read(path):
-        return paths.read_bytes(f"s3://bucket/runs/{path}{OPTIONS}")
+def expect_bccd(name):
+    result = result_of(name)
+    score, workers = result["metrics"]["bbox/AP"], result["hardware"]["workers"]
+    expect(f"BCCD trained from {name} on both nodes, to AP {score:.1f}", workers == 2 and score > 20)
 
-    def on_s3(path, **more):
-        return {"path": f"s3://bucket/demo/{path}.json{OPTIONS}", **more}
 
-    data = {
-        "train": [on_s3(f"{name}_train", source=name) for name in ("studio", "field")],
-        "val": [on_s3("studio_val")],
-    }
-    shared = [f"data={json.dumps(data)}", f"storage=s3://bucket/runs{OPTIONS}", "imports=[]"]
+def first_look(cluster):
+    originals, folder = sorted(DATA.glob("bccd/JPEGImages/*.jpg")), Path("/run/images")
+    folder.mkdir()
+    for number in range(40_000):
+        (folder / f"{number}.jpg").symlink_to(originals[number % len(originals)])
 
-    elastic = ["scaling.workers=[1,2]", "checkpoint.every=20", "training.steps=160"]
-    running = submit("train", "jobs/train.py", "raydet/demo.yaml", *shared, *elastic)
-    wait_for("a checkpoint", lambda: json.loads(read("demo/result.json"))["step"] >= 20)
-    expect("the run started on two workers", json.loads(read("demo/result.json"))["hardware"]["workers"] == 2)
-    nodes[0].send_signal(signal.SIGKILL)
+    def look(storage, cache):
+        arguments = [ROOT / "benchmarks/first_look.py", "folder", folder, in_bucket(storage)]
+        printed = cluster.log_in(0, "python", *arguments, RAYDET_CACHE=f"/tmp/{cache}")
+        return float(re.search(r"([\d.]+) s", printed)[1]), int(re.search(r"(\d+) looked at", printed)[1])
+
+    on_one, _ = look("one", "first")
+    cluster.add_node(2)
+    on_two, looked_at = look("two", "second")
+    expect(f"a second node makes the first look {on_one / on_two:.2f} times as fast", on_one / on_two > 1.5)
+    expect("a driver with an empty disk reads no image", (looked_at, look("two", "third")[1]) == (40_000, 0))
+
+
+def node_shell(cluster):
+    make_project()
+    cluster.log_in(1, "raydet", "train", PROJECT / "job.yaml", STORAGE, "name=a-shell")
+    expect_bccd("a-shell")
+
+
+def job_submit(cluster):
+    make_project()
+    command = ["raydet", "train", "job.yaml", STORAGE, "name=a-job"]
+    subprocess.run(["ray", "job", "submit", "--runtime-env", "runtime-env.yaml", "--", *command], cwd=PROJECT)
+    expect_bccd("a-job")
+
+
+def rayjob(cluster):
+    """jobs/rayjob.yaml, filled in as its comments say, in the request that KubeRay makes of it in HTTPMode."""
+    make_project()
+    spec = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]
+    runtime_env = yaml.safe_load(spec["runtimeEnvYAML"])
+    runtime_env["pip"] = yaml.safe_load((PROJECT / "runtime-env.yaml").read_text())["pip"]
+    runtime_env["working_dir"] = f"file://{shutil.make_archive('/run/project', 'zip', '/run', 'project')}"
+    on_cpus = "scaling.gpus_per_worker=0 scaling.cpus_per_worker=1 training.batch_size=8 training.steps=4"
+    entrypoint = f"{spec['entrypoint']} '{STORAGE}' name=rayjob {on_cpus}"
+    body = {"entrypoint": entrypoint, "submission_id": "rayjob", "runtime_env": runtime_env}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    request = urllib.request.Request(f"{DASHBOARD}/api/jobs/", json.dumps(body).encode(), headers)
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+    wait_for("the RayJob", lambda: status("rayjob")[0] in ("SUCCEEDED", "FAILED"))
+    shell("ray job logs rayjob")
+    expect("the RayJob ran", status("rayjob") == ("SUCCEEDED", 0) and result_of("rayjob")["step"] == 4)
+
+
+def two_sweeps(cluster):
+    sweep = "sweep={space: {training.lr: [0.003, 0.001]}, rungs: [30], concurrency: 1}"
+    settings, names = ["scaling.workers=1", "training.steps=60", "checkpoint.every=5", sweep], ("first", "second")
+    running = [submit(name, *settings, script="jobs/sweep.py", job="jobs/sweep.yaml") for name in names]
+
+    def is_training(name):
+        trials = [f"{name}-sweep/trial-00{number}" for number in (0, 1)]
+        results = [result_of(trial) for trial in trials if paths.is_file(in_bucket(f"runs/{trial}/result.json"))]
+        return any(result["status"] == "running" and result["step"] for result in results)
+
+    wait_for("two sweeps to train at once", lambda: all(map(is_training, names)))
+    for process in running:
+        process.wait()
+    for name in names:
+        has_best = f"{name}-best".encode() in read(f"{name}-sweep/best.yaml")
+        expect(f"the {name} sweep ran beside the other, and left best.yaml", status(name)[1] == 0 and has_best)
+
+
+def lost_node(cluster):
+    running = submit("lost", *ELASTIC)
+    wait_for("a checkpoint", lambda: result_of("lost")["step"] >= 20)
+    expect("the run started on two workers", result_of("lost")["hardware"]["workers"] == 2)
+    cluster.nodes[1].send_signal(signal.SIGKILL)
     running.wait()
-    result = json.loads(read("demo/result.json"))
-    expect(
-        "it finished on the node that was left",
-        (result["status"], result["step"], result["hardware"]["workers"]) == ("finished", 160, 1),
-    )
-    steps = [json.loads(line)["step"] for line in read("demo/metrics.jsonl").splitlines()]
+    result = result_of("lost")
+    ending = (result["status"], result["step"], result["hardware"]["workers"])
+    expect("it finished on the node that was left", ending == ("finished", 120, 1))
+    steps = [json.loads(line)["step"] for line in read("lost/metrics.jsonl").splitlines()]
     expect("metrics.jsonl has no step twice", steps == sorted(set(steps)))
-    offline = [name for name in paths.listing(f"s3://bucket/runs/demo{OPTIONS}", True) if name.endswith(".wandb")]
-    expect(
-        "both attempts' wandb files are in the bucket, with one id",
-        (len(offline), len(set(map(paths.name, offline)))) == (2, 1),
-    )
-    expect("its Ray job succeeded", status("train") == ("SUCCEEDED", 0))
+    offline = [name for name in paths.listing(in_bucket("runs/lost"), True) if name.endswith(".wandb")]
+    ids = set(map(paths.name, offline))
+    expect("both attempts' wandb files are in the bucket, with one id", (len(offline), len(ids)) == (2, 1))
+    expect("its Ray job succeeded", status("lost") == ("SUCCEEDED", 0))
 
-    nodes.append(start_node(3, f"--address {HEAD}:6379 --num-cpus 1", log))
-    time.sleep(10)
-    running = submit(
-        "notice", "jobs/train.py", "raydet/demo.yaml", *shared, *elastic, "name=notice", "scaling.max_failures=0"
-    )
-    wait_for("a checkpoint", lambda: json.loads(read("notice/result.json"))["step"] >= 20)
+
+def spot_notice(cluster):
+    if cluster.nodes[1].poll() is None:  # it is gone if `lost_node` has run
+        cluster.nodes[1].kill()
+    cluster.add_node(3)
+    running = submit("notice", *ELASTIC, "scaling.max_failures=0")
+    wait_for("a checkpoint", lambda: result_of("notice")["step"] >= 20)
     shell(
         f"ray drain-node --address {HEAD}:6379 --reason DRAIN_NODE_REASON_PREEMPTION "
-        f"--reason-message spot --deadline-remaining-seconds 3600 --node-id {node_id('10.77.0.13')}"
+        f"--reason-message spot --deadline-remaining-seconds 3600 --node-id {cluster.node_id(3)}"
     )
     running.wait()
-    moved = json.loads(read("notice/result.json"))["hardware"]["workers"] == 1
+    moved = result_of("notice")["hardware"]["workers"] == 1
     expect("after a preemption notice a run moves, with no failure", moved and status("notice") == ("SUCCEEDED", 0))
 
+
+def outage(cluster):
     steady = ["scaling.workers=1", "checkpoint.every=10", "training.steps=80", "scaling.max_failures=0"]
-    submit("unbroken", "jobs/train.py", "raydet/demo.yaml", *shared, *steady, "name=unbroken").wait()
-    running = submit("outage", "jobs/train.py", "raydet/demo.yaml", *shared, *steady, "name=outage")
-    wait_for("a checkpoint", lambda: json.loads(read("outage/result.json"))["step"] >= 10)
-    server.terminate()
-    server.wait()
+    submit("unbroken", *steady).wait()
+    running = submit("outage", *steady)
+    wait_for("a checkpoint", lambda: result_of("outage")["step"] >= 10)
+    cluster.s3.terminate()
+    cluster.s3.wait()
     time.sleep(60)
-    start_s3(scratch, log)
+    cluster.start_s3()
     running.wait()
-    unbroken, outage = (deserialise(read(f"{name}/model_final.pth"))["model"] for name in ("unbroken", "outage"))
+    unbroken, broken = (deserialise(read(f"{name}/model_final.pth"))["model"] for name in ("unbroken", "outage"))
     expect(
         "with S3 stopped for 60 s, a run ends with the weights of an unbroken one",
-        status("outage") == ("SUCCEEDED", 0) and all(unbroken[name].equal(outage[name]) for name in unbroken),
+        status("outage") == ("SUCCEEDED", 0) and all(unbroken[name].equal(broken[name]) for name in unbroken),
     )
 
-    small = ["scaling.workers=1", "training.steps=20", "sweep={space: {training.lr: [0.003, 0.001]}, rungs: [10]}"]
-    submit("sweep", "jobs/sweep.py", "jobs/sweep.yaml", *shared, *small).wait()
-    expect(
-        "the sweep succeeded and left best.yaml",
-        status("sweep") == ("SUCCEEDED", 0) and b"shapes-best" in read("shapes-sweep/best.yaml"),
-    )
 
-    submit("unshared", "jobs/train.py", "raydet/demo.yaml", *shared, "storage=/tmp/runs", "scaling.workers=1").wait()
+def unshared_storage(cluster):
+    submit("unshared", "storage=/tmp/runs", "scaling.workers=1").wait()
     expect("storage that the nodes do not share fails the job with status 2", status("unshared") == ("FAILED", 2))
 
 
+# In this order, since the first needs one node, and the later ones take nodes away.
+SCENARIOS = [first_look, node_shell, job_submit, rayjob, two_sweeps, lost_node, spot_notice, outage, unshared_storage]
+
+
+def main(chosen):
+    cluster = Cluster()
+    cluster.add_node(1)
+    upload_shapes(cluster.scratch / "demo")
+    for scenario in SCENARIOS:
+        if not chosen or scenario.__name__ in chosen:
+            if scenario is not first_look:
+                cluster.add_node(2)
+            scenario(cluster)
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -24,6 +24,7 @@ spec:
   backoffLimit: 3  # if the head is lost, the same command resumes on a new cluster
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray 2.61 starts no head without a token. This needs KubeRay 1.6 or later.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}

@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import tempfile
+from contextlib import chdir
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,9 @@ _RAYS_FOLDER = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_clea
 os.environ["RAY_TMPDIR"] = _RAYS_FOLDER.name
 os.environ.pop("WANDB_API_KEY", None)
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+if "PYTEST_XDIST_WORKER" in os.environ:  # other tests have the other cores
+    os.environ["OMP_NUM_THREADS"] = "1"  # or threads would spin while they wait for each other
+    os.environ["RAY_worker_niceness"] = "0"  # or Ray's workers would starve  # noqa: SIM112
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -27,6 +31,23 @@ def pytest_configure(config):
         signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that share the cluster go first, one after another, in one of xdist's processes."""
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if "cluster" in item.fixturenames and "cluster" not in getattr(nextitem, "fixturenames", ()):
+        import ray
+
+        ray.shutdown()
+
+
 def pytest_collection_finish(session):
     gc.freeze()  # or each full collection would walk through all that the libraries have made on import
 
@@ -37,6 +58,23 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """One local Ray with three CPUs, for all the tests that take this. It ends after the last of them."""
+    from raydet.cluster import connect
+
+    connect.before_importing_ray()
+    import ray
+
+    if not ray.is_initialized():
+        from raydet.cluster import private
+
+        private.read_environment_again()
+        with chdir(tmp_path_factory.mktemp("ray")):
+            ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=300 * 2**20)
+    return ray
 
 
 @pytest.fixture(params=[0, pytest.param(1, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
@@ -73,6 +111,12 @@ def shapes(tmp_path_factory):
 def tiny(shapes, tmp_path):
     """Makes jobs for a tiny model on those shapes, from dotted overrides."""
     return lambda overrides=None: jobs.tiny_job(shapes, tmp_path, overrides or {})
+
+
+@pytest.fixture
+def toy(tiny):
+    """As `tiny`, with a model of three weights. It is for tests of folders and resuming, which need no detector."""
+    return lambda overrides=None: tiny(jobs.TOY | (overrides or {}))
 
 
 @pytest.fixture(scope="session")

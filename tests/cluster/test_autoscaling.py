@@ -101,6 +101,7 @@ def workers_up():
     return [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
 
+@pytest.mark.slow
 def test_a_run_and_a_sweep_start_from_zero_workers(head, tiny):
     assert workers_up() == []
     with pytest.raises(InputError, match="and absent each, and there is room for 0"):

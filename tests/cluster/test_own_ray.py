@@ -48,8 +48,8 @@ class Record(LoggerCallback):
 SETTINGS = {"training.steps": 12, "evaluation.schedule.every": 4, "validation_loss.every": 4, "checkpoint.every": 5}
 
 
-def test_a_train_callback_hears_every_evaluation_and_the_checkpoints(tiny, tmp_path):
-    job = tiny(SETTINGS | {"scaling.workers": 2, "checkpoint.keep": 9})
+def test_a_train_callback_hears_every_evaluation_and_the_checkpoints(toy, tmp_path):
+    job = toy(SETTINGS | {"scaling.workers": 1, "checkpoint.keep": 9})
     result = raydet.train(job, callbacks=[train_callback(tmp_path / "heard")])
     losses = column(result.folder, "total_val_loss")
     assert [line for line in heard("heard") if not line[2]] == [[4, losses[4], None], [8, losses[8], None]]
@@ -78,7 +78,14 @@ def test_a_users_trainer_retries_from_our_checkpoint_and_ends_as_our_own_does(sc
 
 
 def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_path, cluster):
-    settings = {"scaling.workers": 2, "training.steps": 30, "validation_loss.every": 30, "wandb.mode": "offline"}
+    # Two of the cluster's three CPUs, so that one trial runs at a time.
+    settings = {
+        "scaling.workers": 1,
+        "scaling.cpus_per_worker": 2,
+        "training.steps": 30,
+        "validation_loss.every": 30,
+        "wandb.mode": "offline",
+    }
     job, record = tiny(settings | {"sweep.rungs": [10, 20]}), Record()
     results = own_tuner.fit(job, "total_val_loss", "min", storage_path=str(tmp_path / "ray"), callbacks=[record])
     assert record.results == [(0.005, 1, 10), (0.005, 2, 20), (0.005, 3, 30), (1e-7, 1, 10)]
@@ -90,6 +97,7 @@ def test_a_users_tuner_stops_a_trial_at_a_rung_and_leaves_it_whole(tiny, tmp_pat
     assert leftovers(cluster) == []
 
 
+@pytest.mark.on_each_ray
 def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny, cluster):
     # Its first bracket lets two trials finish. The second halves the other two at the first rung.
     settings = {"scaling.workers": 1, "validation_loss.every": 8, "sweep.concurrency": 1, "sweep.rungs": [3, 6]}
@@ -112,10 +120,10 @@ def test_hyperband_pauses_trials_hears_its_own_metric_and_changes_no_weight(tiny
     assert leftovers(cluster) == []
 
 
-def test_synchronous_pbt_goes_on_when_the_trial_that_it_waits_for_fails(tiny):
+def test_synchronous_pbt_goes_on_when_the_trial_that_it_waits_for_fails(toy):
     sweep = {"space": {"hooks": [[], [hook("Fail", step=1)]]}, "rungs": [4], "concurrency": 1}
     scheduler = PopulationBasedTraining(
         "training_iteration", perturbation_interval=1, custom_explore_fn=dict, synch=True, log_config=False
     )
-    result = raydet.sweep(tiny({"scaling.workers": 1, "sweep": sweep}), scheduler=scheduler)
+    result = raydet.sweep(toy({"scaling.workers": 1, "sweep": sweep}), scheduler=scheduler)
     assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 8), ("failed", 1)]

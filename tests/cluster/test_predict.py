@@ -21,6 +21,7 @@ from raydet.api import predicting
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
+@pytest.mark.on_each_ray
 def test_workers_give_the_one_process_result_through_a_killed_worker_and_a_rerun(trained, shapes):
     files = sorted(shapes.glob("images/*.png"))
     Path("photos").mkdir()
@@ -69,6 +70,7 @@ def test_workers_give_the_one_process_result_through_a_killed_worker_and_a_rerun
         )
 
 
+@pytest.mark.slow
 def test_the_serve_example_batches_requests(trained, shapes):
     import cloudpickle
     from ray import serve

@@ -12,6 +12,8 @@ import ray.train
 from raydet.cluster.private import DataParallelTrainer
 from raydet.utils.background import Background
 
+pytestmark = pytest.mark.slow
+
 
 def test_rays_retries_repeat_any_error_and_count_failures_over_the_whole_run(cluster, tmp_path):
     def attempt():

@@ -1,14 +1,13 @@
-"""Sweeps whose command ends early, each with a local Ray of its own."""
+"""Sweeps whose command has ended early."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 import raydet
@@ -16,23 +15,24 @@ from raydet.job import jobfile
 from raydet.store.history import read_history
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult
+from tests.cluster.test_sweep import leftovers
 from tests.support.jobs import ROOT, column, edit_json, shared, weights
 
 SWEEP = [sys.executable, "-m", "raydet", "sweep", "sweep.yaml"]
 
 
-def kill_when(is_time, **settings):
-    process = psutil.Popen(SWEEP, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **settings)
-    while not is_time():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.1)
-    for member in [process, *process.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            member.kill()
-    process.wait()
+def kill_when(is_time, cluster):
+    """Ray then ends the command's trials and workers."""
+    environment = os.environ | {"RAY_ADDRESS": cluster.get_runtime_context().gcs_address}
+    with subprocess.Popen(SWEEP, env=environment) as process:
+        while not is_time():
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.kill()
+    assert leftovers(cluster) == []
 
 
-def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill(tiny):
+def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill(cluster, tiny):
     sets = {role: [{"path": str(shared("bccd")), "split": role}] for role in ("train", "val")}
     sweep = {"space": {"training.lr": [1e-7, 0.004], "sampling.repeat_threshold": [0.9]}, "scheduler": "pbt"}
     sweep |= {"rungs": [10, 20, 30, 40], "concurrency": 1}
@@ -43,12 +43,12 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
         "model.overrides.SOLVER.LR_SCHEDULER_NAME": "WarmupMultiStepLR",
     }
     Path("sweep.yaml").write_text(jobfile.dump_job(tiny(job)))
-    kill_when(lambda: list(Path("runs").glob("*/*/history.json")))
+    kill_when(lambda: list(Path("runs").glob("*/*/history.json")), cluster)
     (file,) = Path("runs").glob("*/*/history.json")
     first = read_history(str(file.parent))[0]
     assert first["before"]["training.lr"] == 1e-7
 
-    subprocess.run(SWEEP, check=True)
+    raydet.sweep(raydet.load_job("sweep.yaml"))
     result = SweepResult.read("runs/run-sweep")
     assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 50)] * 2
     takeovers = read_history(str(file.parent))
@@ -59,7 +59,7 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
     assert weights(file.parent)["head.bbox_pred.bias"].abs().max() > 1e-3
 
 
-def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(shapes):
+def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(cluster, shapes):
     shutil.copytree(ROOT / "tests/store/released/unfinished-sweep-d4d115c", "runs/run-sweep")
     shutil.copytree(shapes, "data")
     job = {
@@ -81,7 +81,7 @@ def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(
     with pytest.raises(raydet.InputError, match="the training data was"):
         raydet.sweep(raydet.load_job("sweep.yaml"))
     shutil.copy(shapes / "studio_train.json", "data")
-    subprocess.run(SWEEP, check=True)
+    raydet.sweep(raydet.load_job("sweep.yaml"))
     first, second = SweepResult.read("runs/run-sweep").trials
     assert (first.score, second.values) == (stored.score, {"training.lr": 0.1})
     assert 0 < second.score < first.score

@@ -27,12 +27,12 @@ def make_export(shapes, folder):
         shutil.copy(shapes / f"{name}.json", folder / f"{split}.json")
 
 
-def shorten(weights, workers):
+def shorten(weights):
     """In place of the reader's own edit of the file that `init` wrote."""
     job = yamlio.parse(Path("job.yaml").read_text(), "job.yaml")
     job["model"] = {"config": "raydet/retinanet_r18", "weights": weights, "overrides": TINY_MODEL}
     job |= {"training": {"steps": 2, "batch_size": 2, "lr": 0.0005}, "evaluation": {}, "validation_loss": None}
-    job |= {"scaling": {"workers": workers, "cpus_per_worker": 1}, "wandb": {"mode": "disabled"}, "loggers": []}
+    job |= {"scaling": {"workers": 0, "cpus_per_worker": 1}, "wandb": {"mode": "disabled"}, "loggers": []}
     Path("job.yaml").write_text(yamlio.dump(job))
     return jobfile.load_job("job.yaml")
 
@@ -42,9 +42,10 @@ def test_the_tutorial_leads_from_an_export_to_a_deployed_model(cluster, shapes, 
     shutil.copytree(shapes / "images", "photos", ignore=shutil.ignore_patterns("*_train_*"))
     for arguments in commands("docs/tutorial.md"):
         # A smaller sweep, of the job's own values and one other.
-        run([*arguments, "sweep.space={training.lr: [0.0005, 0.001]}"] if arguments[0] == "sweep" else arguments)
+        sweep = ["sweep.space={training.lr: [0.0005, 0.001]}", "sweep.concurrency=1", "scaling.workers=1"]
+        run([*arguments, *sweep] if arguments[0] == "sweep" else arguments)
         if arguments[0] == "init":
-            shorten(trained.folder, workers=1)
+            shorten(trained.folder)
     assert SweepResult.read("runs/bccd-sweep").verdict.outcome != "unconfirmed"
     assert isinstance(json.loads(Path("runs/bccd/audit/findings.json").read_text()), list)
     shutil.copy(next(Path("photos").iterdir()), "photo.jpg")
@@ -62,6 +63,6 @@ def test_the_readmes_commands_run(shapes, trained):
             run([argument.replace("NAME", "export") for argument in arguments])
             ran.append(arguments[0])
         if arguments[0] == "init":
-            shorten(trained.folder, workers=0)
+            shorten(trained.folder)
     assert ran == ["init", "check", "train", "audit", "export"]
     assert Path("runs/export/export/model.onnx").exists()

@@ -74,21 +74,21 @@ def interrupted(job_maker, overrides):
     return Path(job.folder)
 
 
-def test_a_run_whose_checkpoints_were_deleted_is_refused_and_keeps_its_best(tiny):
-    folder = interrupted(tiny, {"evaluation.schedule.every": 2})
+def test_a_run_whose_checkpoints_were_deleted_is_refused_and_keeps_its_best(toy):
+    folder = interrupted(toy, {"evaluation.schedule.every": 2})
     best = (folder / "model_best.pth").read_bytes()
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(InputError, match=r"checkpoints are gone.*model\.weights.*--fresh"):
-        raydet.train(tiny())
+        raydet.train(toy())
     (folder / "result.json").unlink()
-    raydet.train(tiny())
+    raydet.train(toy())
     assert [file.read_bytes() == best for file in folder.glob("model_best.step-*.pth")] == [True]
 
 
-def test_a_best_of_another_basis_is_kept_under_another_name(tiny, capsys):
-    folder = interrupted(tiny, {"evaluation.schedule.every": 2})
+def test_a_best_of_another_basis_is_kept_under_another_name(toy, capsys):
+    folder = interrupted(toy, {"evaluation.schedule.every": 2})
     best = (folder / "model_best.pth").read_bytes()
-    result = raydet.train(tiny({"evaluation.best.metric": "bbox/AP50"}))
+    result = raydet.train(toy({"evaluation.best.metric": "bbox/AP50"}))
     (kept,) = re.findall(r"the best so far is kept as (\S+pth)", capsys.readouterr().out)
     assert ((folder / kept).read_bytes(), result.best.metric) == (best, "bbox/AP50")
 
@@ -123,38 +123,38 @@ def with_cut_images(shapes, *names):
     return {"data.train": [{"path": "data/studio_train.json"}], "data.on_bad_image": "skip"}
 
 
-def test_a_cut_image_names_both_ways_on_and_is_replaced_alike_on_any_workers(tiny, shapes, capsys):
+def test_a_cut_image_names_both_ways_on_and_is_replaced_alike_on_any_workers(toy, shapes, capsys):
     settings = with_cut_images(shapes, "studio_train_007.png")
     with pytest.raises(InputError, match=r"studio_train_007\.png.*Replace it\. Or set data\.on_bad_image: skip"):
-        raydet.train(tiny(settings | {"data.on_bad_image": "fail"}))
-    resumed = raydet.train(tiny(settings))
+        raydet.train(toy(settings | {"data.on_bad_image": "fail"}))
+    resumed = raydet.train(toy(settings))
     assert [Path(file).name for file in resumed.skipped_images] == ["studio_train_007.png"]
     assert "studio_train_007.png" in capsys.readouterr().out
     assert "studio_train_007.png" in Path(resumed.folder, "report.html").read_text()
-    alone = raydet.train(tiny(settings | {"name": "alone", "hooks": [hook("Watch", folder="one")]}))
+    alone = raydet.train(toy(settings | {"name": "alone", "hooks": [hook("Watch", folder="one")]}))
     assert differing(alone.folder, resumed.folder) == []
 
     whole = train_on_ranks(
-        tiny(settings | {"name": "two", "hooks": [hook("Watch", folder=str(Path("two").absolute()))]}), 2
+        toy(settings | {"name": "two", "hooks": [hook("Watch", folder=str(Path("two").absolute()))]}), 2
     )
     assert images_by_step("one") == images_by_step("two")
     marker = str(Path("killed").absolute())
-    job = tiny(settings | {"name": "killed", "checkpoint.every": 2, "hooks": [hook("Signal", step=6, marker=marker)]})
+    job = toy(settings | {"name": "killed", "checkpoint.every": 2, "hooks": [hook("Signal", step=6, marker=marker)]})
     with pytest.raises(BrokenProcessPool):
         train_on_ranks(job, 2)
     assert differing(whole, train_on_ranks(job, 2)) == []
 
 
-def test_too_many_bad_images_end_the_run_anyway(tiny, shapes):
+def test_too_many_bad_images_end_the_run_anyway(toy, shapes):
     with pytest.raises(InputError, match="2 of 12 training images cannot be read"):
-        raydet.train(tiny(with_cut_images(shapes, "studio_train_007.png", "studio_train_008.png")))
+        raydet.train(toy(with_cut_images(shapes, "studio_train_007.png", "studio_train_008.png")))
 
 
-def test_a_folder_that_is_deleted_in_mid_run_is_saved_whole_again(tiny, capsys):
+def test_a_folder_that_is_deleted_in_mid_run_is_saved_whole_again(toy, capsys):
     scores = [hook("Scores", by_step=[[2, 9], [6, 1]])]
     settings = {"evaluation": {"schedule": {"every": 2}, "best": {"metric": "score", "mode": "max"}}, "hooks": scores}
-    whole = raydet.train(tiny(settings | {"name": "whole"}))
-    result = raydet.train(tiny(settings | {"hooks": [*scores, {"target": f"{FAULTS}:MoveFolder", "step": 5}]}))
+    whole = raydet.train(toy(settings | {"name": "whole"}))
+    result = raydet.train(toy(settings | {"hooks": [*scores, {"target": f"{FAULTS}:MoveFolder", "step": 5}]}))
     assert "was deleted or moved" in capsys.readouterr().out
     assert set(os.listdir(whole.folder)) - set(os.listdir(result.folder)) <= {"log.txt", "tensorboard"}
     assert (result.best, Checkpoints(result.folder).newest_step()) == (whole.best, 8)
@@ -183,10 +183,10 @@ def test_a_resume_names_changed_weights_and_code_and_keeps_the_new_codes_numbers
     del sys.modules["my_code"]
 
 
-def test_a_mapper_that_blocks_is_named_and_the_run_restarts(tiny, capsys):
+def test_a_mapper_that_blocks_is_named_and_the_run_restarts(toy, capsys):
     mapper = {"target": f"{FAULTS}:BlocksOnce", "marker": "blocked", "call": 14}
-    whole = raydet.train(tiny({"name": "whole", "data.mapper": mapper | {"call": -1}}))
-    result = raydet.train(tiny({"data.mapper": mapper, "scaling.timeout_minutes": 0.1}))
+    whole = raydet.train(toy({"name": "whole", "data.mapper": mapper | {"call": -1}}))
+    result = raydet.train(toy({"data.mapper": mapper, "scaling.timeout_minutes": 0.1}))
     assert re.search(
         r"Rank 0 has waited \d+ s in data \(.*faults\.py, line \d+\).*Restart 1 of 3",
         capsys.readouterr().out,
@@ -212,18 +212,18 @@ def outage(monkeypatch):
 
 
 def test_training_goes_on_through_an_outage_of_the_storage_and_fails_whole_after_a_long_one(
-    tiny, tmp_path, outage, monkeypatch
+    toy, tmp_path, outage, monkeypatch
 ):
-    whole = raydet.train(tiny({"name": "whole"}))
+    whole = raydet.train(toy({"name": "whole"}))
     settings = {"storage": f"file://{tmp_path}/bucket", "checkpoint.every": 1}
-    brief = raydet.train(tiny(settings | {"hooks": [{"target": f"{FAULTS}:Outage", "steps": [3, 7]}]}))
+    brief = raydet.train(toy(settings | {"hooks": [{"target": f"{FAULTS}:Outage", "steps": [3, 7]}]}))
     assert (brief.step, differing(whole.folder, "bucket/run")) == (8, [])
     monkeypatch.setenv("RAYDET_RETRY_SECONDS", "1")
     with pytest.raises(TrainingError, match="has not answered for 1 s"):
-        raydet.train(tiny(settings | {"name": "long", "hooks": [{"target": f"{FAULTS}:Outage", "steps": [5, 99]}]}))
+        raydet.train(toy(settings | {"name": "long", "hooks": [{"target": f"{FAULTS}:Outage", "steps": [5, 99]}]}))
     outage.clear()
     paths.remove(f"file://{tmp_path}/bucket/.long.lock")  # or it takes 20 s to lapse
-    raydet.train(tiny(settings | {"name": "long"}))
+    raydet.train(toy(settings | {"name": "long"}))
     assert differing(whole.folder, "bucket/long") == []
 
 
@@ -242,7 +242,7 @@ def test_the_download_cache_notices_a_replaced_object_and_keeps_to_its_limit(tmp
     assert sorted(os.listdir(Path(first).parent)) == ["a", "d", "e"]
 
 
-def test_checking_a_yolo_set_in_a_bucket_downloads_only_a_sample(tmp_path):
+def test_checking_a_yolo_set_in_a_bucket_keeps_no_copy_of_its_images(tmp_path):
     Path("images").mkdir()
     for number in range(100):
         Image.new("RGB", (64, 48)).save(f"images/{number}.png")
@@ -250,4 +250,4 @@ def test_checking_a_yolo_set_in_a_bucket_downloads_only_a_sample(tmp_path):
     Path("data.yaml").write_text("{train: images, names: [bolt]}")
     loaded = datasets.load(Data(train=[{"path": f"file://{tmp_path}/data.yaml"}]), Needs(), thorough=True)
     assert loaded.train.objects.box.tolist() == [[16, 12, 32, 24]] * 100
-    assert len(list(Path(".cache").rglob("*.png"))) == 32
+    assert list(Path(".cache").rglob("*.png")) == []

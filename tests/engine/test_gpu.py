@@ -49,7 +49,7 @@ def test_a_compiled_run_has_the_first_loss_of_an_uncompiled_one(tiny, gpus):
     assert column(compiled.folder, "total_loss")[1] == pytest.approx(column(plain.folder, "total_loss")[1], rel=0.02)
 
 
-def test_ray_workers_share_sizes_and_score_as_one_process_does(scoring, gpus, tmp_path):
+def test_ray_workers_share_sizes_and_score_as_one_process_does(cluster, scoring, gpus, tmp_path):
     """On GPUs this is NCCL, between two of them if there are two."""
     workers = min(torch.cuda.device_count(), 2) if gpus else 2
     scaling = {"workers": workers, "gpus_per_worker": gpus, "cpus_per_worker": 0.5}

@@ -17,6 +17,12 @@ from raydet.store.result import RunResult
 from tests.support.jobs import column, differing, edit_json, hook, rows, weights
 from tests.support.ranks import train_on_ranks
 
+DEFORMABLE = {
+    "config": "Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5.yaml",
+    "weights": "none",
+    "overrides": {"INPUT.MIN_SIZE_TRAIN": 64, "INPUT.MIN_SIZE_TEST": 64},
+}
+
 
 def scored_by(*pairs, **best):
     return {
@@ -58,14 +64,14 @@ def test_the_stored_job_trains_the_same_weights_again(tiny):
     assert differing(first.folder, again.folder) == []
 
 
-def test_a_finished_run_is_left_alone_extended_or_set_aside(tiny, capsys):
-    first = raydet.train(tiny())
-    assert raydet.train(tiny()) == first
+def test_a_finished_run_is_left_alone_extended_or_set_aside(toy, capsys):
+    first = raydet.train(toy())
+    assert raydet.train(toy()) == first
     assert "already finished" in capsys.readouterr().out
-    longer = raydet.train(tiny({"training.steps": 12}))
+    longer = raydet.train(toy({"training.steps": 12}))
     assert "Resuming from step 8" in capsys.readouterr().out
     assert [row["step"] for row in rows(longer.folder)] == [2, 4, 6, 8, 10, 12]
-    assert raydet.train(tiny({"training.lr": 0.01}), fresh=True).step == 8
+    assert raydet.train(toy({"training.lr": 0.01}), fresh=True).step == 8
     (old,) = Path("runs").glob("run.old-*")
     assert RunResult.read(str(old)).step == 12
 
@@ -81,38 +87,38 @@ def test_a_finished_run_is_left_alone_extended_or_set_aside(tiny, capsys):
         ({"training.steps": 1}, "already at step 2"),
     ],
 )
-def test_a_resume_with_other_settings_is_refused_with_the_difference(tiny, change, shown):
-    before = raydet.train(tiny({"training.steps": 2}))
+def test_a_resume_with_other_settings_is_refused_with_the_difference(toy, change, shown):
+    before = raydet.train(toy({"training.steps": 2}))
     with pytest.raises(InputError, match=re.escape(shown)):
-        raydet.train(tiny(change))
+        raydet.train(toy(change))
     assert RunResult.read(before.folder) == before
 
 
-def test_a_folder_of_someone_elses_files_is_not_written_to(tiny):
+def test_a_folder_of_someone_elses_files_is_not_written_to(toy):
     Path("runs/run").mkdir(parents=True)
     Path("runs/run/config.yaml").write_text("mine")
     with pytest.raises(InputError, match="raydet did not write"):
-        raydet.train(tiny())
+        raydet.train(toy())
 
 
-def test_the_best_survives_a_resume_and_zero_is_a_score_and_nan_is_not(tiny):
+def test_the_best_survives_a_resume_and_zero_is_a_score_and_nan_is_not(toy):
     scores = scored_by((1, "nan"), (2, 0), (3, -5), (4, "nan"), (6, -1), (8, 0))
-    raydet.train(tiny({**scores, "training.steps": 4}))
-    result = raydet.train(tiny(scores))
+    raydet.train(toy({**scores, "training.steps": 4}))
+    result = raydet.train(toy(scores))
     assert (result.best.step, result.best.value) == (2, 0)
     assert torch.load(f"{result.folder}/model_best.pth")["raydet"]["step"] == 2
 
 
-def test_patience_ends_a_run_with_a_complete_folder(tiny):
-    job = tiny(scored_by((1, 5), (2, 4), (3, 4.5), (4, 4), (5, 3), mode="min", patience=2))
+def test_patience_ends_a_run_with_a_complete_folder(toy):
+    job = toy(scored_by((1, 5), (2, 4), (3, 4.5), (4, 4), (5, 3), mode="min", patience=2))
     result = raydet.train(job)
     assert (result.status, result.reason, result.step, result.best.step) == ("stopped", "patience", 4, 2)
     assert all(Path(result.folder, name).exists() for name in ("model_final.pth", "report.html"))
     assert raydet.train(job) == result
 
 
-def test_the_best_can_be_the_lowest_validation_loss(tiny):
-    result = raydet.train(tiny({"validation_loss.every": 2, "evaluation.best.metric": "total_val_loss"}))
+def test_the_best_can_be_the_lowest_validation_loss(toy):
+    result = raydet.train(toy({"validation_loss.every": 2, "evaluation.best.metric": "total_val_loss"}))
     assert result.best.value == min(column(result.folder, "total_val_loss").values())
 
 
@@ -151,27 +157,27 @@ def test_a_validation_loss_that_is_not_finite_names_the_loss_and_the_images(tiny
         raydet.train(job)
 
 
-def test_a_truncated_image_stops_every_rank_with_its_name(tiny, shapes, tmp_path):
+def test_a_truncated_image_stops_every_rank_with_its_name(toy, shapes, tmp_path):
     shutil.copytree(shapes, "data")
     image = Path("data/images/field_train_001.png")
     image.write_bytes(image.read_bytes()[:2000])
-    job = tiny({"data.train": [{"path": "data/field_train.json"}], "training.batch_size": 2})
+    job = toy({"data.train": [{"path": "data/field_train.json"}], "training.batch_size": 2})
     with pytest.raises(InputError, match=r"field_train_001\.png cannot be read"):
         train_on_ranks(job, 2)
 
 
-def test_ctrl_c_saves_and_the_same_call_resumes(tiny):
-    whole = raydet.train(tiny({"name": "whole"}))
-    job = tiny({"hooks": [hook("Signal", step=4, name="SIGINT")]})
+def test_ctrl_c_saves_and_the_same_call_resumes(toy):
+    whole = raydet.train(toy({"name": "whole"}))
+    job = toy({"hooks": [hook("Signal", step=4, name="SIGINT")]})
     with pytest.raises(KeyboardInterrupt):
         raydet.train(job)
     assert (RunResult.read(job.folder).status, Checkpoints(job.folder).newest_step()) == ("interrupted", 5)
     assert differing(whole.folder, raydet.train(job).folder) == []
 
 
-def test_a_full_disk_says_so_and_leaves_the_previous_checkpoint_usable(tiny, monkeypatch):
-    whole = raydet.train(tiny({"name": "whole"}))
-    job, fsync = tiny({"checkpoint.every": 2, "checkpoint.keep": 1}), os.fsync
+def test_a_full_disk_says_so_and_leaves_the_previous_checkpoint_usable(toy, monkeypatch):
+    whole = raydet.train(toy({"name": "whole"}))
+    job, fsync = toy({"checkpoint.every": 2, "checkpoint.keep": 1}), os.fsync
 
     def fill_up(descriptor):
         if "step-00000004" in os.readlink(f"/proc/self/fd/{descriptor}"):
@@ -185,9 +191,9 @@ def test_a_full_disk_says_so_and_leaves_the_previous_checkpoint_usable(tiny, mon
     assert differing(whole.folder, raydet.train(job).folder) == []
 
 
-def test_a_damaged_newest_checkpoint_is_trained_over_from_the_one_before(tiny, capsys):
-    whole = raydet.train(tiny({"name": "whole"}))
-    job = tiny({"checkpoint.every": 3, "hooks": [hook("Signal", step=4, name="SIGTERM", marker="sent")]})
+def test_a_damaged_newest_checkpoint_is_trained_over_from_the_one_before(toy, capsys):
+    whole = raydet.train(toy({"name": "whole"}))
+    job = toy({"checkpoint.every": 3, "hooks": [hook("Signal", step=4, name="SIGTERM", marker="sent")]})
     with pytest.raises(KeyboardInterrupt):
         raydet.train(job)
     next(Path(job.folder).glob("checkpoints/step-00000005-*/state.pt")).write_bytes(b"damaged")
@@ -195,14 +201,14 @@ def test_a_damaged_newest_checkpoint_is_trained_over_from_the_one_before(tiny, c
     assert re.search("step-00000005-.* is damaged.*Resuming from step 3", capsys.readouterr().out, re.DOTALL)
 
 
-def test_checkpoints_also_come_by_the_clock(tiny):
-    job = tiny({"checkpoint": {"every_minutes": 1e-9, "keep": 20}, "training.steps": 3})
+def test_checkpoints_also_come_by_the_clock(toy):
+    job = toy({"checkpoint": {"every_minutes": 1e-9, "keep": 20}, "training.steps": 3})
     assert len(Checkpoints(raydet.train(job).folder).names()) == 3
 
 
-def test_a_hook_state_that_needs_pickle_fails_before_the_first_step(tiny):
+def test_a_hook_state_that_needs_pickle_fails_before_the_first_step(toy):
     with pytest.raises(TrainingError, match="UnsafeState"):
-        raydet.train(tiny({"hooks": [hook("UnsafeState"), hook("Fail", step=1)]}))
+        raydet.train(toy({"hooks": [hook("UnsafeState"), hook("Fail", step=1)]}))
 
 
 def test_the_moving_average_is_what_is_exported(tiny):
@@ -225,7 +231,7 @@ def test_the_moving_average_is_what_is_exported(tiny):
         ({"model.overrides.DATALOADER.SAMPLER_TRAIN": "Mine"}, "TrainingSampler or RepeatFactorTrainingSampler"),
         ({"model.weights": "absent.pth"}, "absent.pth does not exist"),
         ({"model": {"config": "COCO-Detection/fast_rcnn_R_50_FPN_1x.yaml"}}, "precomputed proposals"),
-        ({"model": {"config": "Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5.yaml", "weights": "none"}}, "on GPUs only"),
+        ({"model": DEFORMABLE}, "on GPUs only"),
         ({"imports": ["absent_module"]}, "'absent_module' cannot be imported"),
         ({"hooks": [hook("Fail", stpe=1)]}, "does not take these arguments"),
         ({"data.mapper": "json:loads"}, "the mapper fails on"),

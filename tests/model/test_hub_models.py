@@ -105,7 +105,8 @@ def small_job(tiny, shapes, tmp_path, family, **overrides):
 
 
 @pytest.mark.parametrize(
-    ("family", "steps", "lr"), [("rt_detr", 120, 0.003), ("d_fine", 120, 0.003), ("rf_detr", 800, 0.002)]
+    ("family", "steps", "lr"),
+    [("rt_detr", 120, 0.003), ("d_fine", 120, 0.003), pytest.param("rf_detr", 800, 0.002, marks=pytest.mark.slow)],
 )
 def test_each_family_overfits_and_its_run_opens_without_the_model_folder(tiny, shapes, tmp_path, family, steps, lr):
     result = raydet.train(small_job(tiny, shapes, tmp_path, family, **{"training.steps": steps, "training.lr": lr}))

@@ -22,6 +22,7 @@ TINY_MODEL = {
     "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
     "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 16,
 }
+TOY = {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy"}
 ALL_FIVE = {
     "sampling": {"repeat_threshold": 0.5, "balance": True},
     "random_size": {"ratio_range": [2, 4], "base": [96, 96], "interval": 2},
