@@ -24,7 +24,7 @@ from raydet.data.images.reading import MAX_PIXELS
 from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.needs import Needs
 from raydet.data.twins.groups import find_twins
-from raydet.data.twins.image_index import index_images
+from raydet.data.twins.hashes import index_images
 
 WIDTH = 15_000
 HEIGHT = MAX_PIXELS // WIDTH

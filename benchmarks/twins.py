@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from raydet.data.twins.candidates import candidate_pairs
 from raydet.data.twins.groups import find_twins
-from raydet.data.twins.image_index import ENTRY
+from raydet.data.twins.hashes import ENTRY
 from raydet.reporting.drawing import sheet
 
 SETS = {"BCCD": "bccd/JPEGImages/*.jpg", "chess": "chess/*/*.jpg", "circuits": "circuits/images/*.jpg"}

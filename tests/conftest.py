@@ -65,13 +65,8 @@ def cluster(tmp_path_factory):
     """One local Ray with three CPUs, for all the tests that take this. It ends after the last of them."""
     from raydet.cluster import connect
 
-    connect.before_importing_ray()
-    import ray
-
+    ray = connect.import_ray()
     if not ray.is_initialized():
-        from raydet.cluster import private
-
-        private.read_environment_again()
         with chdir(tmp_path_factory.mktemp("ray")):
             ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=300 * 2**20)
     return ray

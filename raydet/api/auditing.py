@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydet.api.evaluating import evaluation_of
+from raydet.api.evaluating import evaluation_of, looking_at_scored_images
 from raydet.api.training import train
 from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.tune.driver import run_all
@@ -80,7 +80,7 @@ def _audit_run(place: str, overrides: jobfile.Overrides, screen: Screen) -> list
 
 
 def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen: Screen) -> list[Audited]:
-    with logs.quiet():
+    with logs.quiet(), looking_at_scored_images(place, overrides, screen):
         opened = open_model(place, None, screen.warn, overrides, for_scoring=True, on_test=on_test)
         assert opened.datasets
         _require_boxes(opened.builder)

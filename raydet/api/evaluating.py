@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from raydet.api.placing import capacity_for
@@ -12,7 +13,8 @@ from raydet.engine.spec import RunSpec
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.thresholds import scores_at
 from raydet.inference import thresholds
-from raydet.inference.sources import OpenedModel, open_model
+from raydet.inference.saved_run import SavedRun
+from raydet.inference.sources import OpenedModel, Source, is_job, open_model
 from raydet.inference.training_images import mark_training_images
 from raydet.job import jobfile
 from raydet.job.schema import Job
@@ -31,7 +33,7 @@ def evaluate(
     others. Returns the scores by name. A run's folder gets a record of it, in `evaluations`.
     """
     screen = Screen(stderr=True)
-    with logs.quiet():
+    with logs.quiet(), looking_at_scored_images(run, overrides, screen):
         opened = open_model(run, weights, screen.warn, overrides, for_scoring=True, on_test=test)
         evaluation, least = evaluation_of(opened, screen), None
         if test and evaluation.sets and (least := thresholds.from_validation(run, weights, opened)) is not None:
@@ -43,14 +45,26 @@ def evaluate(
     return evaluation.scores
 
 
+def looking_at_scored_images(
+    source: Source, overrides: jobfile.Overrides, screen: Screen
+) -> AbstractContextManager[None]:
+    """`looking_at_images`, for a run or a job that is scored. Its weights may be anywhere, so it makes no index there."""
+    if isinstance(source, Job):
+        job = jobfile.make_absolute(source)
+    elif is_job(source):
+        job = jobfile.load_job(source, overrides)
+    else:
+        job = SavedRun.open(source).job
+    job = jobfile.override(job, {"training.batch_size": None})  # any number of workers can score
+    return looking_at_images(jobfile.override(job, overrides), screen, may_create_index=False)
+
+
 def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     """Runs a model that was opened for scoring over its sets, on its job's workers."""
     assert opened.datasets
     for problem in opened.datasets.problems:
         screen.warn(str(problem))
-    builder = opened.builder
-    with looking_at_images(builder.job, screen, may_create_index=False):  # the weights may be from anywhere
-        datasets = mark_training_images(opened, screen.warn)
+    datasets, builder = mark_training_images(opened, screen.warn), opened.builder
     job = jobfile.override(builder.job, {"training.batch_size": None})  # any number of workers can score
     with capacity_for(job) as capacity:
         placed = place(job, capacity)

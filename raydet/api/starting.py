@@ -19,7 +19,8 @@ from raydet.utils.errors import InputError, counted, one_line
 
 def init(data: str, out: Path, skip: Sequence[str], gpus: int | None) -> None:
     """Writes a job file for so many GPUs, or with None for those that a job started here would get."""
-    screen, whose = Screen(), ""
+    screen = Screen()
+    whose = ""
     with logs.quiet():
         if gpus is None and connect.will_be_local():
             gpus = torch.cuda.device_count() or int(machine_has_gpu())  # a CPU build of torch counts none
@@ -37,7 +38,7 @@ def init(data: str, out: Path, skip: Sequence[str], gpus: int | None) -> None:
 
 
 def _gpus_of_the_cluster() -> int:
-    """Where none is up yet, those of the largest node that its autoscaler can start."""
+    """Where none is up yet, those of the largest node that its autoscaler can start, which only a node is told."""
     try:
         if connect.is_outside_the_cluster():
             capacity = Capacity.of_a_cluster_at(str(connect.cluster_address()))

@@ -30,9 +30,13 @@ class Node:
 
     def suits(self, scaling: Scaling) -> bool:
         """Whether it may take such workers. A head that offers no CPUs takes none."""
-        has_resources = all(self.others.get(name, 0) >= amount for name, amount in _other_resources(scaling).items())
-        has_labels = all(_selects(wanted, self.labels.get(key)) for key, wanted in scaling.label_selector.items())
-        return self.cpus > 0 and (has_resources or not self.others) and (has_labels or not self.labels)
+        if self.others and any(self.others.get(name, 0) < amount for name, amount in _other_resources(scaling).items()):
+            return False
+        if self.labels and not all(
+            _selects(want, self.labels.get(key)) for key, want in scaling.label_selector.items()
+        ):
+            return False
+        return self.cpus > 0
 
 
 def _selects(condition: str, label: str | None) -> bool:
@@ -138,7 +142,8 @@ def place(job: Job, capacity: Capacity, shared: bool = False, key: str = "scalin
         cpus = scaling.cpus_per_worker
     if scaling.workers == "auto":
         available = capacity.room(cpus, gpus) if gpus else sum(node.cpus >= cpus for node in nodes)
-        images = (job.training.batch_size or available) // job.training.least_passes  # each worker needs one
+        batch_size = job.training.batch_size
+        images = batch_size // job.training.least_passes if batch_size else available  # each worker needs one
         workers = 1 if shared else max(min(available, images), 1)
         job = job.model_copy(update={"scaling": scaling.model_copy(update={"workers": workers})})
     fewest, most = worker_range(job)
@@ -177,7 +182,8 @@ def idle_gpu_notes(asked: Job, placed: Job, capacity: Capacity) -> list[str]:
     """Where `workers: auto` has found more GPUs than the batch has images, says what batch would use them."""
     if asked.scaling.workers != "auto" or not placed.scaling.gpus_per_worker:
         return []
-    workers, room = worker_range(placed)[1], capacity.room_for(placed.scaling)
+    workers = worker_range(placed)[1]
+    room = capacity.room_for(placed.scaling)
     if workers >= room:
         return []
     return [
@@ -191,10 +197,9 @@ def concurrency_for(jobs: Sequence[Job], wanted: int | str, capacity: Capacity) 
     """As many of the largest trial as fit. More would hold resources that the running ones wait for."""
     counts = []
     for job in {repr((job.scaling, job.training)): job for job in jobs}.values():
-        scaling = (placed := place(job, capacity, shared=True)).scaling
-        size, most = (float(scaling.cpus_per_worker), float(scaling.gpus_per_worker)), worker_range(placed)[1]
-        own = capacity.suiting(scaling)
-        counts.append(max(own.room(*size) // most, Capacity(own.startable).room(*size) // most, 1))
+        placed = place(job, capacity, shared=True)
+        room = max(capacity.room_for(placed.scaling), Capacity(capacity.startable).room_for(placed.scaling))
+        counts.append(max(room // worker_range(placed)[1], 1))
     if isinstance(wanted, str):
         return min(*counts, _MOST_TRIALS_WHILE_GROWING) if capacity.can_grow else min(counts)
     return wanted if capacity.can_grow else min(wanted, *counts)

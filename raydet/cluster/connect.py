@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from raydet.cluster import ray_versions
 from raydet.job.schema import Job
@@ -45,6 +46,17 @@ def before_importing_ray() -> None:
     for name, value in settings.items():
         os.environ.setdefault(name, value)
     use_our_train_settings()
+
+
+def import_ray() -> Any:
+    """Ray, with our settings, also where the user's program has imported it first."""
+    before_importing_ray()
+    import ray
+
+    from raydet.cluster import private
+
+    private.read_environment_again()
+    return ray
 
 
 def cluster_address() -> str | None:
@@ -96,12 +108,7 @@ def connected() -> Iterator[None]:
         return
     if is_outside_the_cluster():
         raise InputError("RAY_ADDRESS names a cluster that this machine is not part of. Use `ray job submit` for it.")
-    before_importing_ray()
-    import ray
-
-    from raydet.cluster import private
-
-    private.read_environment_again()
+    ray = import_ray()
     try:
         if address := cluster_address():
             _join(address)

@@ -25,6 +25,7 @@ __all__ = [
     "WithoutCheckpointIndex",
     "end_pbt_round",
     "found_no_room",
+    "has_run",
     "new_trial",
     "rank_by_default",
     "read_environment_again",
@@ -95,14 +96,23 @@ def end_pbt_round(scheduler: Any) -> None:
 
 
 @private_names_of("ray")
-def new_trial(experiment: Any, trial_id: str, config: dict[str, Any]) -> Any:
+def new_trial(experiment: Any, trial_id: str, config: dict[str, Any], is_paused: bool) -> Any:
     """One of Tune's trials, as its own search algorithms make them."""
     from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
 
     spec = copy.deepcopy(experiment.spec) | {"config": copy.deepcopy(config)}
-    return _create_trial_from_spec(
+    trial = _create_trial_from_spec(
         spec, _make_parser(), trial_id=trial_id, evaluated_params=config, experiment_tag=trial_id
     )
+    if is_paused:
+        trial.set_status("PAUSED")
+    return trial
+
+
+@private_names_of("ray")
+def has_run(trial: Any) -> bool:
+    """Whether one of Tune's trials has ever been started."""
+    return trial.run_metadata.start_time is not None
 
 
 @private_names_of("ray")

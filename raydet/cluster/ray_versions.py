@@ -1,4 +1,7 @@
-"""Every difference between the versions of Ray that raydet runs on. docs/clusters.md has them as a table."""
+"""What depends on Ray's version. docs/clusters.md has it as a table.
+
+Elsewhere raydet uses only what Ray 2.52 has, and so does without `Result.return_value`.
+"""
 
 import sys
 from functools import cache

@@ -134,11 +134,12 @@ class Pieces:
                 failure = self._failure_with(batch, spare_bytes) if batch else None
             if failures := list(filter(None, distributed.from_all_ranks(failure))):
                 too_large = place
+                last_failure = failures[0]
             else:
                 fitting = place
             place = (fitting + too_large) // 2
         if fitting < 0:
-            raise _too_large(f" ({failures[0]:.120})")
+            raise _too_large(f" ({last_failure:.120})")
         return sizes[fitting]
 
     def _failure_with(self, batch: list[Sample], spare_bytes: int) -> str | None:

@@ -11,7 +11,7 @@ from raydet.data.checks.problems import Problems
 from raydet.data.datasets import Datasets, mark_trained_on, read_sets, val_fingerprint
 from raydet.data.needs import Needs
 from raydet.data.twins.groups import find_twins
-from raydet.data.twins.image_index import index_images
+from raydet.data.twins.hashes import index_images
 from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel
 from raydet.utils.errors import InputError

@@ -67,7 +67,7 @@ def _folder_name(name: str) -> str:
 
 
 def is_wandb_project(name: str) -> bool:
-    """Whether wandb takes this as a project's name."""
+    """Whether wandb takes this as a project's name. Asking wandb itself would slow every command down."""
     return len(name) <= 128 and not set(name) & set("/\\#?%:")
 
 

@@ -8,7 +8,7 @@ import pytest
 from raydet.cluster import first_look
 from raydet.data.images import index
 from raydet.data.twins.groups import find_twins
-from raydet.data.twins.image_index import index_images
+from raydet.data.twins.hashes import index_images
 from raydet.install.installed import code_checksums
 from raydet.reporting.console import Screen
 from tests.support.drawn import photo, photos, write_set
@@ -59,7 +59,7 @@ def test_the_driver_does_not_wait_for_a_full_cluster(look, cluster):
 def test_a_node_whose_copy_of_a_file_differs_does_not_answer_for_it():
     photo(0).save("a.png")
     items = [(os.path.abspath("a.png"),)]
-    drivers_view = first_look._view_of(items)
+    drivers_view = first_look._code_and_file_states(items)
     photo(1).save("a.png")
     with pytest.raises(LookupError):
         first_look._look_on_a_node(repr, items, drivers_view)

@@ -15,12 +15,13 @@ from ray._private.state import actors
 import raydet
 from raydet import InputError, TrainingError
 from raydet.job import jobfile
+from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult
 from tests.support import wandb_files
 from tests.support.jobs import column, differing, hook
 
-_RAYS_OWN = ("_StatsActor", "_AutoscalingCoordinatorActor", "TrainStateActor")
+_RAYS_OWN = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker", "TrainStateActor")
 
 
 def leftovers(ray):
@@ -164,3 +165,11 @@ def test_an_audits_folds_run_beside_a_sweep_that_has_the_whole_cluster(cluster, 
     assert [trial.status for trial in SweepResult.read(str(folder / "2-folds-sweep")).trials] == ["finished"] * 2
     assert "<b>16</b><span>images" in (folder / "audit.html").read_text()
     assert "failed" not in {trial.status for trial in SweepResult.read("runs/run-sweep").trials}
+
+
+def test_a_trial_whose_node_gets_a_notice_goes_on_with_other_workers(cluster, toy, tmp_path):
+    hooks = [hook("SpotNotice", marker=str(tmp_path / "noticed")), hook("Dawdle")]
+    settings = {"scaling.workers": 1, "scaling.max_failures": 0, "training.steps": 14, "hooks": hooks}
+    result = raydet.sweep(toy(settings | {"sweep": {"space": {"seed": [1]}, "scheduler": "none"}}))
+    assert [(trial.status, trial.step) for trial in result.trials] == [("finished", 14)]
+    assert len(Checkpoints(result.folder_of(result.trials[0])).names()) == 2  # one is from before it moved

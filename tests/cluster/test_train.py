@@ -37,7 +37,6 @@ def test_a_run_whose_worker_is_killed_ends_as_an_unbroken_one(tiny, tmp_path):
     assert len({run["run_id"] for run in wandb_files.runs(wandb_files.records(result.folder))}) == 1
 
 
-@pytest.mark.on_each_ray
 def test_a_users_project_moves_in_unchanged_and_is_scored_alike_on_other_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
     overrides = ["training.steps=30", "training.batch_size=4", "data.limit=8", "wandb.mode=disabled"]

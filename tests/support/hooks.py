@@ -11,6 +11,7 @@ import torch
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
+from raydet.cluster import ray_versions
 from raydet.engine.hooks import put_images
 
 
@@ -182,3 +183,15 @@ class PatchLosses(HookBase):
 class WithLogin(HookBase):
     def __init__(self, api_key):
         assert api_key
+
+
+class SpotNotice(HookBase):
+    """The first workers that run this hear, at their next look, that their node is about to go."""
+
+    def __init__(self, marker):
+        self._marker = Path(marker)
+
+    def before_train(self):
+        if not self._marker.exists():
+            self._marker.touch()
+            ray_versions.is_preempted = lambda: True

@@ -44,13 +44,17 @@ class Supervisor:
             except ray.train.TrainingFailedError as error:
                 if fatal := self._state().error:
                     raise fatal from None
-                if private.found_no_room(error):  # another job took it first, which is no failure of this one
+                if private.found_no_room(error) and not self._has_room():  # another job took it first
                     self.workers = None
                     continue
                 raise AttemptFailed("The workers failed", _cause(error)) from None
             if outcome != "running":
                 return outcome
         return "interrupted"
+
+    def _has_room(self) -> bool:
+        with reserving(self._scaling, self._fewest, self._fewest) as reservation:
+            return bool(reservation.settled(_SETTLE_SECONDS))
 
     def _saved_step(self) -> int:
         return max(Checkpoints(folder).newest_step() for folder in self._task.folders)
@@ -82,7 +86,8 @@ class Supervisor:
 
     def _wait_for_room(self) -> int:
         """It waits its turn for as long as others use the room. Only missing nodes make it give up."""
-        last_had_nodes, announced = time.monotonic(), False
+        last_had_nodes = time.monotonic()
+        announced = False
         with reserving(self._scaling, self._fewest, self._most) as reservation:
             while self._state().order != Order.STOP:
                 if (placed := reservation.settled(_SETTLE_SECONDS)) >= self._fewest:
@@ -110,7 +115,7 @@ class Supervisor:
             while not workers.wait(POLL_SECONDS):
                 if not may_grow or not self._state().has_started:
                     continue
-                spare = spare or stack.enter_context(reserving(self._scaling, 1, self._most - workers.size))
+                spare = spare or stack.enter_context(reserving(self._scaling, 0, self._most - workers.size))
                 is_due = time.monotonic() - started > _LEAST_SECONDS_BEFORE_GROWING
                 if is_due and spare.placed() and self._state().has_started:
                     may_grow = False

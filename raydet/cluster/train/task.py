@@ -33,6 +33,10 @@ class Task:
         pickled = ray.put(cloudpickle.dumps(spec))
         return cls(spec.builder.job, kind, pickled, datasets, mailbox, python_path, folders, **more)
 
+    def keeps_workers(self, outcome: Any) -> bool:
+        """Whether its workers wait for another task, once it has ended like this."""
+        return self.is_trial and outcome in ("finished", "stopped")
+
 
 def relative_python_path(job: Job) -> tuple[str, ...]:
     """For nodes that have unpacked the working directory elsewhere."""

@@ -46,8 +46,7 @@ def run_tasks(task: Task, group: str) -> None:
         outcome = _serve(task, rank)
         if rank == 0:
             ray.get(task.mailbox.set_outcome.remote((group, number), outcome))
-        stays = task.is_trial and outcome in ("finished", "stopped")
-        if not stays or not (following := _next_task(task.mailbox, (group, number), rank)):
+        if not task.keeps_workers(outcome) or not (following := _next_task(task.mailbox, (group, number), rank)):
             break
         task = following
     dist.destroy_process_group()

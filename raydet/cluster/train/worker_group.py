@@ -39,6 +39,7 @@ class _Backend(BackendConfig):
 def scaling_config(scaling: Scaling, workers: int) -> Any:
     """Ray's, for a job whose `auto` values have been decided."""
     gpus = {"GPU": 1} if scaling.gpus_per_worker else {}
+    # Ray 2.52 does not know this argument.
     labels = {"label_selector": scaling.label_selector} if scaling.label_selector else {}
     return api.ScalingConfig(
         num_workers=workers,
@@ -76,23 +77,28 @@ class WorkerGroup:
             self.ray_result = trainer.fit()
 
     def wait(self, seconds: float) -> bool:
-        """Whether the workers are done with their task. A trial's then stay for the next one."""
-        return self._fitting.wait(seconds) or (self._task.is_trial and self._outcome() is not None)
+        """Whether the workers are done with their task."""
+        return self._fitting.wait(seconds) or self._are_idle()
 
     def result(self) -> Any:
         """The task's outcome, once `wait` has said that it is done."""
-        if self._outcome() is None or not self._task.is_trial:
+        if not self._are_idle():
             self._fitting.result()  # raises what the workers failed with
         return self._outcome()
 
+    def _are_idle(self) -> bool:
+        """Whether they have ended a trial, and stayed for another."""
+        return self._task.is_trial and self._task.keeps_workers(self._outcome())
+
     def _outcome(self) -> Any:
+        """From the mailbox, since Ray Train hands back nothing until they end, and before Ray 2.56 not even then."""
         return ray.get(self._task.mailbox.outcome.remote((self._name, self._number)))
 
     def take(self, task: Task) -> bool:
         """Whether the workers go on to this task. What a process has imported cannot be undone."""
         done, job = self._task.job, task.job
         is_alike = (job.scaling, job.imports, job.python_path) == (done.scaling, done.imports, done.python_path)
-        if not is_alike or self._fitting.wait(0) or not self._offer(task):
+        if not is_alike or not self._are_idle() or self._fitting.wait(0) or not self._offer(task):
             return False
         self._task = task
         self._number += 1
@@ -100,7 +106,7 @@ class WorkerGroup:
 
     def dismiss(self) -> None:
         """Killed instead, a run would keep its resources on a cluster without the dashboard."""
-        if self._outcome() is not None:
+        if self._are_idle():
             self._offer(None)
             self._fitting.wait(None)
 

@@ -34,10 +34,8 @@ class TrialQueue(SearchAlgorithm):
         has_room = self._trials.has_more and len(self._trials.open) < self._most_open
         if not has_room or not (trial := self._trials.open_next()):
             return None
-        new = private.new_trial(self._experiment, trial.name.removeprefix("trial-"), trial.values)
-        if self._starts_paused:
-            new.set_status("PAUSED")
-        return new
+        trial_id = trial.name.removeprefix("trial-")
+        return private.new_trial(self._experiment, trial_id, trial.values, self._starts_paused)
 
     def is_finished(self) -> bool:
         # Tune reuses no actor once its source has finished, so this lasts for as long as a trial may be paused.
@@ -56,7 +54,7 @@ def taking_turns(scheduler: Any, concurrency: int) -> Iterator[None]:
         trials = controller.get_trials()
         if sum(trial.status in ("PENDING", "RUNNING") for trial in trials) >= concurrency:
             return None
-        new = [trial for trial in trials if trial.status == "PAUSED" and trial.run_metadata.start_time is None]
+        new = [trial for trial in trials if trial.status == "PAUSED" and not private.has_run(trial)]
         return new[0] if new else own_choice(controller)
 
     scheduler.choose_trial_to_run = choose

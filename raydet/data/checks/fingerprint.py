@@ -10,7 +10,7 @@ import numpy as np
 
 from raydet.data.needs import Needs
 from raydet.data.records import LABEL_MAP_KEYS, Records
-from raydet.data.twins.image_index import index_images
+from raydet.data.twins.hashes import index_images
 from raydet.utils import paths
 
 _LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")

@@ -42,6 +42,11 @@ class Header:
     pages: int = 1
     orientation: int = 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether Pillow decodes it as it should be seen. `decode` is for the others."""
+        return not self.is_deep and self.bands in (1, 3)
+
 
 def is_tiff(stream: BinaryIO) -> bool:
     start = stream.read(4)

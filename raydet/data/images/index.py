@@ -6,7 +6,6 @@ It is kept in this machine's cache, and in the job's `storage` for drivers on ot
 import hashlib
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -21,14 +20,14 @@ from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
 
 NAME = "image-index-2"  # the number rises when the files' format changes, or any answer would
-_SAVE_SECONDS = 120  # the most work that a killed driver loses
+_SAVE_SECONDS = 120  # between saves, unless saving would then take over a tenth of the time
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 16  # enough to hide a bucket's latency
 
 Arguments = tuple[Any, ...]  # of one look. Its strings are image files, and it starts with one.
 Answer = bytes | None  # None is not kept, as for a file that cannot be opened
 Look = Callable[..., Answer]  # a function at the top of a module, so that another process can import it
-Runner = Callable[[Look, Sequence[Arguments]], Iterator[tuple[range, list[Answer]]]]  # its batches come in any order
+Runner = Callable[[Look, Sequence[Arguments]], Iterator[tuple[slice, list[Answer]]]]  # its batches come in any order
 
 
 def look_at(look: Look, batch: Sequence[Arguments]) -> list[Answer]:
@@ -37,17 +36,18 @@ def look_at(look: Look, batch: Sequence[Arguments]) -> list[Answer]:
         return list(pool.map(lambda arguments: look(*arguments), batch))
 
 
-def _run_here(look: Look, work: Sequence[Arguments]) -> Iterator[tuple[range, list[Answer]]]:
+def _run_here(look: Look, work: Sequence[Arguments]) -> Iterator[tuple[slice, list[Answer]]]:
     for start in range(0, len(work), 256):
-        batch = work[start : start + 256]
-        yield range(start, start + len(batch)), look_at(look, batch)
+        batch = slice(start, start + 256)
+        yield batch, look_at(look, work[batch])
 
 
-class _Place:
+class _IndexFolder:
     """A folder of the index's files. Once it has failed, as a bucket that is away does slowly, it is left alone."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._has_failed = folder, False
+        self._folder = folder
+        self._has_failed = False
 
     def read(self, name: str) -> dict[bytes, bytes]:
         with self._unless_it_fails(), suppress(FileNotFoundError, msgspec.DecodeError):
@@ -71,16 +71,16 @@ class _Place:
 class _Table:
     """One kind of answers, for the images of one folder. Each place has it as one file."""
 
-    def __init__(self, name: str, places: Sequence[_Place]) -> None:
+    def __init__(self, name: str, places: Sequence[_IndexFolder]) -> None:
         self._name = name
         self.answers: dict[bytes, bytes] = {}
-        self._counts: dict[_Place, int] = {}  # how many of them each place has
+        self._counts: dict[_IndexFolder, int] = {}  # how many of them each place has
         for place in places:
             stored = place.read(name)
             self.answers |= stored
             self._counts[place] = len(stored)
 
-    def save(self, places: Sequence[_Place]) -> None:
+    def save(self, places: Sequence[_IndexFolder]) -> None:
         """To those that lack an answer. What another driver has written there meanwhile is kept."""
         for place in places:
             if self._counts[place] < len(self.answers):
@@ -92,33 +92,47 @@ class ImageIndex:
     """Answers from its files where it can, and has `run` look at the rest."""
 
     def __init__(self, storage: str | None = None, run: Runner = _run_here) -> None:
-        self._cache = _Place(os.path.join(paths.cache_root(), NAME))
-        self._places = [self._cache, _Place(folder_in(storage))] if storage else [self._cache]
+        self._cache = _IndexFolder(os.path.join(paths.cache_root(), NAME))
+        self._places = [self._cache, _IndexFolder(folder_in(storage))] if storage else [self._cache]
         self._run = run
         self._tables: dict[tuple[str, str], _Table] = {}
-        self._saved_at = time.monotonic()
-        self.has_taken_long = False
+        self._listings: dict[str, dict[str, tuple[int, int]]] = {}  # of remote folders
+        self._next_save = time.monotonic() + _SAVE_SECONDS
+        self.was_saved_midway = False
 
     def of_files(self, kind: str, look: Look, files: Sequence[str]) -> list[Answer]:
         """`look(file)` for each file. A file that has changed is looked at again, and a missing one gives None."""
-        return self.answers(kind, look, [(file,) for file in files], _stamps(files))
+        return self.answers(kind, look, [(file,) for file in files], self._stamps(files))
 
     def answers(self, kind: str, look: Look, work: Sequence[Arguments], keys: Sequence[bytes | None]) -> list[Answer]:
         """`look(*arguments)` for each item of `work`. It is kept under the item's key, and is None without one."""
         tables = self._tables_for(kind, [_folder_of(arguments[0]) for arguments in work])
         unknown = [(key, row) for row, key in enumerate(keys) if key and key not in tables[row].answers]
-        try:
-            for positions, answers in self._run(look, [work[row] for _, row in unknown]) if unknown else ():
-                for position, answer in zip(positions, answers, strict=True):
-                    key, row = unknown[position]
-                    if answer is not None:
-                        tables[row].answers[key] = answer
-                if time.monotonic() - self._saved_at > _SAVE_SECONDS:
-                    self.has_taken_long = True
-                    self.save()
-        finally:
-            self._save_to([self._cache])
+        if unknown:
+            try:
+                for batch, answers in self._run(look, [work[row] for _, row in unknown]):
+                    for (key, row), answer in zip(unknown[batch], answers, strict=True):
+                        if answer is not None:
+                            tables[row].answers[key] = answer
+                    if time.monotonic() > self._next_save:
+                        self.was_saved_midway = True
+                        self.save()
+            finally:
+                self._save_to([self._cache])
         return [table.answers.get(key) if key else None for table, key in zip(tables, keys, strict=True)]
+
+    def _stamps(self, files: Sequence[str]) -> list[bytes | None]:
+        """For each file, a key that changes when the file does. None for one that is not there."""
+
+        def stamp(file: str) -> bytes | None:
+            is_remote = paths.is_remote(file)
+            state = self._listings[_folder_of(file)].get(paths.name(file)) if is_remote else paths.state_of(file)
+            return hashlib.blake2b(os.fsencode(f"{redact(file)}{state}"), digest_size=12).digest() if state else None
+
+        unlisted = list({_folder_of(file) for file in files if paths.is_remote(file)} - self._listings.keys())
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # a shared disk has latency too
+            self._listings.update(zip(unlisted, pool.map(paths.sizes_and_times, unlisted), strict=True))
+            return list(flatten(pool.map(lambda batch: list(map(stamp, batch)), batched(files, 1000))))
 
     def _tables_for(self, kind: str, folders: Sequence[str]) -> list[_Table]:
         def read(folder: str) -> None:
@@ -131,10 +145,11 @@ class ImageIndex:
 
     def save(self) -> None:
         """Writes all that is known to every place that lacks some of it."""
+        started = time.monotonic()
         self._save_to(self._places)
-        self._saved_at = time.monotonic()
+        self._next_save = time.monotonic() + max(_SAVE_SECONDS, 10 * (time.monotonic() - started))
 
-    def _save_to(self, places: Sequence[_Place]) -> None:
+    def _save_to(self, places: Sequence[_IndexFolder]) -> None:
         with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
             list(pool.map(lambda table: table.save(places), self._tables.values()))
 
@@ -154,7 +169,7 @@ def using(index: ImageIndex) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if index.has_taken_long:
+        if index.was_saved_midway:
             index.save()
         raise
     finally:
@@ -170,23 +185,3 @@ def folder_in(storage: str) -> str:
 def _folder_of(file: str) -> str:
     """As `paths.parent`, but quick enough for millions of files."""
     return paths.parent(file) if paths.is_remote(file) else os.path.dirname(file)
-
-
-def _stamps(files: Sequence[str]) -> list[bytes | None]:
-    """For each file, a key that changes when the file does. None for one that is not there."""
-    remote: dict[str, list[str]] = defaultdict(list)
-    for file in filter(paths.is_remote, files):
-        remote[_folder_of(file)].append(file)
-    listed: dict[str, tuple[int, ...]] = {}
-
-    def list_folder(folder: str) -> None:
-        states = paths.sizes_and_times(folder)
-        listed.update({file: states.get(paths.name(file), ()) for file in remote[folder]})
-
-    def stamp(file: str) -> bytes | None:
-        state = listed[file] if file in listed else paths.state_of(file)
-        return hashlib.blake2b(os.fsencode(f"{redact(file)}{state}"), digest_size=12).digest() if state else None
-
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:  # a shared disk has latency too
-        list(pool.map(list_folder, remote))
-        return list(flatten(pool.map(lambda batch: list(map(stamp, batch)), batched(files, 1000))))

@@ -16,7 +16,7 @@ from raydet.utils import paths
 
 _IMAGES = 64  # that are decoded, of training's and of validation's
 _OUTLIERS = 1e-4  # the share of an image's pixels, at each end, that may be dead or hot
-_SAMPLED_SIDE = 2048  # of an image with twice as many rows or columns, not all are looked at
+_LEAST_SIDE = 2048  # in pixels. A far larger image is subsampled to about this.
 _FLAT_LEVELS = 8  # of 255
 
 
@@ -43,7 +43,7 @@ def _ends_of(file: str) -> bytes | None:
     """Its lowest and its highest value, but for outliers."""
     try:
         with named_faults(file), thumbnails.opened(file) as stream:
-            values = thumbnails.sampled_values(stream, header_of(stream), _SAMPLED_SIDE)
+            values = thumbnails.sampled_values(stream, header_of(stream), _LEAST_SIDE)
     except BadImage:
         return None  # reported by `check`, or when training meets it
     if not len(values := values[np.isfinite(values)]):

@@ -149,7 +149,7 @@ def _decode(
     if recorded and header.size != recorded:
         raise BadImage(f"{size_mismatch(file, header.size, recorded)}. Correct the annotation or the image.")
     drafted = None
-    if header.is_deep or header.bands not in (1, 3):
+    if not header.is_plain:
         image = from_values(deep_images.decode(stream), scaling, file)
         image.getexif()[ExifTags.Base.Orientation] = header.orientation
     else:

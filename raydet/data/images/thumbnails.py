@@ -53,7 +53,7 @@ def thumbnail(stream: BinaryIO, file: str, least_side: int = SIDE) -> Image.Imag
     """As `read_thumbnail`. A JPEG is decoded at the smallest scale that leaves each side `least_side` pixels."""
     with named_faults(file):
         header = header_of(stream)
-        if header.is_deep or header.bands not in (1, 3):
+        if not header.is_plain:
             grey = _as_grey(sampled_values(stream, header, _SAMPLED_SIDE), stretch=header.is_deep)
             grey.getexif()[ExifTags.Base.Orientation] = header.orientation
             grey.thumbnail((SIDE, SIDE))
@@ -125,7 +125,8 @@ def _sampled_tiff(stream: BinaryIO, step: int) -> np.ndarray:
         height, width = page.imagelength, page.imagewidth
         bands = 3 if page.samplesperpixel >= 3 else 1
         kept = np.zeros((math.ceil(height / step), math.ceil(width / step), bands), page.dtype)
-        for block, band, top, left in _stored_rows(page, step) if page.is_final else _segments(page):
+        blocks = _stored_rows(page, step) if page.is_final else _segments(page)
+        for block, band, top, left in blocks:
             part = block[-top % step : height - top : step, -left % step : width - left : step, :bands]
             row, column = math.ceil(top / step), math.ceil(left / step)
             if band < bands:

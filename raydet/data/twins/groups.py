@@ -15,7 +15,7 @@ from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.readers.splits import split_named
 from raydet.data.twins import likeness
 from raydet.data.twins.candidates import candidate_pairs
-from raydet.data.twins.image_index import index_images
+from raydet.data.twins.hashes import index_images
 from raydet.utils import paths
 
 Pair = tuple[int, int]
