@@ -48,7 +48,7 @@ def evaluate(
 def looking_at_scored_images(
     source: Source, overrides: jobfile.Overrides, screen: Screen
 ) -> AbstractContextManager[None]:
-    """`looking_at_images`, for a run or a job that is scored. Its weights may be anywhere, so it makes no index there."""
+    """`looking_at_images`, for a run or a job that is scored. Weights may be anywhere, so it makes no index."""
     if isinstance(source, Job):
         job = jobfile.make_absolute(source)
     elif is_job(source):
