@@ -75,12 +75,13 @@ test-gpu: $(READY)
 bench-gpu: $(READY)
 	$(PYTHON) benchmarks/throughput.py --workers 1 --rounds 1 $(ARGS)
 
-# Each version of Ray gets a virtual environment, which takes all else from .env.
+# Each version of Ray gets a virtual environment, which takes all else from .env but grpcio: conda's crashes older Rays.
 test-ray: $(READY)
 	for version in $(RAYS); do \
 		python=.rays/$$version/bin/python; pin===$$version; [ $$version != newest ] || pin=; \
 		$(PYTHON) -m venv --system-site-packages .rays/$$version \
 			&& $$python -m pip install --quiet --upgrade "ray[data,default,train,tune]$$pin" --editable . \
+			&& $$python -m pip install --quiet --ignore-installed --no-deps grpcio==$$($(PYTHON) -c 'import grpc; print(grpc.__version__)') \
 			&& $$python -c "import ray; print('Ray', ray.__version__)" \
 			&& $(OFFLINE) $$python -m pytest -m on_each_ray $(ARGS) || exit 1; \
 	done

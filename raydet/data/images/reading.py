@@ -22,6 +22,8 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".j
 # Labelling tools also take these, which a folder's listing passes over.
 SKIPPED_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jp2", ".dcm", ".dng", ".mpo", ".pfm", ".npy", ".exr")
 MAX_PIXELS = 150_000_000
+# That limit takes the place of this warning. `catch_warnings` would not be safe among threads.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 _AS_THEY_ARE = PixelScaling()
@@ -44,8 +46,7 @@ def most_skipped(images: int) -> int:
 def named_faults(file: str) -> Iterator[None]:
     """Turns whatever a decoder raises in the block into a `BadImage` that names the file."""
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            yield
+        yield
     except (InputError, paths.StorageError):
         raise
     except Image.DecompressionBombError:

@@ -1,11 +1,12 @@
 """Decodes no more of an image than a small picture of it needs, so that even the largest takes little memory."""
 
+import ctypes
 import math
 import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import cv2
@@ -62,8 +63,16 @@ def thumbnail(stream: BinaryIO, file: str, least_side: int = SIDE) -> Image.Imag
         return ImageOps.exif_transpose(grey)
 
 
-def _in_turn(pixels: int) -> Any:
-    return _large_image if pixels > _LARGE_PIXELS else nullcontext()
+@contextmanager
+def _in_turn(pixels: int) -> Iterator[None]:
+    """For a block that holds an image of so many pixels, and frees it."""
+    if pixels <= _LARGE_PIXELS:
+        yield
+        return
+    with _large_image:
+        yield
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # or glibc would keep that much memory for each thread
 
 
 def _shrunk(stream: BinaryIO, least_side: int) -> Image.Image:
@@ -105,7 +114,9 @@ def sampled_values(stream: BinaryIO, header: Header, least_side: int) -> np.ndar
             values = _read_with_opencv(stream, np.empty((image.height, image.width, 3), np.uint16))
             return values[::step, ::step, ::-1].copy()
         size = (math.ceil(image.width / step), math.ceil(image.height / step))
-        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.NEAREST)))
+        sampled = image.resize(size, Image.Resampling.NEAREST)
+        del image
+    return np.atleast_3d(np.asarray(sampled))
 
 
 def _read_with_opencv(stream: BinaryIO, pixels: np.ndarray) -> np.ndarray:
