@@ -21,13 +21,11 @@ from raydet.store.sweep import SweepResult
 from tests.support import wandb_files
 from tests.support.jobs import column, differing, hook
 
-_RAYS_OWN = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker", "TrainStateActor")
-
 
 def leftovers(ray):
     for _ in range(300):
-        alive = [actor["ActorClassName"] for actor in actors().values() if actor["State"] != "DEAD"]
-        found = [name for name in alive if name not in _RAYS_OWN]
+        alive = [actor for actor in actors().values() if actor["State"] != "DEAD"]
+        found = [actor["ActorClassName"] for actor in alive if not actor["IsDetached"]]  # Ray's own are meant to stay
         found += [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
         if not found:
             break
