@@ -102,6 +102,7 @@ class _Tasks:
         self._ray: Any = ray
         self._look, self._work, self._screen = look, work, screen
         self._running: dict[Any, slice] = {}
+        self._cpus = 0  # that other jobs leave to these tasks
         self._has_warned = False
 
     def run(self, batches: Sequence[slice]) -> Batches:
@@ -125,8 +126,9 @@ class _Tasks:
         nodes = [node for node in Capacity.of_nodes_that_are_up().nodes if node.cpus]
         memory = min(max((node.others["memory"] for node in nodes), default=_TASK_BYTES), _TASK_BYTES)
         room = sum(min(node.cpus, node.others["memory"] // memory) for node in nodes)
-        room = min(room, len(self._running) + self._ray.available_resources().get("CPU", 0))
-        while waiting and len(self._running) < max(int(room), 1):
+        # It never falls, since the CPU of a task that has just ended does not show as free.
+        self._cpus = max(self._cpus, len(self._running) + int(self._ray.available_resources().get("CPU", 0)))
+        while waiting and len(self._running) < max(min(int(room), self._cpus), 1):
             items = self._work[waiting[0]]
             task = _remote_look().options(num_cpus=1, memory=memory)
             self._running[task.remote(self._look, items, _code_and_file_states(items))] = waiting.popleft()
