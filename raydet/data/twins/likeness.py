@@ -24,7 +24,7 @@ _BLUR = 1.5  # in pixels. It hides what JPEG and resizing do to edges.
 def is_nearly_blank(grey: Image.Image) -> bool:
     """One shade, a gradient or a few flat patches. Such pictures are alike, whatever they were made of."""
     pixels = np.asarray(grey.resize((64, 64), Image.Resampling.BOX), np.float32)
-    strengths = cv2.SVDecomp(pixels - pixels.mean(), flags=cv2.SVD_NO_UV)[0]  # numpy's would keep other cores spinning
+    strengths = np.linalg.svd(pixels - pixels.mean(), compute_uv=False)
     detail = np.linalg.norm(strengths[_FLAT_PATCHES:])
     return bool(pixels.std() < _BLANK_CONTRAST or detail < _LEAST_DETAIL * np.linalg.norm(strengths))
 
