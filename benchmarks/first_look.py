@@ -57,6 +57,7 @@ WRITERS = {
     "rgb-float.tif": with_tifffile(3, np.float32),
     "rgba-16-bit-tiled.tif": with_tifffile(4, np.uint16, compression="zlib", tile=(512, 512)),
     "rgb-16-bit-one-strip-deflate.tif": with_tifffile(3, np.uint16, compression="zlib", rowsperstrip=HEIGHT),
+    "rgb-16-bit-one-strip-packbits.tif": with_tifffile(3, np.uint16, compression="packbits", rowsperstrip=HEIGHT),
 }
 
 

@@ -8,8 +8,9 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -127,19 +128,22 @@ def connected() -> Iterator[None]:
 def _join(address: str) -> None:
     import ray
 
-    if not os.environ.get("RAY_ADDRESS"):
+    if address != "auto":
         _require_running(address)
     shipped = {} if _is_a_ray_job() else {"py_modules": [str(Path(__file__).parent.parent)]}
     ray.init(runtime_env=shipped, logging_level=logging.WARNING)
 
 
 def _require_running(address: str) -> None:
-    """A cluster that was killed leaves its address behind, and Ray would go on trying it for many minutes."""
+    """A cluster that has stopped leaves its address behind, and Ray would go on trying it for many minutes."""
     host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=_ANSWER_SECONDS).close()
-    except OSError:
-        raise ConnectionError(
-            f"`ray start` made this machine part of the cluster at {address}, which does not answer. Start it again. "
-            f"Or, to use this machine alone, delete {_started_cluster_file()} or set RAY_ADDRESS=local."
-        ) from None
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS):
+            return
+        time.sleep(0.5)  # it may be starting
+    origin = "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else f"{_started_cluster_file()}, from `ray start`,"
+    raise ConnectionError(
+        f"{origin} names the cluster at {address}, which does not answer. "
+        "Start it again, or set RAY_ADDRESS=local to use this machine alone."
+    )

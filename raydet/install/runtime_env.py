@@ -67,7 +67,9 @@ def stock_image() -> str:
 def _environments_in(folder: str) -> list[str]:
     """Python's and conda's, by their paths within the folder. Ray follows links, so those count too."""
     found = list(_PARTS_OF_AN_ENVIRONMENT) if _is_an_environment(folder) else []
-    for place, names, _ in os.walk(folder):
+    for place, names, _ in os.walk(folder, followlinks=True):
+        if Path(os.path.realpath(os.path.dirname(place))).is_relative_to(os.path.realpath(place)):  # a link back up
+            names.clear()
         inside = {name: os.path.relpath(os.path.join(place, name), folder) for name in sorted(names)}
         environments = [name for name in inside if _is_an_environment(os.path.join(place, name))]
         found += [inside[name] for name in environments]

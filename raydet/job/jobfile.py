@@ -119,6 +119,8 @@ def _anchor(value: Any, key: str, folder: str) -> Any:
         return text.lower()
     if key == "loggers.tracking_uri" and text.startswith("sqlite:///") and not paths.is_remote(folder):
         return f"sqlite:///{paths.join(folder, text.removeprefix('sqlite:///'))}"
+    if key == "loggers.tracking_uri" and ":" not in text and text != "databricks":  # a folder of MLflow's files
+        return path
     if key in _SETS and ("/" in text or "." in text) and os.path.exists(path):
         return {"path": path}
     role = stated_roles().get(key)

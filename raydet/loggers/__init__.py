@@ -1,7 +1,6 @@
 """Experiment trackers behind one interface: wandb, TensorBoard, MLflow and the user's own."""
 
 import os
-from collections.abc import Sequence
 
 from raydet.job import targets
 from raydet.job.schema import Job, Target
@@ -36,25 +35,33 @@ def build_logger(target: Target) -> Logger:
 def require_accepted(job: Job) -> None:
     """Refuses settings that a tracker rejects, with which the run would log nothing. No server is asked."""
     wandb_run.require_accepted(job.wandb)
-    for logger in map(build_logger, job.loggers):
-        if isinstance(logger, MlflowLogger):
-            logger.require_accepted()
+    for target in job.loggers:
+        build_logger(target)
+    for logger in _mlflow_loggers(job):
+        logger.require_accepted()
 
 
-def announcements(loggers: Sequence[Target]) -> list[str]:
+def _mlflow_loggers(job: Job) -> list[MlflowLogger]:
+    return [MlflowLogger(**target.arguments) for target in job.loggers if target.target == "mlflow"]
+
+
+def announcements(job: Job) -> list[str]:
     """A line for each of ours that logs outside the run folder."""
-    default = os.environ.get("MLFLOW_TRACKING_URI", "its default store, in the working directory")
-    return [
-        f"MLflow logs to {target.arguments.get('tracking_uri') or default}."
-        for target in loggers
-        if target.target == "mlflow"
-    ]
+    return [f"MLflow logs to {logger.uri}." for logger in _mlflow_loggers(job)]
 
 
-def tracker_environment() -> dict[str, str]:
+def stores_on_disk(job: Job) -> list[str]:
+    """The trackers' files and folders outside the run folder, which rank 0 must see."""
+    return [store for logger in _mlflow_loggers(job) if (store := logger.store_on_disk)]
+
+
+def tracker_environment(job: Job) -> dict[str, str]:
     """This process's WANDB_* and MLFLOW_* settings, for rank 0 on another machine."""
-    return {
+    settings = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(("WANDB_", "MLFLOW_")) and not name.endswith(_NOT_FORWARDED)
     }
+    if any(target.target == "mlflow" for target in job.loggers):
+        settings["MLFLOW_TRACKING_URI"] = MlflowLogger().uri  # for one that names none
+    return settings

@@ -27,25 +27,38 @@ class MlflowLogger(Logger):
         self._uri = tracking_uri
         self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raydet")
 
-    def require_accepted(self) -> None:
-        """Refuses an address that MLflow cannot open, or a deleted experiment. A server is not asked."""
-        from mlflow import MlflowClient, get_tracking_uri
+    @property
+    def uri(self) -> str:
+        """The tracking address. A store on disk has its whole path, as workers start in another folder."""
+        from mlflow import get_tracking_uri
 
         uri = self._uri or get_tracking_uri()
-        if uri.startswith(_SERVERS):
+        prefix, path = _split(uri)
+        return prefix + os.path.abspath(path) if path else uri
+
+    @property
+    def store_on_disk(self) -> str | None:
+        """The file or folder that it logs to, unless that is a server."""
+        return _split(self.uri)[1]
+
+    def require_accepted(self) -> None:
+        """Refuses an address that MLflow cannot open, or a deleted experiment. A server is not asked."""
+        from mlflow import MlflowClient
+
+        if self.uri.startswith(_SERVERS):
             return
-        with blame(f"loggers: MLflow refuses the tracking_uri {uri}"):
-            experiment = MlflowClient(uri).get_experiment_by_name(self._experiment)
-        if experiment and experiment.lifecycle_stage != "active":
-            raise InputError(
-                f"loggers: MLflow's experiment '{self._experiment}' is deleted. Name another `experiment`."
-            )
+        with blame(f"loggers: MLflow refuses the tracking_uri {self.uri}"):
+            client = MlflowClient(self.uri)
+            # It is made here, since its artifacts go into the working folder of the process that makes it.
+            experiment = client.get_experiment(_experiment_named(client, self._experiment))
+        if experiment.lifecycle_stage != "active":
+            raise InputError(f"loggers: MLflow's experiment '{self._experiment}' is deleted. Name another.")
 
     def start(self, run: RunInfo) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        client = self._client = MlflowClient(self._uri)
+        client = self._client = MlflowClient(self.uri)
         experiment = _experiment_named(client, self._experiment)
         self._logged: set[tuple[str, int]] = set()
         if earlier := client.search_runs([experiment], f"tags.raydet_id = '{run.id}'"):
@@ -76,6 +89,13 @@ class MlflowLogger(Logger):
 
     def finish(self, failed: bool) -> None:
         self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+def _split(uri: str) -> tuple[str, str | None]:
+    """What comes before the path of a store on disk, and that path. Any other address has none."""
+    if found := re.fullmatch(r"(sqlite[+\w]*:///|file:(?://)?|)([^:]+)", uri):
+        return found[1], None if uri.startswith(_SERVERS) else found[2]
+    return "", None
 
 
 def _experiment_named(client: Any, name: str) -> str:

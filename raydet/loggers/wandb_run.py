@@ -44,6 +44,8 @@ def require_accepted(settings: Wandb) -> None:
     """Refuses what wandb would, in the job or in this machine's WANDB_* variables. Nothing is sent."""
     if choose_mode(settings, None) == "disabled":
         return
+    if "/" in (settings.entity or ""):  # only wandb's server would say so
+        raise InputError(f"wandb refuses the entity '{settings.entity}'. Name the team alone, and set wandb.project.")
     import wandb
 
     try:

@@ -40,7 +40,7 @@ def warn_of(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> None
     job = resolved.job
     for warning in [*resolved.datasets.problems, *notes]:
         screen.warn(str(warning))
-    for line in filter(None, [wandb_run.announcement(job.wandb, _wandb_key(job)), *announcements(job.loggers)]):
+    for line in filter(None, [wandb_run.announcement(job.wandb, _wandb_key(job)), *announcements(job)]):
         screen.say(line)
 
 
@@ -176,7 +176,7 @@ def logins(job: Job) -> dict[str, Any]:
     """The fields of `RunSpec` that hold this process's settings for the trackers. They must never be stored."""
     key = _wandb_key(job)
     return {
-        "environment": tracker_environment() | ({"WANDB_BASE_URL": wandb_run.base_url()} if key else {}),
+        "environment": tracker_environment(job) | ({"WANDB_BASE_URL": wandb_run.base_url()} if key else {}),
         "wandb_key": key,
     }
 

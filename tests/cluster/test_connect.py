@@ -37,11 +37,14 @@ def test_the_cluster_of_ray_start_is_found_unless_ray_address_names_another(ray_
     assert connect.will_be_local()
 
 
-def test_a_started_cluster_that_is_gone_is_refused_and_not_replaced(ray_start):
+@pytest.mark.parametrize("origin", ["RAY_ADDRESS", "ray start"])
+def test_a_cluster_that_is_gone_is_refused_and_not_replaced(ray_start, monkeypatch, origin):
+    monkeypatch.setattr(connect, "_ANSWER_SECONDS", 0.1)
     with socket.socket() as silent:  # it holds the port, and does not listen
         silent.bind(("127.0.0.1", 0))
-        ray_start(f"127.0.0.1:{silent.getsockname()[1]}")
-        with pytest.raises(InputError, match=r"does not answer.*RAY_ADDRESS=local"), connect.connected():
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setenv(origin, address) if origin == "RAY_ADDRESS" else ray_start(address)
+        with pytest.raises(InputError, match=rf"{origin}.*does not answer.*RAY_ADDRESS=local"), connect.connected():
             pass
 
 

@@ -16,6 +16,7 @@ import raydet
 from raydet import InputError
 from raydet.cluster import first_look
 from raydet.data.images import index, reading, thumbnails
+from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.headers import read_headers
 from raydet.data.images.index import ImageIndex
 from raydet.data.twins.hashes import index_images
@@ -149,6 +150,8 @@ FORMATS = {
     "turned.png": turned("turned.png"),
     "turned.webp": turned("turned.webp"),
     "turned.tif": turned("turned.tif"),
+    "lab.tif": lambda pixels: Image.fromarray(pixels).convert("LAB").save("lab.tif"),
+    "rgba.tif": lambda pixels: Image.fromarray(pixels).convert("RGBA").save("rgba.tif", compression="tiff_lzw"),
     "deep.png": lambda pixels: write_deep_png("deep.png", pixels),
     "deep-grey.png": lambda pixels: write_deep_png("deep-grey.png", np.asarray(Image.fromarray(pixels).convert("L"))),
     "deep.tif": lambda pixels: tifffile.imwrite("deep.tif", pixels.astype(np.float32), photometric="rgb"),
@@ -165,7 +168,22 @@ def test_a_thumbnail_is_the_upright_picture_and_a_cut_off_file_has_none(name, is
     FORMATS[name](np.asarray(picture))
     found, expected = thumbnails.read_thumbnail(name), picture.convert("L").resize((256, 192))
     assert found.size == expected.size
-    assert np.corrcoef(np.ravel(found), np.ravel(expected))[0, 1] > 0.995
+    assert np.corrcoef(np.ravel(found), np.ravel(expected))[0, 1] > (
+        0.9 if name == "lab.tif" else 0.995
+    )  # lightness is not luma
     Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size // 2])
     with pytest.raises(reading.BadImage, match=name):
         thumbnails.read_thumbnail(name)
+
+
+@pytest.mark.parametrize("lost_bytes", [1, 12, 40])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_index_calls_an_image_sound_only_if_training_can_read_it(name, lost_bytes, monkeypatch):
+    monkeypatch.setattr(thumbnails, "_SAMPLED_SIDE", 64)
+    FORMATS[name](np.asarray(photo(3, 256)))
+    Path(name).write_bytes(Path(name).read_bytes()[:-lost_bytes])
+    try:
+        can_train = bool(reading.read_image(name, scaling=PixelScaling((0, 255))))
+    except reading.BadImage:
+        can_train = False
+    assert index_images([str(Path(name).absolute())])["is_readable"].tolist() == [can_train]

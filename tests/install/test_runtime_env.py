@@ -42,7 +42,9 @@ def test_no_environment_is_uploaded_whatever_its_name(name, mark):
 
 def test_a_linked_environment_and_one_in_the_projects_own_folder_stay_behind():
     touch("job.yaml", "../elsewhere/pyvenv.cfg", "../elsewhere/bin/python")
+    touch("../more/env/pyvenv.cfg", "../more/env/bin/python")
     Path("project/linked").symlink_to("../elsewhere")
+    Path("project/above_one").symlink_to("../more")
     assert uploaded(settings_of_the_project()) == {"job.yaml"}
     touch("pyvenv.cfg", "bin/python")
     assert uploaded(settings_of_the_project()) == {"job.yaml"}

@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raydet
+from raydet import loggers
 from raydet.preflight.prepare import open_run, prepare_run
 from raydet.preflight.resolve import Resolver
 from tests.support.jobs import ROOT, column, hook, tiny_job_file
@@ -123,3 +124,20 @@ def test_the_drivers_wandb_settings_travel_to_the_workers_without_its_key(tiny, 
     assert settings.items() <= spec.environment.items()
     assert not {"WANDB_API_KEY", "WANDB_DIR"} & spec.environment.keys()
     assert "k" * 40 not in repr(spec)
+
+
+@pytest.mark.parametrize(
+    ("variable", "uri", "store"),
+    [
+        (None, "sqlite:///{here}/mlflow.db", "{here}/mlflow.db"),
+        ("sqlite:///logs/a.db", "sqlite:///{here}/logs/a.db", "{here}/logs/a.db"),
+        ("mlruns", "{here}/mlruns", "{here}/mlruns"),
+        ("http://host:5000", "http://host:5000", None),
+        ("databricks", "databricks", None),
+    ],
+)
+def test_workers_get_mlflows_store_by_its_whole_path(tiny, monkeypatch, tmp_path, variable, uri, store):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", variable or "")
+    job = tiny({"loggers": ["mlflow"]})
+    assert loggers.tracker_environment(job)["MLFLOW_TRACKING_URI"] == uri.format(here=tmp_path)
+    assert loggers.stores_on_disk(job) == ([store.format(here=tmp_path)] if store else [])

@@ -166,6 +166,8 @@ def work(kind: Kind, spec: Any, datasets: Any, device: Any, link: Any) -> Any:
     os.environ.update(spec.environment)
     downloads.forget_checks()
     _require_shared_files(job.folder if kind == "train" else None, spec.run_id, datasets)
+    if kind == "train":
+        _require_shared_trackers(job)
 
     def restart(text: str) -> None:
         link.alert(f"{text}, so the workers restart.")
@@ -197,6 +199,17 @@ def _require_shared_files(folder: str | None, run_id: str, datasets: Any) -> Non
                 raise InputError(
                     f"{file} is not visible on {_node()}. Keep the images in a bucket or on a shared disk."
                 )
+
+
+def _require_shared_trackers(job: Job) -> None:
+    """Or rank 0 would make a store of its own, which goes with its node."""
+    from raydet.loggers import stores_on_disk
+
+    for store in stores_on_disk(job):
+        if not os.path.exists(store):
+            raise InputError(
+                f"{store} is not visible on {_node()}. Set MLflow's tracking_uri to a server or a shared disk."
+            )
 
 
 def _join_process_group(backend: str, timeout: timedelta) -> None:

@@ -85,6 +85,8 @@ def _shrunk(stream: BinaryIO, least_side: int) -> Image.Image:
         if image.format == "WEBP" and pixels > _LARGE_PIXELS:  # Pillow would hold four copies of it
             grey = Image.fromarray(_read_with_opencv(stream, np.empty(image.size[::-1], np.uint8)))
             grey.info = image.info
+        elif image.mode == "LAB":  # which Pillow converts to RGB alone
+            grey = image.getchannel("L")
         else:
             grey = image.convert("L")
         del image
@@ -110,8 +112,9 @@ def sampled_values(stream: BinaryIO, header: Header, least_side: int) -> np.ndar
         if step == 1:
             return deep_images.decode(stream)
         image = Image.open(stream)
-        if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # Pillow would keep only 8 bits of each colour
-            values = _read_with_opencv(stream, np.empty((image.height, image.width, 3), np.uint16))
+        if image.format == "PNG":  # Pillow would keep only 8 bits of each colour, and overlook a missing end
+            shape = (image.height, image.width, 3) if image.mode in ("RGB", "RGBA") else (image.height, image.width)
+            values = np.atleast_3d(_read_with_opencv(stream, np.empty(shape, np.uint16)))
             return values[::step, ::step, ::-1].copy()
         size = (math.ceil(image.width / step), math.ceil(image.height / step))
         sampled = image.resize(size, Image.Resampling.NEAREST)
@@ -133,6 +136,8 @@ def _sampled_tiff(stream: BinaryIO, step: int) -> np.ndarray:
 
     with tifffile.TiffFile(stream, name="image") as tiff:
         page: Any = tiff.pages.first
+        if min(len(page.dataoffsets), len(page.databytecounts)) < math.prod(page.chunked):
+            raise ValueError("it is cut off")
         height, width = page.imagelength, page.imagewidth
         bands = 3 if page.samplesperpixel >= 3 else 1
         kept = np.zeros((math.ceil(height / step), math.ceil(width / step), bands), page.dtype)
