@@ -20,7 +20,8 @@ from raydet.preflight.resolve import Resolver
 from raydet.utils import private
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["raydet.engine.session", "wandb", "torch._dynamo"])
+_PRELOADED = ["raydet.engine.session", "torch.utils.tensorboard", "pyarrow.fs", "pytest", "transformers.modeling_utils"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 
 
 def _enter(rank, size, file, call, gpus):
