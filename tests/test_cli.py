@@ -177,3 +177,9 @@ def test_a_variable_that_wandb_rejects_is_refused(command, job_file, monkeypatch
     monkeypatch.setenv(name, value)
     code, _, error = command("train", job_file, "wandb={}")
     assert (code, error.startswith("error: wandb refuses")) == (2, True)
+
+
+def test_overrides_may_come_from_a_generator(trained, shapes, tmp_path):
+    run = shutil.copytree(trained.folder, tmp_path / "copy")
+    overrides = [f"data.val=[{{path: {shapes}/field_val.json}}]"]
+    assert raydet.evaluate(run, iter(overrides)) == raydet.evaluate(run, overrides) != raydet.evaluate(run)

@@ -46,6 +46,7 @@ def audit(
     times, and each image is judged by the model that never saw it. That resumes, unless it is `fresh`.
     """
     screen = Screen()
+    overrides = jobfile.as_mapping(overrides)
     if is_job(source):
         job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
         job = jobfile.make_absolute(job)

@@ -33,6 +33,7 @@ def evaluate(
     others. Returns the scores by name. A run's folder gets a record of it, in `evaluations`.
     """
     screen = Screen(stderr=True)
+    overrides = jobfile.as_mapping(overrides)
     with logs.quiet(), looking_at_scored_images(run, overrides, screen):
         opened = open_model(run, weights, screen.warn, overrides, for_scoring=True, on_test=test)
         evaluation, least = evaluation_of(opened, screen), None

@@ -44,12 +44,12 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
     tree.setdefault("name", paths.stem(path))
     tree.setdefault("storage", paths.join(here, "runs"))
     tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))
-    return _validate(tree, _as_mapping(overrides), path, text)
+    return _validate(tree, as_mapping(overrides), path, text)
 
 
 def override(job: Job, overrides: Overrides) -> Job:
     """A copy of `job` with other values, checked like a job file."""
-    return _validate(job.as_dict(), _as_mapping(overrides), "the job", "")
+    return _validate(job.as_dict(), as_mapping(overrides), "the job", "")
 
 
 def make_absolute(job: Job) -> Job:
@@ -85,7 +85,8 @@ def dump_job(job: Job) -> str:
     return yamlio.dump(job.without_secrets())
 
 
-def _as_mapping(overrides: Overrides) -> Mapping[str, Any]:
+def as_mapping(overrides: Overrides) -> Mapping[str, Any]:
+    """Values by dotted key. Unlike a generator of `KEY=VALUE` strings, that can be read several times."""
     if isinstance(overrides, Mapping):
         return overrides
     values = {}
