@@ -11,7 +11,7 @@ import numpy as np
 from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import Overlaps, highest
+from raydet.evaluation.overlaps import Overlaps, highest_rows
 
 Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
@@ -51,6 +51,20 @@ def find_label_errors(records: Records, rows: np.ndarray, matches: Matches) -> l
     return sorted(findings, key=lambda finding: -finding.score)
 
 
+class _Surest:
+    """For each object, the surest detection among the added pairs: its chance, row and IoU, or 0, -1 and 0."""
+
+    def __init__(self, objects: int, chances: np.ndarray) -> None:
+        self._chances = chances  # of all detections
+        self.chance, self.detection, self.iou = np.zeros(objects), np.full(objects, -1), np.zeros(objects)
+
+    def add(self, pairs: Overlaps) -> None:
+        pairs = pairs[highest_rows(pairs.object, self._chances[pairs.detection])]
+        surer = pairs[self._chances[pairs.detection] >= self.chance[pairs.object]]
+        self.chance[surer.object] = self._chances[surer.detection]
+        self.detection[surer.object], self.iou[surer.object] = surer.detection, surer.iou
+
+
 class _Evidence:
     """The methods on labels return, for each object that counts, a score and the row of a detection or -1."""
 
@@ -59,41 +73,45 @@ class _Evidence:
         self._predicted, self._labelled = rows[:, 6].astype(int), matches.object_label
         self._is_judged, is_right = np.zeros((2, len(rows)), bool)
         self._is_judged[matches.row], is_right[matches.row] = ~matches.is_ignored[0], matches.is_hit[0]
-        self._pairs = pairs = Overlaps.of(rows, matches.object_image, records.objects.box[matches.object_row])
-        self._nearest_iou, self._nearest = highest(pairs.detection, pairs.iou, pairs.object, len(rows))
-        self._is_same = self._predicted[pairs.detection] == self._labelled[pairs.object]
         self._chance = calibrated(rows[:, 5], self._predicted, is_right, self._is_judged)
-        self._is_right = is_right
-        self._own, _ = self._surest(self._is_same & (pairs.iou >= _ON))
         self._objects = np.bincount(self._labelled, minlength=matches.classes)
+        self._nearest_iou, self._nearest = np.zeros(len(rows)), np.full(len(rows), -1)
+        self._is_part = np.zeros(len(rows), bool)
+        self._own, self._other, self._free, self._tight, self._seen = (
+            _Surest(len(self._labelled), self._chance) for _ in range(5)
+        )
+        # In a crowded set, the pairs are too many to keep.
+        for pairs in Overlaps.in_pieces(rows, matches.object_image, records.objects.box[matches.object_row]):
+            self._add(pairs)
 
-    def _surest(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each object, the highest chance among some of the pairs, and whose it is."""
-        pairs = self._pairs[among]
-        return highest(pairs.object, self._chance[pairs.detection], pairs.detection, len(self._labelled))
+    def _add(self, pairs: Overlaps) -> None:
+        nearest = pairs[highest_rows(pairs.detection, pairs.iou)]
+        self._nearest_iou[nearest.detection], self._nearest[nearest.detection] = nearest.iou, nearest.object
+        is_same = self._predicted[pairs.detection] == self._labelled[pairs.object]
+        is_nearest = self._nearest[pairs.detection] == pairs.object
+        # A detection that has found another object says nothing about this one.
+        is_free = is_nearest | (self._nearest_iou[pairs.detection] < _ON)
+        self._is_part[pairs.detection[is_same & (pairs.inside > 0.8)]] = True
+        self._own.add(pairs[is_same & (pairs.iou >= _ON)])
+        self._other.add(pairs[~is_same & (pairs.iou >= _ON) & is_nearest])
+        self._free.add(pairs[is_same & (pairs.iou >= _TOUCHING) & is_free])
+        self._tight.add(pairs[is_same & (pairs.iou >= _TIGHT)])
+        self._seen.add(pairs[(pairs.iou >= _NEAR) | (is_same & (pairs.iou >= _TOUCHING))])
 
     def wrong_classes(self) -> tuple[np.ndarray, np.ndarray]:
         """A sure detection of another class lies on it, and the model does not mix up those two as a habit."""
-        pairs, classes = self._pairs, self._matches.classes
-        is_its_own = self._nearest[pairs.detection] == pairs.object
-        other, detection = self._surest(~self._is_same & (pairs.iou >= _ON) & is_its_own)
+        own, other, detection = self._own.chance, self._other.chance, self._other.detection
+        classes = self._matches.classes
         suggested = np.append(self._predicted, 0)[detection]
         _, pair = np.unique(self._labelled * classes + suggested, return_inverse=True)
-        is_mixed_up = other > self._own
+        is_mixed_up = other > own
         habit = np.bincount(pair, is_mixed_up)[pair] - is_mixed_up
         by_slips = 1 + _ERROR_RATE * self._objects[suggested] / np.sqrt(classes)
-        return other * (1 - self._own) * np.sqrt(by_slips / (by_slips + habit)), detection
+        return other * (1 - own) * np.sqrt(by_slips / (by_slips + habit)), detection
 
     def bad_boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The surest detection of its class fits it far worse than such detections fit the other labels."""
-        pairs = self._pairs
-        # A detection that has found another object says nothing about this one.
-        is_free = (self._nearest[pairs.detection] == pairs.object) | (self._nearest_iou[pairs.detection] < _ON)
-        among = self._is_same & (pairs.iou >= _TOUCHING) & is_free
-        chance, detection = self._surest(among)
-        chosen = pairs[among & (detection[pairs.object] == pairs.detection)]
-        iou = np.zeros(len(chance))
-        iou[chosen.object] = chosen.iou
+        chance, detection, iou = self._free.chance, self._free.detection, self._free.iou
         is_sure = (chance >= 0.5) & (iou >= _ON)
         overall = iou[is_sure].mean() if is_sure.any() else 0.8
         totals, counts = (
@@ -103,13 +121,12 @@ class _Evidence:
         # From 0 at twice the usual misfit, to 1 at an IoU of a half of the usual.
         fine = np.maximum(2 * usual - 1, 0.55)
         # Where another detection fits the label well, the surest one is on an overlapping neighbour.
-        chance = chance * (1 - self._surest(self._is_same & (pairs.iou >= _TIGHT))[0])
+        chance = chance * (1 - self._tight.chance)
         return (chance * ((fine - iou) / (fine - usual / 2)).clip(0, 1)) ** _BAD_BOX_POWER, detection
 
     def spurious_boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The model sees nothing there, and it seldom overlooks an object of that class."""
-        pairs = self._pairs
-        seen, _ = self._surest((pairs.iou >= _NEAR) | (self._is_same & (pairs.iou >= _TOUCHING)))
+        seen = self._seen.chance
         order = np.lexsort((seen, self._labelled))
         keys = (self._labelled + seen / 2)[order]
         as_faint = np.empty(len(seen))
@@ -122,16 +139,16 @@ class _Evidence:
         rows, objects = self._rows, self._records.objects
         scores = self._chance**_MISSING_POWER * (self._is_judged & (self._nearest_iou < _NEAR))
         scores[explained] = 0
-        pairs = self._pairs[self._is_same]
-        scores[pairs.detection[pairs.inside > 0.8]] *= 0.5  # it may be a part of that object
-        uncounted = np.setdiff1d(np.arange(len(objects.label)), self._matches.object_row)  # crowds and the like
-        covered = Overlaps.of(rows, objects.image[uncounted], objects.box[uncounted])
-        scores[covered.detection[covered.inside >= _ON]] = 0
+        scores[self._is_part] *= 0.5  # it lies in an object of its class, and may be a part of that
+        uncounted = np.delete(np.arange(len(objects.label)), self._matches.object_row)  # crowds and the like
+        for covered in Overlaps.in_pieces(rows, objects.image[uncounted], objects.box[uncounted]):
+            scores[covered.detection[covered.inside >= _ON]] = 0
         # One object is one finding, whichever classes the model offers for it.
         rivals = np.flatnonzero(scores >= _LEAST_SCORE)
         rivals = rivals[np.argsort(rows[rivals, 0], kind="stable")]
-        twice = Overlaps.of(rows[rivals], rows[rivals, 0], rows[rivals, 1:5])
-        one, other = rivals[twice.detection], rivals[twice.object]
-        is_beaten = (scores[one] < scores[other]) | ((scores[one] == scores[other]) & (one > other))
-        scores[one[is_beaten & (twice.iou >= _NEAR)]] = 0
-        return scores  # type: ignore[no-any-return]
+        is_beaten = np.zeros(len(rows), bool)
+        for twice in Overlaps.in_pieces(rows[rivals], rows[rivals, 0], rows[rivals, 1:5]):
+            one, other = rivals[twice.detection], rivals[twice.object]
+            is_weaker = (scores[one] < scores[other]) | ((scores[one] == scores[other]) & (one > other))
+            is_beaten[one[is_weaker & (twice.iou >= _NEAR)]] = True
+        return np.where(is_beaten, 0, scores)

@@ -39,10 +39,11 @@ class Resampled:
     def of(cls, matches: Matches, is_chosen: np.ndarray | None = None, seed: int = 0) -> Self:
         """On the images where `is_chosen`, by default all. With one seed, two models get the same resamples."""
         chosen = np.arange(matches.images) if is_chosen is None else np.flatnonzero(is_chosen)
-        weights = np.zeros((1 + RESAMPLES, matches.images), np.float32)
+        weights = np.zeros((1 + RESAMPLES, matches.images), np.uint8)  # no image is drawn 256 times
         weights[0, chosen] = 1
-        chances = np.full(len(chosen), 1 / len(chosen))
-        weights[1:, chosen] = np.random.default_rng(seed).multinomial(len(chosen), chances, RESAMPLES)
+        random, chances = np.random.default_rng(seed), np.full(len(chosen), 1 / len(chosen))
+        for resample in weights[1:]:
+            resample[chosen] = random.multinomial(len(chosen), chances)
         ap = matches.class_ap(weights)
         return cls(ap[0], ap[1:], matches.images_per_class(weights[0] > 0))
 

@@ -1,11 +1,12 @@
 """The pairs of boxes that overlap, over a whole set."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-_PAIRS_AT_ONCE = 1_000_000
+_PAIRS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,16 @@ class Overlaps:
     @classmethod
     def of(cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray) -> Self:
         """`rows` are those of `Detections`. `object_images` must rise."""
+        pieces = cls.in_pieces(rows, object_images, object_boxes)
+        columns = zip(*((piece.detection, piece.object, piece.iou, piece.inside) for piece in pieces), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    @classmethod
+    def in_pieces(cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray) -> Iterator[Self]:
+        """The same for a few detections at a time, in their order. All the pairs of a detection are in one piece."""
         first = np.searchsorted(object_images, rows[:, 0])
         counts = np.searchsorted(object_images, rows[:, 0], "right") - first
         cuts = np.searchsorted(counts.cumsum(), np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
-        parts = []
         for some in np.split(np.arange(len(rows)), cuts):
             detections = np.repeat(some, counts[some])
             starts = counts[some].cumsum() - counts[some]
@@ -33,8 +40,7 @@ class Overlaps:
             shared = (sides - np.maximum(found[:, :2], true[:, :2])).clip(min=0).prod(1)
             touch = shared > 0
             shared, areas, true_areas = shared[touch], found[touch, 2:].prod(1), true[touch, 2:].prod(1)
-            parts.append((detections[touch], objects[touch], shared / (areas + true_areas - shared), shared / areas))
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+            yield cls(detections[touch], objects[touch], shared / (areas + true_areas - shared), shared / areas)
 
     def __getitem__(self, wanted: np.ndarray) -> Self:
         return type(self)(self.detection[wanted], self.object[wanted], self.iou[wanted], self.inside[wanted])
@@ -43,8 +49,12 @@ class Overlaps:
 def highest(groups: np.ndarray, values: np.ndarray, partners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For each of `count` groups: its highest value and the partner in that row, or 0 and -1 if it has no row."""
     best, partner = np.zeros(count), np.full(count, -1)
-    order = np.lexsort((values, groups))
-    is_last = np.diff(groups[order], append=-1) != 0
-    rows = order[is_last]
+    rows = highest_rows(groups, values)
     best[groups[rows]], partner[groups[rows]] = values[rows], partners[rows]
     return best, partner
+
+
+def highest_rows(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The row with the highest value in each group that has one. Of equals, it is the last."""
+    order = np.lexsort((values, groups))
+    return order[np.diff(groups[order], append=-1) != 0]  # type: ignore[no-any-return]

@@ -52,6 +52,29 @@ def test_a_planted_error_of_each_kind_comes_first():
     assert min(finding.score for finding in first) > 0.5
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_surest_detection_is_suggested_when_pairs_are_taken_a_few_at_a_time(seed, monkeypatch):
+    truth, rows = good_case()
+    del truth[0][0]
+    truth[1][0] = (1, box(0))
+    truth[2][0] = (0, [20, 0, 40, 40])
+    truth[3].append((0, box(4)))
+    truth[4][0] = (-1, box(0), True)
+    surest = [rows[2 * image] for image in range(3)]
+    rows += [[image, 1, 1, 40, 40, 0.65, 0] for image in range(3)]  # each has a less sure rival
+    rows = np.random.default_rng(seed).permutation(rows).tolist()
+    at_once = findings(val_of(truth), rows)
+    monkeypatch.setattr("raydet.evaluation.overlaps._PAIRS_AT_ONCE", 3)
+    found = findings(val_of(truth), rows)
+    assert {(item.image, item.kind, item.detection) for item in found if item.score > 0.3} == {
+        (0, "missing", rows.index(surest[0])),
+        (1, "wrong_class", rows.index(surest[1])),
+        (2, "bad_box", rows.index(surest[2])),
+        (3, "spurious", None),
+    }
+    assert found == at_once
+
+
 def test_a_class_that_the_model_never_learnt_is_not_doubted():
     truth, rows = good_case()
     for image in range(30):  # it takes every fox for a cat, and overlooks every owl

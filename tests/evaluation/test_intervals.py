@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from raydet.evaluation.evaluator import Evaluation
-from raydet.evaluation.intervals import ap_interval
+from raydet.evaluation.intervals import RESAMPLES, Resampled, ap_interval
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.paired import differences, has_same_truth
 from raydet.evaluation.scoring import coco_annotations
@@ -54,6 +54,38 @@ def test_weighted_ap_is_cocos_on_the_repeated_images(seed):
     times = random.integers(0, 3, 12) + (np.arange(12) == rows[0, 0])
     ours = scored(val, rows).matches.class_ap(times[None])[0]
     assert ours == pytest.approx(cocos_ap(val, rows, times), abs=1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize(("annotations", "weights"), [(1, 1), (40, 150)])
+def test_ap_is_cocos_when_images_and_weightings_are_taken_a_few_at_a_time(annotations, weights, monkeypatch):
+    monkeypatch.setattr("raydet.evaluation.matches._ANNOTATIONS_AT_ONCE", annotations)
+    monkeypatch.setattr("raydet.evaluation.matches._WEIGHTS_AT_ONCE", weights)
+    random = np.random.default_rng(0)
+    val, rows = random_scene(random, 12, [0.6, 0.3, 0.1], [0.9, 0.7, 0.5])
+    val.records.objects.crowd[::4] = True
+    rows = random.permutation(rows[rows[:, 0] % 5 > 0])  # some images have no detection
+    times = random.integers(0, 3, (5, 12))
+    expected = np.array([cocos_ap(val, rows, counts) for counts in times])
+    assert scored(val, rows).matches.class_ap(times) == pytest.approx(expected, abs=1e-4, nan_ok=True)
+
+
+def test_matches_that_are_read_in_pieces_name_the_right_rows(monkeypatch):
+    monkeypatch.setattr("raydet.evaluation.matches._ANNOTATIONS_AT_ONCE", 1)
+    left, right = [0, 0, 10, 10], [50, 0, 10, 10]
+    val = val_of([[(1, left), (0, right)], [], [(0, left, True)], [(0, left)], []])
+    rows = [[3, *left, 0.6, 0], [0, *left, 0.9, 1], [2, *left, 0.8, 0], [1, *left, 0.7, 0], [0, *right, 0.5, 0]]
+    matches = scored(val, rows).matches
+    assert (matches.row.tolist(), matches.found_object.tolist()) == ([2, 3, 0, 4, 1], [-1, -1, 3, 1, 0])
+    assert matches.is_ignored[0].tolist() == [True, False, False, False, False]
+    assert (matches.object_row.tolist(), matches.object_image.tolist()) == ([0, 1, 3], [0, 0, 3])
+
+
+def test_a_resample_draws_the_chosen_images_with_replacement():
+    val, rows = random_scene(np.random.default_rng(0), 12, [0.6, 0.4], [0.9, 0.7])
+    resamples = Resampled.of(scored(val, rows).matches, np.arange(12) < 8, seed=3).resamples
+    times = np.random.default_rng(3).multinomial(8, np.full(8, 1 / 8), RESAMPLES)
+    for number in (0, 1, -1):
+        assert resamples[number] == pytest.approx(cocos_ap(val, rows, times[number]), abs=1e-4, nan_ok=True)
 
 
 def test_a_sources_scores_are_those_of_its_images_alone():
