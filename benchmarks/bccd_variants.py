@@ -16,7 +16,7 @@ from PIL import Image
 
 from raydet.data import datasets
 from raydet.data.needs import Needs
-from raydet.evaluation.scoring import coco_annotations
+from raydet.evaluation.truth import coco_annotations
 
 MARGIN = 100
 parser = argparse.ArgumentParser(description=__doc__)

@@ -53,7 +53,7 @@ def compare_matching(side):
     with NewTensors() as theirs:
         stock.label_anchors(levels, [sample["instances"] for sample in samples])
     with NewTensors() as mine:
-        Assignment.of(batch, *matching.match_by_iou(ours.anchor_matcher, anchors, batch), 80)
+        Assignment.of(batch, anchors, *matching.match_by_iou(ours.anchor_matcher, anchors, batch), 80)
     print(f"Matching takes {mine.bytes.peak / theirs.bytes.peak:.2f} times stock's {theirs.bytes.peak / 1e6:.0f} MB.")
 
 

@@ -28,7 +28,8 @@ from pycocotools import mask as rle
 
 import raydet
 from raydet.evaluation.evaluator import scorer_for
-from raydet.evaluation.scoring import Detections, as_text, coco_annotations
+from raydet.evaluation.scoring import Detections
+from raydet.evaluation.truth import as_text, coco_annotations
 from raydet.inference.export.exporting import _onnx_runner, export
 from raydet.inference.sources import open_model
 

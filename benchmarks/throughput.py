@@ -26,7 +26,7 @@ from raydet.data.needs import Needs
 from raydet.engine import assembly
 from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
-from raydet.evaluation.scoring import coco_annotations
+from raydet.evaluation.truth import coco_annotations
 from raydet.job import jobfile
 from raydet.model.speed import tuning, winograd
 from raydet.preflight.resolve import Resolver

@@ -8,7 +8,7 @@ from raydet.config.base import COCO_LIMIT
 from raydet.config.builder import Builder
 from raydet.job.targets import blame
 from raydet.model import class_prior, state
-from raydet.model.losses import balanced, unlabelled
+from raydet.model.losses import balanced, only_boxes, unlabelled
 from raydet.model.speed import tuning
 from raydet.store.weights import deserialise
 from raydet.utils import seeds
@@ -24,6 +24,8 @@ def build_model(builder: Builder, device: torch.device, may_download: bool = Fal
         allow_detections(model, most, len(builder.data_metadata.classes))
     if builder.data_metadata.has_unlabelled:
         unlabelled.mask_losses(model)
+    if builder.needs.masks and not builder.needs.every_mask:
+        only_boxes.skip_in_mask_loss(model)
     if builder.job.training.class_loss == "balanced":
         balanced.add_to(model, builder.data_metadata.boxes_per_class)
     return model

@@ -17,6 +17,7 @@ from torch import nn
 from raydet.config.base import COCO_LIMIT, OPTIMIZERS, Config
 from raydet.config.project_sampling import OwnSampling
 from raydet.config.traits import ModelTraits
+from raydet.data.checks.shapes import with_every_mask
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata
@@ -84,15 +85,15 @@ class Builder(ABC):
 
     @property
     def max_detections(self) -> int | None:
-        """The most detections in an image, for the model and the scorer. None leaves each its own limit."""
+        """The most detections that the model gives for an image. None leaves it the config's own limit."""
         if self.job.evaluation.max_detections:
             return self.job.evaluation.max_detections
-        limit, most_objects = self.config.defaults.max_detections, self.data_metadata.most_objects
-        if most_objects <= min(limit, COCO_LIMIT):
+        limit, needed = self.config.defaults.max_detections, self.data_metadata.detections_needed
+        if needed <= min(limit, COCO_LIMIT):
             return None
         if self.config.defaults.is_max_detections_chosen:
             return limit if limit > COCO_LIMIT else None
-        return max(2 * most_objects, limit, COCO_LIMIT)  # the rest is room for false alarms
+        return max(needed, limit)
 
     def precision(self, model: nn.Module, device: torch.device) -> str:
         """What `training.precision` comes to for this model on this device."""
@@ -220,6 +221,18 @@ class Builder(ABC):
         if not isinstance(mapper, FastMapper) and listed:
             chosen = [SafelyFlipped(chosen, self.mirror.for_foreign_mapper())]
         return with_augmentations(without_crops(mapper), lambda _: chosen)
+
+    def for_validation_loss(self, records: Records) -> Records:
+        """Those of the validation images on which the model can compute its losses."""
+        if not self.config.script.has_loss_without_objects:
+            records = records.take(np.flatnonzero(records.has_objects()))
+        if self.needs.every_mask:
+            records = with_every_mask(records)
+        if not len(records):
+            raise InputError(
+                "The model has no loss on any validation image, for lack of labels. Remove validation_loss."
+            )
+        return records
 
     def own_sampling(self, records: Records) -> OwnSampling | None:
         """What the project's own loader does with the training set, where that is more than the config says."""

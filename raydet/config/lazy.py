@@ -25,6 +25,7 @@ from raydet.config.unread_keys import unread_note
 from raydet.data.needs import Needs
 from raydet.job import targets
 from raydet.job.schema import Job, flatten
+from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
 from raydet.model.tasks import tasks_of
 from raydet.utils.errors import InputError, suggest
@@ -109,8 +110,10 @@ class LazyFile(Config):
         class_counts: tuple[int, ...] = ()
         if is_foreign:
             class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
+        heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = Needs(
             masks="mask_head" in parts,
+            passes_over_boxes=not is_foreign and only_boxes.is_reachable(*map(target_name, heads)),
             keypoints="keypoint_head" in parts,
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             semantic="sem_seg_head" in parts,

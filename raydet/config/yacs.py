@@ -31,6 +31,7 @@ from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model import PRESETS
 from raydet.model.architectures.timm_backbone import PREFIX
+from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
 from raydet.model.tasks import tasks_of
 from raydet.utils import yamlio
@@ -156,6 +157,7 @@ class YacsConfig(Config):
             )
         needs = Needs(
             masks=cfg.MODEL.MASK_ON and has_boxes,
+            passes_over_boxes=not is_foreign and self._has_stock_mask_heads(),
             keypoints=cfg.MODEL.KEYPOINT_ON,
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             semantic=architecture in ("SemanticSegmentor", "PanopticFPN"),
@@ -171,6 +173,10 @@ class YacsConfig(Config):
             has_evaluator=self.project.overrides("build_evaluator"),
             has_test_augmentation=cfg.TEST.AUG.ENABLED,
         )
+
+    def _has_stock_mask_heads(self) -> bool:
+        model = self.cfg.MODEL
+        return model.MASK_ON and only_boxes.is_reachable(model.ROI_HEADS.NAME, model.ROI_MASK_HEAD.NAME)  # type: ignore[no-any-return]
 
     @property
     def _is_ours(self) -> bool:

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from raydet.data import labels, splitting, unlabelled
-from raydet.data.checks import cleaning
-from raydet.data.checks.cleaning import Shapes
+from raydet.data.checks import cleaning, label_maps
 from raydet.data.checks.fingerprint import Fingerprint
 from raydet.data.checks.image_checks import check_images
+from raydet.data.checks.label_files import without_unlabelled_images
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
+from raydet.data.checks.shapes import inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.needs import Needs
-from raydet.data.partition import Settled, partition
+from raydet.data.partition import Partition, Settled, partition
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, read_set, set_names
+from raydet.data.skeletons import Skeleton, find_skeletons
 from raydet.data.transforms.mirror import Mirror, find_mirror
 from raydet.job.schema import Data
 from raydet.utils.class_ids import ClassId, unique_ids
@@ -73,6 +75,7 @@ class Datasets:
         return [records for records in (self.train, *(val.records for val in self.val)) if len(records)]
 
 
+KEYPOINTS_BY_CLASS = "keypoint_names_by_class"  # in the metadata, where the classes differ in them
 _NOTHING_SETTLED = Settled()
 _ID_MAP = "thing_dataset_id_to_contiguous_id"
 
@@ -119,20 +122,32 @@ def load(
     has_unlabelled = settled.has_unlabelled or any(item.entry.unlabelled for item in sets[:used])
     if for_training:
         has_unlabelled |= any(unlabelled.undeclared(item, classes, taught) for item in split.train)
-    fitted, shapes, as_labelled = [], [], []
-    for item, records, training in zip(sets, cleaned, is_training, strict=True):
+    as_labelled = []
+    for item, records in zip(sets, cleaned, strict=True):
         records = labels.relabel(replace(records, scaling=scaling), classes, item.origin, problems)
         if has_unlabelled:
             records = unlabelled.mark_unlabelled(records, item, taught, problems)
-        records, found = cleaning.clean_shapes(records, item.origin, needs, problems)
         if needs.semantic and not records.label_map_keys:
             raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
         as_labelled.append(records)
-        if training:
-            is_background = _is_background(item, classes)
-            records = cleaning.drop_untrainable_images(records, item.origin, needs, found, is_background, problems)
-        fitted.append(records)
-        shapes.append(found)
+    shapes = [inspect_shapes(own, item.origin, needs, problems) for item, own in zip(sets, as_labelled, strict=True)]
+    skeletons = find_skeletons(sets, [found.keypoints_per_class for found in shapes], classes)
+    if needs.keypoints:
+        per_class = tuple(len(skeleton.names) for skeleton in skeletons)
+        count = max((*per_class, settled.keypoint_count))
+        as_labelled = [replace(own, keypoints_per_class=per_class, keypoint_count=count) for own in as_labelled]
+    for side in (slice(len(split.train)), slice(len(split.train), used)):
+        if for_training and sets[side]:
+            origins = some(dict.fromkeys(item.origin for item in sets[side]))
+            require_some(list(zip(as_labelled[side], shapes[side], strict=True)), origins, problems)
+    if needs.semantic:
+        _check_label_maps(split, as_labelled, needs, for_training, problems)
+    fitted = list(as_labelled)
+    for place, item in enumerate(sets[: len(split.train)]):
+        is_background = _is_background(item, classes)
+        fitted[place] = cleaning.drop_untrainable_images(
+            fitted[place], item.origin, needs, shapes[place], is_background, problems
+        )
 
     if for_training and split.train and not needs.semantic:
         training_set = Records.join(as_labelled[: len(split.train)])
@@ -151,10 +166,10 @@ def load(
         val_sets = (whole_fold, *val_sets[len(split.fold) :])
     if for_training and val_sets:
         val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
-    metadata = _metadata(sets[0], classes, class_ids) | _keypoint_names(sets, shapes)
-    mirror = find_mirror(data.mirror if parts else (), joined, metadata, needs.keypoints, needs.semantic)
+    metadata = _metadata(sets[0], classes, class_ids) | _keypoint_names(skeletons, classes)
+    mirror = find_mirror(data.mirror if parts else (), joined, metadata, skeletons, needs.semantic)
     if needs.keypoints and (names := metadata.get("keypoint_names")):
-        swaps = mirror.flips["horizontal"].keypoints
+        swaps = mirror.flips["horizontal"].shared_keypoints or ()
         metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
     return Datasets(
         train=joined,
@@ -182,6 +197,7 @@ def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[L
     sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
     for item in sets:
         problems += item.annotations.problems
+    sets = [without_unlabelled_images(item, data.background_images, problems) for item in sets]
     groups = [sets] if role == "train" else [[item] for item in sets]
     return [item for group in groups for item in read_each_image_once(group, needs, problems)]
 
@@ -196,6 +212,31 @@ def _require_one_numbering(sets: Sequence[LabelledSet]) -> None:
                 f"{with_maps[0].origin} and {item.origin} have different `stuff_classes` ({some(first)}; "
                 f"{some(other)}). Give their label maps one numbering."
             )
+
+
+def _check_label_maps(
+    split: Partition, records: Sequence[Records], needs: Needs, for_training: bool, problems: Problems
+) -> None:
+    """`records` are those of all its sets, in order. The scorer reads maps as stored, whatever the mapper does."""
+    sides = [split.train, [*split.fold, *split.val], split.test]
+    sets = [item for side in sides for item in side]
+    classes = label_maps.MapClasses.of(sets[0].annotations.metadata, records[0].classes)
+    if needs.own_mapper and any(item.entry.label_values for item in sets):
+        raise InputError("`label_values` needs raydet's own mapper. Remove yours, or number the label maps from 0.")
+    if not classes.names or (needs.own_mapper and not sides[1]):
+        return
+    remaining, everywhere = iter(records), set[int]()
+    for side in sides:
+        present = {
+            label
+            for item in side
+            for label in label_maps.check_label_maps(next(remaining), item.origin, classes, problems)
+        }
+        if present and side is not split.test:
+            label_maps.report_absent_classes(present, some([item.origin for item in side]), classes, problems)
+        everywhere |= present
+    if for_training:
+        label_maps.require_last_class(everywhere, sets[0].origin, classes, problems)
 
 
 def _count(item: LabelledSet, role: str) -> dict[str, Any]:
@@ -231,13 +272,14 @@ def _classes(
         return declared
     if data.classes is not None:
         return labels.chosen_classes(data.classes)
-    orders = [item.class_order for item in sets]
+    orders = [item.order_of_the_boxes for item in sets]
     found = labels.label_space(cleaned, orders)
     if settled.has_begun or any(label is not None for label in labels.positions_in(settled.classes, found)):
         return labels.label_space(cleaned, orders, settled.classes)
     # A table of the project's own has a row for each declared class, whether or not that has a box.
-    if needs.project_class_counts and (sets[0].entry.catalog or len(orders[0]) in needs.project_class_counts):
-        return labels.label_space(cleaned, orders, orders[0])
+    declared = sets[0].class_order
+    if needs.project_class_counts and (sets[0].entry.catalog or len(declared) in needs.project_class_counts):
+        return labels.label_space(cleaned, orders, declared)
     return found
 
 
@@ -288,18 +330,11 @@ def _metadata(item: LabelledSet, classes: tuple[str, ...], class_ids: Sequence[C
     return metadata
 
 
-def _keypoint_names(sets: list[LabelledSet], shapes: list[Shapes]) -> dict[str, list[str]]:
-    counts = {found.keypoint_count for found in shapes if found.visible_keypoints is not None} - {0}
-    if not counts:
+def _keypoint_names(skeletons: Sequence[Skeleton], classes: tuple[str, ...]) -> dict[str, Any]:
+    """detectron2 knows one list, and so gets the longest."""
+    by_class = {name: list(own.names) for name, own in zip(classes, skeletons, strict=True) if own.names}
+    if not by_class:
         return {}
-    if len(counts) > 1:
-        raise InputError(f"The datasets have {' and '.join(map(str, sorted(counts)))} keypoints. Use sets that agree.")
-    count, names = counts.pop(), list(sets[0].annotations.metadata.get("keypoint_names", ()))
-    for item in sets:
-        theirs = list(item.annotations.metadata.get("keypoint_names", ()))
-        if theirs != names and sorted(theirs) == sorted(names):
-            raise InputError(
-                f"{sets[0].origin} and {item.origin} list the keypoints in different orders ({some(names)}; "
-                f"{some(theirs)}). Export them in one order."
-            )
-    return {"keypoint_names": names if len(names) == count else [str(number) for number in range(count)]}
+    longest = max(by_class.values(), key=len)
+    differ = any(names != longest for names in by_class.values())
+    return {"keypoint_names": longest} | ({KEYPOINTS_BY_CLASS: by_class} if differ else {})

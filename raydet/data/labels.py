@@ -70,13 +70,13 @@ def label_space(sets: Sequence[Records], orders: Iterable[Sequence[str]], first:
 
 
 def report_crowds(records: Records, dataset: str, problems: Problems, is_needed: bool) -> None:
-    """Some tools mark every brushed mask as a crowd. With `is_needed`, a set of nothing but crowds is an error."""
+    """With `is_needed`, a set of nothing but crowds is an error."""
     real, in_all = records.boxes_per_class(), records.boxes_per_class(with_crowds=True)
     only_crowds = [
         f"{name}: {count}" for name, count, own in zip(records.classes, in_all, real, strict=True) if count and not own
     ]
     message = (
-        "all objects of {n} [class|classes] are crowds (`iscrowd` or `ignore` is 1), so they are neither trained on "
+        "all objects of {n} [class|classes] are crowds (`iscrowd` or `ignore` is 1), so they are neither learnt "
         "nor scored. If they are single objects, set that to 0"
     )
     problems.add("only_crowds", dataset, message, only_crowds, fatal=is_needed and not real.any())

@@ -9,6 +9,7 @@ from typing import Any, Self
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from raydet.data.checks.label_maps import MapClasses
 from raydet.data.datasets import Datasets
 
 TRAIN_NAME = "train@raydet"
@@ -61,18 +62,12 @@ class DataMetadata:
     @property
     def map_classes(self) -> list[str]:
         """The name of each number in a semantic label map. A panoptic set may number its things there too."""
-        names, stored = self.stuff_classes, self.catalog_metadata
-        things = set(stored.get("thing_dataset_id_to_contiguous_id", {}).values())
-        stuff = sorted(stored.get("stuff_dataset_id_to_contiguous_id", {}).values())
-        is_joint = stored.get("evaluator_type") == "coco_panoptic_seg" and "sem_seg_root" not in stored
-        if (
-            is_joint
-            and len(names) == len(stuff)
-            and things == set(range(len(self.classes)))
-            and things.isdisjoint(stuff)
-        ):
-            return [*self.classes, *names]  # each list names only its own kind, and the things come first
-        return names
+        return list(MapClasses.of(self.catalog_metadata, self.classes).names)
+
+    @property
+    def detections_needed(self) -> int:
+        """For the most crowded image: one for each object, and as many again as room for false alarms."""
+        return 2 * self.most_objects
 
     @property
     def keypoints(self) -> int:

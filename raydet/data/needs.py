@@ -10,6 +10,7 @@ class Needs:
     """It decides how the files are read, and which objects and images are kept."""
 
     masks: bool = False
+    passes_over_boxes: bool = True  # whether an object with only a box can be kept out of the mask's loss
     keypoints: bool = False
     min_keypoints: int = 0
     semantic: bool = False
@@ -20,3 +21,8 @@ class Needs:
     omni3d: Omni3dFilter | None = None  # where the config has Omni3D's own settings
     own_mapper: bool = False  # the user's mappers read the images, so raydet need not be able to
     skips_bad_images: bool = False
+
+    @property
+    def every_mask(self) -> bool:
+        """Whether training can use an image only if all of its objects have masks."""
+        return self.masks and not self.passes_over_boxes

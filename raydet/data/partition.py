@@ -25,6 +25,7 @@ class Settled:
     left_out: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     saw_left_out: bool = False  # whether its first steps trained on the images that are left out now
     has_unlabelled: bool = False
+    keypoint_count: int = 0  # of its longest skeleton, where its classes have several
     merges_case: bool = False  # whether a name that differs from one of `classes` only in case is that class
 
 

@@ -13,6 +13,7 @@ from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
 LABEL_MAP_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
+LABEL_VALUES = "sem_seg_values"  # in a record: what its label map stores for each class, if not the class's number
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Objects(_Columns):
     area: np.ndarray  # NaN where the annotations do not say
     extra: Blobs
 
+    def is_single(self, rows: Any = slice(None)) -> Any:
+        """For a row, or by default for each: whether it is one object, and neither a crowd nor a region to ignore."""
+        return ~self.crowd[rows] & (self.label[rows] >= 0)
+
 
 @dataclass(frozen=True)
 class Records:
@@ -96,6 +101,8 @@ class Records:
     sources: tuple[str, ...]
     scaling: PixelScaling = field(default_factory=PixelScaling)
     keeps_ignored: bool = False  # as Omni3D's mapper and heads want them: marked `ignore`, and not as crowds
+    keypoints_per_class: tuple[int, ...] = ()  # for a keypoint model; 0 for a class that has only boxes
+    keypoint_count: int = 0  # the model's. A class with fewer is filled up with points that are not labelled.
 
     def __len__(self) -> int:
         return len(self.images.size)
@@ -124,6 +131,8 @@ class Records:
             annotation["bbox"] = BoxMode.convert(box, BoxMode.XYWH_ABS, mode)  # a catalog's box, which was mended
         # detectron2 cannot train on a region to ignore, but it does skip crowds.
         annotation |= {"category_id": label, "iscrowd": int(self.objects.crowd[row] or label < 0)}
+        if self.keypoint_count:
+            annotation.setdefault("keypoints", [0.0] * (3 * self.keypoint_count))  # it has only a box
         if self.keeps_ignored:
             annotation |= {"ignore": label < 0, "iscrowd": 0, "pose": annotation.get("R_cam")}
         return annotation
@@ -157,6 +166,10 @@ class Records:
             # COCO counts pixels, and detectron2 measures to their centres.
             points = enumerate(annotation["keypoints"])
             annotation["keypoints"] = [float(value) + 0.5 * (place % 3 != 2) for place, value in points]
+        if self.keypoint_count and self.objects.is_single(row):
+            listed, count = annotation.pop("keypoints", None), self.keypoints_per_class[self.objects.label[row]]
+            if count and listed is not None and len(listed) == 3 * count:
+                annotation["keypoints"] = [*listed, *[0.0] * (3 * (self.keypoint_count - count))]
         return annotation
 
     def take(self, indices: np.ndarray) -> Self:
@@ -184,8 +197,7 @@ class Records:
 
     def objects_per_image(self) -> np.ndarray:
         """Crowds and regions to ignore do not count."""
-        real = ~self.objects.crowd & (self.objects.label >= 0)
-        return np.bincount(self.objects.image[real], minlength=len(self))
+        return np.bincount(self.objects.image[self.objects.is_single()], minlength=len(self))
 
     def has_objects(self) -> np.ndarray:
         """For each image."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydet.data import labels, readers
 from raydet.data.needs import Needs
+from raydet.data.readers import yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
 from raydet.job.schema import Dataset
@@ -61,6 +62,13 @@ class LabelledSet:
         pairs = zip(self.annotations.class_ids, self.records.classes, strict=True)
         return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
 
+    @property
+    def order_of_the_boxes(self) -> tuple[str, ...]:
+        """`class_order`, less Roboflow's empty parent category, which comes first and may have a real class's name."""
+        order, boxes = self.class_order, self.annotations.records.boxes_per_class(with_crowds=True)
+        has_parent = bool(order) and order[0] in order[1:] and not boxes[self.records.classes.index(order[0])]
+        return order[1:] if has_parent else order
+
 
 def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     """Each set's `name`, or else the shortest end of its path that tells it from the others."""
@@ -90,7 +98,9 @@ def with_default_split(dataset: Dataset, role: str) -> Dataset:
     if dataset.path and not dataset.split:
         readers.require(dataset)
         if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
-            return dataset.model_copy(update={"split": role})
+            description = yolo_layout.description_in(dataset.path) if paths.is_folder(dataset.path) else dataset.path
+            if not (description and yolo_layout.is_one_folder(description)):
+                return dataset.model_copy(update={"split": role})
     return dataset
 
 

@@ -25,8 +25,14 @@ def _labels_with_boxes(item: LabelledSet, classes: tuple[str, ...]) -> set[int]:
 
 
 def undeclared(item: LabelledSet, classes: tuple[str, ...], taught: Collection[int]) -> list[int]:
-    """The labels that are unlabelled by default. A format that declares nothing has declared the classes it uses."""
-    return sorted(set(taught) - set(item.labels_in(classes))) if item.entry.unlabelled is None else []
+    """The labels that are unlabelled by default. A format that declares nothing has declared the classes it uses.
+
+    A set without a single object is there to show the background, and would otherwise teach nothing.
+    """
+    is_background = not len(item.annotations.records.objects.label) and not item.records.label_map_keys
+    if is_background or item.entry.unlabelled is not None:
+        return []
+    return sorted(set(taught) - set(item.labels_in(classes)))
 
 
 def mark_unlabelled(records: Records, item: LabelledSet, taught: Collection[int], problems: Problems) -> Records:

@@ -4,7 +4,6 @@ import pickle
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.engine import CallbackHook, HookBase
 from detectron2.utils import comm
@@ -118,11 +117,8 @@ def validation_hook(
 ) -> ValidationLossHook | None:
     if not (settings := builder.job.validation_loss):
         return None
-    records = Records.join([val.records for val in datasets.val])
     return ValidationLossHook(
-        records
-        if builder.config.script.has_loss_without_objects
-        else records.take(np.flatnonzero(records.has_objects())),
+        builder.for_validation_loss(Records.join([val.records for val in datasets.val])),
         builder.validation_mapper(),
         settings.every,
         max_images=settings.max_images,

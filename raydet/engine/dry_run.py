@@ -160,7 +160,8 @@ def _predict(builder: Builder, datasets: Datasets, model: nn.Module) -> tuple[st
 
 def _evaluate(builder: Builder, datasets: Datasets, model: nn.Module, found: DryRun) -> DryRun:
     if builder.job.validation_loss and len(datasets.train):
-        _load(datasets.val[0].records, builder.validation_mapper(), [0])
+        records = builder.for_validation_loss(Records.join([val.records for val in datasets.val]))
+        _load(records, builder.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 
     def scored(so_far: DryRun, is_final: bool = False) -> DryRun:

@@ -37,7 +37,6 @@ from raydet.utils import distributed
 from raydet.utils.errors import InputError
 from raydet.utils.memory import in_pieces_that_fit
 
-LVIS_LIMIT = 300  # detections in an image
 _FIXED_PER_CLASS, _FIXED_PER_IMAGE, _FIXED_FLOOR = 10_000, 1000, 0.001
 _TASK_NAME = re.compile(r"\b(bbox|segm|sem_seg|panoptic_seg)/")
 
@@ -186,12 +185,17 @@ class Evaluator:
             with distributed.together():
                 results = flatten_results_dict(evaluator.evaluate() or {})
             for name, value in results.items():
-                is_about_missing_boxes = name.startswith("bbox/") and self._tasks == ["segm"]
                 # With no detections yet, COCOEvaluator gives NaN where our score is 0.
                 is_news = isinstance(value, float | int | np.number) and (np.isfinite(value) or name not in scores)
-                if is_news and not is_about_missing_boxes:
+                if is_news and not self._only_we_can_score(name.partition("/")[0], sets):
                     scores[name] = float(value)
         return Evaluation(scores, sets, (scored_maps,) if scored_maps else ())
+
+    def _only_we_can_score(self, task: str, sets: Sequence[Scored]) -> bool:
+        """Another evaluator would score boxes that the model does not give, or take an object's box for its mask."""
+        if task == "segm":
+            return any(scored.scorer.only_boxes[task].lacks.any() for scored in sets if task in scored.scorer.tasks)
+        return task == "bbox" and self._tasks == ["segm"]
 
     def _detect(
         self,
@@ -276,10 +280,9 @@ def scorer_for(val: ValSet, builder: Builder) -> Scorer:
     """With the job's limit on detections and its bounds for rare classes."""
     settings, tasks = builder.job.evaluation, object_tasks(builder.tasks)
     groups = frequency_groups(np.array(builder.data_metadata.images_per_class), settings.frequency_bounds)
-    most = builder.max_detections
-    if val.lvis and not settings.max_detections and val.records.objects_per_image().max() <= LVIS_LIMIT:
-        most = None  # its own limit is enough, and is that of published scores
-    return Scorer(val, tasks, groups, builder.oks_sigmas, most)
+    # LVIS limits an image's detections over all classes, so more of them would move even an uncrowded set's scores.
+    needed = 2 * int(val.records.objects_per_image().max()) if val.lvis else builder.data_metadata.detections_needed
+    return Scorer(val, tasks, groups, builder.oks_sigmas, settings.max_detections, needed)
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:

@@ -11,10 +11,10 @@ from PIL import Image
 
 from raydet.data.datasets import ValSet
 from raydet.data.images.colours import colour, tint
+from raydet.data.images.label_maps import read_label_map
 from raydet.data.metadata import DataMetadata
-from raydet.data.transforms.mapper import read_label_map
+from raydet.data.records import LABEL_VALUES
 from raydet.job.targets import blame
-from raydet.utils.errors import InputError
 
 VOID = -1
 
@@ -126,7 +126,7 @@ class TrueMaps:
     """The label maps of a validation set, by an image's place in it."""
 
     def __init__(self, val: ValSet, data_metadata: DataMetadata) -> None:
-        self._val, self._ignored, self._count = val, data_metadata.ignore_label, len(data_metadata.map_classes)
+        self._val, self._ignored = val, data_metadata.ignore_label
         self._listed: dict[Any, Any] = {}
         if val.is_panoptic and "pan_seg_file_name" not in val.records.label_map_keys:
             file = val.metadata["panoptic_json"]
@@ -136,14 +136,12 @@ class TrueMaps:
     def __getitem__(self, index: int) -> LabelMaps:
         record = self._val.records.images.extra.fields(index)
         with blame(f"the label map of {self._val.records.file(index)} cannot be read"):
-            semantic = self._semantic(record["sem_seg_file_name"]) if "sem_seg_file_name" in record else None
+            semantic = self._semantic(record) if "sem_seg_file_name" in record else None
             return LabelMaps(semantic, self._panoptic(record) if self._val.is_panoptic else None)
 
-    def _semantic(self, file: str) -> np.ndarray:
-        labels = read_label_map(file).astype(np.int32)
+    def _semantic(self, record: dict[str, Any]) -> np.ndarray:
+        labels = read_label_map(record["sem_seg_file_name"], record.get(LABEL_VALUES)).astype(np.int32)
         labels[labels == self._ignored] = VOID
-        if labels.max() >= self._count:
-            raise InputError(f"{file} holds the label {labels.max()}, which stuff_classes does not name.")
         return labels
 
     def _panoptic(self, record: dict[str, Any]) -> Panoptic:

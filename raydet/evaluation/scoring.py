@@ -1,7 +1,7 @@
 """COCO and LVIS scores, computed by hotcoco from records and detections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, Self
@@ -12,13 +12,13 @@ from pycocotools import mask as rle
 
 from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
-from raydet.data.readers.shapes import corners
-from raydet.data.records import Records
 from raydet.evaluation.matches import Matches
+from raydet.evaluation.truth import OnlyBoxes, as_text, classes_in_regions, coco_annotations, region_crowds
 from raydet.model.outputs import completed
 
 FREQUENCY_GROUPS = ("r", "c", "f")
 _LARGEST_AREA = 1e10  # COCO's own
+_COCO_LIMIT, _KEYPOINT_LIMIT, _LVIS_LIMIT = 100, 20, 300
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Detections:
 
     def __getitem__(self, wanted: np.ndarray) -> Self:
         """Only those where `wanted` is true."""
+        if wanted.all():
+            return self
         return type(self)(self.rows[wanted], list(compress(self.masks, wanted)), list(compress(self.keypoints, wanted)))
 
     @classmethod
@@ -54,61 +56,21 @@ class Detections:
         return cls(rows, [mask for p in parts for mask in p.masks], [points for p in parts for points in p.keypoints])
 
 
-def as_text(mask: Any) -> dict[str, Any]:
-    counts = mask["counts"]
-    return {"size": list(mask["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
-
-
 def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
     """Rare, common or frequent, by the number of training images, as LVIS defines them."""
     return [FREQUENCY_GROUPS[group] for group in np.searchsorted(bounds, images_per_class)]
 
 
-def as_rle(mask: Any, height: int, width: int) -> Any:
-    return mask if isinstance(mask, dict) else rle.merge(rle.frPyObjects(mask, height, width))
-
-
-def coco_annotations(records: Records, shapes: bool) -> list[dict[str, Any]]:
-    """COCO annotations whose image ids are positions and whose category ids are labels."""
-    objects = records.objects
-    annotations = []
-    for row in np.flatnonzero(objects.label >= 0).tolist():
-        image, box, area = int(objects.image[row]), objects.box[row].tolist(), float(objects.area[row])
-        annotation = {"id": row + 1, "image_id": image, "category_id": int(objects.label[row]), "bbox": box}
-        fields = records.annotation(row) if shapes else {}
-        if (mask := fields.get("segmentation")) is not None:
-            annotation["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
-            area = float(rle.area(as_rle(mask, *records.images.size[image].tolist()))) if np.isnan(area) else area
-        elif shapes:  # a crowd without a mask covers its box
-            annotation["segmentation"] = [corners(box).ravel().tolist()]
-        if fields.get("keypoints") is not None:
-            points = np.reshape(fields["keypoints"], (-1, 3)) - (0.5, 0.5, 0)
-            annotation |= {"keypoints": points.ravel().tolist(), "num_keypoints": int(np.count_nonzero(points[:, 2]))}
-        area = box[2] * box[3] if np.isnan(area) else area
-        # COCO ignores an object whose area is out of range, which is just what VOC does with a difficult one.
-        annotations.append(
-            annotation | {"area": 1e11 if objects.difficult[row] else area, "iscrowd": int(objects.crowd[row])}
-        )
-    return annotations + _ignored_regions(records, shapes)
-
-
-def _ignored_regions(records: Records, shapes: bool) -> list[dict[str, Any]]:
-    """COCO's scoring knows only crowds of one class, so a region that is ignored for all is a crowd of each."""
-    objects = records.objects
-    crowds: list[dict[str, Any]] = []
-    for row in np.flatnonzero((objects.label < 0) & objects.crowd).tolist():
-        box = objects.box[row].tolist()
-        region = {"image_id": int(objects.image[row]), "bbox": box, "area": box[2] * box[3], "iscrowd": 1}
-        if shapes:
-            mask = records.annotation(row).get("segmentation") or [corners(box).ravel().tolist()]
-            region["segmentation"] = as_text(mask) if isinstance(mask, dict) else mask
-        for label in range(len(records.classes)):
-            crowds.append(region | {"id": len(objects.label) + len(crowds) + 1, "category_id": label})
-    return crowds
+def detection_limit(task: str, is_lvis: bool, needed: int = 0) -> int:
+    """The protocol's own limit on an image's detections, or what the data needs if that is more."""
+    return max(_LVIS_LIMIT if is_lvis else _KEYPOINT_LIMIT if task == "keypoints" else _COCO_LIMIT, needed)
 
 
 class Scorer:
-    """Scores detections on one validation set, whose ground truth it builds once."""
+    """Scores detections on one validation set.
+
+    `most` is a limit on an image's detections that the job has chosen. Without one, each task has `detection_limit`.
+    """
 
     def __init__(
         self,
@@ -117,24 +79,34 @@ class Scorer:
         groups: Sequence[str],
         oks_sigmas: Sequence[float] = (),
         most: int | None = None,
+        needed: int = 0,
     ) -> None:
         self.val, self.tasks, self._sigmas = val, tasks, list(oks_sigmas)
-        self._most = most  # detections of a class in an image, if not the protocol's own number
-        records = val.records
+        self._most, self._needed = most, needed
         self.groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
-        sizes = enumerate(records.images.size.tolist())
-        images = [
-            {"id": index, "height": height, "width": width} | self._lvis_fields(index)
-            for index, (height, width) in sizes
-        ]
-        categories = [
-            {"id": label, "name": name, "frequency": str(self.groups[label])}
-            for label, name in enumerate(records.classes)
-        ]
-        annotations = coco_annotations(records, shapes=set(tasks) != {"bbox"})
-        self._annotated = np.unique([item["image_id"] * len(categories) + item["category_id"] for item in annotations])
+        self.only_boxes = {task: OnlyBoxes.of(val.records, task) for task in {"bbox", *tasks}}
         self.by_class: dict[str, np.ndarray] = {}  # of the latest scores, such as `bbox/AP50`; below 0 without objects
-        self._truth = hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
+        self._latest: tuple[tuple[bytes, bytes], hotcoco.COCO] | None = None
+
+    def _truth(self, task: str, rows: np.ndarray) -> hotcoco.COCO:
+        """It is built once, unless the set has ignored regions or objects with only a box."""
+        records, lacks = self.val.records, self.only_boxes[task].lacks
+        in_regions, shapes = classes_in_regions(records, rows, task), set(self.tasks) != {"bbox"}
+        key = (lacks.tobytes(), in_regions.tobytes())
+        if self._latest is None or self._latest[0] != key:
+            self._latest = None  # so that two are never held at once
+            images = [
+                {"id": index, "height": height, "width": width} | self._lvis_fields(index)
+                for index, (height, width) in enumerate(records.images.size.tolist())
+            ]
+            categories = [
+                {"id": label, "name": name, "frequency": str(self.groups[label])}
+                for label, name in enumerate(records.classes)
+            ]
+            annotations = [item for item in coco_annotations(records, shapes) if not lacks[item["id"] - 1]]
+            annotations += region_crowds(records, in_regions, shapes)
+            self._latest = key, hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
+        return self._latest[1]
 
     def _lvis_fields(self, index: int) -> dict[str, list[int]]:
         if not self.val.lvis:
@@ -145,15 +117,24 @@ class Scorer:
 
     def matches(self, detections: Detections, task: str, least_area: float = 0) -> Matches:
         """Objects below `least_area` are ignored, as in COCO's scores by size."""
-        images, classes, rows = len(self.val.records), len(self.val.records.classes), detections.rows
+        records = self.val.records
+        objects, classes = records.objects, len(records.classes)
+        judged = np.flatnonzero(is_judged := ~self.only_boxes[task].are_found_by(detections.rows))
+        detections = detections[is_judged]
+        rows, in_regions = detections.rows, classes_in_regions(records, detections.rows, task)
         # Reading hotcoco's matches is slow for each image and class, and most of those have no object to match.
-        is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], self._annotated)
+        annotated = [(objects.image * classes + objects.label)[objects.label >= 0]]
+        annotated.append(objects.image[in_regions[:, 0]] * classes + in_regions[:, 1])
+        is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], np.concatenate(annotated))
         if self.val.lvis or (least_area and task != "bbox"):
             is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
-        return Matches.of(self.match(detections[~is_lone], task, least_area), rows, is_lone, images, classes)
+        found = Matches.of(self.match(detections[~is_lone], task, least_area), rows, is_lone, len(records), classes)
+        return replace(found, row=judged[found.row])
 
     def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
         """For each of COCO's ranges of area, or for the one range from `least_area` up."""
+        detections = detections[~self.only_boxes[task].are_found_by(detections.rows)]
+        truth = self._truth(task, detections.rows)
         results: Any = detections.rows
         if task != "bbox":
             # With no box beside it, a result's area is its mask's, as in detectron2's evaluator.
@@ -163,16 +144,11 @@ class Scorer:
                 | ({"bbox": box} if task == "keypoints" else {})
                 for (image, *box, score, label), shape in zip(results.tolist(), shapes, strict=True)
             ]
-        if self.val.lvis and self._most:  # LVIS also limits an image's detections over all classes
-            found: Any = hotcoco.LVISResults(self._truth, results, self._most)
-        else:
-            found = self._truth.load_res(results)
-        evaluation = hotcoco.COCOeval(self._truth, found, task, lvis_style=self.val.lvis)
-        if self._most:
-            evaluation.params.max_dets = [
-                *(limit for limit in evaluation.params.max_dets[:-1] if limit < self._most),
-                self._most,
-            ]
+        most = self._most or detection_limit(task, self.val.lvis, self._needed)
+        # LVIS also limits an image's detections over all classes.
+        found: Any = hotcoco.LVISResults(truth, results, most) if self.val.lvis else truth.load_res(results)
+        evaluation = hotcoco.COCOeval(truth, found, task, lvis_style=self.val.lvis)
+        evaluation.params.max_dets = [*(limit for limit in evaluation.params.max_dets[:-1] if limit < most), most]
         if task == "keypoints" and self._sigmas:
             evaluation.params.kpt_oks_sigmas = self._sigmas
         if least_area is not None:

@@ -2,11 +2,13 @@
 
 import json
 import os
+from itertools import product
 
+import numpy as np
 from detectron2.data import MetadataCatalog
 
 from raydet.data.datasets import ValSet
-from raydet.evaluation.scoring import coco_annotations
+from raydet.evaluation.truth import coco_annotations, region_crowds
 
 
 def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> None:
@@ -19,6 +21,8 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
     sizes = zip(ids, records.images.size.tolist(), strict=True)
     metadata = MetadataCatalog.get(catalog_name)
     own_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    regions = np.flatnonzero(records.objects.label < 0).tolist()
+    every_class_in_regions = np.array(list(product(regions, range(len(records.classes)))), int).reshape(-1, 2)
     truth = {
         "info": {},
         "images": [{"id": image, "height": height, "width": width} for image, (height, width) in sizes],
@@ -26,7 +30,7 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
         "annotations": [
             item
             | {"image_id": ids[item["image_id"]], "category_id": own_ids.get(item["category_id"], item["category_id"])}
-            for item in coco_annotations(records, shapes)
+            for item in coco_annotations(records, shapes) + region_crowds(records, every_class_in_regions, shapes)
         ],
     }
     os.makedirs(folder, exist_ok=True)

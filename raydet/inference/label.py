@@ -13,13 +13,15 @@ from torchvision.ops import box_convert, box_iou
 
 from raydet.data import labels
 from raydet.data.checks.problems import Problems
-from raydet.data.datasets import read_sets
+from raydet.data.datasets import KEYPOINTS_BY_CLASS, read_sets
 from raydet.data.metadata import DataMetadata
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, named
+from raydet.data.skeletons import names_in
 from raydet.data.splitting import held_out_before
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
-from raydet.evaluation.scoring import Detections, as_text
+from raydet.evaluation.scoring import Detections
+from raydet.evaluation.truth import as_text
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
@@ -90,9 +92,13 @@ def _categories(item: LabelledSet, classes: tuple[str, ...], of_run: DataMetadat
     """With the run's own class ids, and the names of the set's keypoints."""
     in_file = {label: class_id for class_id, label in item.labels_by_id(classes).items()}
     ids = unique_ids([*of_run.class_ids, *map(in_file.get, range(len(of_run.class_ids), len(classes)))])
-    names = item.annotations.metadata.get("keypoint_names") or of_run.metadata.get("keypoint_names")
-    keypoints = {"keypoints": list(names)} if names else {}
-    return [{"id": class_id, "name": name, **keypoints} for class_id, name in zip(ids, classes, strict=True)]
+    by_class = of_run.catalog_metadata.get(KEYPOINTS_BY_CLASS, {})
+    categories = []
+    for label, (class_id, name) in enumerate(zip(ids, classes, strict=True)):
+        lists = [by_class.get(name), *names_in(item, label, classes), of_run.metadata.get("keypoint_names")]
+        names = next(filter(None, lists), None)
+        categories.append({"id": class_id, "name": name} | ({"keypoints": list(names)} if names else {}))
+    return categories
 
 
 def _detect(predictor: Predictor, records: Records, thresholds: dict[str, float]) -> Detections:
@@ -125,11 +131,14 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         images.append(own | {"id": index + 1, "file_name": name, "height": height, "width": width})
     annotations = [_persons(records, row, ids) for row in range(len(records.objects.label))]
     for row, (image, *box, score, label) in enumerate(found.rows.tolist()):
+        its_keypoints = 3 * len(
+            categories[int(label)].get("keypoints", ())
+        )  # the head may have more, for other classes
         annotations.append(
             {"image_id": int(image) + 1, "category_id": ids[int(label)], "bbox": [round(side, 2) for side in box]}
             | {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4), "model_labelled": True}
             | ({"segmentation": found.masks[row]} if found.masks else {})
-            | ({"keypoints": _as_labelled(found.keypoints[row])} if found.keypoints else {})
+            | ({"keypoints": _as_labelled(found.keypoints[row][:its_keypoints])} if found.keypoints else {})
         )
     content = {
         "info": {"description": "Annotations with model_labelled are a model's, and the others are people's."},
@@ -138,7 +147,7 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         "categories": categories,
     }
     paths.write_bytes(str(file), documents.encode(content))
-    entry = {"path": str(file.absolute()), "images": root, "format": "coco"}
+    entry = {"path": str(file.absolute()), "images": root, "format": "coco", "iscrowd": "crowds"}
     if len(records.sources) > 1:
         return entry | {"sources": {str(number): source for number, source in enumerate(records.sources)}}
     return entry | {"source": records.sources[0]}

@@ -80,7 +80,9 @@ class SavedRun:
     def settled(self) -> Settled:
         """What it has decided about its data."""
         settled = settled_by(self.job, self.record, self.images)
-        return replace(settled, has_unlabelled=self.data_metadata.has_unlabelled)
+        known = self.data_metadata
+        keypoint_count = known.keypoints if loading.KEYPOINTS_BY_CLASS in known.literals else 0
+        return replace(settled, has_unlabelled=known.has_unlabelled, keypoint_count=keypoint_count)
 
     def read_weights(self, which: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state dict of the `best` or the `final` weights, and what was written about it."""

@@ -1,6 +1,7 @@
 """Each class's score threshold with the best F1 on validation data."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -8,6 +9,8 @@ from raydet.config.build import ready_model
 from raydet.data import metadata
 from raydet.evaluation.evaluator import Evaluator
 from raydet.inference.sources import OpenedModel, Source, open_model
+from raydet.job import keys
+from raydet.job.roles import Effect
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
 from raydet.utils import paths
@@ -20,20 +23,38 @@ def best_thresholds(source: Source, which: str | None, opened: OpenedModel) -> d
         return stored
     if not (opened.datasets and opened.datasets.val):
         opened = open_model(source, which, lambda note: None, for_scoring=True)
+    return _measured(opened)
+
+
+def from_validation(
+    source: Source, which: str | None, opened: OpenedModel, overrides: Mapping[str, Any]
+) -> dict[str, float] | None:
+    """For a model that was opened on its test sets with `overrides`: those that it gives with the same settings.
+
+    None if it has no validation data to measure them on.
+    """
+    if not any(map(_may_change_scores, overrides)) and (stored := stored_thresholds(opened)) is not None:
+        return stored
+    prior = {"evaluation.class_prior": opened.builder.job.evaluation.class_prior}  # `auto` is settled by now
+    try:
+        validating = open_model(source, which, lambda note: None, {**overrides, **prior}, for_scoring=True)
+    except InputError:
+        return None
+    return _measured(validating)
+
+
+def _may_change_scores(key: str) -> bool:
+    is_harmless = all(role.effect in (Effect.NOTHING, Effect.ROUNDING) for role in keys.roles_of(key))
+    return not is_harmless and not f"{key}.".startswith("data.test.")
+
+
+def _measured(opened: OpenedModel) -> dict[str, float]:
     assert opened.datasets
     metadata.register(opened.builder.data_metadata, opened.datasets)
     evaluator = Evaluator(opened.builder, opened.datasets.val)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     found = evaluator(ready_model(opened.builder, opened.weights, device))
     return {name: best["threshold"] for name, best in found.thresholds.items()}
-
-
-def from_validation(source: Source, which: str | None, opened: OpenedModel) -> dict[str, float] | None:
-    """For a model that was opened on its test sets. None if it has neither stored ones nor validation data."""
-    try:
-        return best_thresholds(source, which, replace(opened, datasets=None))
-    except InputError:
-        return None
 
 
 def stored_thresholds(opened: OpenedModel, of_any_step: bool = False) -> dict[str, float] | None:

@@ -198,6 +198,8 @@ class Dataset(Section):
     rename: dict[str, str] = {}
     holdout: Share | None = None
     unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] | None = None
+    iscrowd: Literal["crowds", "objects"] | None = None
+    label_values: Annotated[tuple[Natural, ...], Field(min_length=2)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -208,6 +210,8 @@ class Dataset(Section):
     def _one_origin(self) -> Self:
         if (self.path is None) == (self.catalog is None):
             raise ValueError("a dataset needs either path or catalog")
+        if self.label_values and (self.path or len(set(self.label_values)) < len(self.label_values)):
+            raise ValueError("label_values is for a catalog's label maps, and has another value for each class")
         return self
 
 
@@ -239,7 +243,7 @@ class Data(Section):
     test_mapper: Annotated[Target | None, roles.SCORED_DATA] = None
     pixel_range: Annotated[_Ends, roles.DATA] = "auto"
     on_bad_image: Annotated[Literal["fail", "skip"], roles.METHOD] = "fail"
-    background_images: Annotated[Literal["keep", "drop"] | None, roles.DATA] = None
+    background_images: Annotated[Literal["keep", "checked", "drop"] | None, roles.DATA] = None
     mirror: Annotated[_Pairs | None, roles.TRAINING] = None
     limit: Annotated[Count | None, roles.DATA] = None
 

@@ -123,15 +123,14 @@ def _augment(train: Records, has_masks: bool, has_gpu: bool) -> str:
 
 def _some_objects(train: Records) -> list[dict[str, Any]]:
     """Up to 200, spread over the set. Crowds and regions to ignore need have no shape, so they are left out."""
-    rows = np.flatnonzero(~train.objects.crowd & (train.objects.label >= 0))
+    rows = np.flatnonzero(train.objects.is_single())
     return [train.annotation(rows[place]) for place in np.linspace(0, len(rows) - 1, min(200, len(rows))).astype(int)]
 
 
 def _has_keypoints(train: Records) -> bool:
-    """Nearly all objects have as many, since the others would be dropped, and some are marked."""
+    """Nearly all objects have a list of them, and some are marked."""
     points = [np.ravel(item.get("keypoints") or ()) for item in _some_objects(train)]
-    most = max(map(len, points), default=0)
-    lacking = sum(len(listed) != most for listed in points)
+    lacking = sum(not len(listed) for listed in points)
     return any(listed[2::3].any() for listed in points) and lacking <= len(points) // 20
 
 

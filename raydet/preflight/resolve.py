@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raydet.config.base import COCO_LIMIT, Config
+from raydet.config.base import Config
 from raydet.config.builder import Builder
 from raydet.config.opening import builder_for, open_config
 from raydet.data import datasets as loading
@@ -21,7 +21,6 @@ from raydet.data.partition import Settled
 from raydet.data.sampling import image_weights
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.dry_run import let_everything_through
-from raydet.evaluation.evaluator import LVIS_LIMIT
 from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
@@ -264,7 +263,7 @@ def _crowded_images(builder: Builder, datasets: Datasets) -> Problems:
     """Objects beyond a limit that the job has chosen count as missed, however good the model is."""
     problems = Problems()
     for val in datasets.val:
-        most = builder.max_detections or (LVIS_LIMIT if val.lvis else COCO_LIMIT)
+        most = builder.max_detections or builder.config.defaults.max_detections
         counts = val.records.objects_per_image()
         problems.add(
             "too_many_objects",

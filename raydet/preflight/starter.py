@@ -9,6 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from raydet.data import datasets as loading
+from raydet.data.checks import label_files
 from raydet.data.datasets import Datasets
 from raydet.data.labels import boxes_by_source
 from raydet.data.needs import Needs
@@ -42,20 +43,25 @@ model:
     INPUT.MAX_SIZE_TRAIN: {longest}
     INPUT.MIN_SIZE_TEST: {side}
     INPUT.MAX_SIZE_TEST: {longest}
+    DATALOADER.FILTER_EMPTY_ANNOTATIONS: false  # images with no objects teach the model not to raise false alarms
 {warm_up}training:
   steps: {steps}  # {epochs} epochs; {follows}
   batch_size: {batch}
 {lr}{class_loss}{augment}{tiling}data:
   train:{train}
   val:{val}
-{test}  background_images: keep  # images with no objects teach the model not to raise false alarms
-sampling:
+{test}{open_question}sampling:
   repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
 validation_loss: {{every: {tenth}}}
 evaluation:
   schedule: {{every: {fifth}, then: [{{at: {late}, every: {tenth}}}]}}  # more often towards the end
 scaling:
   workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
+"""
+_OPEN_QUESTION = """\
+  # Many images have no label file. Uncomment the line that is true of them.
+  # background_images: checked  # they are not labelled yet, so leave them out
+  # background_images: keep  # they show no object
 """
 
 
@@ -92,6 +98,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
+        open_question=_OPEN_QUESTION * any(problem.kind == label_files.KIND for problem in datasets.problems),
         **sets,
         **asdict(chosen),
     )

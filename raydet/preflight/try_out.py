@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,6 +14,9 @@ from raydet.config.hub_models import TransformersBuilder
 from raydet.config.traits import ModelTraits
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
+from raydet.data.records import Records
+from raydet.data.transforms.geometry import IGNORED_REGIONS
+from raydet.data.transforms.mapper import FastMapper
 from raydet.engine.dry_run import DryRun, dry_run, needs_workers
 from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
@@ -69,6 +73,7 @@ def try_out(
         found = _dry_run_here(builder, datasets, model)
     _check_compile(job, model)
     _explain_loop(builder, model, say)
+    _explain_ignored_regions(builder, datasets.train, model, say)
     for note in [*found.notes, *builder.unhonoured()]:
         say(note)
     if job.evaluation.best.metric and not found.traits.needs_workers:
@@ -134,6 +139,20 @@ def _explain_loop(builder: Builder, model: nn.Module, say: Callable[[str], None]
         f"{schedule} and {precision}. Nothing that is written into your script's own loop is run. "
         "To bring that along, use hooks, training.optimizer or training.scheduler."
     )
+
+
+def _explain_ignored_regions(builder: Builder, train: Records, model: nn.Module, say: Callable[[str], None]) -> None:
+    """Only raydet's mapper hands them on, and only its losses leave them out. Omni3D's heads have their own way."""
+    count = int(np.count_nonzero(~train.objects.is_single()))
+    if not count or train.keeps_ignored:
+        return
+    if not isinstance(model, BatchedDetector):
+        cause = "this model trains with its own losses"
+    elif not isinstance(builder.mapper(is_train=True), FastMapper):
+        cause = f"the mapper is your own, unless it gives their boxes as `{IGNORED_REGIONS}`"
+    else:
+        return
+    say(f"Training takes crowds and ignored regions ({count:,}) for background, as detectron2 does, since {cause}.")
 
 
 def _dry_run_here(builder: Builder, datasets: Datasets, model: nn.Module) -> DryRun:

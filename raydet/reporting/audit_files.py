@@ -10,7 +10,7 @@ import numpy as np
 
 from raydet.data.records import Records
 from raydet.evaluation.audit import KINDS, Finding
-from raydet.evaluation.scoring import as_text
+from raydet.evaluation.truth import as_text
 from raydet.reporting import crops
 from raydet.reporting.pages import page_of
 from raydet.store import documents

@@ -13,7 +13,9 @@ from pycocotools import mask as rle
 
 from raydet.data.images.colours import colour, tint
 from raydet.data.records import Records
-from raydet.evaluation.scoring import Detections, as_rle
+from raydet.data.transforms.geometry import IGNORED_REGIONS, has_mask
+from raydet.evaluation.scoring import Detections
+from raydet.evaluation.truth import as_rle
 from raydet.reporting.fonts import label_font
 
 _CELL = 384
@@ -51,7 +53,7 @@ def true(records: Records, image: int, with_masks: bool) -> list[Shape]:
             mask=records.annotation(row).get("segmentation") if with_masks else None,
         )
         for row in records.rows(image)
-        if objects.label[row] >= 0 and not objects.crowd[row]
+        if objects.is_single(row)
     ]
 
 
@@ -86,14 +88,16 @@ def draw(
 
 
 def draw_sample(sample: dict[str, Any], image_format: str, classes: Sequence[str]) -> Image.Image:
-    """A mapper's output."""
+    """A mapper's output. Its crowds and ignored regions are greyed out."""
     from detectron2.data.detection_utils import convert_image_to_rgb
 
     picture = Image.fromarray(convert_image_to_rgb(sample["image"].permute(1, 2, 0), image_format))
+    for corners in sample.get(IGNORED_REGIONS, ()):
+        ImageDraw.Draw(picture, "RGBA").rectangle(corners.tolist(), fill=(128, 128, 128, 160))
     shapes = []
     if (instances := sample.get("instances")) is not None:
         for row, (left, top, right, bottom) in enumerate(instances.gt_boxes.tensor.tolist()):
-            mask = _mask_of(instances.gt_masks, row) if instances.has("gt_masks") else None
+            mask = _mask_of(instances.gt_masks, row) if instances.has("gt_masks") and has_mask(instances)[row] else None
             points = instances.gt_keypoints.tensor[row].ravel().tolist() if instances.has("gt_keypoints") else ()
             shapes.append(
                 Shape((left, top, right - left, bottom - top), int(instances.gt_classes[row]), None, mask, points)

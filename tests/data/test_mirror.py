@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from raydet import InputError
+from raydet.data.images.label_maps import read_label_map
 from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.data.transforms import mirror_names
 from raydet.data.transforms.augment import Augmenter, Context
-from raydet.data.transforms.mapper import read_label_map
 from raydet.job.schema import Augmentation
 from raydet.preflight.resolve import Resolver
 from tests.support.drawn import write_set

@@ -14,8 +14,8 @@ from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.intervals import RESAMPLES, Resampled, ap_interval
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.paired import differences, has_same_truth
-from raydet.evaluation.scoring import coco_annotations
 from raydet.evaluation.selection import held_out_gain
+from raydet.evaluation.truth import coco_annotations
 from tests.support.scored import of_images, random_scene, scored, val_of
 
 

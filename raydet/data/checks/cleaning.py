@@ -1,17 +1,18 @@
 """Checks one dataset against its images, and mends or drops what cannot be trained on, saying so."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from raydet.data.checks.problems import Problems
+from raydet.data.checks.shapes import Shapes
 from raydet.data.needs import Needs
 from raydet.data.records import Records
 from raydet.utils import paths
-from raydet.utils.errors import InputError
 
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
 _OVERSHOOT = 1.0
+_MOST_LEFT_OUT = 1 / 5  # of a set's images, for objects that lack a mask
 
 
 def file_names(records: Records, indices: np.ndarray) -> list[str]:
@@ -76,57 +77,6 @@ def clean_boxes(records: Records, name: str, problems: Problems) -> Records:
     return records.keep_objects(usable)
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """What a pass over the masks and keypoints of a set found."""
-
-    has_rle: bool = False
-    keypoint_count: int = 0
-    visible_keypoints: np.ndarray | None = None  # for each image
-
-
-def clean_shapes(records: Records, name: str, needs: Needs, problems: Problems) -> tuple[Records, Shapes]:
-    """Drops the objects that lack the mask or the keypoints that the model trains on."""
-    if not needs.masks and not needs.keypoints:
-        return records, Shapes()
-    objects = records.objects
-    exempt = objects.crowd | (objects.label < 0)
-    has_mask, has_rle = np.zeros(len(exempt), bool), False
-    lengths, visible = np.zeros(len(exempt), int), np.zeros(len(exempt), int)
-    for row in range(len(exempt)):
-        try:
-            annotation = records.annotation(row)
-            mask = annotation.get("segmentation")
-            if isinstance(mask, dict) and needs.masks:
-                mask["counts"]
-                if list(mask["size"]) != (size := records.images.size[objects.image[row]].tolist()):
-                    raise ValueError(f"its size is {mask['size']} and the image's is {size}")
-                has_rle |= not exempt[row]
-        except (ValueError, TypeError, KeyError) as error:
-            file = records.file(objects.image[row])
-            raise InputError(f"{name}: a mask or keypoint list of {file} is malformed ({error}). Correct it.") from None
-        points = annotation.get("keypoints", ())
-        has_mask[row] = mask is not None
-        if points is not None and len(points):
-            lengths[row], visible[row] = len(points), np.count_nonzero(points[2::3])
-
-    keep = np.ones(len(exempt), bool)
-    wanted = [("mask", needs.masks, has_mask), ("keypoints", needs.keypoints, (lengths == lengths.max(initial=3)))]
-    for shape, needed, has_it in wanted:
-        lacking = ~has_it & ~exempt & needed
-        files = file_names(records, objects.image[lacking])
-        if lacking.any() and not has_it.any():
-            message = f"the model needs {shape} labels, and no object has any. Use a model for boxes"
-            problems.add(f"no_{shape}", name, message, files, fatal=True)
-        else:
-            problems.add(
-                f"no_{shape}", name, f"{{n}} [object has|objects have] no usable {shape} and [is|are] dropped", files
-            )
-            keep &= ~lacking
-    per_image = np.bincount(objects.image[keep], visible[keep], len(records)) if needs.keypoints else None
-    return records.keep_objects(keep), Shapes(has_rle, int(lengths.max(initial=0)) // 3, per_image)
-
-
 def drop_untrainable_images(
     records: Records, name: str, needs: Needs, shapes: Shapes, is_background: np.ndarray, problems: Problems
 ) -> Records:
@@ -138,7 +88,7 @@ def drop_untrainable_images(
         way_on = " To train on [it|them] as background, set data.background_images: keep"
         reasons.append(("no objects", is_background, f". The config filters empty images.{way_on}"))
         reasons.append(("only crowds or objects that were dropped", ~has_objects, ""))
-    if shapes.visible_keypoints is not None:
+    if needs.keypoints:
         reasons.append((f"under {needs.min_keypoints} keypoints", shapes.visible_keypoints < needs.min_keypoints, ""))
     for reason, unfit, more in reasons:
         dropped = unfit & keep & ~is_spared
@@ -146,9 +96,25 @@ def drop_untrainable_images(
         message = f"{{n}} [image has|images have] {reason} and [is|are] left out of training, leaving {keep.sum():,}"
         files = file_names(records, np.flatnonzero(dropped))
         problems.add("empty_image", name, message + more, files, fatal=not keep.any())
+    if needs.every_mask:
+        lacking = np.unique(records.objects.image[shapes.lacks["mask"]])
+        is_refused = len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records)
+        message = (
+            "{n} [image has|images have] an object with no mask, which this model or mapper can neither learn nor pass "
+            "over. "
+        ) + (
+            "Outline those objects, or use Mask R-CNN with raydet's mapper"
+            if is_refused
+            else "[It is|They are] left out of training"
+        )
+        problems.add("image_without_mask", name, message, file_names(records, lacking), fatal=is_refused)
+        keep[lacking] = is_refused
+    has_label_maps = np.bool_(bool(records.label_map_keys))
     message = (
         "{n} [image has|images have] no objects, and [is|are] trained on as background. "
         "If [it has|they have] not been labelled yet, set data.background_images: drop"
     )
-    problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_spared)))
+    problems.add(
+        "background_image", name, message, file_names(records, np.flatnonzero(is_background & keep & ~has_label_maps))
+    )
     return records.take(np.flatnonzero(keep))

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.needs import Needs
-from raydet.data.records import LABEL_MAP_KEYS, Records
+from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
 from raydet.data.twins.hashes import index_images
 from raydet.utils import paths
 
@@ -64,7 +64,7 @@ def _fields(records: Records, needs: Needs, is_scored: bool) -> str:
         label_maps = []
         for index in range(len(records)):
             fields = records.images.extra.fields(index)
-            add(fields, [*_LVIS_LISTS, "segments_info"])
+            add(fields, [*_LVIS_LISTS, "segments_info", *fields.keys() & {LABEL_VALUES}])
             label_maps += [fields[key] for key in LABEL_MAP_KEYS if key in fields]
         digest.update(np.ascontiguousarray(index_images(label_maps)["checksum"]))
     return digest.hexdigest()[:16]

@@ -67,7 +67,7 @@ def _sizes(train: Records, other: Records) -> tuple[str, list[str]] | None:
 
     def sides(records: Records) -> np.ndarray:
         objects, areas = records.objects, records.images.size.prod(1, dtype=float)
-        counted = (objects.label >= 0) & ~objects.crowd & (areas[objects.image] > 0)
+        counted = objects.is_single() & (areas[objects.image] > 0)
         images = objects.image[counted]
         logs = np.log(objects.box[counted, 2:].prod(1) / areas[images]) / 2
         return np.exp(np.bincount(images, logs)[np.unique(images)] / np.bincount(images)[np.unique(images)])  # type: ignore[no-any-return]

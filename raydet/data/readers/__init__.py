@@ -37,7 +37,9 @@ def _files_in(place: str, kind: str) -> list[str]:
     if paths.is_file(place):
         return [place]
     suffix, format_of = (".xml", formats.of_xml) if kind == "cvat" else (".json", formats.of_json)
-    return [file for file in _with_suffix(place, suffix) if format_of(file) == kind]
+    return [
+        file for file in _with_suffix(place, suffix) if not coco.is_beside_the_boxes(file) and format_of(file) == kind
+    ]
 
 
 def _with_suffix(folder: str, suffix: str) -> list[str]:

@@ -16,6 +16,8 @@ class Annotations:
     lvis: bool = False
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class name
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
+    keypoint_names: tuple[tuple[str, ...], ...] = ()  # for each class, where the format names them class by class
+    without_label_file: tuple[str, ...] = ()  # images that show no object, or that nobody has labelled yet
     is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids
     files: tuple[str, ...] = ()  # each image's annotation file, where a set has several
     embedded_images: dict[str, str] = field(default_factory=dict)  # by their place in the cache: the file with each

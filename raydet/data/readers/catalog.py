@@ -8,7 +8,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from raydet.data.readers.annotations import Annotations
-from raydet.data.records import IGNORED, LABEL_MAP_KEYS, Records, RecordsBuilder
+from raydet.data.records import IGNORED, LABEL_MAP_KEYS, LABEL_VALUES, Records, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.job.targets import blame
 from raydet.utils import paths
@@ -25,12 +25,16 @@ def read(dataset: Dataset, source: str) -> Annotations:
     with blame(f"the dataset '{name}' cannot be loaded"):
         dicts = DatasetCatalog.get(name)
         metadata = MetadataCatalog.get(name).as_dict()
+        if dataset.label_values:
+            dicts = [record | {LABEL_VALUES: dataset.label_values} for record in dicts]
         records = from_dicts(dicts, metadata.get("thing_classes", ()), source)
     if (records.objects.label >= len(metadata.get("thing_classes", ()))).any():
         raise InputError(
             f"'{name}' has the category_id {records.objects.label.max()}, which its `thing_classes` does not name. "
             "Set them in MetadataCatalog, and count classes from 0."
         )
+    if dataset.label_values and len(dataset.label_values) != len(stuff := metadata.get("stuff_classes", ())):
+        raise InputError(f"'{name}' has {len(stuff)} `stuff_classes`. List one value for each in `label_values`.")
     lvis = metadata.get("evaluator_type") == "lvis"
     file_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     class_ids = tuple(file_ids.get(label, label + lvis) for label in range(len(records.classes)))

@@ -4,6 +4,8 @@ Each annotation is kept as the bytes that the file holds, so polygons are parsed
 """
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,7 @@ from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
+from raydet.data.readers.coco_crowds import Painted, meaning_of_the_flag
 from raydet.data.readers.documents import MissingField, parse_json
 from raydet.data.readers.image_files import find_images, usual_folders
 from raydet.data.records import IGNORED, Blobs, Objects, Records, RecordsBuilder
@@ -25,17 +28,19 @@ from raydet.utils.errors import InputError
 
 Id = int | float | str
 _NOTES = {
-    "ignored_object": "{n} [object has|objects have] `ignore` set, and [is|are] neither trained on nor scored",
-    "ignored_3d_object": "{n} [object is|objects are] ignored by Omni3D's rules, and neither trained on nor scored",
+    "ignored_object": "{n} [object has|objects have] `ignore` set, and [is|are] neither learnt nor scored",
+    "ignored_3d_object": "{n} [object is|objects are] ignored by Omni3D's rules, and neither learnt nor scored",
     "rotated_box": shapes.ROTATED,
     "scored_box": "{n} [box has|boxes have] a `score`, as a model's detections do, and [is|are] taken as true",
 }
+_OTHER_TASKS = re.compile(r"(captions|panoptic|stuff|person_keypoints|labels|image_info)(_.+\.json)")
 
 
 class _File(msgspec.Struct):
     images: list[dict[str, Any]]
     categories: list[dict[str, Any]] = []
     annotations: list[msgspec.Raw] = []
+    info: Any = None
 
 
 Flag = bool | float | str | None
@@ -52,6 +57,13 @@ class _Object(msgspec.Struct, gc=False):
     score: Any = None
     rotation: Any = None
     attributes: Any = None  # CVAT keeps a box's rotation here
+    segmentation: msgspec.Raw = msgspec.Raw()
+
+
+def is_beside_the_boxes(file: str) -> bool:
+    """Whether it is one of the files for other tasks that COCO's layout keeps beside `instances_<split>.json`."""
+    other = _OTHER_TASKS.fullmatch(paths.name(file))
+    return bool(other and paths.is_file(paths.join(paths.parent(file), f"instances{other[2]}")))
 
 
 def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
@@ -71,14 +83,15 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
         extra["image_id"] = image["id"]
         builder.add_image(image_file, _side(image, "height", path), _side(image, "width", path), own_source, extra)
     records = builder.build()
-    records = replace(records, objects=_objects(file, records, positions, labels, omni3d, needs, path, problems))
-    keypoints = max((category.get("keypoints") or [] for category in file.categories), key=len, default=[])
+    records = replace(records, objects=_objects(file, records, positions, labels, omni3d, needs, dataset, problems))
+    skeletons = [list(map(str, category.get("keypoints") or ())) for category in file.categories]
     return Annotations(
         replace(records, keeps_ignored=omni3d and needs.omni3d is not None),
         class_ids=tuple(labels),
         lvis=lvis,
         frequencies={str(item["name"]): item["frequency"] for item in file.categories if "frequency" in item},
-        metadata={"keypoint_names": list(map(str, keypoints))} if keypoints else {},
+        metadata={"keypoint_names": max(skeletons, key=len)} if any(skeletons) else {},
+        keypoint_names=tuple(map(tuple, skeletons)),
         problems=problems,
     )
 
@@ -89,6 +102,12 @@ def _parse(path: str) -> _File:
         raise InputError(
             f"{path} is a list, as a file of detections is. A dataset has `images`, `annotations` and `categories`."
         )
+    with suppress(msgspec.DecodeError, IndexError):  # `_objects` says what is wrong with an annotation
+        first = msgspec.json.decode(file.annotations[0], type=dict[str, msgspec.Raw])
+        if "caption" in first and "category_id" not in first:
+            raise MissingField(f"{path} holds captions. Name the file that has the boxes.")
+        if "segments_info" in first:
+            raise MissingField(f"{path} holds panoptic segments, which are read through DatasetCatalog only.")
     return file
 
 
@@ -162,15 +181,16 @@ def _objects(
     labels: dict[Any, int],
     omni3d: bool,
     needs: Needs,
-    path: str,
+    dataset: Dataset,
     problems: Problems,
 ) -> Objects:
-    decode = msgspec.json.Decoder(_Object, strict=False).decode
+    path, decode = str(dataset.path), msgspec.json.Decoder(_Object, strict=False).decode
     count, omni3d_filter = len(file.annotations), needs.omni3d or Omni3dFilter()
     image, label = np.empty(count, np.int64), np.empty(count, np.int32)
     crowd, area, box = np.zeros(count, bool), np.empty(count), np.empty((count, 4))
     difficult = np.zeros(count, bool)
     noted: dict[str, list[int]] = {kind: [] for kind in _NOTES}
+    painted = []
     for row, raw in enumerate(file.annotations):
         try:
             item = decode(raw)
@@ -190,11 +210,15 @@ def _objects(
                     label[row] = IGNORED
                     noted["ignored_3d_object"].append(position)
                 continue
-            box[row] = _box(item, raw)
+            box[row] = _box(item)
             if item.ignore and _is_set(item.ignore):
                 crowd[row] = True
                 noted["ignored_object"].append(position)
-            if (item.attributes or item.rotation) and (degrees := _rotation(item, raw)):
+            elif memoryview(item.segmentation)[:1] == b"{" and label[row] >= 0:
+                painted.append(Painted(row, position, int(label[row]), bool(crowd[row]), item.attributes))
+            if item.bbox and len(item.bbox) != 4:
+                noted["rotated_box"].append(position)
+            elif (item.attributes or item.rotation) and (degrees := _rotation(item)):
                 box[row] = shapes.box_around(shapes.turned(shapes.corners(box[row].tolist()), degrees))
                 noted["rotated_box"].append(position)
             if item.raydet_difficult:
@@ -208,8 +232,35 @@ def _objects(
             raise InputError(f"{path}: annotation {name} {reason}.") from None
     for kind, message in _NOTES.items():
         problems.add(kind, path, message, [paths.name(records.file(position)) for position in noted[kind]])
+    if any(mask.is_flagged for mask in painted):
+        single_objects = np.bincount(label[~crowd & (label >= 0)], minlength=len(labels)).tolist()
+        meaning = dataset.iscrowd or meaning_of_the_flag(painted, single_objects, file.info, file.categories)
+        flagged = [mask for mask in painted if mask.is_flagged and not _is_crowd_in_cvat(mask)]
+        if not dataset.iscrowd:
+            _report_flagged(meaning, [paths.name(records.file(mask.image)) for mask in flagged], path, problems)
+        crowd[[mask.row for mask in flagged]] = meaning == "crowds"
     objects = Objects(image, box, label, crowd, difficult, area, Blobs.of(file.annotations))
     return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
+
+
+def _is_crowd_in_cvat(mask: Painted) -> bool:
+    """A project there may have an attribute for real crowds."""
+    return isinstance(mask.attributes, dict) and str(mask.attributes.get("is_crowd")).lower() in ("1", "true")
+
+
+def _report_flagged(meaning: str | None, files: list[str], path: str, problems: Problems) -> None:
+    start = "{n} painted [mask has|masks have] `iscrowd` set, "
+    if meaning == "objects":
+        message = (
+            "as this file's tool writes it, and [is|are] read as single objects. For crowds, set `iscrowd: crowds`"
+        )
+        problems.add("flagged_mask", path, start + message, files)
+    elif meaning is None:
+        message = (
+            "which COCO does for a crowd, and CVAT and supervision for one object. Say which, on this dataset in the "
+            "job: `iscrowd: crowds` or `iscrowd: objects`"
+        )
+        problems.add("flagged_mask", path, start + message, files, fatal=True)
 
 
 def _is_set(flag: Flag) -> bool:
@@ -219,11 +270,11 @@ def _is_set(flag: Flag) -> bool:
     return text in ("1", "true")
 
 
-def _rotation(item: _Object, raw: msgspec.Raw) -> float:
+def _rotation(item: _Object) -> float:
     """In degrees. A box that goes with a mask is upright already."""
     stated = item.attributes.get("rotation") if isinstance(item.attributes, dict) else item.rotation
     (degrees,) = shapes.numbers(stated or 0)
-    return degrees % 180 if degrees and not msgspec.json.decode(raw).get("segmentation") else 0
+    return degrees % 180 if degrees and not _mask(item) else 0
 
 
 def _label(item: _Object, labels: dict[Any, int]) -> int:
@@ -235,17 +286,25 @@ def _label(item: _Object, labels: dict[Any, int]) -> int:
     raise ValueError(f"has the category_id {key}, which `categories` does not list. Add the category")
 
 
-def _box(item: _Object, raw: msgspec.Raw) -> tuple[float | None, ...]:
-    if item.bbox:
-        if len(item.bbox) != 4:
-            raise ValueError(f"has a bbox of {len(item.bbox)} numbers. Write it as [x, y, width, height]")
+def _mask(item: _Object) -> Any:
+    return msgspec.json.decode(bytes(item.segmentation) or b"null")
+
+
+def _box(item: _Object) -> Sequence[float | None]:
+    """For a rotated box, the upright one around its corners. Tools disagree on what five numbers mean."""
+    count = len(item.bbox or ())
+    if item.bbox and count == 4:
         return item.bbox
+    if count not in (0, 5, 8):
+        raise ValueError(f"has a bbox of {count} numbers. Write it as [x, y, width, height]")
+    outline: Any = item.bbox if count == 8 else _mask(item)
     try:
-        polygons = msgspec.json.decode(raw)["segmentation"]
-        if isinstance(polygons, dict):
-            runs = rle.frPyObjects(polygons, *polygons["size"]) if isinstance(polygons["counts"], list) else polygons  # type: ignore[call-overload]
+        if isinstance(outline, dict):
+            runs = rle.frPyObjects(outline, *outline["size"]) if isinstance(outline["counts"], list) else outline  # type: ignore[call-overload]
             return tuple(rle.toBbox(runs).tolist())
-        points = np.hstack([np.array(polygon, float) for polygon in polygons]).reshape(-1, 2)
+        points = np.hstack([np.array(polygon, float) for polygon in outline]).reshape(-1, 2)
         return (*points.min(0), *np.ptp(points, axis=0))
     except (KeyError, TypeError, ValueError):
+        if count:
+            raise ValueError("has a rotated bbox of five numbers. Give its four corners as `segmentation`") from None
         raise ValueError("has neither a bbox nor a polygon. Add one") from None

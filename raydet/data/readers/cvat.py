@@ -57,7 +57,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
                 continue
             # Shapes of one class with one group id are the parts of one object. Group 0 is none.
             group = shape.get("group_id", "").strip().lstrip("0")
-            groups.setdefault((shape.get("label"), group) if group else number, []).append(shape)
+            groups.setdefault((shape.get("label", "").strip(), group) if group else number, []).append(shape)
         for group_shapes in groups.values():
             _add(drawn, group_shapes, image, path)
     return drawn.build(beside=path)

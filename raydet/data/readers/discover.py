@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from raydet.data import readers
-from raydet.data.readers import cvat, formats, voc, yolo_layout
+from raydet.data.readers import coco, cvat, formats, voc, yolo_layout
 from raydet.data.readers.documents import MissingField
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
@@ -29,6 +29,11 @@ class Finding:
     images: set[str] = field(default_factory=set)
     boxes: int = 0
     content: int | None = None  # the same for two that have the same boxes on the same images
+
+    @property
+    def is_background(self) -> bool:
+        """Whether it was read, and has no object."""
+        return bool(self.images) and not self.boxes
 
     def __str__(self) -> str:
         counts = f"{len(self.images):,} images, {self.boxes:,} boxes; " if self.images else ""
@@ -54,7 +59,10 @@ def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
         elif finding.dataset and not finding.fate:
             _measure(finding, may_be_detections=not paths.is_file(place))
     _leave_out_copies(findings)
-    if not (usable := [finding for finding in findings if not finding.fate]):
+    usable = [finding for finding in findings if not finding.fate]
+    if all(finding.is_background for finding in usable):
+        for finding in usable:
+            finding.fate = "left out, as it has no boxes"
         seen = "".join(f"\n  {finding}" for finding in findings)
         raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}")
     return Discovery(_assign(usable), findings)
@@ -73,6 +81,8 @@ def _in_folder(root: str, skip: Sequence[str]) -> Iterator[Finding]:
         if paths.suffix(name) in (".yaml", ".yml", ".data") and _describes_yolo(file):
             described.append(folder)
             yield from _splits_of(file, "yolo", name)
+        elif coco.is_beside_the_boxes(file):
+            yield Finding(name, fate="left out, as it is for another task than the `instances` file beside it")
         elif paths.suffix(name) in (".json", ".xml"):
             try:
                 kind = formats.of_json(file) if paths.suffix(name) == ".json" else formats.of_xml(file)
@@ -126,9 +136,9 @@ def _splits_of(path: str, kind: str, name: str) -> Iterator[Finding]:
     elif kind == "cvat" and len(subsets := cvat.subsets(path)) > 1 and all(subsets):
         splits = subsets
     stated = {} if paths.is_file(path) or readers.detect_format(path) == kind else {"format": kind}
-    is_bare_list = paths.name(path) in yolo_layout.NAME_LISTS and splits == ["train"]
+    is_one_folder = kind == "yolo" and yolo_layout.is_one_folder(path)
     for split in splits:
-        role = split_in(name) if is_bare_list else split_in(split)
+        role = split_in(name) if is_one_folder else split_in(split)
         finding = Finding(f"{name} ({split})", Dataset.model_validate({"path": path, "split": split, **stated}), role)
         if kind == "yolo" and not yolo_layout.has_split(path, split):
             finding.fate = "left out, as the folder or the list that it names is not there"
@@ -146,6 +156,11 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     except MissingField as error:
         finding.fate = f"left out, as it is no set of boxes: {error}"
         return
+    except voc.NoLabels:
+        if finding.split != "test":
+            raise
+        finding.fate = "left out, as it lists images whose labels are withheld"
+        return
     except AmbiguousImages:  # to choose, there must be a job file to edit
         return
     records = read.records
@@ -156,9 +171,11 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     causes = "".join(f". {problem}" for problem in read.problems if problem.kind in ("no_label_file", "unread_shape"))
     if any(problem.kind == "no_label_file" and problem.severity == "error" for problem in read.problems):
         raise InputError(causes.removeprefix(". "))
-    if not finding.boxes:
+    # An image has a file of its own, with no object in it, because someone has looked at it.
+    were_checked = bool(read.files) and len(set(read.files)) == len(read.files) and not causes
+    if not finding.boxes and not (were_checked and finding.split not in ("val", "test")):
         finding.fate = f"left out, as it has no {'boxes' if finding.images else 'images'}{causes}"
-    elif may_be_detections and scored == finding.boxes:
+    elif may_be_detections and scored and scored == finding.boxes:
         finding.fate = (
             "left out, as every box has a score, like a model's detections. To train on it, name the file itself"
         )
@@ -185,7 +202,8 @@ def _assign(usable: list[Finding]) -> Data:
             finding.fate = "left out, as the splits hold all of its images"
     train = by_split["train"] + [finding for finding in whole if not finding.fate]
     spare = [sets for sets in (by_split["val"], by_split["test"]) if sets]
-    train = train or spare.pop(0)  # such as Roboflow's valid and test alone
+    if all(finding.is_background for finding in train):
+        train += spare.pop(0)  # such as Roboflow's valid and test alone
     trained = {image for finding in train for image in finding.images}
     # A test set is used only where there is no other, and a trainval set already holds the val set.
     val = next((sets for sets in spare if not all(item.images and item.images <= trained for item in sets)), [])
@@ -200,7 +218,9 @@ def _assign(usable: list[Finding]) -> Data:
                 f"Choose one, with --skip '{first.name}' or --skip '{second.name}'."
             )
     for finding in usable:
-        if finding in train:
+        if finding in train and finding.is_background:
+            finding.fate = "used for training, as background"
+        elif finding in train:
             finding.fate = (
                 "used for training" if val else "used for training, less a fifth that is held out for validation"
             )
@@ -212,7 +232,7 @@ def _assign(usable: list[Finding]) -> Data:
             finding.fate = "kept as the test set, for `raydet eval --test`"
         elif not finding.fate:
             finding.fate = f"left out, as {'training' if finding.images <= trained else 'validation'} has its images"
-    held_out = [{} if val or len(item.images) == 1 else {"holdout": _HOLDOUT} for item in train]
+    held_out = [{} if val or len(item.images) == 1 or item.is_background else {"holdout": _HOLDOUT} for item in train]
     return Data(
         train=tuple(
             item.dataset.model_copy(update=held) for item, held in zip(train, held_out, strict=True) if item.dataset

@@ -33,8 +33,7 @@ def parse_json(path: str, shape: Any = Any, what: str = "a dataset") -> Any:
                 raise
         return msgspec.json.decode(msgspec.json.encode(json.loads(text, parse_constant=lambda _: None)), type=shape)
     except msgspec.ValidationError as error:
-        kind = MissingField if "required field `category_id`" in str(error) else InputError  # msgspec has one type
-        raise kind(f"{path} is not {what}: {error}.") from None
+        raise InputError(f"{path} is not {what}: {error}.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a dataset.") from None
     except json.JSONDecodeError as error:

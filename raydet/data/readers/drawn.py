@@ -44,36 +44,27 @@ class DrawnObjects:
         self._files.append(annotation_file)
 
     def add_box(self, name: Any, box: Sequence[float], difficult: bool = False, extra: Any = None) -> None:
+        """`name` is its class."""
         if name is None or isinstance(name, list | dict) or not (name := str(name).strip()):
             raise ValueError("an object has no class name")
         self._by_file[self._files[-1]].add(name)
         label = self._labels.setdefault(name, len(self._labels))
         self._builder.add_object(shapes.numbers(*box), label, difficult=difficult, extra=extra)
 
-    def add_turned_box(self, name: Any, box: Sequence[float], degrees: float, about_corner: bool = False) -> None:
-        if not degrees % 360:
-            return self.add_box(name, box)
-        corners = shapes.corners(box)
-        self.note_rotated()
-        self.add_polygons(name, [shapes.turned(corners, degrees, corners[0] if about_corner else None)])
-
-    def add_polygons(self, name: Any, polygons: Sequence[Any]) -> None:
-        """One object of one or more parts, each a list of (x, y)."""
-        parts = [np.array([shapes.numbers(x, y) for x, y in polygon]).reshape(-1, 2) for polygon in polygons]
-        self.add_parts(name, parts)
-
-    def add_parts(self, name: Any, parts: Sequence[np.ndarray | Rle], around: Sequence[np.ndarray] = ()) -> None:
+    def add_parts(
+        self, name: Any, parts: Sequence[np.ndarray | Rle], around: Sequence[np.ndarray] = (), difficult: bool = False
+    ) -> None:
         """One object of polygons, painted masks or both. Its box is around their pixels, and the points `around`."""
-        box, mask = _box_and_mask(parts)
+        box, mask = box_and_mask(parts)
         if isinstance(mask, dict):
             self.features.add("painted_mask")
         if around:
             box = shapes.box_around(np.concatenate([shapes.corners(box), *around]))
-        self.add_box(name, box, extra={"segmentation": mask})
+        self.add_box(name, box, difficult, {"segmentation": mask})
 
     def add_ignored(self, part: np.ndarray | Rle) -> None:
         """A region in which a detection of any class is neither right nor wrong."""
-        box, mask = _box_and_mask([part])
+        box, mask = box_and_mask([part])
         self.features.add("ignored_region")
         self._builder.add_object(box, IGNORED, crowd=True, extra={"segmentation": mask})
 
@@ -119,8 +110,8 @@ class DrawnObjects:
         return classes
 
 
-def _box_and_mask(parts: Sequence[np.ndarray | Rle]) -> tuple[list[float], Any]:
-    """Polygons stay polygons, unless one of the parts is painted."""
+def box_and_mask(parts: Sequence[np.ndarray | Rle]) -> tuple[list[float], Any]:
+    """The box around the parts, and their mask. Polygons stay polygons, unless one of the parts is painted."""
     painted: list[Any] = [part for part in parts if isinstance(part, dict)]
     polygons = [part for part in parts if not isinstance(part, dict)]
     if not painted:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from raydet.data.images.reading import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects
+from raydet.data.readers.drawn import DrawnObjects, box_and_mask
+from raydet.data.readers.paired_shapes import Shape, as_objects
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -14,6 +17,7 @@ from raydet.utils.errors import InputError, some
 Region = dict[str, Any]
 _NAME_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "brushlabels", "labels")
 _AREA_KEYS = {"points", "height", "radiusX", "rle"}
+_IMPORTERS_RECTANGLES = "_rectangles"  # how its COCO importer ends the name of that tool
 
 
 def is_task(item: dict[str, Any]) -> bool:
@@ -76,14 +80,13 @@ def _is_image(name: str) -> bool:
 def _by_field(
     drawn: DrawnObjects, regions: list[Region], images: dict[str, list[str]], place: str
 ) -> dict[str, list[Region]]:
-    """The regions that have a label and an area, by the field of the image that they are on."""
+    """The regions that have an area, by the field of the image that they are on."""
     found: dict[str, list[Region]] = {}
     for region in regions:
-        if _names(region) and _AREA_KEYS & region.keys():
+        if _AREA_KEYS & region.keys():
             found.setdefault(_field_of(region, images, place), []).append(region)
         else:
-            kind = region.get("type", "a region")
-            drawn.skip(f"{kind} without a label" if "x" in region and not _names(region) else kind)
+            drawn.skip(region.get("type", "a region"))
     return found
 
 
@@ -136,11 +139,32 @@ def _add_images(drawn: DrawnObjects, pages: list[str], regions: list[Region], pa
     for name, on_page in zip(pages, by_page, strict=True):
         sized = on_page[0] if on_page else {}
         drawn.add_image(name, sized.get("original_height"), sized.get("original_width"), path)
-        for region in on_page:
-            _add(drawn, region)
+        _add_objects(drawn, on_page)
 
 
-def _add(drawn: DrawnObjects, region: Region) -> None:
+def _add_objects(drawn: DrawnObjects, regions: list[Region]) -> None:
+    """A region that was given no label is something, so it is no background either."""
+    found = []
+    for region in regions:
+        box, outline = _geometry(drawn, region)
+        if not _names(region):
+            drawn.add_ignored(shapes.corners(box) if outline is None else outline)
+        is_imported = str(region.get("from_name")).endswith(_IMPORTERS_RECTANGLES)
+        found += [
+            Shape(name.strip() if isinstance(name, str) else name, box, outline, is_imported) for name in _names(region)
+        ]
+    for parts in as_objects(found):
+        if outlines := [part.outline for part in parts if part.outline is not None]:
+            drawn.add_parts(
+                parts[0].name, outlines, [shapes.corners(part.box) for part in parts if part.outline is None]
+            )
+        else:
+            drawn.add_box(parts[0].name, parts[0].box)
+
+
+def _geometry(drawn: DrawnObjects, region: Region) -> tuple[list[float], np.ndarray | masks.Rle | None]:
+    """Its box in pixels, and its outline unless it is an upright rectangle."""
+
     def values(*keys: str) -> list[float]:
         if nulls := [key for key in keys if region[key] is None]:
             raise ValueError(f"`{nulls[0]}` is null in the region {region.get('id') or some(_names(region))}")
@@ -154,14 +178,19 @@ def _add(drawn: DrawnObjects, region: Region) -> None:
         return round(float(x) * (width / 100), 6), round(float(y) * (height / 100), 6)
 
     (degrees,) = shapes.numbers(region.get("rotation") or 0)
-    for name in _names(region):
-        if "rle" in region:
-            drawn.add_parts(name, [masks.from_label_studio(region["rle"], (int(height), int(width)))])
-        elif "points" in region:
-            drawn.add_polygons(name, [[pixels(*point) for point in region["points"]]])
-        elif "radiusX" in region:
-            outline = shapes.ellipse(*pixels(*values("x", "y")), *pixels(*values("radiusX", "radiusY")))
-            drawn.add_polygons(name, [shapes.turned(outline, degrees)])
-        else:
-            box = (*pixels(*values("x", "y")), *pixels(*values("width", "height")))
-            drawn.add_turned_box(name, box, degrees, about_corner=True)
+    outline: np.ndarray | masks.Rle
+    if "rle" in region:
+        outline = masks.from_label_studio(region["rle"], (int(height), int(width)))
+    elif "points" in region:
+        outline = np.array([shapes.numbers(*pixels(*point)) for point in region["points"]]).reshape(-1, 2)
+    elif "radiusX" in region:
+        outline = shapes.turned(
+            shapes.ellipse(*pixels(*values("x", "y")), *pixels(*values("radiusX", "radiusY"))), degrees
+        )
+    else:
+        box = [*pixels(*values("x", "y")), *pixels(*values("width", "height"))]
+        if not degrees % 360:
+            return box, None
+        drawn.note_rotated()
+        outline = shapes.turned(shapes.corners(box), degrees, about=np.array(box[:2]))
+    return box_and_mask([outline])[0], outline

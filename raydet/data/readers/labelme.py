@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from raydet.data.images.headers import read_headers
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
@@ -29,15 +30,20 @@ def read(dataset: Dataset, source: str, files: Sequence[str]) -> Annotations:
         content = parse_json(file, dict[str, Any], "a LabelMe file")
         holds_its_image.append(bool(content.get("imageData")))
         with reading(file):
-            drawn.add_image(content["imagePath"], content.get("imageHeight"), content.get("imageWidth"), file)
+            name = (
+                (content.get("imagePath") or f"{paths.stem(file)}.png") if holds_its_image[-1] else content["imagePath"]
+            )
+            drawn.add_image(name, content.get("imageHeight"), content.get("imageWidth"), file)
             _add_shapes(drawn, content)
     found = drawn.build(beside=files[0] if files else paths.join(str(dataset.path), "none.json"))
 
     images, embedded = found.records.files(), {}
-    for number, file in enumerate(files):
-        if holds_its_image[number] and not paths.is_file(images[number]):
-            images[number] = _place_in_cache(file, images[number])
-            embedded[images[number]] = file
+    holders = np.flatnonzero(holds_its_image).tolist()
+    # `imagePath` may name nothing, or what the picture was made from, such as a scan or a video.
+    for number, header in zip(holders, read_headers([images[number] for number in holders]), strict=True):
+        if header is None:
+            images[number] = _place_in_cache(files[number], images[number])
+            embedded[images[number]] = files[number]
     unpack_images(embedded)
     return replace(found, records=found.records.with_files(images), embedded_images=embedded)
 
@@ -60,22 +66,24 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
     # Shapes with one class and one group id are the parts of one object.
     groups: dict[Any, list[Any]] = {}
     for number, shape in enumerate(content["shapes"]):
-        outline = _outline(shape, content)
+        outline, name = _outline(shape, content), shape["label"]
+        name = name.strip() if isinstance(name, str) else name
         if outline is None:
             drawn.skip(shape.get("shape_type"))
-        elif shape["label"] == _BACKGROUND:
+        elif name == _BACKGROUND:
             drawn.features.add("background_shape")  # it adds nothing: all that no shape covers is background
-        elif shape["label"] == _IGNORE:
+        elif name == _IGNORE:
             drawn.add_ignored(outline)
         else:
-            key = number if shape.get("group_id") is None else (shape["label"], shape["group_id"])
-            groups.setdefault(key, []).append((shape, outline))
-    for parts in groups.values():
-        if all(shape.get("shape_type") == "rectangle" for shape, _ in parts):
-            for shape, outline in parts:
-                drawn.add_box(shape["label"], shapes.box_around(outline))
+            group = number if shape.get("group_id") is None else f"group {shape['group_id']}"
+            groups.setdefault((name, group), []).append((shape.get("shape_type") == "rectangle", outline))
+    for (name, _), parts in groups.items():
+        rectangles = [outline for is_rectangle, outline in parts if is_rectangle]
+        if outlines := [outline for is_rectangle, outline in parts if not is_rectangle]:
+            drawn.add_parts(name, outlines, around=rectangles)  # its box is no part of its mask
         else:
-            drawn.add_parts(parts[0][0]["label"], [outline for _, outline in parts])
+            for corners in rectangles:
+                drawn.add_box(name, shapes.box_around(corners))
 
 
 def _outline(shape: dict[str, Any], content: dict[str, Any]) -> np.ndarray | masks.Rle | None:

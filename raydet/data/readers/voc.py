@@ -4,8 +4,11 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
+
 from raydet.data.checks.problems import Problems
 from raydet.data.images.reading import IMAGE_SUFFIXES
+from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml
 from raydet.data.readers.drawn import DrawnObjects
@@ -16,6 +19,10 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError, suggest
 
 _SPLITS = "ImageSets/Main"
+
+
+class NoLabels(InputError):
+    """A list of a split names an image that has no XML file."""
 
 
 def annotation_files(root: str) -> tuple[str, list[str]]:
@@ -55,16 +62,43 @@ def read(dataset: Dataset, source: str) -> Annotations:
 def _add(drawn: DrawnObjects, item: Any, file: str) -> None:
     if not (name := (item.findtext("name") or "").strip()):
         raise InputError(f"{file}: an object has no <name>. Add its class.")
+    box, outline = _geometry(item, file)
+    if outline is not None and len(outline) == 4:
+        drawn.note_rotated()
+    if _is_set(item, "ignore"):
+        return drawn.add_ignored(shapes.corners(box) if outline is None else outline)
+    difficult = _is_set(item, "difficult") or _is_set(item, "Difficult")
+    if outline is None:
+        drawn.add_box(name, box, difficult, {"difficult": 1} if difficult else None)
+    else:
+        drawn.add_parts(name, [outline], difficult=difficult)
+
+
+def _is_set(item: Any, flag: str) -> bool:
+    return (item.findtext(flag) or "").strip().lower() in ("1", "1.0", "true")
+
+
+def _geometry(item: Any, file: str) -> tuple[list[float], np.ndarray | None]:
+    """An object's box, and its corners unless that is upright."""
+    if item.find("bndbox/xmin") is None and (corners := _listed_corners(item, file)) is not None:
+        return shapes.box_around(corners), corners
     if item.find("robndbox") is not None and item.find("bndbox") is None:  # roLabelImg's, in radians
         x, y, width, height, angle = (_number(item, f"robndbox/{tag}", file) for tag in ("cx", "cy", "w", "h", "angle"))
-        return drawn.add_turned_box(name, (x - width / 2, y - height / 2, width, height), math.degrees(angle))
-    left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
-    box = (left, top, right - left, bottom - top)
-    if degrees := _number(item, "attributes/attribute[name='rotation']/value", file, default=0):
-        return drawn.add_turned_box(name, box, degrees)  # CVAT's
-    flags = ("difficult", "Difficult", "ignore")
-    difficult = any((item.findtext(flag) or "").strip().lower() in ("1", "1.0", "true") for flag in flags)
-    drawn.add_box(name, box, difficult, {"difficult": 1} if difficult else None)
+        box, degrees = [x - width / 2, y - height / 2, width, height], math.degrees(angle)
+    else:
+        left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
+        box = [left, top, right - left, bottom - top]
+        degrees = _number(item, "attributes/attribute[name='rotation']/value", file, default=0)  # CVAT's
+    return box, shapes.turned(shapes.corners(box), degrees) if degrees % 360 else None
+
+
+def _listed_corners(item: Any, file: str) -> np.ndarray | None:
+    """Aerial sets name them in many ways, such as `<polygon><x1>`, `<bndbox><x0>` and `<robndbox><x_left_top>`."""
+    for shape in item:
+        xs, ys = ([tag for tag in shape.iterdescendants() if str(tag.tag).startswith(axis)] for axis in "xy")
+        if shape.tag != "part" and len(xs) == len(ys) >= 3:
+            return np.array([[_number(tag.getparent(), tag.tag, file) for tag in axis] for axis in (xs, ys)]).T
+    return None
 
 
 def _image_files(dataset: Dataset, folder: str, documents: dict[str, Any], problems: Problems) -> list[str]:
@@ -120,7 +154,7 @@ def _keys_of_split(root: str, split: str, files: dict[str, str]) -> list[str]:
         if key not in files and paths.suffix(key) in IMAGE_SUFFIXES:
             key = key.rpartition(".")[0]
         if key not in files:
-            raise InputError(f"{path}, line {number}: there is no {key}.xml. Add it or remove the line.")
+            raise NoLabels(f"{path}, line {number}: there is no {key}.xml. Add it or remove the line.")
         if keys.setdefault(key, number) != number:
             raise InputError(f"{path}, line {number}: {key} is already on line {keys[key]}. Remove one.")
     return list(keys)

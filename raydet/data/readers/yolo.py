@@ -53,7 +53,14 @@ def read(dataset: Dataset, source: str) -> Annotations:
         )
         problems.add("possible_poses", path, message, [name for name, _ in outlines])
     _report_unmatched(listed, label_files, path, f"{path} ({split})", problems)
-    return Annotations(builder.build(), class_ids=tuple(range(len(names))), metadata=metadata, problems=problems)
+    return Annotations(
+        builder.build(),
+        class_ids=tuple(range(len(names))),
+        metadata=metadata,
+        keypoint_names=_keypoint_names(description, names) if pose else (),
+        without_label_file=tuple(file for file, label_file in zip(files, label_files, strict=True) if not label_file),
+        problems=problems,
+    )
 
 
 def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -71,6 +78,15 @@ def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict
         pairs = [(names[point], names[partner]) for point, partner in partners if point < partner]
     # A `flip_idx` that swaps nothing says nothing: it is what exporters write when they have not been told.
     return (count, values), {"keypoint_names": names} | ({"keypoint_flip_map": pairs} if pairs else {})
+
+
+def _keypoint_names(description: dict[str, Any], classes: list[str]) -> tuple[tuple[str, ...], ...]:
+    """For each class, where `kpt_names` lists them by its number or its name."""
+    stated = description.get("kpt_names")
+    by_class = {str(key): names for key, names in stated.items()} if isinstance(stated, dict) else {}
+    return tuple(
+        tuple(map(str, by_class.get(str(label)) or by_class.get(name) or ())) for label, name in enumerate(classes)
+    )
 
 
 def _keypoints(points: np.ndarray, width: int, height: int) -> list[float]:
@@ -128,8 +144,8 @@ def _report_unmatched(
         elsewhere = _found_elsewhere(bare[0], paths.parent(path)) if len(bare) == len(images) else None
         if elsewhere and paths.name(elsewhere) == "labelTxt":
             message += f". {elsewhere} holds oriented boxes in DOTA's format, which is not read. Export as YOLO or COCO"
-        else:
-            message += f". They are in {elsewhere}: rename that folder" if elsewhere else ", and count as background"
+        elif elsewhere:
+            message += f". They are in {elsewhere}: rename that folder"
         problems.add_text("no_label_file", name, message, list(map(paths.name, bare)), fatal=bool(elsewhere))
     used, passed_over, orphans = set(label_files), [], []
     for folder in dict.fromkeys(map(paths.parent, images)):

@@ -22,9 +22,19 @@ def description_in(folder: str, or_names: bool = True) -> str | None:
 
 
 def describe(path: str) -> dict[str, Any]:
-    """The description as `data.yaml` would have it."""
+    """The description as `data.yaml` would have it. Where it names no splits, the folders give them."""
+    stated = _as_stated(path)
+    return stated | _splits_by_folder(path) if "names" in stated and not splits(stated) else stated
+
+
+def is_one_folder(path: str) -> bool:
+    """Whether neither the description nor the folders beside it speak of splits."""
+    return not splits(_as_stated(path)) and not _split_folders(_root(path))
+
+
+def _as_stated(path: str) -> dict[str, Any]:
     if paths.name(path) in NAME_LISTS:
-        return _from_folders(path)
+        return {"names": path}
     text = paths.read_text(path)
     if paths.suffix(path) == ".data":
         pairs = (line.partition("=") for line in text.splitlines() if not line.lstrip().startswith("#"))
@@ -35,12 +45,23 @@ def describe(path: str) -> dict[str, Any]:
     return description
 
 
-def _from_folders(names_file: str) -> dict[str, Any]:
-    folder = paths.parent(names_file)
-    root = paths.parent(folder) if paths.name(folder) == "labels" else folder
-    images = paths.join(root, "images") if paths.is_folder(paths.join(root, "images")) else root
-    by_split = {name: paths.join(images, name) for name in paths.listing(images) if split_named(name)}
-    return {"names": names_file, **(by_split or {"train": images})}
+def _root(path: str) -> str:
+    folder = paths.parent(path)
+    return paths.parent(folder) if paths.name(folder) == "labels" else folder
+
+
+def _image_folder(root: str) -> str:
+    return paths.join(root, "images") if paths.is_folder(paths.join(root, "images")) else root
+
+
+def _split_folders(root: str) -> dict[str, str]:
+    """As `images/train`, or as `train/images`."""
+    images = _image_folder(root)
+    return {name: paths.join(images, name) for name in paths.listing(images) if split_named(name)}
+
+
+def _splits_by_folder(path: str) -> dict[str, str]:
+    return _split_folders(_root(path)) or {"train": _image_folder(_root(path))}
 
 
 def splits(description: dict[str, Any]) -> list[str]:

@@ -77,7 +77,8 @@ class CopyPaste(BuiltIn):
     def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
         height, width = sample["image"].shape[-2:]
         donor = geometry.window(others[0], (height, width), context.ignore_label)
-        pasted = donor["instances"][torch.rand(len(donor["instances"])) < self._share]
+        offered = donor["instances"]
+        pasted = offered[(torch.rand(len(offered)) < self._share) & geometry.has_mask(offered)]
         if not len(pasted):
             return sample
         pasted.gt_masks = geometry.bit_masks(pasted)

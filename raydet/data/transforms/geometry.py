@@ -12,6 +12,8 @@ from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, Polygon
 Sample = dict[str, Any]
 LEAST_VISIBLE = 0.25  # of an object's box, or it is no longer a training target
 _GREY = 114
+IGNORED_REGIONS = "ignored_regions"  # in a sample that has any: the `Boxes` of its crowds and regions to ignore
+HAS_MASK = "gt_has_mask"  # a field of `instances`, where some have only a box. Such an object's mask is its box.
 
 
 def pixels_of(sample: Sample) -> np.ndarray:
@@ -35,7 +37,21 @@ def transformed(sample: Sample, transform: Any) -> Sample:
         moved["sem_seg"] = torch.from_numpy(labels.astype(np.int64))
     if "instances" in sample:
         moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2])
+    if IGNORED_REGIONS in sample:
+        moved[IGNORED_REGIONS] = moved_regions(sample[IGNORED_REGIONS], moves, pixels.shape[:2])
     return moved
+
+
+def moved_regions(regions: Boxes, moves: Any, size: tuple[int, int]) -> Boxes:
+    """All that is left of them in an image of this size."""
+    moved = Boxes(torch.as_tensor(moves.apply_box(regions.tensor.numpy().copy())))
+    moved.clip(size)
+    return moved[moved.nonempty()]
+
+
+def has_mask(objects: Instances) -> torch.Tensor:
+    """For each object, whether its mask is a real one."""
+    return objects.get(HAS_MASK) if objects.has(HAS_MASK) else torch.ones(len(objects), dtype=torch.bool)  # type: ignore[no-any-return]
 
 
 def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int]) -> Instances:
@@ -79,16 +95,20 @@ def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int]
     joined = first | {"image": first["image"].new_full((len(first["image"]), *size), _GREY)}
     if "sem_seg" in first:
         joined["sem_seg"] = first["sem_seg"].new_full(size, ignore_label)
-    objects = []
+    objects, regions = [], []
     for part, top, left in parts:
         height, width = part["image"].shape[-2:]
         for key in {"image", "sem_seg"} & part.keys():
             joined[key][..., top : top + height, left : left + width] = part[key]
+        shift = transforms.PadTransform(left, top, size[1] - left - width, size[0] - top - height)
+        if IGNORED_REGIONS in part:
+            regions.append(moved_regions(part[IGNORED_REGIONS], shift, size))
         if "instances" in part:
-            shift = transforms.PadTransform(left, top, size[1] - left - width, size[0] - top - height)
             objects.append(_moved_objects(part["instances"], transforms.TransformList([shift]), size))
         if "unlabelled_classes" in part:
             joined["unlabelled_classes"] = joined["unlabelled_classes"] | part["unlabelled_classes"]
+    if regions:
+        joined[IGNORED_REGIONS] = Boxes.cat(regions)
     return joined | ({"instances": join_objects(objects)} if objects else {})
 
 
@@ -97,6 +117,8 @@ def join_objects(parts: Sequence[Instances]) -> Instances:
     parts = [part for part in parts if len(part)] or parts[:1]
     if any(isinstance(part.get_fields().get("gt_masks"), BitMasks) for part in parts):
         parts = [Instances(part.image_size, **part.get_fields() | {"gt_masks": bit_masks(part)}) for part in parts]
+    if any(part.has(HAS_MASK) for part in parts):
+        parts = [Instances(part.image_size, **part.get_fields() | {HAS_MASK: has_mask(part)}) for part in parts]
     return Instances.cat(parts)
 
 

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from detectron2.data import DatasetMapper, transforms
 from detectron2.data import detection_utils as utils
-from detectron2.utils.file_io import PathManager
+from detectron2.structures import Boxes, BoxMode, Instances
 from PIL import Image
 
 from raydet.data.images.deep_images import PixelScaling
+from raydet.data.images.label_maps import read_label_map
 from raydet.data.images.reading import read_image
-from raydet.data.transforms.geometry import movable_labels
+from raydet.data.records import LABEL_VALUES
+from raydet.data.transforms.geometry import HAS_MASK, IGNORED_REGIONS, join_objects, movable_labels, moved_regions
 from raydet.data.transforms.mirror import Mirror
 from raydet.data.transforms.random_tile import random_tile
 from raydet.data.transforms.resize import fit_inside
@@ -44,7 +46,7 @@ class FastMapper(DatasetMapper):
         )
         labels = None
         if label_file := record.pop("sem_seg_file_name", None):
-            labels = movable_labels(read_label_map(label_file))
+            labels = movable_labels(read_label_map(label_file, record.get(LABEL_VALUES)))
             labels = resize.apply_segmentation(labels) if resize else labels
 
         augmented = transforms.AugInput(utils.convert_PIL_to_numpy(image, self.image_format), sem_seg=labels)
@@ -54,10 +56,33 @@ class FastMapper(DatasetMapper):
         if labels is not None:
             record["sem_seg"] = torch.from_numpy(augmented.sem_seg.astype(np.int64))
         if self.is_train and "annotations" in record:
-            self._transform_annotations(record, resize + applied if resize else applied, augmented.image.shape[:2])
+            self._add_targets(record, resize + applied if resize else applied, augmented.image.shape[:2])
         mirror.relabel(record, applied)
         record.pop("annotations", None)
         return record
+
+    def _add_targets(self, record: dict[str, Any], applied: Any, size: tuple[int, int]) -> None:
+        """Its parent would drop the crowds, which would then be background, and fail on an object with only a box."""
+
+        def instances_of(annotations: list[dict[str, Any]]) -> Instances:
+            part: dict[str, Any] = {"annotations": annotations}
+            self._transform_annotations(part, applied, size)
+            return part["instances"]
+
+        regions, whole, only_boxes = [], [], []
+        for item in record["annotations"]:
+            if item.get("iscrowd"):
+                regions.append(_corners(item))
+            elif self.use_instance_mask and "segmentation" not in item:
+                only_boxes.append(item | {"segmentation": _box_as_mask(item)})
+            else:
+                whole.append(item)
+        record["instances"] = instances_of(whole)
+        if only_boxes and len(boxed := instances_of(only_boxes)):
+            boxed.set(HAS_MASK, torch.zeros(len(boxed), dtype=torch.bool))
+            record["instances"] = join_objects([record["instances"], boxed])
+        if regions:
+            record[IGNORED_REGIONS] = moved_regions(Boxes(regions), applied, size)
 
     def _take_leading_resize(
         self, augmentations: list[Any], recorded: tuple[int, int], size: tuple[int, int] | None
@@ -75,8 +100,11 @@ class FastMapper(DatasetMapper):
         return transform if isinstance(transform, transforms.ResizeTransform) else None
 
 
-def read_label_map(file: str) -> np.ndarray:
-    """The stored numbers. Converting to grey would cut them at 255, and mix up a palette's."""
-    with PathManager.open(file, "rb") as stream:
-        image = Image.open(stream)
-        return np.asarray(image if len(image.getbands()) == 1 else image.convert("L"))
+def _corners(annotation: dict[str, Any]) -> list[float]:
+    """Left, top, right and bottom."""
+    return list(BoxMode.convert(list(map(float, annotation["bbox"])), annotation["bbox_mode"], BoxMode.XYXY_ABS))
+
+
+def _box_as_mask(annotation: dict[str, Any]) -> list[list[float]]:
+    left, top, right, bottom = _corners(annotation)
+    return [[left, top, right, top, right, bottom, left, bottom]]

@@ -10,6 +10,7 @@ from detectron2.structures import Keypoints
 
 from raydet.data.labels import positions_in
 from raydet.data.records import Records
+from raydet.data.skeletons import Skeleton
 from raydet.data.transforms import mirror_names
 from raydet.data.transforms.mirror_names import Pair
 from raydet.utils.errors import InputError, some, suggest
@@ -24,10 +25,16 @@ _UNSURE = "raydet cannot be sure what a flip makes of {}. List the pairs that it
 class Flip:
     """The numbers that trade places in a flip along one axis."""
 
-    keypoints: Swaps = ()
+    keypoints: tuple[tuple[int, Swaps], ...] = ()  # each class that has keypoints: its label, and their swaps
     classes: Swaps = ()
     stuff_classes: Swaps = ()
     why_not: str = ""  # if images must not be flipped this way
+
+    @property
+    def shared_keypoints(self) -> Swaps | None:
+        """The keypoints that trade places in every class, or None where the classes differ in them."""
+        distinct = {frozenset(map(frozenset, swaps)) for _, swaps in self.keypoints}
+        return next((swaps for _, swaps in self.keypoints), ()) if len(distinct) < 2 else None
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,11 @@ class Mirror:
     flips: dict[Axis, Flip] = field(default_factory=lambda: {"horizontal": Flip(), "vertical": Flip()})
 
     def for_foreign_mapper(self) -> Self:
-        """A mapper that is not ours swaps what detectron2's does: the keypoints, in a horizontal flip."""
+        """A mapper that is not ours swaps what detectron2's does: one set of keypoints, in a horizontal flip."""
         flips = dict(self.flips)
         for axis, flip in self.flips.items():
-            if not flip.why_not and (flip.classes or flip.stuff_classes or (axis == "vertical" and flip.keypoints)):
+            misses_keypoints = flip.shared_keypoints is None or (axis == "vertical" and flip.shared_keypoints)
+            if not flip.why_not and (flip.classes or flip.stuff_classes or misses_keypoints):
                 flips[axis] = Flip(why_not="your mapper would not swap the labels. Put the RandomFlip in `augment`")
         return replace(self, flips=flips)
 
@@ -57,11 +65,14 @@ class Mirror:
         """Swaps the labels of a sample that `applied` has just made."""
         objects = sample.get("instances")
         for flip in (self.flips[axis] for axis in _flipped_axes(applied)):
+            if objects is not None and objects.has("gt_keypoints"):
+                points = objects.gt_keypoints.tensor.clone()
+                for label, swaps in flip.keypoints:
+                    is_its = objects.gt_classes == label
+                    points[is_its] = points[is_its][:, _swapped(torch.arange(points.shape[1]), swaps)]
+                objects.gt_keypoints = Keypoints(points)
             if objects is not None:
                 objects.gt_classes = _swapped(objects.gt_classes, flip.classes)
-            if objects is not None and objects.has("gt_keypoints"):
-                points = objects.gt_keypoints.tensor
-                objects.gt_keypoints = Keypoints(points[:, _swapped(torch.arange(points.shape[1]), flip.keypoints)])
             if "sem_seg" in sample:
                 sample["sem_seg"] = _swapped(sample["sem_seg"], flip.stuff_classes)
 
@@ -100,27 +111,39 @@ def axes_flipped_by(augmentation: Any) -> set[Axis]:
 
 
 def find_mirror(
-    listed: Sequence[Pair] | None, train: Records, metadata: dict[str, Any], has_keypoints: bool, has_stuff: bool
+    listed: Sequence[Pair] | None,
+    train: Records,
+    metadata: dict[str, Any],
+    skeletons: Sequence[Skeleton],
+    has_stuff: bool,
 ) -> Mirror:
-    """From `data.mirror`, or else from the metadata's own pairs and from the names."""
+    """From `data.mirror`, or else from the sets' own pairs and from the names. `skeletons` has each class's."""
+    every_keypoint = [*(name for own in skeletons for name in own.names), *metadata.get("keypoint_names", ())]
     names = {
-        "keypoints": list(metadata.get("keypoint_names", ())),
+        "keypoints": list(dict.fromkeys(every_keypoint)),
         "classes": list(train.classes),
         "stuff_classes": list(metadata.get("stuff_classes", ())) if has_stuff else [],
     }
     given = None if listed is None else _by_kind(listed, names)
-    flips = {"horizontal": Flip(), "vertical": Flip()}
-    for kind in names if has_keypoints else ("classes", "stuff_classes"):
-        pairs = None if given is None else given[kind]
-        if kind == "keypoints":
-            found = _for_keypoints(names[kind], metadata.get("keypoint_flip_map") if pairs is None else pairs)
-        else:
-            found = _for_classes(names[kind], pairs)
-        for axis, pairing in zip(flips, found, strict=True):
-            swaps: Any = tuple((names[kind].index(one), names[kind].index(other)) for one, other in pairing.pairs)
-            why_not = _UNSURE.format(some(pairing.doubtful)) if pairing.doubtful else flips[axis].why_not
-            flips[axis] = replace(flips[axis], **{kind: swaps}, why_not=why_not)
-    return Mirror({axis: _unless_partly_labelled(flips[axis], train) for axis in _TRANSFORMS})
+    flips = {axis: Flip() for axis in _TRANSFORMS}
+
+    def swaps_of(axis: Axis, pairing: mirror_names.Pairing, among: Sequence[str]) -> Swaps:
+        """Turns the flip off too, if the pairing has doubts."""
+        if pairing.doubtful:
+            flips[axis] = replace(flips[axis], why_not=_UNSURE.format(some(pairing.doubtful)))
+        return tuple((among.index(one), among.index(other)) for one, other in pairing.pairs)
+
+    for label, skeleton in enumerate(skeletons):
+        if skeleton.names:
+            found = _for_keypoints(list(skeleton.names), given["keypoints"] if given else skeleton.flip_pairs)
+            for axis, pairing in zip(_TRANSFORMS, found, strict=True):
+                swaps = swaps_of(axis, pairing, skeleton.names)
+                flips[axis] = replace(flips[axis], keypoints=(*flips[axis].keypoints, (label, swaps)))
+    for kind in ("classes", "stuff_classes"):
+        for axis, pairing in zip(_TRANSFORMS, _for_classes(names[kind], given[kind] if given else None), strict=True):
+            changes: Any = {kind: swaps_of(axis, pairing, names[kind])}
+            flips[axis] = replace(flips[axis], **changes)
+    return Mirror({axis: _unless_partly_labelled(flip, train) for axis, flip in flips.items()})
 
 
 def _by_kind(listed: Sequence[Pair], names: dict[str, list[str]]) -> dict[str, list[Pair]]:

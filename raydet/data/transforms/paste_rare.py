@@ -40,7 +40,7 @@ class PasteRare(BuiltIn):
 
     def weights_of_others(self, records: Records, sampled: np.ndarray) -> np.ndarray:
         objects = records.objects
-        is_object = (objects.label >= 0) & ~objects.crowd
+        is_object = objects.is_single()
         by_object = object_weights(records.boxes_per_class())[objects.label[is_object]]
         weights = np.bincount(objects.image[is_object], by_object, len(records)) * (sampled > 0)
         return weights if weights.any() else sampled

@@ -27,6 +27,8 @@ def random_tile(tiling: Tiling, record: Sample) -> Any:
     corners = boxes.reshape(-1, 2, 2)
     shown, whole = (np.diff(ends, axis=1).prod((1, 2)) for ends in (corners.clip(start, start + extent), corners))
     record["annotations"] = [
-        item for item, is_so in zip(annotations, shown >= LEAST_VISIBLE * whole, strict=True) if is_so
+        item
+        for item, is_so in zip(annotations, shown >= LEAST_VISIBLE * whole, strict=True)
+        if is_so or item.get("iscrowd")
     ]
     return transforms.CropTransform(*start.tolist(), *extent.tolist())

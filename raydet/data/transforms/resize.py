@@ -6,6 +6,8 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
 from torch.nn import functional
 
+from raydet.data.transforms.geometry import IGNORED_REGIONS
+
 _PADDING_GREY = 114
 
 
@@ -46,4 +48,6 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
     for key, value in sample.items():
         if isinstance(value, Instances):
             resized[key] = Instances(size, **{name: follow(field) for name, field in value.get_fields().items()})
+    if IGNORED_REGIONS in sample:
+        resized[IGNORED_REGIONS] = follow(sample[IGNORED_REGIONS])
     return resized

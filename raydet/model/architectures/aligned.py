@@ -121,7 +121,7 @@ def assign(
 
     overlap, matched = matching.best_objects(batch, len(anchors), overlap_where_taken)
     overlap = overlap.clamp(min=0)
-    assigned = Assignment.of(batch, matched, (overlap > 0).long(), logits.shape[2])
+    assigned = Assignment.of(batch, anchors, matched, (overlap > 0).long(), logits.shape[2])
     alignment = _alignment(logits.gather(2, labels.gather(1, matched)[..., None])[..., 0], overlap)
 
     def highest_of_its_object(values: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from raydet.data.loader import Sample
+from raydet.data.transforms.geometry import IGNORED_REGIONS
 from raydet.model.losses import balanced
 from raydet.model.losses.unlabelled import KEY
 
@@ -23,6 +24,7 @@ class Batch:
     classes: torch.Tensor  # (image, object), and -1 where an image has fewer objects
     unlabelled: torch.Tensor | None  # (image, class); None if every class is labelled in every image
     class_weights: torch.Tensor | None = None  # with `training.class_loss: balanced`
+    ignored: torch.Tensor | None = None  # (image, region, 4), filled up with empty boxes; None if no image has any
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -55,7 +57,17 @@ def collate(samples: Sequence[Sample], model: Any, few_sizes: bool = False) -> B
     images = (canvas.to(device, non_blocking=True) - model.pixel_mean).div_(model.pixel_std)
     images.masked_fill_(is_below[:, None, :, None] | is_beside[:, None, None, :], 0)
     unlabelled = to_device(marks, device) if marks.any() else None
-    return Batch(images, extents, targets[..., :4], targets[..., 4].long(), unlabelled, balanced.weights_of(model))
+    boxes, classes, ignored = targets[..., :4], targets[..., 4].long(), _ignored_regions(samples, device)
+    return Batch(images, extents, boxes, classes, unlabelled, balanced.weights_of(model), ignored)
+
+
+def _ignored_regions(samples: Sequence[Sample], device: torch.device) -> torch.Tensor | None:
+    regions = [sample.get(IGNORED_REGIONS, ()) for sample in samples]
+    padded = np.zeros((len(samples), max(map(len, regions)), 4), np.float32)
+    for slot, own in zip(padded, regions, strict=True):
+        if len(own):
+            slot[: len(own)] = _on_host(own.tensor)
+    return to_device(padded, device) if padded.size else None
 
 
 def _on_host(tensor: torch.Tensor) -> np.ndarray:

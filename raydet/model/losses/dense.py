@@ -32,7 +32,10 @@ class Assignment:
     quality: torch.Tensor | None = None  # the score that a positive should have, if not 1
 
     @classmethod
-    def of(cls, batch: Batch, matched: torch.Tensor, verdicts: torch.Tensor, classes: int) -> "Assignment":
+    def of(
+        cls, batch: Batch, anchors: torch.Tensor, matched: torch.Tensor, verdicts: torch.Tensor, classes: int
+    ) -> "Assignment":
+        verdicts = matching.outside_ignored_regions(batch, anchors, verdicts)
         return cls(matching.class_labels(batch, matched, verdicts, classes), pick(batch.boxes, matched), verdicts == 1)
 
 
@@ -79,7 +82,8 @@ class BatchedRetinaNet(DenseDetector, RetinaNet):
     def batch_losses(self, batch: Batch, outputs: Any, samples: list[Sample]) -> dict[str, torch.Tensor]:
         features, (logits, deltas) = outputs
         anchors = torch.cat([level.tensor for level in self.anchor_generator(features)])
-        assigned = Assignment.of(batch, *matching.match_by_iou(self.anchor_matcher, anchors, batch), self.num_classes)
+        matched, verdicts = matching.match_by_iou(self.anchor_matcher, anchors, batch)
+        assigned = Assignment.of(batch, anchors, matched, verdicts, self.num_classes)
         normalizer = self.normalizer(assigned.is_positive.sum(), len(samples), 100)
         return {
             "loss_cls": self.focal_loss(logits, assigned, batch) / normalizer,
@@ -124,4 +128,4 @@ class BatchedFCOS(DenseDetector, FCOS):
             return (suits & (reach > least) & (reach < most)) * (1e8 - area(boxes))
 
         best, matched = matching.best_objects(batch, len(anchors), quality)
-        return Assignment.of(batch, matched, (best > 0).long(), self.num_classes)
+        return Assignment.of(batch, anchors, matched, (best > 0).long(), self.num_classes)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from raydet.model.losses.batch import Batch
-from raydet.model.losses.boxes import iou, pick
+from raydet.model.losses.boxes import centres, iou, pick
 
 # Of objects and anchors, for each image. More objects than that allows are taken in turns, which bounds the memory.
 MOST_PAIRS = 2**23
@@ -57,6 +57,24 @@ def match_by_iou(matcher: Any, candidates: torch.Tensor, batch: Batch) -> tuple[
     for threshold, label in zip(matcher.thresholds[1:-1], matcher.labels[1:], strict=True):
         verdicts.masked_fill_(best >= threshold, label)
     return matched, verdicts.masked_fill_(is_closest, 1)
+
+
+@torch.no_grad()
+def outside_ignored_regions(batch: Batch, candidates: torch.Tensor, verdicts: torch.Tensor) -> torch.Tensor:
+    """The verdicts, with -1 for each negative that has its centre in an ignored region, or fits one best.
+
+    Those include all that would be positives if the region were an object.
+    """
+    if batch.ignored is None:
+        return verdicts
+    (x, y), is_on_one = centres(candidates).unbind(-1), torch.zeros_like(verdicts, dtype=torch.bool)
+    for regions in batch.ignored.split(max(FEWEST_PAIRS // verdicts.numel(), 1), 1):
+        left, top, right, bottom = regions[:, :, None].unbind(-1)
+        across, down = x.unsqueeze(-2), y.unsqueeze(-2)
+        is_inside = (across >= left) & (across <= right) & (down >= top) & (down <= bottom)
+        overlap = iou(regions[:, :, None], candidates.unsqueeze(-3))
+        is_on_one |= ((is_inside | (overlap == overlap.amax(2, keepdim=True))) & (overlap > 0)).any(1)
+    return verdicts.masked_fill(is_on_one & (verdicts == 0), -1)
 
 
 def class_labels(batch: Batch, matched: torch.Tensor, verdicts: torch.Tensor, classes: int) -> torch.Tensor:

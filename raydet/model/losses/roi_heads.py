@@ -13,6 +13,7 @@ from detectron2.structures import Boxes, PolygonMasks, polygons_to_bitmask
 from torch.nn import functional
 
 from raydet.data.loader import Sample
+from raydet.data.transforms.geometry import HAS_MASK, has_mask
 from raydet.model.losses import balanced, matching, unlabelled
 from raydet.model.losses.batch import Batch, to_device
 from raydet.model.losses.boxes import box_loss, pick
@@ -49,6 +50,9 @@ def roi_losses(
     losses = _box_losses(heads.box_predictor, heads.box_head(pooled), rows, batch)
     if heads.mask_on:
         table = table[table[:, _LABEL] < heads.num_classes]
+        if any(sample["instances"].has(HAS_MASK) for sample in samples):
+            outlined = [has_mask(sample["instances"]).tolist() for sample in samples]
+            table = table[np.array([outlined[int(row[_IMAGE])][int(row[_OBJECT])] for row in table], bool)]
         rows, pooled = _pool(heads.mask_pooler, [features[name] for name in heads.mask_in_features], table, _MASK_LEVEL)
         loss = _mask_loss(heads.mask_head.layers(pooled), rows, samples)
         losses["loss_mask"] = loss * heads.mask_head.loss_weight

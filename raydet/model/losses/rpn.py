@@ -13,6 +13,8 @@ from raydet.model.losses.batch import Batch, to_device
 from raydet.model.losses.boxes import box_loss, decode, iou, pick
 from raydet.model.losses.scalars import put_later
 
+_ON_AN_OBJECT = 0.5  # the IoU from which the ROI heads take a proposal for an object
+
 
 @dataclass(frozen=True)
 class Proposals:
@@ -27,6 +29,7 @@ def rpn_losses(
 ) -> dict[str, torch.Tensor]:
     """`logits` and `deltas` cover the anchors of all levels."""
     matched, verdicts = matching.match_by_iou(rpn.anchor_matcher, anchors, batch)
+    verdicts = matching.outside_ignored_regions(batch, anchors, verdicts)
     if (margin := rpn.anchor_boundary_thresh) >= 0:
         is_inside = (anchors[:, :2] >= -margin) & (anchors[:, 2:] < batch.sizes.flip(1)[:, None] + margin)
         verdicts.masked_fill_(~is_inside.all(2), -1)
@@ -69,6 +72,11 @@ def propose(
     is_usable = (boxes[..., 2:] - boxes[..., :2] > rpn.min_box_size).all(2) & scores.isfinite()
     boxes, scores = torch.where(is_usable[..., None], boxes, 0), torch.where(is_usable, scores.float(), -torch.inf)
     survives = surviving(boxes, scores, [own.shape[1] for own in best], rpn.nms_thresh, by_level=boxes.is_cpu)
+    if batch.ignored is not None:  # so that no ROI head is taught that they are background
+        overlap, _ = matching.best_objects(
+            batch, boxes.shape[1], lambda some: iou(batch.boxes[:, some, None], boxes[:, None])
+        )
+        survives &= matching.outside_ignored_regions(batch, boxes, (overlap >= _ON_AN_OBJECT).long()) >= 0
     scores, order = scores.masked_fill(~survives, -torch.inf).sort(dim=1, descending=True, stable=True)
     most = rpn.post_nms_topk[True]
     return Proposals(pick(boxes, order[:, :most]), scores[:, :most])

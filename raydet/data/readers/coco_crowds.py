@@ -1,0 +1,37 @@
+"""What `iscrowd` means on a painted mask: a crowd, as in COCO, or only that the mask is RLE, as some tools have it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+_COCOS_OWN = re.compile(r"cocodataset|mscoco|COCO 20\d\d")
+_SUPERVISIONS_SUPERCATEGORY = "common-objects"
+_FEWEST_BESIDE_A_CROWD = 10  # COCO outlined about a dozen objects, and then painted the rest of the class as one crowd
+
+
+@dataclass(frozen=True)
+class Painted:
+    """An annotation whose mask is RLE."""
+
+    row: int
+    image: int
+    label: int
+    is_flagged: bool
+    attributes: Any
+
+
+def meaning_of_the_flag(
+    painted: Sequence[Painted], single_objects: Sequence[int], info: Any, categories: Sequence[dict[str, Any]]
+) -> Literal["crowds", "objects"] | None:
+    """None where the file cannot tell. `single_objects` counts those without the flag, by label."""
+    if not all(mask.is_flagged for mask in painted):
+        return "crowds"  # its writer has a way to paint a single object
+    is_cvats = all(isinstance(mask.attributes, dict) and "occluded" in mask.attributes for mask in painted)
+    if is_cvats or all(category.get("supercategory") == _SUPERVISIONS_SUPERCATEGORY for category in categories):
+        return "objects"
+    is_one_in_an_image = len({(mask.image, mask.label) for mask in painted}) == len(painted)
+    by_label = Counter(mask.label for mask in painted)
+    are_few = all(count <= max(single_objects[label] / _FEWEST_BESIDE_A_CROWD, 1) for label, count in by_label.items())
+    return "crowds" if (is_one_in_an_image and are_few) or _COCOS_OWN.search(str(info)) else None

@@ -1,0 +1,58 @@
+"""Each class's keypoints. Classes may differ in their names and in their number, and share one head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raydet.data.sets import LabelledSet
+from raydet.utils.errors import InputError, some
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A class that has only boxes has no names. Keypoints that no file names are called by their numbers."""
+
+    names: tuple[str, ...] = ()
+    flip_pairs: tuple[tuple[str, str], ...] | None = None  # where the set states them
+
+
+def find_skeletons(
+    sets: Sequence[LabelledSet], counts: Sequence[Sequence[int]], classes: tuple[str, ...]
+) -> tuple[Skeleton, ...]:
+    """For each class. `counts` has each set's number of keypoints, by class. Sets must agree on a class."""
+    found: dict[int, tuple[Skeleton, str]] = {}
+    for item, per_class in zip(sets, counts, strict=True):
+        for label, count in enumerate(per_class):
+            if not count:
+                continue
+            own = _skeleton(item, label, count, classes)
+            first, origin = found.setdefault(label, (own, item.origin))
+            both = f"{origin} and {item.origin}"
+            if len(first.names) != count:
+                raise InputError(
+                    f"{both} have {len(first.names)} and {count} keypoints for '{classes[label]}'. Use sets that agree."
+                )
+            if own.names != first.names and sorted(own.names) == sorted(first.names):
+                raise InputError(
+                    f"{both} list the keypoints in different orders ({some(first.names)}; {some(own.names)}). "
+                    "Export them in one order."
+                )
+    return tuple(found[label][0] if label in found else Skeleton() for label in range(len(classes)))
+
+
+def names_in(item: LabelledSet, label: int, classes: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The lists of names that a set has for a class: the class's own first, and last that of the whole set."""
+    pairs = zip(item.labels_in(classes), item.annotations.keypoint_names, strict=False)
+    own = [names for its_label, names in pairs if its_label == label]
+    return list(filter(None, [*own, tuple(item.annotations.metadata.get("keypoint_names", ()))]))
+
+
+def _skeleton(item: LabelledSet, label: int, count: int, classes: tuple[str, ...]) -> Skeleton:
+    names = next((names for names in names_in(item, label, classes) if len(names) == count), _numbered(count))
+    metadata = item.annotations.metadata
+    # A set's own pairs are in the names of its first skeleton.
+    are_its_pairs = "keypoint_flip_map" in metadata and tuple(metadata.get("keypoint_names", ())) == names
+    return Skeleton(names, tuple(map(tuple, metadata["keypoint_flip_map"])) if are_its_pairs else None)
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
