@@ -54,6 +54,14 @@ class Panoptic:
             labels[self.ids == segment.id] = segment.label
         return labels
 
+    def with_one_crowd_per_class(self) -> Self:
+        """PQ's rules heed only a class's last crowd, and would count what is found in the others as wrong."""
+        ids, last = self.ids.copy(), {segment.label: segment for segment in self.segments if segment.is_crowd}
+        merged = [segment for segment in self.segments if segment.is_crowd and segment != last[segment.label]]
+        for segment in merged:
+            ids[self.ids == segment.id] = last[segment.label].id
+        return type(self)(ids, [segment for segment in self.segments if segment not in merged])
+
     def png(self) -> bytes:
         """As COCO stores it: an id is R + 256 G + 256² B."""
         return _png(Image.fromarray(np.dstack([self.ids >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)))
@@ -159,7 +167,8 @@ class TrueMaps:
             Segment(int(item["id"]), int(item["category_id"]), bool(item["isthing"]), bool(item.get("iscrowd")))
             for item in listed
         ]
-        return Panoptic(np.where(np.isin(ids, [segment.id for segment in segments]), ids, 0), segments)
+        ids = np.where(np.isin(ids, [segment.id for segment in segments]), ids, 0)
+        return Panoptic(ids, segments).with_one_crowd_per_class()
 
     def _in_the_models_numbers(self, item: dict[str, Any]) -> dict[str, Any] | None:
         """None for a class that the job leaves out, whose pixels then do not count."""

@@ -1,0 +1,201 @@
+"""Writes marks as each tool would. A writer gets a folder with the images, and returns the dataset's entry in a job."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.structures import BoxMode
+from PIL import Image
+from pycocotools import mask as rle
+
+from tests.laws.made_up import CLASSES, SIDE, SKELETONS
+
+
+def _dump(file, content):
+    file.write_text(json.dumps(content))
+    return {"path": str(file)}
+
+
+def _coco_fields(mark, task, shift):
+    """`shift` is -0.5 for a COCO file, which counts pixels."""
+    fields = {"bbox": mark.box, "iscrowd": int(mark.kind == "crowd")}
+    if mark.kind == "painted":  # as CVAT exports a brushed mask
+        return fields | {"iscrowd": 1, "segmentation": mark.rle | {"counts": mark.rle["counts"].decode()}}
+    if mark.kind != "only a box":
+        fields["segmentation"] = [mark.outline.ravel().tolist()]
+    if mark.kind == "whole" and task == "keypoints":
+        fields["keypoints"] = np.insert(mark.keypoints + shift, 2, 2, 1).ravel().tolist()
+    return fields
+
+
+def coco(folder, images, task):
+    annotations = [
+        {"image_id": image, "category_id": CLASSES.index(mark.name) + 1, "ignore": int(mark.kind == "ignored")}
+        | {"attributes": {"occluded": False}}
+        | _coco_fields(mark, task, -0.5)
+        for image, marks in enumerate(images.values())
+        for mark in marks
+    ]
+    content = {
+        "images": [{"id": id_, "file_name": name, "width": SIDE, "height": SIDE} for id_, name in enumerate(images)],
+        "annotations": [own | {"id": id_} for id_, own in enumerate(annotations, 1)],
+        "categories": [{"id": id_, "name": name, "keypoints": SKELETONS[name]} for id_, name in enumerate(CLASSES, 1)],
+    }
+    return _dump(folder / "labels.json", content)
+
+
+def yolo(folder, images, task):
+    def row(mark):
+        numbers = np.array([mark.left + mark.side / 2, mark.top + mark.side / 2, mark.side, mark.side]) / SIDE
+        if task == "keypoints":  # every row has three, and those that are not labelled are zeros
+            points = np.zeros((3, 3))
+            points[: len(mark.keypoints)] = np.insert(mark.keypoints / SIDE, 2, 2, 1)
+            numbers = np.append(numbers, points)
+        elif mark.kind == "whole":
+            numbers = mark.outline.ravel() / SIDE
+        return " ".join(map(str, [CLASSES.index(mark.name), *numbers.tolist()]))
+
+    for name, marks in images.items():
+        (folder / name).with_suffix(".txt").write_text("\n".join(map(row, marks)))
+    pose = {"kpt_shape": [3, 3]} if task == "keypoints" else {}
+    return _dump(folder / "data.yaml", {"names": CLASSES, "train": ".", "val": ".", **pose})
+
+
+def voc(folder, images, task):
+    def item(mark):
+        sides = "".join(
+            f"<{tag}>{at}</{tag}>" for tag, at in zip(("xmin", "ymin", "xmax", "ymax"), mark.corners, strict=True)
+        )
+        flags = f"<difficult>{int(mark.kind == 'difficult')}</difficult><ignore>{int(mark.kind == 'ignored')}</ignore>"
+        return f"<object><name>{mark.name}</name>{flags}<bndbox>{sides}</bndbox></object>"
+
+    for name, marks in images.items():
+        (folder / name).with_suffix(".xml").write_text(f"<annotation>{''.join(map(item, marks))}</annotation>")
+    return {"path": str(folder)}
+
+
+def cvat(folder, images, task):
+    def shapes(group, mark):
+        about = f'label="{mark.name}" group_id="{group}"'
+        box = '<box {} xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'.format(about, *mark.corners)
+        points = ";".join(f"{x},{y}" for x, y in mark.outline)
+        return box + f'<polygon {about} points="{points}"/>' * (mark.kind == "whole")
+
+    listed = "".join(
+        f'<image name="{name}" width="{SIDE}" height="{SIDE}">{"".join(shapes(*own) for own in enumerate(marks, 1))}</image>'
+        for name, marks in images.items()
+    )
+    (folder / "annotations.xml").write_text(f"<annotations>{listed}</annotations>")
+    return {"path": str(folder / "annotations.xml")}
+
+
+def labelme(folder, images, task):
+    for name, marks in images.items():
+        shapes = []
+        for group, mark in enumerate(marks):
+            about = {"label": "__ignore__" if mark.kind == "ignored" else mark.name, "group_id": group}
+            shapes.append(about | {"shape_type": "rectangle", "points": [mark.corners[:2], mark.corners[2:]]})
+            if mark.kind == "whole":
+                shapes.append(about | {"label": f"{mark.name} ", "points": mark.outline.tolist()})
+        content = {"imagePath": name, "imageWidth": SIDE, "imageHeight": SIDE, "shapes": shapes}
+        _dump((folder / name).with_suffix(".json"), content)
+    return {"path": str(folder)}
+
+
+def label_studio(folder, images, task):
+    def regions(mark):
+        box = dict(zip(("x", "y", "width", "height"), (np.array(mark.box) * 100 / SIDE).tolist(), strict=True))
+        yield box | ({} if mark.kind == "ignored" else {"rectanglelabels": [mark.name]})
+        if mark.kind == "whole":
+            yield {"points": (mark.outline * 100 / SIDE).tolist(), "polygonlabels": [mark.name]}
+
+    size = {"original_width": SIDE, "original_height": SIDE}
+    tasks = [
+        {
+            "data": {"image": name},
+            "annotations": [{"result": [size | {"value": own} for mark in marks for own in regions(mark)]}],
+        }
+        for name, marks in images.items()
+    ]
+    return _dump(folder / "export.json", tasks)
+
+
+def createml(folder, images, task):
+    def item(mark):
+        centre = {"x": mark.left + mark.side / 2, "y": mark.top + mark.side / 2}
+        return {"label": mark.name, "coordinates": centre | {"width": mark.side, "height": mark.side}}
+
+    return _dump(
+        folder / "set.json", [{"image": name, "annotations": list(map(item, own))} for name, own in images.items()]
+    )
+
+
+def segment_ids(marks):
+    """1 for the water, and from 2 for the marks."""
+    ids = np.ones((SIDE, SIDE), int)
+    for number, mark in enumerate(marks, 2):
+        ids[rle.decode(mark.rle) > 0] = number
+    return ids
+
+
+def segments(marks):
+    things = [
+        {"id": id_, "category_id": CLASSES.index(mark.name), "isthing": True, "iscrowd": int(mark.kind == "crowd")}
+        for id_, mark in enumerate(marks, 2)
+    ]
+    return [{"id": 1, "category_id": 1, "isthing": False}, *things]
+
+
+def catalog(folder, images, task):
+    """Its label maps have 0 for the things, 1 for the water, and 255 for what is ignored."""
+    records = []
+    for name, marks in images.items():
+        record = {"file_name": str(folder / name), "height": SIDE, "width": SIDE, "annotations": []}
+        for mark in marks:
+            label = -1 if mark.kind == "ignored" else CLASSES.index(mark.name)
+            record["annotations"].append(
+                {"category_id": label, "bbox_mode": BoxMode.XYWH_ABS} | _coco_fields(mark, task, 0)
+            )
+        if task in ("semantic", "panoptic"):
+            ids = segment_ids(marks)
+            is_ignored = np.isin(ids, [id_ for id_, mark in enumerate(marks, 2) if mark.kind == "ignored"])
+            record["sem_seg_file_name"] = str(folder / f"map-{name}")
+            Image.fromarray(np.where(is_ignored, 255, ids == 1).astype(np.uint8)).save(record["sem_seg_file_name"])
+        if task == "panoptic":
+            record |= {"pan_seg_file_name": str(folder / f"ids-{name}"), "segments_info": segments(marks)}
+            Image.fromarray(np.dstack([ids * ~is_ignored, 0 * ids, 0 * ids]).astype(np.uint8)).save(
+                record["pan_seg_file_name"]
+            )
+        records.append(record)
+    DatasetCatalog.register(folder.name, lambda: records)
+    metadata = {"thing_classes": CLASSES, "stuff_classes": ["things", "water"], "ignore_label": 255}
+    MetadataCatalog.get(folder.name).set(**metadata)
+    return {"catalog": folder.name}
+
+
+@dataclass(frozen=True)
+class Format:
+    write: Callable
+    tasks: tuple
+    own_kinds: tuple = ()
+
+    def kinds(self, task):
+        """The kinds of mark that it can hold. A YOLO row of a pose cannot leave its keypoints out."""
+        return ("whole",) if self.write is yolo and task == "keypoints" else ("whole", *self.own_kinds)
+
+
+FORMATS = {
+    "coco": Format(coco, ("boxes", "masks", "keypoints"), ("only a box", "painted", "crowd", "ignored")),
+    "yolo": Format(yolo, ("boxes", "masks", "keypoints"), ("only a box",)),
+    "voc": Format(voc, ("boxes",), ("difficult", "ignored")),
+    "cvat": Format(cvat, ("boxes", "masks"), ("only a box",)),
+    "labelme": Format(labelme, ("boxes", "masks"), ("only a box", "ignored")),
+    "label_studio": Format(label_studio, ("boxes", "masks"), ("only a box", "ignored")),
+    "createml": Format(createml, ("boxes",)),
+    "catalog": Format(
+        catalog, ("boxes", "masks", "keypoints", "semantic", "panoptic"), ("only a box", "crowd", "ignored")
+    ),
+}
+TASKS_AND_FORMATS = [(task, name) for name, form in FORMATS.items() for task in form.tasks]
