@@ -1,22 +1,18 @@
-"""How many planted label errors the audit finds, what mending them gains, and how its cost grows.
+"""How many planted label errors the audit finds, and what mending them gains.
 
 `audit.py find RUN... [--cleanlab PYTHON]` plants errors in each run's validation labels, with a seed for each run.
-`audit.py scale RUN` repeats that set, with its likelier detections.
 `audit.py mend FOLDER` trains on BCCD with errors, in folds, and after mending.
 """
 
 import argparse
 import json
-import resource
 import statistics
 import subprocess
-import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import common
-import numpy as np
 from planted_errors import errors_found, objects_of, plant, records_with
 
 import raydet
@@ -91,24 +87,6 @@ def find(options):
         print(f"{name}:", "; ".join(f"{measure} {common.mean_and_range(values)}" for measure, values in row.items()))
 
 
-def scale(options):
-    val, kept = validation_of(options.places[0])
-    objects, images = plant(val.records, 0)[0], len(val.records)
-    likely, before = kept.rows[kept.rows[:, 5] >= 0.3], peak_mebibytes()
-    for wanted in (10_000, 100_000):
-        copies = round(wanted / images)
-        records = records_with(val.records, objects * copies)
-        rows = np.vstack([likely + np.eye(7)[0] * images * copy for copy in range(copies)])
-        start = time.process_time()
-        audit(val, records, rows, kept.groups)
-        seconds, peak = time.process_time() - start, peak_mebibytes() - before
-        print(f"{len(records):,} images, {len(rows):,} detections: {seconds:.1f} s of CPU, {peak:,.0f} MiB more")
-
-
-def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
 def mend(options):
     folder, seed = Path(options.places[0]).absolute(), options.seed
     settings = {"storage": str(folder), "seed": seed, "model": common.preset_at("aligned_r18", 128), "loggers": []}
@@ -138,10 +116,10 @@ def mend(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["find", "scale", "mend"])
+    parser.add_argument("what", choices=["find", "mend"])
     parser.add_argument("places", nargs="+")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cleanlab", metavar="PYTHON", help="that of an environment with cleanlab")
     arguments = parser.parse_args()
     print(common.hardware())
-    {"find": find, "scale": scale, "mend": mend}[arguments.what](arguments)
+    {"find": find, "mend": mend}[arguments.what](arguments)

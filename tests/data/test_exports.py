@@ -72,7 +72,6 @@ def kinds(loaded, severity="warning"):
         ("init-takes-model-output", {("bolt", *BOX): 5}, None),
         ("init-drops-second-file", {("bolt", *BOX): 3, ("nut", *BOX): 5}, None),
         ("classes-differ-by-case", {("M", *BOX): 5, ("m", *OTHER): 5}, None),
-        ("cvat-brush-iscrowd", {("bolt", *BOX): 5}, "only_crowds"),
         ("coco-ignore-flag", {("bolt", *BOX): 5}, "ignored_object"),
         ("cvat-rotated-box", {("bolt", 28, 4, 8, 40): 3}, "rotated_box"),
         ("voc-same-stem-mask", {("bolt", *BOX): 3}, None),
@@ -107,6 +106,7 @@ def test_an_export_gives_its_true_objects(case, name, expected, warning):
     [
         ("deep-images-go-flat", [], r"cannot share the range.*float01.tif: 0.1 to 0.9"),
         ("coco-relative-boxes", [], "under one pixel, so their numbers are shares"),
+        ("cvat-brush-iscrowd", [], "`iscrowd: crowds` or `iscrowd: objects`"),
         ("cvat-brush-iscrowd", ["data.train.0.path=all_crowd.json"], "iscrowd"),
         ("evaluator-found-late", [], r"f\(cfg, dataset_name\)"),
         (

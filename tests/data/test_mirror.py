@@ -162,3 +162,34 @@ def test_semantic_labels_above_255_are_kept(entry):
     assert (
         {300} <= set(augmenter.apply(sample, [0], iter([sample] * 3))["sem_seg"].unique().tolist()) <= {0, 300, 65535}
     )
+
+
+def test_each_class_swaps_its_own_keypoints(tiny):
+    """The carp comes from another set, and has fewer keypoints."""
+    skeletons = {"duck": ["beak", "left_wing", "right_wing"], "carp": ["left_fin", "right_fin"]}
+    points = {"duck": [22, 8, 2, 9, 40, 2, 35, 40, 2], "carp": [9, 8, 2, 35, 8, 2]}
+    sets = [
+        write_set(
+            name,
+            {"0.png": marked_picture()},
+            (name,),
+            [[(name, (5, 5, 34, 44), {"keypoints": points[name]})]],
+            keypoints=names,
+        )
+        for name, names in skeletons.items()
+    ]
+    job = tiny(KEYPOINTS | {"data": {"train": sets}})
+    resolved = Resolver()(job)
+    request = Request([0, 1] * 10, range(20))
+    (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [request])
+    assert {bool(sample["image"][0, 0, 0]) for sample in batch} == {True, False}
+    for duck, carp in zip(batch[::2], batch[1::2], strict=True):
+        (beak, left_wing, right_wing), (left_fin, right_fin, none) = (
+            own["instances"].gt_keypoints.tensor[0] for own in (duck, carp)
+        )
+        assert beak[1] < left_wing[1] and left_wing[0] < right_wing[0]
+        assert left_fin[0] < right_fin[0] and none[2] == 0
+    problems = Resolver()(
+        tiny(KEYPOINTS | {"data": {"train": sets, "mapper": STOCK_MAPPER["data.mapper"]}})
+    ).datasets.problems
+    assert "no_flip" in {problem.kind for problem in problems}

@@ -10,10 +10,14 @@ from pycocotools.cocoeval import COCOeval
 
 import raydet
 from raydet import InputError
+from raydet.api.evaluating import evaluation_of
 from raydet.data.checks.problems import Problems
 from raydet.data.checks.shifts import report_shifts
+from raydet.inference.sources import open_model
 from raydet.preflight.resolve import Resolver
+from raydet.reporting import logs
 from raydet.reporting.comparison import write_comparison
+from raydet.reporting.console import Screen
 from tests.support.jobs import differing, edit_json, rows
 from tests.support.scored import val_of
 
@@ -48,6 +52,26 @@ def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_valid
     assert "threshold from validation" in (folder / "report.html").read_text()
     raydet.evaluate(result.folder)
     assert len(list(Path(result.folder, "evaluations").iterdir())) == 2
+
+
+def test_thresholds_are_fitted_with_the_settings_that_the_test_set_is_scored_with(trained, shapes):
+    run, test = shutil.copytree(trained.folder, "run"), {"data.test": [{"path": str(shapes / "field_val.json")}]}
+
+    def recorded(overrides, **options):
+        raydet.evaluate(run, overrides, **options)
+        (folder,) = Path(run, "evaluations").iterdir()
+        thresholds = json.loads((folder / "scores.json").read_text())["thresholds"]
+        shutil.rmtree(folder)
+        return thresholds
+
+    stored = raydet.load_model(run).best_thresholds()
+    assert recorded(test, test=True) == stored
+    for override in ({"evaluation.class_prior": 1}, {"model.overrides.INPUT.MIN_SIZE_TEST": 48}):
+        with logs.quiet():
+            opened = open_model(run, None, print, override, for_scoring=True)
+            on_validation = evaluation_of(opened, Screen()).thresholds
+        expected = {name: best["threshold"] for name, best in on_validation.items()}
+        assert recorded(test | override, test=True) == expected != stored
 
 
 def test_a_test_set_is_checked_and_its_images_are_kept_from_training(tiny, shapes):

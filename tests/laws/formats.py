@@ -83,10 +83,10 @@ def cvat(folder, images, task):
         points = ";".join(f"{x},{y}" for x, y in mark.outline)
         return box + f'<polygon {about} points="{points}"/>' * (mark.kind == "whole")
 
-    listed = "".join(
-        f'<image name="{name}" width="{SIDE}" height="{SIDE}">{"".join(shapes(*own) for own in enumerate(marks, 1))}</image>'
-        for name, marks in images.items()
-    )
+    listed = ""
+    for name, marks in images.items():
+        drawn = "".join(shapes(group, mark) for group, mark in enumerate(marks, 1))
+        listed += f'<image name="{name}" width="{SIDE}" height="{SIDE}">{drawn}</image>'
     (folder / "annotations.xml").write_text(f"<annotations>{listed}</annotations>")
     return {"path": str(folder / "annotations.xml")}
 

@@ -58,7 +58,7 @@ class Mark:
     def keypoints(self):
         """At the centres of pixels."""
         places = np.array([[1, 1], [self.side - 2, 2], [2, self.side - 2]])[: len(SKELETONS[self.name])]
-        return places + (self.left + 0.5, self.top + 0.5)
+        return places + np.array([self.left, self.top]) + 0.5
 
     def has(self, task):
         """Whether it has the shape that a task scores."""
@@ -119,7 +119,7 @@ def picture(marks, number):
 
 @contextmanager
 def made_up_job(task, form, plan, is_scored, **sections):
-    """Gives the resolved job, and the marks of each image by its number. A scored job validates on its training sets."""
+    """Gives the resolved job, and the marks of each image by its number. A scored job validates on the same sets."""
     from tests.laws.formats import FORMATS
 
     write, kinds = FORMATS[form].write, FORMATS[form].kinds(task)
