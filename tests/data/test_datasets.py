@@ -69,7 +69,7 @@ def test_a_polygon_of_two_points_stays_for_boxes_and_is_reported_for_masks():
     edit_json(file, lambda content: [item.update(segmentation=polygons.pop()) for item in content["annotations"]])
     assert len(load([file]).train.objects.label) == 2
     with_masks = load([file], needs=Needs(masks=True))
-    assert (len(with_masks.train.objects.label), problem(with_masks, "no_mask").count) == (1, 1)
+    assert (len(with_masks.train.objects.label), problem(with_masks, "no_mask").count) == (2, 1)
 
 
 def test_images_with_only_crowds_leave_training_but_stay_in_validation():

@@ -81,9 +81,10 @@ def scores_of(resolved, marks, task):
 
 
 @pytest.mark.parametrize(("task", "form"), TASKS_AND_FORMATS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(plan=PLANS)
 @example(plan=CROWDED)
+@example(plan=Plan(2, 40, 1, False))
 @example(plan=Plan(1, 16, 2, True))
 def test_the_labels_score_100_and_nothing_scores_0(task, form, plan):
     with made_up_job(task, form, plan, is_scored=True) as (resolved, marks):
