@@ -114,8 +114,7 @@ def test_init_tiles_large_images_of_small_objects_and_suits_the_machine(command,
     assert command("init", "aerial")[0] == 0
     job = raydet.load_job("job.yaml")
     assert 12 * job.model.overrides["INPUT.MIN_SIZE_TEST"] / job.tiling.size == 20
-    assert job.model.overrides["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] is False
-    assert job.model.weights == ("zoo" if has_gpu else None)
+    assert (job.data.background_images, job.model.weights) == ("auto", "zoo" if has_gpu else None)
     assert ("mosaic" in [entry.target for entry in job.augment]) == has_gpu
 
 

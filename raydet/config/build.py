@@ -24,7 +24,7 @@ def build_model(builder: Builder, device: torch.device, may_download: bool = Fal
         allow_detections(model, most, len(builder.data_metadata.classes))
     if builder.data_metadata.has_unlabelled:
         unlabelled.mask_losses(model)
-    if builder.needs.masks and not builder.needs.every_mask:
+    if builder.needs.masks and not builder.needs.requires_all_masks:
         only_boxes.skip_in_mask_loss(model)
     if builder.job.training.class_loss == "balanced":
         balanced.add_to(model, builder.data_metadata.boxes_per_class)

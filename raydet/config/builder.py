@@ -3,7 +3,7 @@
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +17,10 @@ from torch import nn
 from raydet.config.base import COCO_LIMIT, OPTIMIZERS, Config
 from raydet.config.project_sampling import OwnSampling
 from raydet.config.traits import ModelTraits
-from raydet.data.checks.shapes import with_every_mask
+from raydet.data.datasets import ValSet
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
-from raydet.data.metadata import DataMetadata
+from raydet.data.metadata import DataMetadata, detections_needed
 from raydet.data.needs import Needs
 from raydet.data.records import Records
 from raydet.data.transforms.augment import Augmenter
@@ -88,7 +88,8 @@ class Builder(ABC):
         """The most detections that the model gives for an image. None leaves it the config's own limit."""
         if self.job.evaluation.max_detections:
             return self.job.evaluation.max_detections
-        limit, needed = self.config.defaults.max_detections, self.data_metadata.detections_needed
+        limit = self.config.defaults.max_detections
+        needed = detections_needed(self.data_metadata.most_objects)
         if needed <= min(limit, COCO_LIMIT):
             return None
         if self.config.defaults.is_max_detections_chosen:
@@ -222,12 +223,14 @@ class Builder(ABC):
             chosen = [SafelyFlipped(chosen, self.mirror.for_foreign_mapper())]
         return with_augmentations(without_crops(mapper), lambda _: chosen)
 
-    def for_validation_loss(self, records: Records) -> Records:
+    def for_validation_loss(self, sets: Sequence[ValSet]) -> Records:
         """Those of the validation images on which the model can compute its losses."""
+        records = Records.join([val.records for val in sets])
         if not self.config.script.has_loss_without_objects:
             records = records.take(np.flatnonzero(records.has_objects()))
-        if self.needs.every_mask:
-            records = with_every_mask(records)
+        if self.needs.requires_all_masks:
+            without_masks = records.objects.image[records.lacks("segmentation")]
+            records = records.take(np.setdiff1d(np.arange(len(records)), without_masks))
         if not len(records):
             raise InputError(
                 "The model has no loss on any validation image, for lack of labels. Remove validation_loss."

@@ -113,7 +113,7 @@ class LazyFile(Config):
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = Needs(
             masks="mask_head" in parts,
-            passes_over_boxes=not is_foreign and only_boxes.is_reachable(*map(target_name, heads)),
+            supports_box_only=not is_foreign and only_boxes.supports_heads(*map(target_name, heads)),
             keypoints="keypoint_head" in parts,
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             semantic="sem_seg_head" in parts,

@@ -157,7 +157,7 @@ class YacsConfig(Config):
             )
         needs = Needs(
             masks=cfg.MODEL.MASK_ON and has_boxes,
-            passes_over_boxes=not is_foreign and self._has_stock_mask_heads(),
+            supports_box_only=not is_foreign and self._has_stock_mask_heads(),
             keypoints=cfg.MODEL.KEYPOINT_ON,
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             semantic=architecture in ("SemanticSegmentor", "PanopticFPN"),
@@ -176,7 +176,7 @@ class YacsConfig(Config):
 
     def _has_stock_mask_heads(self) -> bool:
         model = self.cfg.MODEL
-        return model.MASK_ON and only_boxes.is_reachable(model.ROI_HEADS.NAME, model.ROI_MASK_HEAD.NAME)  # type: ignore[no-any-return]
+        return model.MASK_ON and only_boxes.supports_heads(model.ROI_HEADS.NAME, model.ROI_MASK_HEAD.NAME)  # type: ignore[no-any-return]
 
     @property
     def _is_ours(self) -> bool:

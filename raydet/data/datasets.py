@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 
 from raydet.data import labels, splitting, unlabelled
-from raydet.data.checks import cleaning, label_maps
+from raydet.data.checks import cleaning
 from raydet.data.checks.fingerprint import Fingerprint
 from raydet.data.checks.image_checks import check_images
-from raydet.data.checks.label_files import without_unlabelled_images
+from raydet.data.checks.label_files import drop_images_without_label_file
+from raydet.data.checks.label_maps import check_label_maps
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
 from raydet.data.checks.shapes import inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.needs import Needs
-from raydet.data.partition import Partition, Settled, partition
+from raydet.data.partition import Settled, partition
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, read_set, set_names
-from raydet.data.skeletons import Skeleton, find_skeletons
+from raydet.data.skeletons import find_skeletons, keypoint_metadata, with_skeletons
 from raydet.data.transforms.mirror import Mirror, find_mirror
 from raydet.job.schema import Data
 from raydet.utils.class_ids import ClassId, unique_ids
@@ -75,7 +76,6 @@ class Datasets:
         return [records for records in (self.train, *(val.records for val in self.val)) if len(records)]
 
 
-KEYPOINTS_BY_CLASS = "keypoint_names_by_class"  # in the metadata, where the classes differ in them
 _NOTHING_SETTLED = Settled()
 _ID_MAP = "thing_dataset_id_to_contiguous_id"
 
@@ -132,18 +132,16 @@ def load(
         as_labelled.append(records)
     shapes = [inspect_shapes(own, item.origin, needs, problems) for item, own in zip(sets, as_labelled, strict=True)]
     skeletons = find_skeletons(sets, [found.keypoints_per_class for found in shapes], classes)
-    if needs.keypoints:
-        per_class = tuple(len(skeleton.names) for skeleton in skeletons)
-        count = max((*per_class, settled.keypoint_count))
-        as_labelled = [replace(own, keypoints_per_class=per_class, keypoint_count=count) for own in as_labelled]
-    for side in (slice(len(split.train)), slice(len(split.train), used)):
-        if for_training and sets[side]:
-            origins = some(dict.fromkeys(item.origin for item in sets[side]))
-            require_some(list(zip(as_labelled[side], shapes[side], strict=True)), origins, problems)
+    as_labelled = [with_skeletons(records, skeletons, settled.keypoint_count) for records in as_labelled]
+    trained, validated = slice(len(split.train)), slice(len(split.train), used)
+    if for_training:
+        for side in (trained, validated):
+            require_some(sets[side], as_labelled[side], shapes[side], problems)
     if needs.semantic:
-        _check_label_maps(split, as_labelled, needs, for_training, problems)
+        pairs = list(zip(sets, as_labelled, strict=True))
+        check_label_maps(pairs[trained], pairs[validated], pairs[used:], needs, problems)
     fitted = list(as_labelled)
-    for place, item in enumerate(sets[: len(split.train)]):
+    for place, item in enumerate(sets[trained]):
         is_background = _is_background(item, classes)
         fitted[place] = cleaning.drop_untrainable_images(
             fitted[place], item.origin, needs, shapes[place], is_background, problems
@@ -166,7 +164,7 @@ def load(
         val_sets = (whole_fold, *val_sets[len(split.fold) :])
     if for_training and val_sets:
         val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
-    metadata = _metadata(sets[0], classes, class_ids) | _keypoint_names(skeletons, classes)
+    metadata = _metadata(sets[0], classes, class_ids) | keypoint_metadata(skeletons, classes)
     mirror = find_mirror(data.mirror if parts else (), joined, metadata, skeletons, needs.semantic)
     if needs.keypoints and (names := metadata.get("keypoint_names")):
         swaps = mirror.flips["horizontal"].shared_keypoints or ()
@@ -197,7 +195,7 @@ def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[L
     sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
     for item in sets:
         problems += item.annotations.problems
-    sets = [without_unlabelled_images(item, data.background_images, problems) for item in sets]
+    sets = [drop_images_without_label_file(item, data.background_images, problems) for item in sets]
     groups = [sets] if role == "train" else [[item] for item in sets]
     return [item for group in groups for item in read_each_image_once(group, needs, problems)]
 
@@ -212,31 +210,6 @@ def _require_one_numbering(sets: Sequence[LabelledSet]) -> None:
                 f"{with_maps[0].origin} and {item.origin} have different `stuff_classes` ({some(first)}; "
                 f"{some(other)}). Give their label maps one numbering."
             )
-
-
-def _check_label_maps(
-    split: Partition, records: Sequence[Records], needs: Needs, for_training: bool, problems: Problems
-) -> None:
-    """`records` are those of all its sets, in order. The scorer reads maps as stored, whatever the mapper does."""
-    sides = [split.train, [*split.fold, *split.val], split.test]
-    sets = [item for side in sides for item in side]
-    classes = label_maps.MapClasses.of(sets[0].annotations.metadata, records[0].classes)
-    if needs.own_mapper and any(item.entry.label_values for item in sets):
-        raise InputError("`label_values` needs raydet's own mapper. Remove yours, or number the label maps from 0.")
-    if not classes.names or (needs.own_mapper and not sides[1]):
-        return
-    remaining, everywhere = iter(records), set[int]()
-    for side in sides:
-        present = {
-            label
-            for item in side
-            for label in label_maps.check_label_maps(next(remaining), item.origin, classes, problems)
-        }
-        if present and side is not split.test:
-            label_maps.report_absent_classes(present, some([item.origin for item in side]), classes, problems)
-        everywhere |= present
-    if for_training:
-        label_maps.require_last_class(everywhere, sets[0].origin, classes, problems)
 
 
 def _count(item: LabelledSet, role: str) -> dict[str, Any]:
@@ -272,7 +245,7 @@ def _classes(
         return declared
     if data.classes is not None:
         return labels.chosen_classes(data.classes)
-    orders = [item.order_of_the_boxes for item in sets]
+    orders = [item.class_order_without_parent for item in sets]
     found = labels.label_space(cleaned, orders)
     if settled.has_begun or any(label is not None for label in labels.positions_in(settled.classes, found)):
         return labels.label_space(cleaned, orders, settled.classes)
@@ -328,13 +301,3 @@ def _metadata(item: LabelledSet, classes: tuple[str, ...], class_ids: Sequence[C
     if class_ids and all(isinstance(class_id, int) for class_id in class_ids):
         metadata.setdefault(_ID_MAP, {class_id: label for label, class_id in enumerate(class_ids)})
     return metadata
-
-
-def _keypoint_names(skeletons: Sequence[Skeleton], classes: tuple[str, ...]) -> dict[str, Any]:
-    """detectron2 knows one list, and so gets the longest."""
-    by_class = {name: list(own.names) for name, own in zip(classes, skeletons, strict=True) if own.names}
-    if not by_class:
-        return {}
-    longest = max(by_class.values(), key=len)
-    differ = any(names != longest for names in by_class.values())
-    return {"keypoint_names": longest} | ({KEYPOINTS_BY_CLASS: by_class} if differ else {})

@@ -14,24 +14,23 @@ from raydet.utils.errors import InputError, suggest
 _LEFT_OUT = -2
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
+    """Equal for names that differ only in outer spaces or in how an accent is encoded."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def class_key(name: str) -> str:
     """Equal for names that differ only in case, outer spaces or how an accent is encoded."""
-    return _spelling(name).casefold()
+    return spelling(name).casefold()
 
 
 def positions_in(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
     """Each of one file's `names` among `classes`. Case counts only where a side has two names that differ in it."""
     by_key = {class_key(name): label for label, name in enumerate(classes)}
-    exact = {_spelling(name): label for label, name in enumerate(classes)}
-    counts = [Counter(map(class_key, set(map(_spelling, side)))) for side in (classes, names)]
+    exact = {spelling(name): label for label, name in enumerate(classes)}
+    counts = [Counter(map(class_key, set(map(spelling, side)))) for side in (classes, names)]
     distinct = {key for count in counts for key in count if count[key] > 1}
-    return [
-        exact.get(_spelling(name)) if class_key(name) in distinct else by_key.get(class_key(name)) for name in names
-    ]
+    return [exact.get(spelling(name)) if class_key(name) in distinct else by_key.get(class_key(name)) for name in names]
 
 
 def renamed(names: Sequence[str], rename: Mapping[str, str], dataset: str) -> tuple[str, ...]:
@@ -51,19 +50,19 @@ def used_classes(records: Records) -> list[str]:
 
 def chosen_classes(chosen: Sequence[str]) -> tuple[str, ...]:
     """The classes that `data.classes` lists."""
-    if twice := [name for name, count in Counter(map(_spelling, chosen)).items() if count > 1]:
+    if twice := [name for name, count in Counter(map(spelling, chosen)).items() if count > 1]:
         raise InputError(f"data.classes lists '{twice[0]}' twice (outer spaces do not count).")
     return tuple(name.strip() for name in chosen)
 
 
 def label_space(sets: Sequence[Records], orders: Iterable[Sequence[str]], first: Sequence[str] = ()) -> tuple[str, ...]:
     """`first`, and then the names that have a box, each as first spelled. `orders` has each set's own order."""
-    classes = {_spelling(name): name for name in first}
+    classes = {spelling(name): name for name in first}
     for records in sets:
         known = positions_in(list(classes.values()), records.classes)
         for name, position, boxes in zip(records.classes, known, records.boxes_per_class(), strict=True):
             if boxes and position is None:
-                classes.setdefault(_spelling(name), name)
+                classes.setdefault(spelling(name), name)
     names = list(classes.values())
     labels = [label for order in (first, *orders) for label in positions_in(names, order) if label is not None]
     return tuple(names[label] for label in dict.fromkeys([*labels, *range(len(names))]))

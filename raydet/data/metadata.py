@@ -65,11 +65,6 @@ class DataMetadata:
         return list(MapClasses.of(self.catalog_metadata, self.classes).names)
 
     @property
-    def detections_needed(self) -> int:
-        """For the most crowded image: one for each object, and as many again as room for false alarms."""
-        return 2 * self.most_objects
-
-    @property
     def keypoints(self) -> int:
         return len(self.metadata.get("keypoint_names", ()))
 
@@ -80,6 +75,11 @@ class DataMetadata:
     @property
     def ignore_label(self) -> int:
         return int(self.metadata.get("ignore_label", 255))
+
+
+def detections_needed(most_objects: int) -> int:
+    """For an image with so many objects: one for each, and as many again as room for false alarms."""
+    return 2 * int(most_objects)
 
 
 def _literals(metadata: dict[str, Any]) -> dict[str, str]:

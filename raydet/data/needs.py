@@ -10,7 +10,7 @@ class Needs:
     """It decides how the files are read, and which objects and images are kept."""
 
     masks: bool = False
-    passes_over_boxes: bool = True  # whether an object with only a box can be kept out of the mask's loss
+    supports_box_only: bool = True  # whether an object with only a box can be kept out of the mask's loss
     keypoints: bool = False
     min_keypoints: int = 0
     semantic: bool = False
@@ -23,6 +23,6 @@ class Needs:
     skips_bad_images: bool = False
 
     @property
-    def every_mask(self) -> bool:
+    def requires_all_masks(self) -> bool:
         """Whether training can use an image only if all of its objects have masks."""
-        return self.masks and not self.passes_over_boxes
+        return self.masks and not self.supports_box_only

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -160,17 +161,26 @@ class Records:
     def annotation(self, row: int) -> dict[str, Any]:
         """An object's own fields, with its mask and keypoints as detectron2 wants them."""
         annotation = self.objects.extra.fields(row)
-        if mask := _usable_mask(annotation.pop("segmentation", None)):
-            annotation["segmentation"] = mask
-        if annotation.get("keypoints") is not None and "bbox_mode" not in annotation:
-            # COCO counts pixels, and detectron2 measures to their centres.
-            points = enumerate(annotation["keypoints"])
-            annotation["keypoints"] = [float(value) + 0.5 * (place % 3 != 2) for place, value in points]
+        mask, points = annotation.pop("segmentation", None), annotation.get("keypoints")
+        with suppress(TypeError, ValueError):  # a shape that has a null or a word in it is no shape
+            if mask := _usable_mask(mask):
+                annotation["segmentation"] = mask
+        if points is not None and "bbox_mode" not in annotation:
+            del annotation["keypoints"]
+            with suppress(TypeError, ValueError):
+                # COCO counts pixels, and detectron2 measures to their centres.
+                annotation["keypoints"] = [float(value) + 0.5 * (place % 3 != 2) for place, value in enumerate(points)]
         if self.keypoint_count and self.objects.is_single(row):
             listed, count = annotation.pop("keypoints", None), self.keypoints_per_class[self.objects.label[row]]
-            if count and listed is not None and len(listed) == 3 * count:
-                annotation["keypoints"] = [*listed, *[0.0] * (3 * (self.keypoint_count - count))]
+            if count and listed is not None and len(listed) >= 3 * count and len(listed) % 3 == 0:
+                annotation["keypoints"] = [*listed[: 3 * count], *[0.0] * (3 * (self.keypoint_count - count))]
         return annotation
+
+    def lacks(self, shape: str) -> np.ndarray:
+        """For each object, whether it is a single one that has no `segmentation`, or no `keypoints`."""
+        lacking: np.ndarray = self.objects.is_single()
+        lacking[lacking] = [self.annotation(row).get(shape) is None for row in np.flatnonzero(lacking).tolist()]
+        return lacking
 
     def take(self, indices: np.ndarray) -> Self:
         """Only the images at `indices`, which must rise."""

@@ -48,6 +48,11 @@ class LabelledSet:
         return bool(self.records.label_map_keys) and not len(self.annotations.records.objects.label)
 
     @property
+    def is_background(self) -> bool:
+        """Whether its files have nothing of any class. It is then there to show that no class is in its images."""
+        return not (self.annotations.records.objects.label >= 0).any() and not self.records.label_map_keys
+
+    @property
     def classes_with_boxes(self) -> list[str]:
         """In its files, whichever part of them is used."""
         return labels.used_classes(replace(self.annotations.records, classes=self.records.classes))
@@ -63,7 +68,7 @@ class LabelledSet:
         return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
 
     @property
-    def order_of_the_boxes(self) -> tuple[str, ...]:
+    def class_order_without_parent(self) -> tuple[str, ...]:
         """`class_order`, less Roboflow's empty parent category, which comes first and may have a real class's name."""
         order, boxes = self.class_order, self.annotations.records.boxes_per_class(with_crowds=True)
         has_parent = bool(order) and order[0] in order[1:] and not boxes[self.records.classes.index(order[0])]

@@ -1,10 +1,14 @@
 """Each class's keypoints. Classes may differ in their names and in their number, and share one head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
 from raydet.utils.errors import InputError, some
+
+KEYPOINTS_BY_CLASS = "keypoint_names_by_class"  # in the metadata, where the classes differ in them
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ def find_skeletons(
             own = _skeleton(item, label, count, classes)
             first, origin = found.setdefault(label, (own, item.origin))
             both = f"{origin} and {item.origin}"
-            if len(first.names) != count:
+            if len(first.names) != len(own.names):
                 raise InputError(
-                    f"{both} have {len(first.names)} and {count} keypoints for '{classes[label]}'. Use sets that agree."
+                    f"{both} have {len(first.names)} and {len(own.names)} keypoints for '{classes[label]}'. "
+                    "Use sets that agree."
                 )
             if own.names != first.names and sorted(own.names) == sorted(first.names):
                 raise InputError(
@@ -37,6 +42,22 @@ def find_skeletons(
                     "Export them in one order."
                 )
     return tuple(found[label][0] if label in found else Skeleton() for label in range(len(classes)))
+
+
+def with_skeletons(records: Records, skeletons: Sequence[Skeleton], least: int) -> Records:
+    """The records, with every object's keypoints filled up to the longest skeleton, and to `least`."""
+    per_class = tuple(len(skeleton.names) for skeleton in skeletons)
+    return replace(records, keypoints_per_class=per_class, keypoint_count=max((*per_class, least)))
+
+
+def keypoint_metadata(skeletons: Sequence[Skeleton], classes: tuple[str, ...]) -> dict[str, Any]:
+    """detectron2 knows one list of names, and gets the longest."""
+    by_class = {name: list(own.names) for name, own in zip(classes, skeletons, strict=True) if own.names}
+    if not by_class:
+        return {}
+    longest = max(by_class.values(), key=len)
+    differ = any(names != longest for names in by_class.values())
+    return {"keypoint_names": longest} | ({KEYPOINTS_BY_CLASS: by_class} if differ else {})
 
 
 def names_in(item: LabelledSet, label: int, classes: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -47,7 +68,10 @@ def names_in(item: LabelledSet, label: int, classes: tuple[str, ...]) -> list[tu
 
 
 def _skeleton(item: LabelledSet, label: int, count: int, classes: tuple[str, ...]) -> Skeleton:
-    names = next((names for names in names_in(item, label, classes) if len(names) == count), _numbered(count))
+    stated = names_in(item, label, classes)
+    # A file may fill every list up to its longest skeleton, as YOLO's rows must.
+    fits = any(len(names) == count for names in stated) and len(stated[0]) <= count
+    names = stated[0] if fits else _numbered(count)
     metadata = item.annotations.metadata
     # A set's own pairs are in the names of its first skeleton.
     are_its_pairs = "keypoint_flip_map" in metadata and tuple(metadata.get("keypoint_names", ())) == names

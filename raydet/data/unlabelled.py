@@ -25,12 +25,8 @@ def _labels_with_boxes(item: LabelledSet, classes: tuple[str, ...]) -> set[int]:
 
 
 def undeclared(item: LabelledSet, classes: tuple[str, ...], taught: Collection[int]) -> list[int]:
-    """The labels that are unlabelled by default. A format that declares nothing has declared the classes it uses.
-
-    A set without a single object is there to show the background, and would otherwise teach nothing.
-    """
-    is_background = not len(item.annotations.records.objects.label) and not item.records.label_map_keys
-    if is_background or item.entry.unlabelled is not None:
+    """The labels that are unlabelled by default. A format that declares nothing has declared the classes it uses."""
+    if item.is_background or item.entry.unlabelled is not None:
         return []
     return sorted(set(taught) - set(item.labels_in(classes)))
 

@@ -13,7 +13,6 @@ from raydet.config.builder import Builder
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.loader import TrainLoader
-from raydet.data.records import Records
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
 from raydet.engine.pieces import Pieces
@@ -118,7 +117,7 @@ def validation_hook(
     if not (settings := builder.job.validation_loss):
         return None
     return ValidationLossHook(
-        builder.for_validation_loss(Records.join([val.records for val in datasets.val])),
+        builder.for_validation_loss(datasets.val),
         builder.validation_mapper(),
         settings.every,
         max_images=settings.max_images,

@@ -160,8 +160,7 @@ def _predict(builder: Builder, datasets: Datasets, model: nn.Module) -> tuple[st
 
 def _evaluate(builder: Builder, datasets: Datasets, model: nn.Module, found: DryRun) -> DryRun:
     if builder.job.validation_loss and len(datasets.train):
-        records = builder.for_validation_loss(Records.join([val.records for val in datasets.val]))
-        _load(records, builder.validation_mapper(), [0])
+        _load(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 
     def scored(so_far: DryRun, is_final: bool = False) -> DryRun:

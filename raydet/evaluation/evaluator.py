@@ -281,7 +281,8 @@ def scorer_for(val: ValSet, builder: Builder) -> Scorer:
     settings, tasks = builder.job.evaluation, object_tasks(builder.tasks)
     groups = frequency_groups(np.array(builder.data_metadata.images_per_class), settings.frequency_bounds)
     # LVIS limits an image's detections over all classes, so more of them would move even an uncrowded set's scores.
-    needed = 2 * int(val.records.objects_per_image().max()) if val.lvis else builder.data_metadata.detections_needed
+    most_objects = val.records.objects_per_image().max() if val.lvis else builder.data_metadata.most_objects
+    needed = metadata.detections_needed(most_objects)
     return Scorer(val, tasks, groups, builder.oks_sigmas, settings.max_detections, needed)
 
 

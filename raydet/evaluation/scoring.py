@@ -12,13 +12,13 @@ from pycocotools import mask as rle
 
 from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
+from raydet.evaluation.limits import detection_limit
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.truth import OnlyBoxes, as_text, classes_in_regions, coco_annotations, region_crowds
 from raydet.model.outputs import completed
 
 FREQUENCY_GROUPS = ("r", "c", "f")
 _LARGEST_AREA = 1e10  # COCO's own
-_COCO_LIMIT, _KEYPOINT_LIMIT, _LVIS_LIMIT = 100, 20, 300
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,11 @@ def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> l
     return [FREQUENCY_GROUPS[group] for group in np.searchsorted(bounds, images_per_class)]
 
 
-def detection_limit(task: str, is_lvis: bool, needed: int = 0) -> int:
-    """The protocol's own limit on an image's detections, or what the data needs if that is more."""
-    return max(_LVIS_LIMIT if is_lvis else _KEYPOINT_LIMIT if task == "keypoints" else _COCO_LIMIT, needed)
-
-
 class Scorer:
     """Scores detections on one validation set.
 
-    `most` is a limit on an image's detections that the job has chosen. Without one, each task has `detection_limit`.
+    `most` is a limit on an image's detections that the job has chosen. Without one, each task has its protocol's,
+    and at least `needed`.
     """
 
     def __init__(
@@ -88,10 +84,11 @@ class Scorer:
         self.by_class: dict[str, np.ndarray] = {}  # of the latest scores, such as `bbox/AP50`; below 0 without objects
         self._latest: tuple[tuple[bytes, bytes], hotcoco.COCO] | None = None
 
-    def _truth(self, task: str, rows: np.ndarray) -> hotcoco.COCO:
+    def _truth(self, task: str, in_regions: np.ndarray) -> hotcoco.COCO:
         """It is built once, unless the set has ignored regions or objects with only a box."""
-        records, lacks = self.val.records, self.only_boxes[task].lacks
-        in_regions, shapes = classes_in_regions(records, rows, task), set(self.tasks) != {"bbox"}
+        records = self.val.records
+        lacks = self.only_boxes[task].lacks
+        shapes = set(self.tasks) != {"bbox"}
         key = (lacks.tobytes(), in_regions.tobytes())
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # so that two are never held at once
@@ -119,22 +116,34 @@ class Scorer:
         """Objects below `least_area` are ignored, as in COCO's scores by size."""
         records = self.val.records
         objects, classes = records.objects, len(records.classes)
-        judged = np.flatnonzero(is_judged := ~self.only_boxes[task].are_found_by(detections.rows))
+        is_judged = ~self.only_boxes[task].are_found_by(detections.rows)
         detections = detections[is_judged]
-        rows, in_regions = detections.rows, classes_in_regions(records, detections.rows, task)
+        rows = detections.rows
+        in_regions = classes_in_regions(records, rows, task)
         # Reading hotcoco's matches is slow for each image and class, and most of those have no object to match.
         annotated = [(objects.image * classes + objects.label)[objects.label >= 0]]
         annotated.append(objects.image[in_regions[:, 0]] * classes + in_regions[:, 1])
         is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], np.concatenate(annotated))
         if self.val.lvis or (least_area and task != "bbox"):
             is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
-        found = Matches.of(self.match(detections[~is_lone], task, least_area), rows, is_lone, len(records), classes)
-        return replace(found, row=judged[found.row])
+        evaluation = self._evaluation(detections[~is_lone], task, in_regions, least_area)
+        found = Matches.of(evaluation, rows, is_lone, len(records), classes)
+        return replace(found, row=np.flatnonzero(is_judged)[found.row])
 
     def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
         """For each of COCO's ranges of area, or for the one range from `least_area` up."""
         detections = detections[~self.only_boxes[task].are_found_by(detections.rows)]
-        truth = self._truth(task, detections.rows)
+        in_regions = classes_in_regions(self.val.records, detections.rows, task)
+        evaluation = self._evaluation(detections, task, in_regions, least_area)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        return evaluation
+
+    def _evaluation(
+        self, detections: Detections, task: str, in_regions: np.ndarray, least_area: float | None
+    ) -> hotcoco.COCOeval:
+        """Set up, and not yet run."""
+        truth = self._truth(task, in_regions)
         results: Any = detections.rows
         if task != "bbox":
             # With no box beside it, a result's area is its mask's, as in detectron2's evaluator.
@@ -153,8 +162,6 @@ class Scorer:
             evaluation.params.kpt_oks_sigmas = self._sigmas
         if least_area is not None:
             evaluation.params.area_rng, evaluation.params.area_rng_lbl = [[least_area, _LARGEST_AREA]], ["all"]
-        evaluation.evaluate()
-        evaluation.accumulate()
         return evaluation
 
     def score(self, detections: Detections) -> dict[str, float]:

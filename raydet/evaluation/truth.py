@@ -83,11 +83,10 @@ class OnlyBoxes:
 
     @classmethod
     def of(cls, records: Records, task: str) -> Self:
-        """No object lacks a box."""
-        lacks = np.zeros(len(records.objects.label), bool)
-        for row in np.flatnonzero(records.objects.is_single()).tolist() if task in _SHAPE_KEYS else ():
-            lacks[row] = records.annotation(row).get(_SHAPE_KEYS[task]) is None
-        return cls(records, lacks)
+        """Those of one task. For `bbox` there are none."""
+        if task not in _SHAPE_KEYS:
+            return cls(records, np.zeros(len(records.objects.label), bool))
+        return cls(records, records.lacks(_SHAPE_KEYS[task]))
 
     def are_found_by(self, rows: np.ndarray) -> np.ndarray:
         """For each row of `Detections`, whether its box fits one of them, and better than any other of its class."""

@@ -13,11 +13,11 @@ from torchvision.ops import box_convert, box_iou
 
 from raydet.data import labels
 from raydet.data.checks.problems import Problems
-from raydet.data.datasets import KEYPOINTS_BY_CLASS, read_sets
+from raydet.data.datasets import read_sets
 from raydet.data.metadata import DataMetadata
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, named
-from raydet.data.skeletons import names_in
+from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_in
 from raydet.data.splitting import held_out_before
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.evaluation.scoring import Detections
@@ -131,9 +131,8 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         images.append(own | {"id": index + 1, "file_name": name, "height": height, "width": width})
     annotations = [_persons(records, row, ids) for row in range(len(records.objects.label))]
     for row, (image, *box, score, label) in enumerate(found.rows.tolist()):
-        its_keypoints = 3 * len(
-            categories[int(label)].get("keypoints", ())
-        )  # the head may have more, for other classes
+        # The head may have more keypoints than this class.
+        its_keypoints = 3 * len(categories[int(label)].get("keypoints", ()))
         annotations.append(
             {"image_id": int(image) + 1, "category_id": ids[int(label)], "bbox": [round(side, 2) for side in box]}
             | {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4), "model_labelled": True}

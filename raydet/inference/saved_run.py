@@ -16,6 +16,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
 from raydet.data.partition import Settled
 from raydet.data.sets import named, with_default_split
+from raydet.data.skeletons import KEYPOINTS_BY_CLASS
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten
 from raydet.preflight.earlier import settled_by
@@ -81,7 +82,7 @@ class SavedRun:
         """What it has decided about its data."""
         settled = settled_by(self.job, self.record, self.images)
         known = self.data_metadata
-        keypoint_count = known.keypoints if loading.KEYPOINTS_BY_CLASS in known.literals else 0
+        keypoint_count = known.keypoints if KEYPOINTS_BY_CLASS in known.literals else 0
         return replace(settled, has_unlabelled=known.has_unlabelled, keypoint_count=keypoint_count)
 
     def read_weights(self, which: str | None) -> tuple[dict[str, Any], dict[str, Any]]:

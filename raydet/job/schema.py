@@ -243,7 +243,7 @@ class Data(Section):
     test_mapper: Annotated[Target | None, roles.SCORED_DATA] = None
     pixel_range: Annotated[_Ends, roles.DATA] = "auto"
     on_bad_image: Annotated[Literal["fail", "skip"], roles.METHOD] = "fail"
-    background_images: Annotated[Literal["keep", "checked", "drop"] | None, roles.DATA] = None
+    background_images: Annotated[Literal["auto", "keep", "with_label_file", "drop"] | None, roles.DATA] = None
     mirror: Annotated[_Pairs | None, roles.TRAINING] = None
     limit: Annotated[Count | None, roles.DATA] = None
 

@@ -17,6 +17,7 @@ _MOST_IMAGES_SEEN = 720_000
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
 _LEAST_OBJECT_PIXELS = 10  # below this at the largest input, the images are tiled
 _FEW_IMAGES = 2000
+_KEEP_BOXES = "    MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE: 0  # an image without keypoints still has boxes\n"
 # By what the objects have: the zoo's config for a GPU, and the preset for a CPU.
 _MODELS = {
     "boxes": ("COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml", "raydet/aligned_r18"),
@@ -38,6 +39,7 @@ class Choices:
     batch: int
     lr: str
     warm_up: str
+    keypoints: str
     class_loss: str
     augment: str
     tiling: str
@@ -78,6 +80,7 @@ def choose(datasets: Datasets, gpus: int) -> Choices:
         batch=batch,
         lr=rate if has_gpu else "",
         warm_up=warm_up,
+        keypoints=_KEEP_BOXES if shape == "keypoints" and has_gpu else "",
         class_loss=_class_loss(train, shape),
         augment=_augment(train, shape == "masks", has_gpu),
         tiling=tiling,

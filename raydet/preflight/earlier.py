@@ -68,8 +68,8 @@ class EarlierRun:
         if datasets.left_out and self.images and datasets.left_out != self.images.left_out:
             twins = " The run has trained on versions of the new validation images; `raydet eval` can score on those."
         return InputError(
-            f"{self.folder} was started with other data: {what}.{twins} Undo that to resume. If the files are the "
-            "same, this release reads them better (see CHANGELOG.md). "
+            f"{self.folder} was started with other data: {what}.{twins} Undo that to resume. (A new release may "
+            "also read the same files better: see CHANGELOG.md.) "
             f"To train further on the new data, use another `name` with model.weights={self.folder}. "
             "To start over, use --fresh. To pass over an image that is damaged, leave it listed and set "
             "data.on_bad_image: skip."

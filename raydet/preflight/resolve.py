@@ -21,6 +21,7 @@ from raydet.data.partition import Settled
 from raydet.data.sampling import image_weights
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.dry_run import let_everything_through
+from raydet.evaluation.limits import KEYPOINT_LIMIT
 from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
@@ -80,7 +81,10 @@ class ResolvedJob:
     @property
     def validation_parts(self) -> dict[str, Any]:
         """Scores compare only while these stay the same."""
-        return self.datasets.val_fingerprint | {"max_detections": self.builder.max_detections}
+        most, needed = self.builder.max_detections, metadata.detections_needed(self.builder.data_metadata.most_objects)
+        if not most and self.builder.needs.keypoints and needed > KEYPOINT_LIMIT:
+            most = needed  # the scorer's, as the model's own is high enough
+        return self.datasets.val_fingerprint | {"max_detections": most}
 
 
 class Resolver:
@@ -269,7 +273,7 @@ def _crowded_images(builder: Builder, datasets: Datasets) -> Problems:
             "too_many_objects",
             val.name,
             f"{{n}} [image has|images have] more objects than the {most} detections that are scored, which lowers AP. "
-            f"Set evaluation.max_detections to {2 * counts.max()} or more",
+            f"Set evaluation.max_detections to {metadata.detections_needed(counts.max())} or more",
             [paths.name(val.records.file(index)) for index in np.flatnonzero(counts > most).tolist()],
         )
     return problems

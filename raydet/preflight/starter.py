@@ -43,14 +43,13 @@ model:
     INPUT.MAX_SIZE_TRAIN: {longest}
     INPUT.MIN_SIZE_TEST: {side}
     INPUT.MAX_SIZE_TEST: {longest}
-    DATALOADER.FILTER_EMPTY_ANNOTATIONS: false  # images with no objects teach the model not to raise false alarms
-{warm_up}training:
+{keypoints}{warm_up}training:
   steps: {steps}  # {epochs} epochs; {follows}
   batch_size: {batch}
 {lr}{class_loss}{augment}{tiling}data:
   train:{train}
   val:{val}
-{test}{open_question}sampling:
+{test}{background_images}sampling:
   repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
 validation_loss: {{every: {tenth}}}
 evaluation:
@@ -58,9 +57,10 @@ evaluation:
 scaling:
   workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
 """
+_BACKGROUND = "  background_images: auto  # images with no objects teach the model not to raise false alarms\n"
 _OPEN_QUESTION = """\
   # Many images have no label file. Uncomment the line that is true of them.
-  # background_images: checked  # they are not labelled yet, so leave them out
+  # background_images: with_label_file  # they are not labelled yet, so leave them out
   # background_images: keep  # they show no object
 """
 
@@ -86,6 +86,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     sets["train"] = _entries(data.train, file, _never_labelled(data.train, datasets))
     chosen = choose(datasets, gpus)
     steps, side = chosen.steps, chosen.side
+    is_in_doubt = any(problem.kind == label_files.KIND for problem in datasets.problems)
     text = _TEMPLATE.format(
         name=name,
         images=len(train),
@@ -98,7 +99,7 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
-        open_question=_OPEN_QUESTION * any(problem.kind == label_files.KIND for problem in datasets.problems),
+        background_images=_OPEN_QUESTION if is_in_doubt else _BACKGROUND,
         **sets,
         **asdict(chosen),
     )

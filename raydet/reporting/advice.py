@@ -22,7 +22,7 @@ _ADVICE = {
     "false_alarm": (
         "False alarms",
         "They may be objects that nobody labelled: run `raydet audit`. If they are not, add training images without "
-        "objects, and set `data.background_images: keep`.",
+        "objects, and set `data.background_images: auto`.",
     ),
     "miss": (
         "Missed objects",

@@ -11,6 +11,7 @@ from PIL import Image
 import raydet
 from raydet import InputError
 from raydet.evaluation.segmentation import MapScorer
+from raydet.job.jobfile import override
 from raydet.preflight.resolve import Resolver
 from tests.support.drawn import photo
 
@@ -19,7 +20,7 @@ from tests.support.drawn import photo
 def resolve():
     """Takes the value that each training map and each validation map has in its left half. The right half is 0."""
 
-    def register(name, values, classes):
+    def register(name, values, classes, ignored):
         records = []
         for number, value in enumerate(values):
             image, file = (str(Path(f"{name}{number}{end}.png").absolute()) for end in ("", "-map"))
@@ -28,12 +29,13 @@ def resolve():
             Image.fromarray(painted.astype(np.uint8)).save(file)
             records.append({"file_name": image, "sem_seg_file_name": file})
         DatasetCatalog.register(name, lambda: records)
-        MetadataCatalog.get(name).set(stuff_classes=list(classes), ignore_label=255)
+        MetadataCatalog.get(name).set(stuff_classes=list(classes), ignore_label=ignored)
 
-    def resolved(train, val, classes=("wall", "crack"), **entry):
-        register("fit", train, classes)
-        register("scored", val, classes)
+    def resolved(train, val, classes=("wall", "crack"), ignored=255, mapper=None, **entry):
+        register("fit", train, classes, ignored)
+        register("scored", val, classes, ignored)
         data = {"train": [{"catalog": "fit", **entry}], "val": [{"catalog": "scored", **entry}]}
+        data["train_mapper"] = mapper
         return Resolver()(raydet.Job(model={"config": "Misc/semantic_R_50_FPN_1x.yaml", "weights": "none"}, data=data))
 
     yield resolved
@@ -58,7 +60,7 @@ def test_maps_that_would_teach_or_score_wrongly_are_refused(resolve, train, val,
         resolve(train, val, classes)
 
 
-def test_a_class_that_only_validation_lacks_is_named_and_not_scored(resolve):
+def test_a_class_that_only_validation_lacks_is_named(resolve):
     found = resolve([1, 2, 255], [1], ("wall", "crack", "rust")).datasets
     assert [problem.examples for problem in found.problems] == [("rust",)]
 
@@ -75,3 +77,28 @@ def test_label_values_make_white_a_class_in_training_and_in_scoring(resolve):
         "sem_seg/IoU-wall": 50,
         "sem_seg/IoU-crack": 0,
     }
+
+
+def test_an_ignored_value_of_0_is_no_class(resolve):
+    assert not resolve([1, 2], [1, 2], ("void", "wall", "crack"), ignored=0).datasets.problems
+
+
+def test_label_values_may_not_renumber_a_class_as_the_ignored_value(resolve):
+    with pytest.raises(InputError, match="the `ignore_label` is 0"):
+        resolve([1, 2], [1, 2], ignored=0, label_values=[1, 2])
+
+
+def test_a_mapper_of_the_users_may_renumber_the_training_maps(resolve):
+    assert not resolve([26, 26], [1], mapper="detectron2.data:DatasetMapper").datasets.problems
+
+
+def test_a_set_of_black_and_white_masks_is_refused_beside_one_that_is_numbered(resolve):
+    job = resolve([1, 1], [1]).job
+    Image.fromarray(np.array(Image.open("fit0-map.png")) * 255).save("white.png")
+    record = {"file_name": str(Path("fit0.png").absolute()), "sem_seg_file_name": str(Path("white.png").absolute())}
+    DatasetCatalog.register("white", lambda: [record])
+    try:
+        with pytest.raises(InputError, match="white: its label maps have one class at most, since 255"):
+            Resolver()(override(job, {"data.train": ["fit", "white"]}))
+    finally:
+        DatasetCatalog.remove("white")

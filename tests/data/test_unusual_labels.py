@@ -75,7 +75,7 @@ def test_cocos_real_crowds_stay_crowds_also_without_its_info():
     put("val.json", json.loads((shared("coco_scoring") / "instances_val2014_100.json").read_text()) | {"info": {}})
     loaded = load("val.json")
     assert loaded.counts[0]["boxes"] == 839 - 9
-    assert "flagged_mask" not in {problem.kind for problem in loaded.problems}
+    assert "flagged_mask" in kinds(loaded) - kinds(loaded, "error")
 
 
 def yolo_batch(labelled, bare, empty=0, folder="batch"):
@@ -86,11 +86,14 @@ def yolo_batch(labelled, bare, empty=0, folder="batch"):
     put("set/data.yaml", "names: [mug]\nnc: 1\n")  # as supervision writes it, with no splits
 
 
-@pytest.mark.parametrize(("says", "images"), [("keep", 25), ("checked", 10), ("drop", 8)])
+@pytest.mark.parametrize(("says", "images"), [("keep", 25), ("with_label_file", 10), ("drop", 8)])
 def test_init_does_not_guess_what_many_images_without_a_label_file_are(says, images):
     yolo_batch(labelled=8, bare=15, empty=2)
     job = started("set")
-    with pytest.raises(InputError, match=r"15 of 25 images have no label file.*data\.background_images: checked"):
+    assert "  # background_images: with_label_file" in Path("job.yaml").read_text()
+    with pytest.raises(
+        InputError, match=r"15 of 25 images have no label file.*data\.background_images: with_label_file"
+    ):
         Resolver()(job)
     found = Resolver()(
         raydet.load_job(
@@ -103,7 +106,9 @@ def test_init_does_not_guess_what_many_images_without_a_label_file_are(says, ima
 
 def test_images_that_are_not_labelled_yet_are_not_scored_either():
     yolo_batch(labelled=10, bare=15)
-    loaded = load(Data(train=[{"path": str(Path("set").absolute()), "holdout": 0.2}], background_images="checked"))
+    loaded = load(
+        Data(train=[{"path": str(Path("set").absolute()), "holdout": 0.2}], background_images="with_label_file")
+    )
     assert loaded.val[0].records.has_objects().tolist() == [True, True]
 
 
@@ -117,6 +122,11 @@ def test_a_few_images_without_a_label_file_stay_background_until_a_new_batch_com
         Resolver()(job)
 
 
+def test_a_new_batch_is_noticed_in_the_folder_of_a_larger_set():
+    yolo_batch(labelled=120, bare=25)
+    assert kinds(load("set"), "error") == {"unlabelled_images"}
+
+
 def voc_folder(folder, objects_xml, seeds):
     for seed in seeds:
         put_photo(f"{folder}/{seed}.png", seed)
@@ -126,6 +136,7 @@ def voc_folder(folder, objects_xml, seeds):
 def test_init_trains_on_a_folder_of_checked_images_without_objects():
     voc_folder("set/cracks", f"<object><name>crack</name>{VOC_BOX}</object>", range(5))
     voc_folder("set/clean", "", range(5, 8))
+    voc_folder("set/clean", f"<object><name>blur</name><ignore>1</ignore>{VOC_BOX}</object>", [8])
     found = Resolver()(started("set")).datasets
     assert (len(found.train), found.train.has_unlabelled) == (4 + 3, False)
 
@@ -234,6 +245,26 @@ def test_label_studios_rectangle_and_outlines_are_one_object_only_where_they_fit
     assert label_studio((10, 10, 20, 20), (11, 11, 20, 20), left) == [([10, 10, 20, 20], 1), ([11, 11, 20, 20], 0)]
 
 
+def test_label_studios_other_exports_have_an_imported_object_once_too():
+    large, small = [[10, 10], [60, 10], [10, 30]], [[65, 20], [70, 20], [70, 30]]
+    rows = [("leaf", (10, 10, 60, 20), {"segmentation": []})]
+    rows += [
+        ("leaf", box, {"segmentation": [[at for point in own for at in point]]})
+        for box, own in (((10, 10, 50, 20), large), ((65, 20, 5, 10), small))
+    ]
+    file = write_set("set", {"0.png": photo(0, 100)}, ("leaf",), [rows])["path"]
+    edit_json(file, lambda content: content.update(info={"contributor": "Label Studio"}))
+    about = {"original_width": 100, "original_height": 100, "labels": ["leaf"]}
+    by_tool = {
+        "label_rectangles": [about | {"x": 10, "y": 10, "width": 60, "height": 20}],
+        "labelpolygons": [about | {"points": points} for points in (large, small)],
+    }
+    put("set/min.json", [{"image": "0.png", "annotation_id": 1} | by_tool])
+    for export in (file, "set/min.json"):
+        (leaf,) = load(export).train[0]["annotations"]
+        assert (leaf["bbox"], len(leaf["segmentation"])) == ([10, 10, 60, 20], 2)
+
+
 def test_roboflows_empty_parent_does_not_move_the_class_of_its_name():
     classes = ("door", "window")
     file = write_set("set", photos([0]), classes, [[(name, BOX) for name in classes]])["path"]
@@ -242,17 +273,41 @@ def test_roboflows_empty_parent_does_not_move_the_class_of_its_name():
     assert (loaded.classes, loaded.class_ids) == (classes, (1, 2))
 
 
-@pytest.mark.parametrize(("lacking", "images"), [(2, 8), (3, None)])
-def test_a_model_that_needs_every_mask_leaves_a_few_images_out_and_refuses_more(lacking, images):
-    outlined = ("bolt", BOX, {"segmentation": [OUTLINE]})
-    entry = write_set(
-        "set",
-        photos(range(10)),
-        objects=[[outlined, *[("bolt", (40, 40, 9, 9))] * (number < lacking)] for number in range(10)],
+def test_a_model_that_needs_every_mask_leaves_a_few_images_out_and_refuses_more():
+    def with_boxes_in(count):
+        marks = [[("bolt", BOX, {"segmentation": [OUTLINE]})] for _ in range(10)]
+        for own in marks[:count]:
+            own.append(("bolt", (40, 40, 9, 9)))
+        entry = write_set("set", photos(range(10)), objects=marks)
+        return datasets.load(Data(train=[entry]), Needs(masks=True, supports_box_only=False))
+
+    few = with_boxes_in(2)
+    assert (kinds(few, "error"), few.train.objects_per_image().tolist()) == (set(), [1] * 8)
+    assert kinds(with_boxes_in(3), "error") == {"image_without_mask"}
+
+
+def test_a_shape_with_a_null_in_it_leaves_the_box():
+    broken = {"segmentation": [[8, None, *OUTLINE]], "keypoints": [9, None, 2]}
+    whole = {"segmentation": [OUTLINE], "keypoints": [9, 9, 2]}
+    entry = write_set("set", photos([0, 1]), objects=[[("bolt", BOX, broken)], [("bolt", BOX, whole)]])
+    loaded = datasets.load(Data(train=[entry]), Needs(masks=True, keypoints=True, min_keypoints=1))
+    assert objects(loaded.train) == {("bolt", *BOX): 2}  # the config's least number of keypoints spares the first
+    assert {"no_mask", "no_keypoints"} <= kinds(loaded)
+
+
+def test_yolos_names_of_keypoints_are_read_class_by_class():
+    put_photo("set/images/0.png", 0)
+    put("set/labels/0.txt", "".join(f"{label} .5 .5 .4 .4{' .5 .5 2' * 3}\n" for label in range(2)))
+    put(
+        "set/data.yaml",
+        {
+            "names": ["duck", "carp"],
+            "kpt_shape": [3, 3],
+            "kpt_names": {0: ["beak", "wing_l", "wing_r"], 1: ["fin_l", "fin_r"]},
+        },
     )
-    loaded = datasets.load(Data(train=[entry]), Needs(masks=True, passes_over_boxes=False))
-    assert kinds(loaded, "error") == (set() if images else {"image_without_mask"})
-    assert not images or loaded.train.objects_per_image().tolist() == [1] * images
+    loaded = datasets.load(Data(train=[{"path": str(Path("set").absolute())}]), Needs(keypoints=True))
+    assert loaded.mirror.flips["horizontal"].keypoints == ((0, ((1, 2),)), (1, ((0, 1),)))
 
 
 def test_a_set_of_boxes_joins_a_set_of_masks_but_cannot_stand_alone():

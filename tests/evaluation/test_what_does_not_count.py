@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from detectron2.evaluation import COCOEvaluator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
@@ -18,6 +19,10 @@ from tests.support.scored import scored, val_of
 
 CLASSES = ("cat", "dog", "hen")
 TRIANGLE = {"segmentation": [[8, 8, 32, 8, 8, 24]]}
+
+
+def coco_evaluator(cfg, dataset_name, output_folder):
+    return COCOEvaluator(dataset_name, ("bbox", "segm"), output_dir=output_folder, use_fast_impl=False)
 
 
 @settings(max_examples=15)
@@ -84,15 +89,29 @@ def test_a_job_that_takes_crowds_for_background_says_so(tiny, overrides, cause):
     assert [cause in note for note in notes if "for background" in note] == ([True] if cause else [])
 
 
-@pytest.mark.parametrize("mapper", [None, "detectron2.data:DatasetMapper"])
-def test_a_run_with_objects_that_have_only_a_box_trains_and_validates(tiny, mapper):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {
+            "model.overrides.INPUT.CROP.ENABLED": True,
+            "evaluation.evaluator": "tests.evaluation.test_what_does_not_count:coco_evaluator",
+        },
+        {"data.mapper": "detectron2.data:DatasetMapper"},
+    ],
+)
+def test_a_run_with_objects_that_have_only_a_box_trains_and_validates(tiny, more):
     outlined, boxed = ("bolt", (8, 8, 24, 16), TRIANGLE), ("nut", (40, 40, 16, 16))
     train, val = (
-        write_set(name, photos(seeds), ("bolt", "nut"), [[boxed, outlined], *[[outlined]] * 4])
+        write_set(name, photos(seeds), ("bolt", "nut"), [[boxed], *[[outlined]] * 4])
         for name, seeds in (("train", range(5)), ("val", range(5, 10)))
     )
-    settings = {"model.config": "raydet/mask_rcnn_r18", "training.steps": 2, "validation_loss.every": 2}
-    settings |= {"augment": ["copy_paste", "mosaic"], "data": {"train": [train], "val": [val], "mapper": mapper}}
+    settings = {
+        "model.config": "raydet/mask_rcnn_r18",
+        "training.steps": 2,
+        "model.overrides.MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+        "validation_loss.every": 2,
+    }
+    settings |= {"augment": ["copy_paste", "mosaic"], "data": {"train": [train], "val": [val]}} | more
     result = raydet.train(tiny(settings))
     assert {"bbox/AP-nut", "segm/AP-bolt"} <= result.metrics.keys() and "segm/AP-nut" not in result.metrics
     assert column(result.folder, "val_loss_mask")[2] > 0

@@ -10,6 +10,8 @@ from hypothesis import example, given, settings
 from pycocotools import mask as rle
 from torch import nn
 
+from raydet.config.build import build_model
+from raydet.engine.dry_run import let_everything_through
 from raydet.evaluation.evaluator import Evaluator
 from tests.laws.formats import TASKS_AND_FORMATS, segment_ids, segments
 from tests.laws.made_up import CLASSES, CROWDED, PLANS, SIDE, Plan, made_up_job
@@ -96,3 +98,14 @@ def test_the_labels_score_100_and_nothing_scores_0(task, form, plan):
     of_things = {name: value for name, value in nothing.items() if re.search("bbox|segm/|keypoints|_th|-things", name)}
     assert of_things == dict.fromkeys(of_things, 0)
     assert nothing.get("sem_seg/mIoU", 0) < 50
+
+
+@pytest.mark.parametrize("task", ["boxes", "masks", "keypoints"])
+def test_a_real_model_gives_as_many_detections_as_the_oracle_may(task):
+    with made_up_job(task, "coco", CROWDED, is_scored=True) as (resolved, _):
+        builder = resolved.builder
+        model = build_model(builder, torch.device("cpu")).eval()
+        sample = builder.mapper(is_train=False)(resolved.datasets.val[0].records[2])
+    let_everything_through(model)
+    with torch.no_grad():
+        assert len(model([sample])[0]["instances"]) > 100

@@ -20,6 +20,7 @@ from tests.laws.formats import TASKS_AND_FORMATS
 from tests.laws.made_up import CROWDED, OBJECTS, PLANS, Plan, made_up_job
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL
+from tests.support.drawn import photo, write_set
 from tests.support.jobs import TINY_MODEL
 
 WITH_OBJECTS = [pair for pair in TASKS_AND_FORMATS if pair[0] != "semantic"]
@@ -67,6 +68,13 @@ def test_every_mark_is_a_target_or_an_ignored_region(task, form, plan, moves, ha
     assert max(map(largest_part_taught_as_background, samples)) < sliver
 
 
+def test_a_tile_inside_a_large_object_is_not_background(tiny):
+    entry = write_set("set", {"0.png": photo(0, 256)}, objects=[[("bolt", (0, 0, 256, 256))]])
+    resolved = Resolver()(tiny({"data": {"train": [entry]}, "tiling": {"size": 64, "whole_image": False}}))
+    (sample,) = samples_of(resolved)
+    assert (len(sample["instances"]), sample["ignored_regions"].tensor.tolist()) == (0, [[0, 0, 96, 96]])
+
+
 def losses_and_gradients(model, samples, *layers):
     """The losses of a step, and for each layer the gradients of its outputs, call by call."""
     calls = [[] for _ in layers]
@@ -97,6 +105,7 @@ MODELS = {
     "aligned": ("raydet/aligned_r18", TINY_MODEL),
     "fcos": ("COCO-Detection/fcos_R_50_FPN_1x.py", FCOS),
     "faster": ("raydet/faster_rcnn_r18", TWO_STAGE),
+    "masks": ("raydet/mask_rcnn_r18", TWO_STAGE),
     "cascade": ("raydet/faster_rcnn_r18", TWO_STAGE | {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}),
 }
 
@@ -104,7 +113,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_no_model_learns_that_a_crowd_or_an_ignored_region_is_background(tiny, name):
     model = model_for(tiny, *MODELS[name])
-    with made_up_job("boxes", "coco", Plan(3, 9, 1, False), is_scored=False) as (resolved, marks):
+    with made_up_job("masks", "coco", Plan(3, 9, 1, False), is_scored=False) as (resolved, marks):
         samples = [sample for sample in samples_of(resolved) if sample["image_id"] == 1]
     # A flip may have moved the marks. The red channel tells each pixel's column in the file.
     is_flipped = samples[0]["image"][0, 0, 0] > 0
@@ -153,8 +162,9 @@ def test_an_object_with_only_a_box_trains_the_box_head_alone(tiny, task, config,
     objects = sample["instances"]
     assert len(objects) == sum(mark.kind in OBJECTS for mark in marks[1])
     shape_loss = "loss_mask" if task == "masks" else "loss_keypoint"
-    losses = []
-    for row in range(len(objects)):
-        losses.append(losses_and_gradients(model.train(), [sample | {"instances": objects[row]}] * 2)[0])
-    assert all(own["loss_rpn_loc"] > 0 for own in losses)
-    assert sum(own[shape_loss] == 0 for own in losses) == sum(mark.kind == "only a box" for mark in marks[1]) == 1
+    by_corner = {(mark.left, mark.top): mark for mark in marks[1]}
+    for row, (left, top, right, _) in enumerate(objects.gt_boxes.tensor.int().tolist()):
+        mark = by_corner[int(sample["image"][0, top, left:right].min()), top]  # it may have been flipped
+        losses, _ = losses_and_gradients(model.train(), [sample | {"instances": objects[row]}] * 2)
+        assert sum(value for name, value in losses.items() if name.startswith("loss_box_reg")) > 0
+        assert (losses[shape_loss] == 0) == (mark.kind == "only a box")

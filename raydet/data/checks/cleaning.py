@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from raydet.data.checks import label_files
 from raydet.data.checks.problems import Problems
 from raydet.data.checks.shapes import Shapes
 from raydet.data.needs import Needs
@@ -85,36 +86,45 @@ def drop_untrainable_images(
     is_spared = is_background & needs.keeps_background
     reasons = []
     if needs.filter_empty:
-        way_on = " To train on [it|them] as background, set data.background_images: keep"
+        way_on = " To train on [it|them] as background, set data.background_images: auto"
         reasons.append(("no objects", is_background, f". The config filters empty images.{way_on}"))
         reasons.append(("only crowds or objects that were dropped", ~has_objects, ""))
     if needs.keypoints:
-        reasons.append((f"under {needs.min_keypoints} keypoints", shapes.visible_keypoints < needs.min_keypoints, ""))
+        has_too_few = shapes.visible_keypoints < needs.min_keypoints
+        has_too_few[records.objects.image[shapes.lacks["keypoints"]]] = False  # it is there for its boxes
+        reasons.append((f"under {needs.min_keypoints} keypoints", has_too_few, ", as MIN_KEYPOINTS_PER_IMAGE asks"))
     for reason, unfit, more in reasons:
         dropped = unfit & keep & ~is_spared
         keep &= ~dropped
         message = f"{{n}} [image has|images have] {reason} and [is|are] left out of training, leaving {keep.sum():,}"
         files = file_names(records, np.flatnonzero(dropped))
         problems.add("empty_image", name, message + more, files, fatal=not keep.any())
-    if needs.every_mask:
-        lacking = np.unique(records.objects.image[shapes.lacks["mask"]])
-        is_refused = len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records)
-        message = (
-            "{n} [image has|images have] an object with no mask, which this model or mapper can neither learn nor pass "
-            "over. "
-        ) + (
-            "Outline those objects, or use Mask R-CNN with raydet's mapper"
-            if is_refused
-            else "[It is|They are] left out of training"
-        )
-        problems.add("image_without_mask", name, message, file_names(records, lacking), fatal=is_refused)
-        keep[lacking] = is_refused
-    has_label_maps = np.bool_(bool(records.label_map_keys))
-    message = (
-        "{n} [image has|images have] no objects, and [is|are] trained on as background. "
-        "If [it has|they have] not been labelled yet, set data.background_images: drop"
-    )
-    problems.add(
-        "background_image", name, message, file_names(records, np.flatnonzero(is_background & keep & ~has_label_maps))
-    )
+    if needs.requires_all_masks:
+        keep[_images_without_masks(records, name, shapes, problems)] = False
+    is_in_doubt = any(problem.kind == label_files.KIND and problem.severity == "error" for problem in problems)
+    if not records.label_map_keys and not is_in_doubt:
+        _report_background(records, name, is_background & keep, problems)
     return records.take(np.flatnonzero(keep))
+
+
+def _report_background(records: Records, name: str, is_background: np.ndarray, problems: Problems) -> None:
+    classes = " for the classes that this set labels" if records.has_unlabelled else ""
+    fix = "remove the set" if is_background.all() else "see data.background_images"
+    message = (
+        f"{{n}} [image has|images have] no objects, and [is|are] trained on as background{classes}. "
+        f"If [it has|they have] not been labelled yet, {fix}"
+    )
+    problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_background)))
+
+
+def _images_without_masks(records: Records, name: str, shapes: Shapes, problems: Problems) -> list[int]:
+    """Those to leave out of training, as one of their objects has only a box. Too many of them are an error."""
+    lacking = np.unique(records.objects.image[shapes.lacks["mask"]])
+    files = file_names(records, lacking)
+    cause = "{n} [image has|images have] an object with no mask, which this model or mapper cannot pass over. "
+    if len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records):
+        fix = "Outline those objects, or use Mask R-CNN with raydet's mapper"
+        problems.add("image_without_mask", name, cause + fix, files, fatal=True)
+        return []
+    problems.add("image_without_mask", name, cause + "[It is|They are] left out of training", files)
+    return list(lacking)

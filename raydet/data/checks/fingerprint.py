@@ -64,7 +64,9 @@ def _fields(records: Records, needs: Needs, is_scored: bool) -> str:
         label_maps = []
         for index in range(len(records)):
             fields = records.images.extra.fields(index)
-            add(fields, [*_LVIS_LISTS, "segments_info", *fields.keys() & {LABEL_VALUES}])
+            add(fields, [*_LVIS_LISTS, "segments_info"])
+            if LABEL_VALUES in fields:
+                add(fields, [LABEL_VALUES])
             label_maps += [fields[key] for key in LABEL_MAP_KEYS if key in fields]
         digest.update(np.ascontiguousarray(index_images(label_maps)["checksum"]))
     return digest.hexdigest()[:16]

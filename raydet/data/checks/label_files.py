@@ -11,23 +11,25 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 KIND = "unlabelled_images"
-_FEW, _USUAL_SHARE = 3, 1 / 3  # up to so many, or such a share of a set and of each of its folders, are background
 
 
-def without_unlabelled_images(item: LabelledSet, background_images: str | None, problems: Problems) -> LabelledSet:
-    """`background_images` is the job's. Images that are not labelled yet can be neither trained on nor scored."""
-    bare, files = item.annotations.without_label_file, item.records.files()
+def drop_images_without_label_file(item: LabelledSet, background_images: str | None, problems: Problems) -> LabelledSet:
+    """Leaves them out where the job's `background_images` says so, and refuses many of which it says nothing."""
+    bare = item.annotations.without_label_file
     if not bare or background_images == "keep":
         return item
-    in_folder, bare_in_folder = (Counter(map(os.path.dirname, listed)) for listed in (files, bare))
+    files = item.records.files()
+    in_folder = Counter(map(os.path.dirname, files))
+    bare_in_folder = Counter(map(os.path.dirname, bare))
     counts = [(len(bare), len(files)), *((count, in_folder[folder]) for folder, count in bare_in_folder.items())]
-    if background_images != "checked" and all(count <= max(_FEW, _USUAL_SHARE * total) for count, total in counts):
+    if background_images != "with_label_file" and all(_are_few(*pair) for pair in counts):
         return item
     names = list(map(paths.name, bare))
-    if background_images is None:
+    if background_images in (None, "auto"):
         message = (
             f"{{n}} of {len(files):,} images have no label file, which is too many to take for background. If they "
-            "are not labelled yet, set `data.background_images: checked`. If they show no object, set it to `keep`"
+            "are not labelled yet, set `data.background_images: with_label_file`. If they show no object, set it "
+            "to `keep`"
         )
         problems.add(KIND, item.origin, message, names, fatal=True)
         return item
@@ -36,3 +38,8 @@ def without_unlabelled_images(item: LabelledSet, background_images: str | None, 
     problems.add(KIND, item.origin, "{n} [image is|images are] not labelled yet, and left out", names)
     unwanted = set(bare)
     return item.take(np.array([file not in unwanted for file in files]))
+
+
+def _are_few(count: int, total: int) -> bool:
+    """Of the images of a set or a folder: three, or a tenth, or up to twenty that are no more than a third."""
+    return count <= max(3, total / 10, min(20, total / 3))

@@ -6,10 +6,13 @@ from typing import Any, Self
 
 from raydet.data.checks.problems import Problems
 from raydet.data.images.label_maps import summarise
+from raydet.data.needs import Needs
 from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
+from raydet.data.sets import LabelledSet
 from raydet.utils import paths
-from raydet.utils.errors import some
+from raydet.utils.errors import InputError, some
 
+Side = Sequence[tuple[LabelledSet, Records]]  # the sets of one role, each with its records in the job's label space
 _HOW_TO_NAME_VALUES = "list each class's value on the dataset, as in `{catalog: NAME, label_values: [0, 255]}`"
 
 
@@ -36,9 +39,56 @@ class MapClasses:
             names = [*things, *names]  # each list names only its own kind, and the things come first
         return cls(names, int(metadata.get("ignore_label", 255)))
 
+    def not_in(self, labels: set[int]) -> list[str]:
+        """The names of the other classes. A name for the ignored value is no class."""
+        return [name for label, name in enumerate(self.names) if label not in labels and label != self.ignore_label]
 
-def check_label_maps(records: Records, name: str, classes: MapClasses, problems: Problems) -> set[int]:
-    """Returns the labels that its semantic maps have, among them the one to ignore."""
+
+def check_label_maps(train: Side, val: Side, test: Side, needs: Needs, problems: Problems) -> None:
+    """Refuses maps that cannot be read, do not fit their images, or would teach or score the wrong classes."""
+    first, records = (*train, *val)[0]
+    classes = MapClasses.of(first.annotations.metadata, records.classes)
+    if not classes.names:
+        return
+    if any(item.entry.label_values for item, _ in (*train, *val, *test)):
+        _require_room_for_values(classes, needs)
+    everywhere: set[int] = set()
+    for side in (train, val, test):
+        # The scorer reads maps as they are stored, but a mapper of the user's may renumber those of training.
+        may_be_renumbered = needs.own_mapper and side is train
+        present: set[int] = set()
+        for item, records in side:
+            own = _labels_in(records, item.origin, classes, may_be_renumbered, problems)
+            if own and not may_be_renumbered:
+                # A training set may show only the background, beside others that show more.
+                _require_two_classes(own, item, classes, side is train and len(side) > 1, problems)
+            present |= own
+        if len(present - {classes.ignore_label}) > 1 and not may_be_renumbered:
+            message = (
+                "{n} [class has|classes have] no pixel in its label maps, and [is|are] neither learnt nor scored there"
+            )
+            problems.add(
+                "class_without_pixels", some([item.origin for item, _ in side]), message, classes.not_in(present)
+            )
+        everywhere |= present
+    if train and not needs.own_mapper:
+        _require_last_class(everywhere, first.origin, classes, problems)
+
+
+def _require_room_for_values(classes: MapClasses, needs: Needs) -> None:
+    if needs.own_mapper:
+        raise InputError("`label_values` needs raydet's own mapper. Remove yours, or number the label maps from 0.")
+    if classes.ignore_label in range(len(classes.names)):
+        raise InputError(
+            f"`label_values` numbers the classes from 0, and the `ignore_label` is {classes.ignore_label}. Remove it, "
+            "and give the ignored value a name of its own in `stuff_classes`, at its place."
+        )
+
+
+def _labels_in(
+    records: Records, name: str, classes: MapClasses, may_be_renumbered: bool, problems: Problems
+) -> set[int]:
+    """Those that a set's semantic maps have, among them the one to ignore. It reports each map that is faulty."""
     listed = []
     for image in range(len(records)):
         fields = records.images.extra.fields(image)
@@ -66,33 +116,33 @@ def check_label_maps(records: Records, name: str, classes: MapClasses, problems:
         f"the {len(classes.names)} `stuff_classes` nor the `ignore_label`, {classes.ignore_label}. Correct them, or if "
         f"the classes are not numbered from 0, {_HOW_TO_NAME_VALUES}"
     )
-    problems.add_text("stray_label", name, message, stray, fatal=True)
+    if not (may_be_renumbered and len(stray) > len(records) / 2):
+        problems.add_text("stray_label", name, message, stray, fatal=True)
     return present
 
 
-def report_absent_classes(present: set[int], name: str, classes: MapClasses, problems: Problems) -> None:
-    """`present` are the labels of all the training or all the validation maps. One class alone would score 100."""
-    absent = [own for label, own in enumerate(classes.names) if label not in present]
-    has_one_class = len(classes.names) - len(absent) < 2
-    if classes.ignore_label in present and has_one_class:
+def _require_two_classes(
+    present: set[int], item: LabelledSet, classes: MapClasses, may_be_background: bool, problems: Problems
+) -> None:
+    """On maps of one class, a model that finds nothing scores 100. Mostly, the other class passes for ignored."""
+    if len(present - {classes.ignore_label}) > 1:
+        return
+    absent = classes.not_in(present) or classes.names
+    if classes.ignore_label in present and not item.entry.label_values:
         message = (
             f"its label maps have one class at most, since {classes.ignore_label} is the `ignore_label`. If that value "
             f"is a class, name it in `stuff_classes` and {_HOW_TO_NAME_VALUES}"
         )
-        problems.add_text("ignored_class", name, message, absent or classes.names, fatal=True)
-    elif has_one_class:
+        problems.add_text("ignored_class", item.origin, message, absent, fatal=True)
+    elif not may_be_background:
         message = "its label maps have one class only, so a model that finds nothing else is always right. Add others"
-        problems.add("one_class", name, message, absent or classes.names, fatal=True)
-    else:
-        message = (
-            "{n} [class has|classes have] no pixel in its label maps, and [is|are] neither learnt nor scored there"
-        )
-        problems.add("class_without_pixels", name, message, absent)
+        problems.add("one_class", item.origin, message, absent, fatal=True)
 
 
-def require_last_class(present: set[int], name: str, classes: MapClasses, problems: Problems) -> None:
-    """`present` are those of all the job's maps. A last class that was painted white passes for what is ignored."""
-    if len(classes.names) > 2 and present == {*range(len(classes.names) - 1), classes.ignore_label}:
+def _require_last_class(present: set[int], name: str, classes: MapClasses, problems: Problems) -> None:
+    """Refuses a job whose maps have every class but the last, and 255. That class may have been painted white."""
+    count = len(classes.names)
+    if 2 < count <= classes.ignore_label and present == {*range(count - 1), classes.ignore_label}:
         message = (
             f"the last class has no pixel, and {classes.ignore_label} is the `ignore_label`. If that value is the "
             f"class, {_HOW_TO_NAME_VALUES}. If not, take the class out of `stuff_classes`"

@@ -45,7 +45,7 @@ class _Listing:
         """Whether an object of this class would have a box here."""
         unlabelled = self.owner.entry.unlabelled
         if unlabelled is None:
-            return not self.owner.classes_with_boxes or name in map(class_key, self.owner.records.classes)
+            return self.owner.is_background or name in map(class_key, self.owner.records.classes)
         if unlabelled == "others":
             return name in map(class_key, self.owner.classes_with_boxes)
         return unlabelled != "lvis" and name not in map(class_key, unlabelled)

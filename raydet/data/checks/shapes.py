@@ -8,8 +8,9 @@ import numpy as np
 from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.sets import LabelledSet
 from raydet.utils import paths
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,12 @@ def inspect_shapes(records: Records, name: str, needs: Needs, problems: Problems
     return Shapes(lacks, has_rle, tuple(per_class[:-1].tolist()) if needs.keypoints else (), per_image)
 
 
-def require_some(sets: Sequence[tuple[Records, Shapes]], name: str, problems: Problems) -> None:
+def require_some(
+    sets: Sequence[LabelledSet], records: Sequence[Records], found: Sequence[Shapes], problems: Problems
+) -> None:
     """Refuses sets that have objects, and among them all not one with a shape that the model needs."""
-    objects = sum(int(records.objects.is_single().sum()) for records, _ in sets)
-    for shape in sets[0][1].lacks if objects else ():
-        if sum(int(found.lacks[shape].sum()) for _, found in sets) == objects:
+    objects = sum(int(own.objects.is_single().sum()) for own in records)
+    for shape in found[0].lacks if objects else ():
+        if sum(int(own.lacks[shape].sum()) for own in found) == objects:
             message = f"the model needs {shape} labels, and no object has any. Use a model for boxes"
-            problems.add(f"no_{shape}", name, message, sets[0][0].classes, fatal=True)
-
-
-def with_every_mask(records: Records) -> Records:
-    """Less the images that have an object with only a box."""
-    lacking = inspect_shapes(records, "", Needs(masks=True), Problems()).lacks["mask"]
-    return records.take(np.setdiff1d(np.arange(len(records)), records.objects.image[lacking]))
+            problems.add(f"no_{shape}", some([item.origin for item in sets]), message, records[0].classes, fatal=True)

@@ -18,9 +18,10 @@ from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
-from raydet.data.readers.coco_crowds import Painted, meaning_of_the_flag
-from raydet.data.readers.documents import MissingField, parse_json
+from raydet.data.readers.coco_crowds import RleAnnotation, meaning_of_the_flag
+from raydet.data.readers.documents import NotASetOfBoxes, parse_json
 from raydet.data.readers.image_files import find_images, usual_folders
+from raydet.data.readers.label_studio_coco import with_one_row_per_object
 from raydet.data.records import IGNORED, Blobs, Objects, Records, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -84,6 +85,8 @@ def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
         builder.add_image(image_file, _side(image, "height", path), _side(image, "width", path), own_source, extra)
     records = builder.build()
     records = replace(records, objects=_objects(file, records, positions, labels, omni3d, needs, dataset, problems))
+    if isinstance(file.info, dict) and file.info.get("contributor") == "Label Studio":
+        records = with_one_row_per_object(records)
     skeletons = [list(map(str, category.get("keypoints") or ())) for category in file.categories]
     return Annotations(
         replace(records, keeps_ignored=omni3d and needs.omni3d is not None),
@@ -105,9 +108,9 @@ def _parse(path: str) -> _File:
     with suppress(msgspec.DecodeError, IndexError):  # `_objects` says what is wrong with an annotation
         first = msgspec.json.decode(file.annotations[0], type=dict[str, msgspec.Raw])
         if "caption" in first and "category_id" not in first:
-            raise MissingField(f"{path} holds captions. Name the file that has the boxes.")
+            raise NotASetOfBoxes(f"{path} holds captions. Name the file that has the boxes.")
         if "segments_info" in first:
-            raise MissingField(f"{path} holds panoptic segments, which are read through DatasetCatalog only.")
+            raise NotASetOfBoxes(f"{path} holds panoptic segments, which are read through DatasetCatalog only.")
     return file
 
 
@@ -121,7 +124,7 @@ def normal_id(value: Any) -> int | str:
 
 def _field(item: dict[str, Any], key: str, kind: str, path: str) -> Any:
     if item.get(key) in (None, ""):
-        raise MissingField(f"{path}: the {kind} {item!r:.100} has no `{key}`. Add it.")
+        raise NotASetOfBoxes(f"{path}: the {kind} {item!r:.100} has no `{key}`. Add it.")
     return item[key]
 
 
@@ -184,7 +187,8 @@ def _objects(
     dataset: Dataset,
     problems: Problems,
 ) -> Objects:
-    path, decode = str(dataset.path), msgspec.json.Decoder(_Object, strict=False).decode
+    path = str(dataset.path)
+    decode = msgspec.json.Decoder(_Object, strict=False).decode
     count, omni3d_filter = len(file.annotations), needs.omni3d or Omni3dFilter()
     image, label = np.empty(count, np.int64), np.empty(count, np.int32)
     crowd, area, box = np.zeros(count, bool), np.empty(count), np.empty((count, 4))
@@ -215,7 +219,7 @@ def _objects(
                 crowd[row] = True
                 noted["ignored_object"].append(position)
             elif memoryview(item.segmentation)[:1] == b"{" and label[row] >= 0:
-                painted.append(Painted(row, position, int(label[row]), bool(crowd[row]), item.attributes))
+                painted.append(RleAnnotation(row, position, int(label[row]), bool(crowd[row]), item.attributes))
             if item.bbox and len(item.bbox) != 4:
                 noted["rotated_box"].append(position)
             elif (item.attributes or item.rotation) and (degrees := _rotation(item)):
@@ -243,7 +247,7 @@ def _objects(
     return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
 
 
-def _is_crowd_in_cvat(mask: Painted) -> bool:
+def _is_crowd_in_cvat(mask: RleAnnotation) -> bool:
     """A project there may have an attribute for real crowds."""
     return isinstance(mask.attributes, dict) and str(mask.attributes.get("is_crowd")).lower() in ("1", "true")
 
@@ -255,7 +259,10 @@ def _report_flagged(meaning: str | None, files: list[str], path: str, problems: 
             "as this file's tool writes it, and [is|are] read as single objects. For crowds, set `iscrowd: crowds`"
         )
         problems.add("flagged_mask", path, start + message, files)
-    elif meaning is None:
+    elif meaning == "crowds":
+        message = "and [is|are] read as COCO's crowds. For single objects, set `iscrowd: objects`"
+        problems.add("flagged_mask", path, start + message, files)
+    else:
         message = (
             "which COCO does for a crowd, and CVAT and supervision for one object. Say which, on this dataset in the "
             "job: `iscrowd: crowds` or `iscrowd: objects`"

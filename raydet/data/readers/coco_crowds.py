@@ -12,7 +12,7 @@ _FEWEST_BESIDE_A_CROWD = 10  # COCO outlined about a dozen objects, and then pai
 
 
 @dataclass(frozen=True)
-class Painted:
+class RleAnnotation:
     """An annotation whose mask is RLE."""
 
     row: int
@@ -23,7 +23,7 @@ class Painted:
 
 
 def meaning_of_the_flag(
-    painted: Sequence[Painted], single_objects: Sequence[int], info: Any, categories: Sequence[dict[str, Any]]
+    painted: Sequence[RleAnnotation], single_objects: Sequence[int], info: Any, categories: Sequence[dict[str, Any]]
 ) -> Literal["crowds", "objects"] | None:
     """None where the file cannot tell. `single_objects` counts those without the flag, by label."""
     if not all(mask.is_flagged for mask in painted):

@@ -7,7 +7,7 @@ import numpy as np
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml, reading
-from raydet.data.readers.drawn import DrawnObjects
+from raydet.data.readers.drawn import DrawnObjects, as_grouped
 from raydet.data.readers.splits import same_split
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -57,7 +57,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
                 continue
             # Shapes of one class with one group id are the parts of one object. Group 0 is none.
             group = shape.get("group_id", "").strip().lstrip("0")
-            groups.setdefault((shape.get("label", "").strip(), group) if group else number, []).append(shape)
+            groups.setdefault((as_grouped(shape.get("label")), group) if group else number, []).append(shape)
         for group_shapes in groups.values():
             _add(drawn, group_shapes, image, path)
     return drawn.build(beside=path)

@@ -7,9 +7,10 @@ from itertools import combinations
 
 from raydet.data import readers
 from raydet.data.readers import coco, cvat, formats, voc, yolo_layout
-from raydet.data.readers.documents import MissingField
+from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
+from raydet.data.splitting import held_out_by_name
 from raydet.job.schema import Data, Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -28,6 +29,7 @@ class Finding:
     fate: str = ""  # what is done with it, and why; empty until that is decided
     images: set[str] = field(default_factory=set)
     boxes: int = 0
+    holds_out_objects: bool = True  # whether its held-out share would have anything to score
     content: int | None = None  # the same for two that have the same boxes on the same images
 
     @property
@@ -153,7 +155,7 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     assert finding.dataset
     try:
         read = readers.read(finding.dataset, "")
-    except MissingField as error:
+    except NotASetOfBoxes as error:
         finding.fate = f"left out, as it is no set of boxes: {error}"
         return
     except voc.NoLabels:
@@ -164,7 +166,8 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     except AmbiguousImages:  # to choose, there must be a job file to edit
         return
     records = read.records
-    finding.images, finding.boxes = set(map(records.file, range(len(records)))), len(records.objects.label)
+    finding.images, finding.boxes = set(map(records.file, range(len(records)))), int((records.objects.label >= 0).sum())
+    finding.holds_out_objects = bool(records.has_objects()[held_out_by_name(records.files(), _HOLDOUT)].any())
     objects = records.objects
     finding.content = hash((*records.files(), *records.classes, objects.box.tobytes(), objects.label.tobytes()))
     scored = sum(problem.count for problem in read.problems if problem.kind == "scored_box")
@@ -175,7 +178,7 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     were_checked = bool(read.files) and len(set(read.files)) == len(read.files) and not causes
     if not finding.boxes and not (were_checked and finding.split not in ("val", "test")):
         finding.fate = f"left out, as it has no {'boxes' if finding.images else 'images'}{causes}"
-    elif may_be_detections and scored and scored == finding.boxes:
+    elif may_be_detections and scored and scored >= finding.boxes:
         finding.fate = (
             "left out, as every box has a score, like a model's detections. To train on it, name the file itself"
         )
@@ -217,13 +220,13 @@ def _assign(usable: list[Finding]) -> Data:
                 f"{first.name} and {second.name} both label {paths.name(min(shared))}, so there are two readings. "
                 f"Choose one, with --skip '{first.name}' or --skip '{second.name}'."
             )
+    to_split = [] if val else [item for item in train if len(item.images) != 1 and not item.is_background]
+    to_split = [item for item in to_split if item.holds_out_objects] or to_split
     for finding in usable:
-        if finding in train and finding.is_background:
-            finding.fate = "used for training, as background"
+        if finding in to_split:
+            finding.fate = "used for training, less a fifth that is held out for validation"
         elif finding in train:
-            finding.fate = (
-                "used for training" if val else "used for training, less a fifth that is held out for validation"
-            )
+            finding.fate = "used for training, as background" if finding.is_background else "used for training"
         elif finding in val:
             finding.fate = "used for validation"
             if finding.split == "test":
@@ -232,7 +235,7 @@ def _assign(usable: list[Finding]) -> Data:
             finding.fate = "kept as the test set, for `raydet eval --test`"
         elif not finding.fate:
             finding.fate = f"left out, as {'training' if finding.images <= trained else 'validation'} has its images"
-    held_out = [{} if val or len(item.images) == 1 or item.is_background else {"holdout": _HOLDOUT} for item in train]
+    held_out = [{"holdout": _HOLDOUT} if item in to_split else {} for item in train]
     return Data(
         train=tuple(
             item.dataset.model_copy(update=held) for item, held in zip(train, held_out, strict=True) if item.dataset

@@ -13,8 +13,8 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 
-class MissingField(InputError):
-    """An entry lacks a field that every box has, as in a file of captions."""
+class NotASetOfBoxes(InputError):
+    """The file holds something else, such as captions, or lacks a field that every box has."""
 
 
 def parse_json(path: str, shape: Any = Any, what: str = "a dataset") -> Any:
@@ -68,6 +68,6 @@ def reading(place: str) -> Iterator[None]:
     except InputError:
         raise
     except KeyError as error:
-        raise MissingField(f"{place} has no `{error.args[0]}`. Add it, or export again.") from None
+        raise NotASetOfBoxes(f"{place} has no `{error.args[0]}`. Add it, or export again.") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"{place} is malformed ({error}). Correct it, or export again.") from None

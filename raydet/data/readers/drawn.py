@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from raydet.data.checks.problems import Problems
-from raydet.data.labels import class_key
+from raydet.data.labels import class_key, spelling
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.image_files import find_images
@@ -44,7 +44,7 @@ class DrawnObjects:
         self._files.append(annotation_file)
 
     def add_box(self, name: Any, box: Sequence[float], difficult: bool = False, extra: Any = None) -> None:
-        """`name` is its class."""
+        """One object of the class `name`, with only a box unless `extra` has its mask."""
         if name is None or isinstance(name, list | dict) or not (name := str(name).strip()):
             raise ValueError("an object has no class name")
         self._by_file[self._files[-1]].add(name)
@@ -108,6 +108,11 @@ class DrawnObjects:
         message = "{n} class [name differs|names differ] from another only in case, and [is|are] read as that"
         self.problems.add("merged_class", str(self._dataset.path), message, merged)
         return classes
+
+
+def as_grouped(name: Any) -> Any:
+    """A shape's class name as it must agree with those of the other shapes of its object."""
+    return spelling(name) if isinstance(name, str) else name
 
 
 def box_and_mask(parts: Sequence[np.ndarray | Rle]) -> tuple[list[float], Any]:

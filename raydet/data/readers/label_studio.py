@@ -8,7 +8,7 @@ from raydet.data.images.reading import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects, box_and_mask
+from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask
 from raydet.data.readers.paired_shapes import Shape, as_objects
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -149,11 +149,10 @@ def _add_objects(drawn: DrawnObjects, regions: list[Region]) -> None:
         box, outline = _geometry(drawn, region)
         if not _names(region):
             drawn.add_ignored(shapes.corners(box) if outline is None else outline)
-        is_imported = str(region.get("from_name")).endswith(_IMPORTERS_RECTANGLES)
-        found += [
-            Shape(name.strip() if isinstance(name, str) else name, box, outline, is_imported) for name in _names(region)
-        ]
-    for parts in as_objects(found):
+        is_imported = str(region.get("from_name") or region.get("to_name")).endswith(_IMPORTERS_RECTANGLES)
+        found += [Shape(as_grouped(name), box, outline, is_imported) for name in _names(region)]
+    # JSON-MIN has no `value`, and lists the regions tool by tool.
+    for parts in as_objects(found, is_in_order=all("value" in region for region in regions)):
         if outlines := [part.outline for part in parts if part.outline is not None]:
             drawn.add_parts(
                 parts[0].name, outlines, [shapes.corners(part.box) for part in parts if part.outline is None]

@@ -14,7 +14,7 @@ from raydet.data.images.headers import read_headers
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects
+from raydet.data.readers.drawn import DrawnObjects, as_grouped
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
@@ -66,8 +66,8 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
     # Shapes with one class and one group id are the parts of one object.
     groups: dict[Any, list[Any]] = {}
     for number, shape in enumerate(content["shapes"]):
-        outline, name = _outline(shape, content), shape["label"]
-        name = name.strip() if isinstance(name, str) else name
+        outline = _outline(shape, content)
+        name = as_grouped(shape["label"])
         if outline is None:
             drawn.skip(shape.get("shape_type"))
         elif name == _BACKGROUND:

@@ -65,6 +65,8 @@ class FastMapper(DatasetMapper):
         """Its parent would drop the crowds, which would then be background, and fail on an object with only a box."""
 
         def instances_of(annotations: list[dict[str, Any]]) -> Instances:
+            if not annotations:  # it has no masks to recompute the boxes from
+                return utils.annotations_to_instances([], size)
             part: dict[str, Any] = {"annotations": annotations}
             self._transform_annotations(part, applied, size)
             return part["instances"]

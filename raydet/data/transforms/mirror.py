@@ -126,24 +126,25 @@ def find_mirror(
     }
     given = None if listed is None else _by_kind(listed, names)
     flips = {axis: Flip() for axis in _TRANSFORMS}
-
-    def swaps_of(axis: Axis, pairing: mirror_names.Pairing, among: Sequence[str]) -> Swaps:
-        """Turns the flip off too, if the pairing has doubts."""
-        if pairing.doubtful:
-            flips[axis] = replace(flips[axis], why_not=_UNSURE.format(some(pairing.doubtful)))
-        return tuple((among.index(one), among.index(other)) for one, other in pairing.pairs)
-
     for label, skeleton in enumerate(skeletons):
         if skeleton.names:
             found = _for_keypoints(list(skeleton.names), given["keypoints"] if given else skeleton.flip_pairs)
             for axis, pairing in zip(_TRANSFORMS, found, strict=True):
-                swaps = swaps_of(axis, pairing, skeleton.names)
-                flips[axis] = replace(flips[axis], keypoints=(*flips[axis].keypoints, (label, swaps)))
+                keypoints = (*flips[axis].keypoints, (label, _swaps(pairing, skeleton.names)))
+                flips[axis] = _off_if_doubtful(replace(flips[axis], keypoints=keypoints), pairing)
     for kind in ("classes", "stuff_classes"):
         for axis, pairing in zip(_TRANSFORMS, _for_classes(names[kind], given[kind] if given else None), strict=True):
-            changes: Any = {kind: swaps_of(axis, pairing, names[kind])}
-            flips[axis] = replace(flips[axis], **changes)
+            changes: Any = {kind: _swaps(pairing, names[kind])}
+            flips[axis] = _off_if_doubtful(replace(flips[axis], **changes), pairing)
     return Mirror({axis: _unless_partly_labelled(flip, train) for axis, flip in flips.items()})
+
+
+def _swaps(pairing: mirror_names.Pairing, names: Sequence[str]) -> Swaps:
+    return tuple((names.index(one), names.index(other)) for one, other in pairing.pairs)
+
+
+def _off_if_doubtful(flip: Flip, pairing: mirror_names.Pairing) -> Flip:
+    return replace(flip, why_not=_UNSURE.format(some(pairing.doubtful))) if pairing.doubtful else flip
 
 
 def _by_kind(listed: Sequence[Pair], names: dict[str, list[str]]) -> dict[str, list[Pair]]:

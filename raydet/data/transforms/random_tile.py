@@ -14,7 +14,7 @@ _AROUND_AN_OBJECT_CHANCE = 0.8  # or most tiles of a sparse image would be empty
 
 
 def random_tile(tiling: Tiling, record: Sample) -> Any:
-    """The crop to train on. Objects of which it shows too little are taken out of the record."""
+    """The crop to train on. Objects of which it shows too little are taken out of the record, or become crowds."""
     sides = np.array([record["width"], record["height"]])
     if tiling.whole_image and np.random.random() < _WHOLE_IMAGE_CHANCE:
         return transforms.NoOpTransform()
@@ -26,9 +26,10 @@ def random_tile(tiling: Tiling, record: Sample) -> Any:
     start = start.clip(0, sides - extent).astype(int)
     corners = boxes.reshape(-1, 2, 2)
     shown, whole = (np.diff(ends, axis=1).prod((1, 2)) for ends in (corners.clip(start, start + extent), corners))
-    record["annotations"] = [
-        item
-        for item, is_so in zip(annotations, shown >= LEAST_VISIBLE * whole, strict=True)
-        if is_so or item.get("iscrowd")
-    ]
+    record["annotations"] = []
+    for item, in_tile, in_all in zip(annotations, shown, whole, strict=True):
+        if in_tile >= LEAST_VISIBLE * in_all or item.get("iscrowd"):
+            record["annotations"].append(item)
+        elif in_tile >= LEAST_VISIBLE * extent.prod():  # too little of a large object to learn it, but no sliver
+            record["annotations"].append(item | {"iscrowd": 1})
     return transforms.CropTransform(*start.tolist(), *extent.tolist())

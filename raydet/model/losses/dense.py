@@ -35,6 +35,7 @@ class Assignment:
     def of(
         cls, batch: Batch, anchors: torch.Tensor, matched: torch.Tensor, verdicts: torch.Tensor, classes: int
     ) -> "Assignment":
+        """From each anchor's object and verdict. A negative on an ignored region gets no label."""
         verdicts = matching.outside_ignored_regions(batch, anchors, verdicts)
         return cls(matching.class_labels(batch, matched, verdicts, classes), pick(batch.boxes, matched), verdicts == 1)
 

@@ -67,11 +67,11 @@ def outside_ignored_regions(batch: Batch, candidates: torch.Tensor, verdicts: to
     """
     if batch.ignored is None:
         return verdicts
-    (x, y), is_on_one = centres(candidates).unbind(-1), torch.zeros_like(verdicts, dtype=torch.bool)
+    x, y = centres(candidates).unsqueeze(-3).unbind(-1)
+    is_on_one = torch.zeros_like(verdicts, dtype=torch.bool)
     for regions in batch.ignored.split(max(FEWEST_PAIRS // verdicts.numel(), 1), 1):
         left, top, right, bottom = regions[:, :, None].unbind(-1)
-        across, down = x.unsqueeze(-2), y.unsqueeze(-2)
-        is_inside = (across >= left) & (across <= right) & (down >= top) & (down <= bottom)
+        is_inside = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
         overlap = iou(regions[:, :, None], candidates.unsqueeze(-3))
         is_on_one |= ((is_inside | (overlap == overlap.amax(2, keepdim=True))) & (overlap > 0)).any(1)
     return verdicts.masked_fill(is_on_one & (verdicts == 0), -1)

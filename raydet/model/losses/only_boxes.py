@@ -11,7 +11,7 @@ from raydet.data.transforms.geometry import HAS_MASK, has_mask
 _ROI_HEADS = ("StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads")
 
 
-def is_reachable(roi_heads: str, mask_head: str) -> bool:
+def supports_heads(roi_heads: str, mask_head: str) -> bool:
     """By the names of a model's classes. A project's own heads may use the masks in any way."""
     return roi_heads in _ROI_HEADS and mask_head == MaskRCNNConvUpsampleHead.__name__
 

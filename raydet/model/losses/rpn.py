@@ -13,7 +13,7 @@ from raydet.model.losses.batch import Batch, to_device
 from raydet.model.losses.boxes import box_loss, decode, iou, pick
 from raydet.model.losses.scalars import put_later
 
-_ON_AN_OBJECT = 0.5  # the IoU from which the ROI heads take a proposal for an object
+_ON_AN_OBJECT = 0.5  # from this IoU, a proposal is about a labelled object, whatever else lies around it
 
 
 @dataclass(frozen=True)
