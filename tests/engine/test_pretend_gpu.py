@@ -11,10 +11,12 @@ from detectron2.engine import HookBase
 import raydet
 from raydet.engine.pieces import NeedsSmallerPieces
 from raydet.inference.export.exporting import export
+from raydet.job.jobfile import override
 from raydet.utils.errors import TrainingError, would_repeat
 from tests.model.test_batched import MODELS
 from tests.model.test_families import SMALL
 from tests.model.test_hub_models import small_job
+from tests.support.drawn import photos, write_set
 from tests.support.jobs import ALL_FIVE, TINY_MODEL, column, differing, hook
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.ranks import on_ranks, training_of
@@ -101,6 +103,16 @@ def test_a_whole_step_on_two_ranks_hardly_waits_and_copies_each_image_once(tiny,
         assert len([wait for wait in waits if not wait.startswith("nms at")]) == most, "\n".join(waits)
         pixels = [(copy.to_gpu, copy.shape[0]) for copy in copies if copy.dtype == torch.uint8]
         assert pixels == [(True, 2)], copies
+
+
+@pytest.mark.parametrize(("family", "most"), [("retinanet", 0), ("aligned", 0), ("mask", 1), ("cascade", None)])
+def test_crowds_and_objects_with_only_a_box_stay_on_the_device(tiny, family, most):
+    marks = [("bolt", (8, 8, 24, 16), {"segmentation": [[8, 8, 32, 8, 8, 24]]}), ("bolt", (40, 8, 16, 16))]
+    entry = write_set("set", photos([0]), objects=[[*marks, ("bolt", (8, 36, 48, 24), {"iscrowd": 1})]])
+    job = override(counting(tiny, family), {"data.train": [entry]})
+    _, ((waits, _),) = pretending(lambda: raydet.train(job))
+    if most is not None:  # Cascade's heads are detectron2's own, which wait often
+        assert len([wait for wait in waits if not wait.startswith("nms at")]) == most, "\n".join(waits)
 
 
 def test_a_planted_wait_is_counted(tiny):

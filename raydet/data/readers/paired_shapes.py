@@ -36,10 +36,9 @@ def as_objects(drawn: Sequence[Shape], is_in_order: bool = True) -> list[list[Sh
             if all(shape in free for shape in (rectangle, *outlines)):
                 outlines_of[rectangle] = outlines
                 free = [shape for shape in free if shape is not rectangle and shape not in outlines]
-    for outline in [] if is_in_order else list(free):  # a further part of an imported object
-        if holders := [
-            shape for shape in drawn if shape.outline is None and shape.is_imported and _holds(shape, outline)
-        ]:
+    imported = [shape for shape in drawn if shape.outline is None and shape.is_imported and not is_in_order]
+    for outline in list(free):  # a further part of an imported object goes to the smallest rectangle around it
+        if holders := [rectangle for rectangle in imported if _holds(rectangle, outline)]:
             outlines_of.setdefault(min(holders, key=lambda shape: shape.box[2] * shape.box[3]), []).append(outline)
             free.remove(outline)
     return [[shape, *outlines_of.get(shape, ())] for shape in drawn if shape in outlines_of or shape in free]
