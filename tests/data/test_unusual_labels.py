@@ -146,6 +146,7 @@ def test_init_trains_on_a_folder_of_checked_images_without_objects():
     [
         "<polygon><x1>20</x1><y1>10</y1><x2>60</x2><y2>20</y2><x3>55</x3><y3>40</y3><x4>15</x4><y4>30</y4></polygon>",
         "<bndbox><x0>20</x0><x1>60</x1><x2>55</x2><x3>15</x3><y0>10</y0><y1>20</y1><y2>40</y2><y3>30</y3></bndbox>",
+        "<polygon><x>20</x><y>10</y><x>60</x><y>20</y><x>55</x><y>40</y><x>15</x><y>30</y></polygon>",
         "<robndbox><x_left_top>20</x_left_top><y_left_top>10</y_left_top><x_right_top>60</x_right_top>"
         "<y_right_top>20</y_right_top><x_right_bottom>55</x_right_bottom><y_right_bottom>40</y_right_bottom>"
         "<x_left_bottom>15</x_left_bottom><y_left_bottom>30</y_left_bottom></robndbox>",

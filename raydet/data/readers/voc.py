@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
+from lxml import etree
 
 from raydet.data.checks.problems import Problems
 from raydet.data.images.reading import IMAGE_SUFFIXES
@@ -97,7 +98,8 @@ def _listed_corners(item: Any, file: str) -> np.ndarray | None:
     for shape in item:
         xs, ys = ([tag for tag in shape.iterdescendants() if str(tag.tag).startswith(axis)] for axis in "xy")
         if shape.tag != "part" and len(xs) == len(ys) >= 3:
-            return np.array([[_number(tag.getparent(), tag.tag, file) for tag in axis] for axis in (xs, ys)]).T
+            path_of = etree.ElementTree(item).getelementpath  # it tells apart tags of one name, as in `polygon/x[2]`
+            return np.array([[_number(item, path_of(tag), file) for tag in axis] for axis in (xs, ys)]).T
     return None
 
 
