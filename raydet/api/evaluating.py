@@ -37,11 +37,9 @@ def evaluate(
     with logs.quiet(), looking_at_scored_images(run, overrides, screen):
         opened = open_model(run, weights, screen.warn, overrides, for_scoring=True, on_test=test)
         evaluation, least = evaluation_of(opened, screen), None
-        if (
-            test
-            and evaluation.sets
-            and (least := thresholds.from_validation(run, weights, opened, overrides)) is not None
-        ):
+        if test and evaluation.sets:
+            least = thresholds.from_validation(run, weights, opened, overrides)
+        if least is not None:
             evaluation = replace(evaluation, scores=evaluation.scores | scores_at(evaluation.sets, least))
         if test and least is None:
             least = {}  # a test set never chooses its own thresholds

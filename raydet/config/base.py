@@ -99,7 +99,6 @@ def with_the_jobs_needs(needs: Needs, job: Job, has_boxes: bool, has_own_mapper:
     """A config's needs, with what the job's `data` section adds to them."""
     has_own_mapper = has_own_mapper or bool(job.data.mapper or job.data.train_mapper)
     needs = replace(needs, own_mapper=has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip")
-    needs = replace(needs, supports_box_only=needs.supports_box_only and not has_own_mapper)
     if job.data.background_images:
         return replace(needs, filter_empty=has_boxes, keeps_background=job.data.background_images != "drop")
     return needs

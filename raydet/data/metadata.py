@@ -69,10 +69,6 @@ class DataMetadata:
         return len(self.metadata.get("keypoint_names", ()))
 
     @property
-    def stuff_classes(self) -> list[str]:
-        return list(self.metadata.get("stuff_classes", ()))
-
-    @property
     def ignore_label(self) -> int:
         return int(self.metadata.get("ignore_label", 255))
 

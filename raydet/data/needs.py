@@ -10,7 +10,7 @@ class Needs:
     """It decides how the files are read, and which objects and images are kept."""
 
     masks: bool = False
-    supports_box_only: bool = True  # whether an object with only a box can be kept out of the mask's loss
+    supports_box_only: bool = True  # whether the model can keep an object with only a box out of the mask's loss
     keypoints: bool = False
     min_keypoints: int = 0
     semantic: bool = False
@@ -25,4 +25,4 @@ class Needs:
     @property
     def requires_all_masks(self) -> bool:
         """Whether training can use an image only if all of its objects have masks."""
-        return self.masks and not self.supports_box_only
+        return self.masks and (self.own_mapper or not self.supports_box_only)

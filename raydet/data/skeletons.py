@@ -25,10 +25,11 @@ def find_skeletons(
     """For each class. `counts` has each set's number of keypoints, by class. Sets must agree on a class."""
     found: dict[int, tuple[Skeleton, str]] = {}
     for item, per_class in zip(sets, counts, strict=True):
+        stated = names_by_class(item, classes)
         for label, count in enumerate(per_class):
             if not count:
                 continue
-            own = _skeleton(item, label, count, classes)
+            own = _skeleton(item, stated[label], count)
             first, origin = found.setdefault(label, (own, item.origin))
             both = f"{origin} and {item.origin}"
             if len(first.names) != len(own.names):
@@ -60,15 +61,17 @@ def keypoint_metadata(skeletons: Sequence[Skeleton], classes: tuple[str, ...]) -
     return {"keypoint_names": longest} | ({KEYPOINTS_BY_CLASS: by_class} if differ else {})
 
 
-def names_in(item: LabelledSet, label: int, classes: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The lists of names that a set has for a class: the class's own first, and last that of the whole set."""
-    pairs = zip(item.labels_in(classes), item.annotations.keypoint_names, strict=False)
-    own = [names for its_label, names in pairs if its_label == label]
-    return list(filter(None, [*own, tuple(item.annotations.metadata.get("keypoint_names", ()))]))
+def names_by_class(item: LabelledSet, classes: tuple[str, ...]) -> list[list[tuple[str, ...]]]:
+    """For each class, the lists of names that a set has for it: its own first, and last that of the whole set."""
+    own: list[list[tuple[str, ...]]] = [[] for _ in classes]
+    for label, names in zip(item.labels_in(classes), item.annotations.keypoint_names, strict=False):
+        if label is not None:
+            own[label].append(names)
+    of_the_set = tuple(item.annotations.metadata.get("keypoint_names", ()))
+    return [list(filter(None, [*lists, of_the_set])) for lists in own]
 
 
-def _skeleton(item: LabelledSet, label: int, count: int, classes: tuple[str, ...]) -> Skeleton:
-    stated = names_in(item, label, classes)
+def _skeleton(item: LabelledSet, stated: list[tuple[str, ...]], count: int) -> Skeleton:
     # A file may fill every list up to its longest skeleton, as YOLO's rows must.
     fits = any(len(names) == count for names in stated) and len(stated[0]) <= count
     names = stated[0] if fits else _numbered(count)

@@ -56,8 +56,11 @@ class Panoptic:
 
     def with_one_crowd_per_class(self) -> Self:
         """PQ's rules heed only a class's last crowd, and would count what is found in the others as wrong."""
-        ids, last = self.ids.copy(), {segment.label: segment for segment in self.segments if segment.is_crowd}
+        last = {segment.label: segment for segment in self.segments if segment.is_crowd}
         merged = [segment for segment in self.segments if segment.is_crowd and segment != last[segment.label]]
+        if not merged:
+            return self
+        ids = self.ids.copy()
         for segment in merged:
             ids[self.ids == segment.id] = last[segment.label].id
         return type(self)(ids, [segment for segment in self.segments if segment not in merged])

@@ -17,7 +17,7 @@ from raydet.data.datasets import read_sets
 from raydet.data.metadata import DataMetadata
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, named
-from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_in
+from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_by_class
 from raydet.data.splitting import held_out_before
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.evaluation.scoring import Detections
@@ -93,9 +93,10 @@ def _categories(item: LabelledSet, classes: tuple[str, ...], of_run: DataMetadat
     in_file = {label: class_id for class_id, label in item.labels_by_id(classes).items()}
     ids = unique_ids([*of_run.class_ids, *map(in_file.get, range(len(of_run.class_ids), len(classes)))])
     by_class = of_run.catalog_metadata.get(KEYPOINTS_BY_CLASS, {})
+    in_set = names_by_class(item, classes)
     categories = []
     for label, (class_id, name) in enumerate(zip(ids, classes, strict=True)):
-        lists = [by_class.get(name), *names_in(item, label, classes), of_run.metadata.get("keypoint_names")]
+        lists = [by_class.get(name), *in_set[label], of_run.metadata.get("keypoint_names")]
         names = next(filter(None, lists), None)
         categories.append({"id": class_id, "name": name} | ({"keypoints": list(names)} if names else {}))
     return categories

@@ -18,7 +18,7 @@ from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
-from raydet.data.readers.coco_crowds import RleAnnotation, meaning_of_the_flag
+from raydet.data.readers.coco_crowds import RleAnnotation, meaning_of_the_flag, note_on_the_flag
 from raydet.data.readers.documents import NotASetOfBoxes, parse_json
 from raydet.data.readers.image_files import find_images, usual_folders
 from raydet.data.readers.label_studio_coco import with_one_row_per_object
@@ -239,35 +239,13 @@ def _objects(
     if any(mask.is_flagged for mask in painted):
         single_objects = np.bincount(label[~crowd & (label >= 0)], minlength=len(labels)).tolist()
         meaning = dataset.iscrowd or meaning_of_the_flag(painted, single_objects, file.info, file.categories)
-        flagged = [mask for mask in painted if mask.is_flagged and not _is_crowd_in_cvat(mask)]
+        flagged = [mask for mask in painted if mask.is_flagged and not mask.is_crowd_in_cvat]
         if not dataset.iscrowd:
-            _report_flagged(meaning, [paths.name(records.file(mask.image)) for mask in flagged], path, problems)
+            files = [paths.name(records.file(mask.image)) for mask in flagged]
+            problems.add("flagged_mask", path, note_on_the_flag(meaning), files, fatal=meaning is None)
         crowd[[mask.row for mask in flagged]] = meaning == "crowds"
     objects = Objects(image, box, label, crowd, difficult, area, Blobs.of(file.annotations))
     return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
-
-
-def _is_crowd_in_cvat(mask: RleAnnotation) -> bool:
-    """A project there may have an attribute for real crowds."""
-    return isinstance(mask.attributes, dict) and str(mask.attributes.get("is_crowd")).lower() in ("1", "true")
-
-
-def _report_flagged(meaning: str | None, files: list[str], path: str, problems: Problems) -> None:
-    start = "{n} painted [mask has|masks have] `iscrowd` set, "
-    if meaning == "objects":
-        message = (
-            "as this file's tool writes it, and [is|are] read as single objects. For crowds, set `iscrowd: crowds`"
-        )
-        problems.add("flagged_mask", path, start + message, files)
-    elif meaning == "crowds":
-        message = "and [is|are] read as COCO's crowds. For single objects, set `iscrowd: objects`"
-        problems.add("flagged_mask", path, start + message, files)
-    else:
-        message = (
-            "which COCO does for a crowd, and CVAT and supervision for one object. Say which, on this dataset in the "
-            "job: `iscrowd: crowds` or `iscrowd: objects`"
-        )
-        problems.add("flagged_mask", path, start + message, files, fatal=True)
 
 
 def _is_set(flag: Flag) -> bool:

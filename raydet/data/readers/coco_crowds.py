@@ -21,6 +21,11 @@ class RleAnnotation:
     is_flagged: bool
     attributes: Any
 
+    @property
+    def is_crowd_in_cvat(self) -> bool:
+        """A project there may have an attribute for real crowds."""
+        return isinstance(self.attributes, dict) and str(self.attributes.get("is_crowd")).lower() in ("1", "true")
+
 
 def meaning_of_the_flag(
     painted: Sequence[RleAnnotation], single_objects: Sequence[int], info: Any, categories: Sequence[dict[str, Any]]
@@ -35,3 +40,15 @@ def meaning_of_the_flag(
     by_label = Counter(mask.label for mask in painted)
     are_few = all(count <= max(single_objects[label] / _FEWEST_BESIDE_A_CROWD, 1) for label, count in by_label.items())
     return "crowds" if (is_one_in_an_image and are_few) or _COCOS_OWN.search(str(info)) else None
+
+
+def note_on_the_flag(meaning: str | None) -> str:
+    """The message that tells the user how the flag is read, or with None asks what it means."""
+    endings = {
+        "objects": "as this file's tool writes it, and [is|are] read as single objects. "
+        "For crowds, set `iscrowd: crowds`",
+        "crowds": "and [is|are] read as COCO's crowds. For single objects, set `iscrowd: objects`",
+        None: "which COCO does for a crowd, and CVAT and supervision for one object. "
+        "Say which, on this dataset in the job: `iscrowd: crowds` or `iscrowd: objects`",
+    }
+    return "{n} painted [mask has|masks have] `iscrowd` set, " + endings[meaning]

@@ -166,10 +166,10 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     except AmbiguousImages:  # to choose, there must be a job file to edit
         return
     records = read.records
-    finding.images, finding.boxes = set(map(records.file, range(len(records)))), int((records.objects.label >= 0).sum())
-    finding.holds_out_objects = bool(records.has_objects()[held_out_by_name(records.files(), _HOLDOUT)].any())
-    objects = records.objects
-    finding.content = hash((*records.files(), *records.classes, objects.box.tobytes(), objects.label.tobytes()))
+    files, objects = records.files(), records.objects
+    finding.images, finding.boxes = set(files), int((objects.label >= 0).sum())
+    finding.holds_out_objects = bool(records.has_objects()[held_out_by_name(files, _HOLDOUT)].any())
+    finding.content = hash((*files, *records.classes, objects.box.tobytes(), objects.label.tobytes()))
     scored = sum(problem.count for problem in read.problems if problem.kind == "scored_box")
     causes = "".join(f". {problem}" for problem in read.problems if problem.kind in ("no_label_file", "unread_shape"))
     if any(problem.kind == "no_label_file" and problem.severity == "error" for problem in read.problems):

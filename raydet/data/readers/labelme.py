@@ -30,10 +30,9 @@ def read(dataset: Dataset, source: str, files: Sequence[str]) -> Annotations:
         content = parse_json(file, dict[str, Any], "a LabelMe file")
         holds_its_image.append(bool(content.get("imageData")))
         with reading(file):
-            name = (
-                (content.get("imagePath") or f"{paths.stem(file)}.png") if holds_its_image[-1] else content["imagePath"]
-            )
-            drawn.add_image(name, content.get("imageHeight"), content.get("imageWidth"), file)
+            if holds_its_image[-1] and not content.get("imagePath"):
+                content["imagePath"] = f"{paths.stem(file)}.png"
+            drawn.add_image(content["imagePath"], content.get("imageHeight"), content.get("imageWidth"), file)
             _add_shapes(drawn, content)
     found = drawn.build(beside=files[0] if files else paths.join(str(dataset.path), "none.json"))
 

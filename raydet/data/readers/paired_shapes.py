@@ -54,8 +54,9 @@ def share_that_lead_an_outline(images: Sequence[Sequence[Shape]]) -> float:
 def _by_import_order(drawn: Sequence[Shape]) -> Pairs:
     """An imported rectangle, and the outlines inside it that come right after it."""
     for place, shape in enumerate(drawn):
-        outlines = list(takewhile(partial(_holds, shape), drawn[place + 1 :]))
-        if shape.outline is None and shape.is_imported and outlines:
+        if shape.outline is not None or not shape.is_imported:
+            continue
+        if outlines := list(takewhile(partial(_holds, shape), drawn[place + 1 :])):
             yield shape, outlines
 
 
