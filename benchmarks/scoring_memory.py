@@ -16,8 +16,8 @@ from pathlib import Path
 import common
 import numpy as np
 
-from raydet.data.datasets import ValSet
 from raydet.data.records import RecordsBuilder
+from raydet.data.validation import ValSet
 from raydet.evaluation.audit import find_label_errors
 from raydet.evaluation.intervals import ap_interval
 from raydet.evaluation.scoring import Detections, Scorer

@@ -1,16 +1,14 @@
 """`raydet audit`."""
 
 import os
-from typing import Any
 
 import numpy as np
 
 from raydet.api.evaluating import evaluation_of, looking_at_scored_images
-from raydet.api.training import train
+from raydet.api.folds import train_folds, without_validation
 from raydet.cluster.first_look import looking_at_images
-from raydet.cluster.tune.driver import run_all
 from raydet.config.builder import Builder
-from raydet.data.datasets import val_fingerprint
+from raydet.data.validation import val_fingerprint
 from raydet.evaluation.audit import find_label_errors
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.kept import KeptEvaluation
@@ -18,16 +16,15 @@ from raydet.evaluation.scoring import Detections
 from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel, is_job, open_model
 from raydet.job import jobfile
-from raydet.job.schema import MAX_STEPS, Job
+from raydet.job.schema import Job
 from raydet.model.tasks import object_tasks
 from raydet.preflight.resolve import Resolver
 from raydet.reporting import logs
 from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
-from raydet.reporting.breakdown import training_image_cautions
 from raydet.reporting.console import Screen
 from raydet.store.outputs import Outputs
 from raydet.utils import paths
-from raydet.utils.errors import InputError, TrainingError, counted, some
+from raydet.utils.errors import InputError, counted
 
 _FOLDS = 3
 
@@ -87,12 +84,15 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
         _require_boxes(opened.builder)
         found = None if overrides else _kept_rows(opened)
         if found is None:
-            evaluation = evaluation_of(opened, screen)
-            found = [scored.detections.rows for scored in evaluation.sets]
-            for caution in training_image_cautions(evaluation.scores):
-                screen.warn(f"{caution} A model does not doubt the labels that it has learnt: use --folds.")
+            found = [scored.detections.rows for scored in evaluation_of(opened, screen).sets]
     sets = []
     for val, rows in zip(opened.datasets.val, found, strict=True):
+        if trained := int(val.exposure.was_trained.sum()):
+            images = counted(trained, "training image")
+            screen.warn(f"{val.name} has {images}. A model does not doubt the labels that it has learnt: use --folds.")
+        if val.exposure.left_out:
+            images = counted(val.exposure.left_out, "image")
+            screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
         matches = scorer_for(val, opened.builder).matches(Detections(rows), "bbox")
         sets.append(Audited(val.name, val.records, rows, find_label_errors(val.records, rows, matches)))
     return sets
@@ -108,35 +108,18 @@ def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
     assert opened.run and opened.datasets
     run, sets = opened.run, opened.datasets.val
     kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) else None
-    if not kept or kept.step != opened.about["step"] or (run.images and any(run.images.trained_on.values())):
+    if not kept or kept.step != opened.about["step"]:
         return None
     is_same = val_fingerprint(sets, opened.builder.needs).items() <= run.record.validation_parts.items()
     return [item.rows for item in kept.sets] if is_same else None
 
 
 def _train_folds(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
-    """Returns their run folders."""
     if folds < 2:
         raise InputError("--folds must be 2 or more, so that each image has a model that never saw it.")
-    # Only the last weights are scored. Choosing among several by a fold's own labels would fit the model to those.
-    changes: dict[str, Any] = {"data.val": [], "data.test": [], "data.fold": None, "sweep": None}
-    changes |= {"validation_loss": None, "evaluation.schedule": None, "evaluation.best": None}
-    changes["data.train"] = [entry.model_copy(update={"holdout": None}) for entry in job.data.train]
-    job = jobfile.override(job, changes)
+    job = without_validation(job)
     with logs.quiet(), looking_at_images(job, screen):
         whole = Resolver()(job)
     _require_boxes(whole.builder)
-    changes = {"storage": folder, "data.classes": list(whole.datasets.classes), "evaluation.schedule.every": MAX_STEPS}
-    job = jobfile.override(job, changes | {"wandb.group": job.wandb.group or paths.name(folder)})
-    each = [{"number": number, "of": folds} for number in range(1, folds + 1)]
-    if job.scaling.workers == 0:
-        jobs = [
-            jobfile.override(job, {"name": f"fold-{fold['number']}-of-{folds}", "data.fold": fold}) for fold in each
-        ]
-        return [train(one, fresh=fresh).folder for one in jobs]
-    sweep = {"space": {"data.fold": each}, "scheduler": "none"}
-    state = run_all(jobfile.override(job, {"name": f"{folds}-folds", "sweep": sweep}), fresh, screen)
-    if failed := [f"{trial.name} ({trial.reason})" for trial in state.trials if not trial.is_complete]:
-        raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command goes on.")
-    in_order = sorted(state.trials, key=lambda trial: trial.values["data.fold"]["number"])
-    return [state.folder_of(trial) for trial in in_order]
+    job = jobfile.override(job, {"data.classes": list(whole.datasets.classes)})
+    return train_folds(job, folds, folder, fresh, screen)

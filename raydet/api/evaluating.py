@@ -15,7 +15,6 @@ from raydet.evaluation.thresholds import scores_at
 from raydet.inference import thresholds
 from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel, Source, is_job, open_model
-from raydet.inference.training_images import mark_training_images
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import logs
@@ -67,7 +66,7 @@ def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     assert opened.datasets
     for problem in opened.datasets.problems:
         screen.warn(str(problem))
-    datasets, builder = mark_training_images(opened, screen.warn), opened.builder
+    datasets, builder = opened.datasets, opened.builder
     job = jobfile.override(builder.job, {"training.batch_size": None})  # any number of workers can score
     with capacity_for(job) as capacity:
         placed = place(job, capacity)

@@ -17,7 +17,6 @@ from torch import nn
 from raydet.config.base import COCO_LIMIT, OPTIMIZERS, Config
 from raydet.config.project_sampling import OwnSampling
 from raydet.config.traits import ModelTraits
-from raydet.data.datasets import ValSet
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata, detections_needed
@@ -28,6 +27,7 @@ from raydet.data.transforms.built_in import Context
 from raydet.data.transforms.mapper import FastMapper
 from raydet.data.transforms.mapper_augmentations import augmentations_of, with_augmentations, without_crops
 from raydet.data.transforms.mirror import Axis, Flip, Mirror, SafelyFlipped, axes_flipped_by
+from raydet.data.validation import ValSet
 from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule

@@ -1,6 +1,5 @@
 """Reads all of a job's datasets, once, into one training set and its validation sets."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,43 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data import labels, splitting, unlabelled
+from raydet.data import labels, unlabelled
 from raydet.data.checks import cleaning
 from raydet.data.checks.fingerprint import Fingerprint
 from raydet.data.checks.image_checks import check_images
 from raydet.data.checks.label_files import drop_images_without_label_file
 from raydet.data.checks.label_maps import check_label_maps
+from raydet.data.checks.pictures import with_pictures
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
 from raydet.data.checks.shapes import inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.needs import Needs
-from raydet.data.partition import Settled, partition
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, read_set, set_names
 from raydet.data.skeletons import find_skeletons, keypoint_metadata, with_skeletons
+from raydet.data.splits.partition import partition
+from raydet.data.splits.seen import Seen
+from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror, find_mirror
+from raydet.data.validation import ValSet, on_unseen_images, val_fingerprint
 from raydet.job.schema import Data
 from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
 from raydet.utils.imports import without_collection
-
-
-@dataclass(frozen=True)
-class ValSet:
-    name: str
-    records: Records
-    labels_by_id: dict[ClassId, int]  # from the category ids of the user's file
-    lvis: bool
-    frequencies: dict[int, str]  # LVIS's own r, c or f, by label
-    metadata: dict[str, Any]
-    trained_on: int = 0  # how many of its images, or versions of them, are in training
-
-    @property
-    def is_panoptic(self) -> bool:
-        """Whether it has the segments that PQ is measured against."""
-        return "pan_seg_file_name" in self.records.label_map_keys or "panoptic_json" in self.metadata
 
 
 @dataclass(frozen=True)
@@ -60,7 +47,9 @@ class Datasets:
     classes_by_id: tuple[str, ...]  # all that the first file declares, in the order that stock detectron2 uses
     mirror: Mirror
     held_out: dict[str, list[str]]  # the images, by training set
-    left_out: dict[str, dict[str, str]]  # by training set and image: the validation image that it is a version of
+    left_out: dict[str, dict[str, str]]  # by training set and image: the scored image that it is too like
+    folds: dict[str, list[list[str]]]  # the images, by training set and fold, where `data.fold` has dealt them
+    seen: Seen  # by the weights, once they are trained on this
     train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
     val_fingerprint: dict[str, str]  # checksums, by what they are of
     features: frozenset[str]  # of all the sets' annotations
@@ -91,7 +80,8 @@ def load(
     data = data if for_training else data.model_copy(update={"test": ()})
     read = {role: read_sets(data, role, needs, problems) for role in roles}
     counts = tuple(_count(item, role) for role in roles for item in read[role])
-    _require_one_numbering([item for role in roles for item in read[role]])
+    every_set = [item for role in roles for item in read[role]]
+    _require_one_numbering(every_set)
     if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
         needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
     if settled.merges_case:
@@ -162,8 +152,9 @@ def load(
     if split.fold:  # one set, since a part of a small one may have nothing to score
         whole_fold = replace(val_sets[0], name="fold", records=Records.join(val_parts[: len(split.fold)]))
         val_sets = (whole_fold, *val_sets[len(split.fold) :])
-    if for_training and val_sets:
-        val_sets = mark_trained_on(val_sets, split.seen if settled.saw_left_out else joined.files(), split.twins)
+    val_sets, seen = on_unseen_images(val_sets, split, joined if for_training else None, settled, needs, problems)
+    if for_training and any(entry.holdout for entry in data.train):
+        labels.report_unscored(joined, [val.records for val in val_sets], problems)
     metadata = _metadata(sets[0], classes, class_ids) | keypoint_metadata(skeletons, classes)
     mirror = find_mirror(data.mirror if parts else (), joined, metadata, skeletons, needs.semantic)
     if needs.keypoints and (names := metadata.get("keypoint_names")):
@@ -176,12 +167,16 @@ def load(
         catalog=sets[0].entry.catalog,
         metadata=metadata,
         has_rle=any(found.has_rle for found in shapes),
-        problems=tuple(dict.fromkeys(problems)),
+        problems=tuple(
+            with_pictures(problem, every_set) if thorough else problem for problem in dict.fromkeys(problems)
+        ),
         counts=counts,
         classes_by_id=sets[0].class_order if sets[0].annotations.class_ids else (),
         mirror=mirror,
         held_out=split.held_out,
         left_out=split.left_out,
+        folds=split.folds,
+        seen=seen,
         train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
         features=frozenset().union(*(item.annotations.features for item in sets)),
@@ -225,12 +220,6 @@ def _spelled_as(item: LabelledSet, classes: tuple[str, ...]) -> LabelledSet:
     return replace(item, records=replace(item.records, classes=names))
 
 
-def mark_trained_on(val: Sequence[ValSet], train_files: Sequence[str], twins: splitting.Twins) -> tuple[ValSet, ...]:
-    """With `trained_on` filled in."""
-    counts = [splitting.count_trained_on(item.records.files(), train_files, twins) for item in val]
-    return tuple(replace(item, trained_on=count) for item, count in zip(val, counts, strict=True))
-
-
 def _classes(
     data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: Settled
 ) -> tuple[str, ...]:
@@ -262,16 +251,6 @@ def _is_background(item: LabelledSet, classes: tuple[str, ...]) -> np.ndarray:
     counts = np.array([*(label is not None for label in item.labels_in(classes)), True])  # the last is for IGNORED
     shown = counts[objects.label] | objects.crowd
     return np.bincount(objects.image[shown], minlength=len(item.records)) == 0
-
-
-def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
-    """Checksums of all that scoring reads."""
-    found = [Fingerprint.of(item.records, needs, is_scored=True) for item in val]
-    return {
-        "boxes": "-".join(part.boxes for part in found),
-        "fields": "-".join(part.fields for part in found),
-        "pixels": "-".join(hashlib.sha256(part.pixels).hexdigest()[:16] for part in found),
-    }
 
 
 def _val_set(item: LabelledSet, records: Records, class_ids: Sequence[ClassId]) -> ValSet:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from raydet.data.checks.problems import Problems
+from raydet.data.checks.problems import Problem, Problems
 from raydet.data.records import IGNORED, Records
-from raydet.utils.errors import InputError, suggest
+from raydet.utils.errors import InputError, some, suggest
 
 _LEFT_OUT = -2
 
@@ -123,3 +123,15 @@ def boxes_by_source(records: Records) -> dict[str, dict[str, int | None]]:
             for name, count, is_unlabelled in zip(records.classes, counts, unlabelled, strict=True)
         }
     return table
+
+
+def report_unscored(train: Records, val: Iterable[Records], problems: Problems) -> None:
+    """For a job with a holdout, which has every class that it can."""
+    validated = {name for records in val for name in used_classes(records)}
+    unscored = [name for name in used_classes(train) if name not in validated]
+    message = (
+        f"AP leaves out the classes that no held-out image has: {some(unscored, 30)}. Each is in too few photos or "
+        "groups to be on both sides, or the holdout is too small for them all"
+    )
+    if unscored:
+        problems.append(Problem("class_not_scored", "warning", "", len(unscored), message))

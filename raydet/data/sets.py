@@ -1,6 +1,7 @@
 """One entry of `data.train`, `data.val` or `data.test`, as read, before the sets are brought into one label space."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -24,6 +25,19 @@ class LabelledSet:
     entry: Dataset
     annotations: Annotations  # all that its files state
     records: Records  # the part of that which is used, with the classes renamed
+
+    def is_one_of(self, sets: Iterable["LabelledSet | Dataset"]) -> bool:
+        """Whether one of them is named as it is, or states the same boxes on the same images."""
+        ours = self.annotations.records
+        for other in sets:
+            entry = other.entry if isinstance(other, LabelledSet) else other
+            if all(getattr(entry, key) == getattr(self.entry, key) for key in ("path", "catalog", "split", "images")):
+                return True
+            if isinstance(other, LabelledSet):
+                theirs = other.annotations.records
+                if np.array_equal(ours.objects.box, theirs.objects.box) and ours.files() == theirs.files():
+                    return True
+        return False
 
     def take(self, wanted: np.ndarray) -> Self:
         """Only the images where `wanted` is true."""

@@ -16,7 +16,15 @@ from raydet.store.writer import BackgroundWriter
 from raydet.utils import paths
 
 _METRICS_SECONDS = 5
-_WRITTEN_ONCE = ("job.yaml", "config.yaml", "model_best.pth", "analysis.json", "validation.npz", "images.json")
+_WRITTEN_ONCE = (
+    "job.yaml",
+    "config.yaml",
+    "model_best.pth",
+    "analysis.json",
+    "validation.npz",
+    "images.json",
+    "seen.json",
+)
 
 
 class RunWriter:

@@ -19,15 +19,18 @@ from torch import nn
 
 from raydet.config.builder import Builder
 from raydet.data import metadata
-from raydet.data.datasets import ValSet
 from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.validation import ValSet
 from raydet.evaluation.intervals import Interval, ap_interval
+from raydet.evaluation.marks import marks_by_set
 from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
 from raydet.evaluation.segmentation import MapScorer, ScoredMaps
 from raydet.evaluation.thresholds import Thresholds, class_thresholds
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
-from raydet.job.metrics import ON_TRAINING_IMAGES
+from raydet.job.metrics import (
+    SEEN_IMAGES_LEFT_OUT,
+)
 from raydet.job.schema import Target
 from raydet.model import class_prior
 from raydet.model.outputs import completed, require_fitting_head, without_limits
@@ -149,14 +152,16 @@ class Evaluator:
         parts = [self._evaluate(model, val, batch_size) for val in self._sets]
         sets = tuple(scored for part in parts for scored in part.sets)
         by_set = {val.name: part.scores for val, part in zip(self._sets, parts, strict=True)}
-        if any(val.trained_on for val in self._sets) and comm.is_main_process():
-            for val in self._sets:
-                by_set[val.name][ON_TRAINING_IMAGES] = min(100 * val.trained_on / len(val.records), 100)
+        marks = marks_by_set(self._sets, sets) if comm.is_main_process() else {}
+        for name, own in marks.items():
+            by_set[name] |= own
         by_metric = defaultdict(list)
         for scores in by_set.values():
             for name, value in scores.items():
                 by_metric[name].append(value)
         means = {name: fmean(values) for name, values in by_metric.items()}
+        if SEEN_IMAGES_LEFT_OUT in means:
+            means[SEEN_IMAGES_LEFT_OUT] = sum(by_metric[SEEN_IMAGES_LEFT_OUT])
         if counts_by_class(sets):
             for name in sets[0].scorer.by_class:
                 by_class = np.ma.masked_less([scored.scorer.by_class[name] for scored in sets], 0)

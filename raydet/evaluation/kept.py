@@ -70,8 +70,8 @@ class KeptEvaluation:
         sets = []
         for number, names in enumerate(about.pop("sets")):
             source, rows = arrays[f"{number}/source"], arrays[f"{number}/rows"]
-            matched = (arrays[f"{number}/matches/{name}"] for name in _MATCH_ARRAYS)
-            matches = Matches(len(source), len(names["classes"]), *matched)
+            matched = {name: arrays[key] for name in _MATCH_ARRAYS if (key := f"{number}/matches/{name}") in arrays}
+            matches = Matches(len(source), len(names["classes"]), **matched)
             sets.append(KeptSet(**names, source=source, rows=rows, matches=matches))
         return cls(**about, sets=sets)
 

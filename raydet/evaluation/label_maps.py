@@ -9,11 +9,11 @@ import numpy as np
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
-from raydet.data.datasets import ValSet
 from raydet.data.images.colours import colour, tint
 from raydet.data.images.label_maps import read_label_map
 from raydet.data.metadata import DataMetadata
 from raydet.data.records import LABEL_VALUES
+from raydet.data.validation import ValSet
 from raydet.job.targets import blame
 
 VOID = -1

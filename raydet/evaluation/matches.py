@@ -1,7 +1,7 @@
 """Which detection found which object. From this, AP can be worked out for any weighting of the images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self
 
@@ -29,6 +29,7 @@ class Matches:
     object_row: np.ndarray
     object_image: np.ndarray
     object_label: np.ndarray
+    image_group: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # empty where it is not known
 
     @classmethod
     def of(cls, evaluation: hotcoco.COCOeval, rows: np.ndarray, is_lone: np.ndarray, images: int, classes: int) -> Self:
@@ -51,10 +52,18 @@ class Matches:
         detections = row, rows[row, 0].astype(int), rows[row, 6].astype(int), is_hit, is_ignored, found
         return cls(images, classes, *detections, *objects.take(objects[0].argsort(), 1))
 
-    def images_per_class(self, is_chosen: np.ndarray) -> np.ndarray:
-        """How many of the images where `is_chosen` have an object of each class."""
-        pairs = np.unique((self.object_image * self.classes + self.object_label)[is_chosen[self.object_image]])
-        return np.bincount(pairs % self.classes, minlength=self.classes)
+    @property
+    def groups(self) -> np.ndarray:
+        """For each image, a number that related images share. They count from 0 in the order of the images."""
+        if not len(self.image_group):
+            return np.arange(self.images)
+        _, firsts, numbers = np.unique(self.image_group, return_index=True, return_inverse=True)
+        return firsts.argsort().argsort()[numbers]  # type: ignore[no-any-return]
+
+    def groups_per_class(self, is_chosen: np.ndarray) -> np.ndarray:
+        """How many groups have an object of each class, in the images where `is_chosen`."""
+        pairs = self.groups[self.object_image] * self.classes + self.object_label
+        return np.bincount(np.unique(pairs[is_chosen[self.object_image]]) % self.classes, minlength=self.classes)
 
     def class_ap(self, weights: np.ndarray, thresholds: slice = slice(None)) -> np.ndarray:
         """COCO's AP in per cent, as (weighting, class), where `weights` is (weighting, image).

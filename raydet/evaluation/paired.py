@@ -1,6 +1,7 @@
 """The difference between two models on the same images, with its interval."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,8 +38,10 @@ def _difference(first: KeptSet, second: KeptSet, seed: int, is_chosen: np.ndarra
     """In the order of the first's classes. One that the second lacks has no objects, and so no AP in the first."""
     places = {name: label for label, name in enumerate(second.classes)}
     in_second = np.array([places.get(name, 0) for name in first.classes])
-    return Resampled.of(second.matches, is_chosen, seed)[in_second] - Resampled.of(first.matches, is_chosen, seed)
+    group = max(first.matches.image_group, second.matches.image_group, key=len)  # both need the same resamples
+    ours, theirs = (Resampled.of(replace(item.matches, image_group=group), is_chosen, seed) for item in (first, second))
+    return theirs[in_second] - ours
 
 
 def _only(difference: Resampled, groups: Sequence[str], group: str) -> Resampled:
-    return Resampled(np.where(np.equal(groups, group), difference.ap, np.nan), difference.resamples, difference.images)
+    return replace(difference, ap=np.where(np.equal(groups, group), difference.ap, np.nan))

@@ -10,8 +10,8 @@ import hotcoco
 import numpy as np
 from pycocotools import mask as rle
 
-from raydet.data.datasets import ValSet
 from raydet.data.readers.coco import normal_id
+from raydet.data.validation import ValSet
 from raydet.evaluation.limits import detection_limit
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.truth import OnlyBoxes, as_text, classes_in_regions, coco_annotations, region_crowds
@@ -128,7 +128,7 @@ class Scorer:
             is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
         evaluation = self._evaluation(detections[~is_lone], task, in_regions, least_area)
         found = Matches.of(evaluation, rows, is_lone, len(records), classes)
-        return replace(found, row=np.flatnonzero(is_judged)[found.row])
+        return replace(found, row=np.flatnonzero(is_judged)[found.row], image_group=self.val.exposure.group)
 
     def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
         """For each of COCO's ranges of area, or for the one range from `least_area` up."""
@@ -208,14 +208,18 @@ class Scored:
         """For each class, and NaN for one without objects."""
         return self.box_matches.class_ap(np.ones((1, self.box_matches.images)))[0]  # type: ignore[no-any-return]
 
+    def ap_on(self, is_chosen: np.ndarray) -> float | None:
+        """The main task's AP on some of the images, or None if they have no object."""
+        ap = self.matches.class_ap(is_chosen[None])[0]
+        return None if np.isnan(ap).all() else float(np.nanmean(ap))
+
     def scores_by_source(self) -> dict[str, float]:
         """Such as `bbox/APsource-web` and `bbox/ARsource-web`, if the set's images come from several sources."""
         records, scores = self.scorer.val.records, {}
         numbers = np.unique(records.images.source)
         for number in numbers if len(numbers) > 1 else ():
             is_chosen, name = records.images.source == number, records.sources[number]
-            ap = self.matches.class_ap(is_chosen[None])[0]
-            if not np.isnan(ap).all():
-                scores[f"{self.task}/APsource-{name}"] = float(np.nanmean(ap))
+            if (ap := self.ap_on(is_chosen)) is not None:
+                scores[f"{self.task}/APsource-{name}"] = ap
                 scores[f"{self.task}/ARsource-{name}"] = float(np.nanmean(self.matches.class_recall(is_chosen)))
         return scores

@@ -11,8 +11,8 @@ import numpy as np
 from detectron2.utils import comm
 from hotcoco.panoptic import PanopticEval
 
-from raydet.data.datasets import ValSet
 from raydet.data.metadata import DataMetadata
+from raydet.data.validation import ValSet
 from raydet.evaluation.label_maps import VOID, LabelMaps, Panoptic, Segment, SegmentNames, TrueMaps
 from raydet.utils import distributed
 from raydet.utils.errors import InputError

@@ -24,8 +24,9 @@ def scores_on_halves(sets: Sequence[Scored], metric: str) -> list[float] | None:
         return None
     by_set = []
     for item in chosen:
-        random, images = np.random.default_rng(0), item.matches.images
-        firsts = [random.permutation(images) < images / 2 for _ in range(_SPLITS)]
+        random, groups = np.random.default_rng(0), item.matches.groups
+        count = groups.max() + 1
+        firsts = [(random.permutation(count) < count / 2)[groups] for _ in range(_SPLITS)]
         halves = np.array([half for first in firsts for half in (first, ~first)])
         ap = item.matches.class_ap(halves, _IOU_THRESHOLDS.get(score, slice(None)))
         if score in ("APr", "APc", "APf"):

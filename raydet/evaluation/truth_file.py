@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 from detectron2.data import MetadataCatalog
 
-from raydet.data.datasets import ValSet
+from raydet.data.validation import ValSet
 from raydet.evaluation.truth import coco_annotations, region_crowds
 
 

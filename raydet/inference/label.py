@@ -18,13 +18,14 @@ from raydet.data.metadata import DataMetadata
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, named
 from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_by_class
-from raydet.data.splitting import held_out_before
+from raydet.data.splits.names import are_listed
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.evaluation.scoring import Detections
 from raydet.evaluation.truth import as_text
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
+from raydet.preflight.ancestry import stored_split
 from raydet.store import documents
 from raydet.store.outputs import require_new
 from raydet.utils import paths
@@ -41,7 +42,7 @@ def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) ->
     if not paths.is_folder(saved.place):
         raise InputError(f"{saved.place} is a weights file. `raydet label` needs the run's folder, for its whole job.")
     job, classes = jobfile.load_job(paths.join(saved.place, "job.yaml")), saved.data_metadata.classes
-    needs, settled = saved.builder().needs, saved.settled()
+    needs, settled = saved.builder().needs, stored_split(job, saved.images)
     sets = read_sets(job.data.model_copy(update={"train": tuple(named(job.data.train))}), "train", needs, Problems())
     taught = taught_labels(sets, tuple(classes))
     marked = [_with_marks(item, classes, taught) for item in sets]
@@ -61,8 +62,9 @@ def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) ->
         unlabelled = [name for name, is_so in zip(classes, records.unlabelled().all(0), strict=False) if is_so]
         categories = _categories(item, records.classes, saved.data_metadata)
         if item.entry.holdout:  # it stays as people labelled it
-            is_held = held_out_before(records.files(), item.entry.holdout, settled.held_out.get(item.name))
-            held, records = records.take(np.flatnonzero(is_held)), records.take(np.flatnonzero(~is_held))
+            is_held = settled.holds_out(item)
+            is_left_out = are_listed(records.files(), settled.left_out.get(item.name, ()))
+            held, records = (records.take(np.flatnonzero(part)) for part in (is_held, ~is_held & ~is_left_out))
             entry = _write(held, Detections(), categories, out / f"{stem}-holdout.json")
             val.append(entry | {"name": f"{item.name}-holdout", "source": None, "unlabelled": unlabelled})
         found = _detect(predictor, records, thresholds)

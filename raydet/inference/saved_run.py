@@ -14,14 +14,16 @@ from raydet.data import metadata
 from raydet.data.checks.problems import raise_fatal
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
-from raydet.data.partition import Settled
 from raydet.data.sets import named, with_default_split
 from raydet.data.skeletons import KEYPOINTS_BY_CLASS
+from raydet.data.splits.seen import Seen
+from raydet.data.splits.settled import Settled
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten
+from raydet.preflight.ancestry import seen_by
 from raydet.preflight.earlier import settled_by
 from raydet.preflight.resolve import require_objects
-from raydet.store import documents, image_record, weights
+from raydet.store import documents, weights
 from raydet.store import run as run_files
 from raydet.store.image_record import ImageRecord
 from raydet.store.run import RunRecord
@@ -65,7 +67,7 @@ class SavedRun:
             return replace(cls._of_folder(paths.parent(file)), weights_file=file)
         stored = json.loads(about["run"])
         record = RunRecord(**documents.opened(stored["run.json"], file, run_files.FORMAT_VERSION))
-        images = ImageRecord.of(documents.opened(stored["images.json"], file, image_record.FORMAT_VERSION))
+        images = ImageRecord.in_weights(stored, file)
         job = Job(**secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"])
         config = _cached_config(stored["config.yaml"]) if stored["config.yaml"] else _lazy_config_here(job, file)
         return cls(file, _with_config(job, config), DataMetadata(**record.facts), record, images, file)
@@ -78,9 +80,8 @@ class SavedRun:
         metadata.register(self.data_metadata)
         return builder_for(config, self.job, self.data_metadata, self.record.config_values)
 
-    def settled(self) -> Settled:
-        """What it has decided about its data."""
-        settled = settled_by(self.job, self.record, self.images)
+    def _settled(self, seen: Seen) -> Settled:
+        settled = settled_by(self.job, self.record, self.images, seen)
         known = self.data_metadata
         keypoint_count = known.keypoints if KEYPOINTS_BY_CLASS in known.literals else 0
         return replace(settled, has_unlabelled=known.has_unlabelled, keypoint_count=keypoint_count)
@@ -99,6 +100,7 @@ class SavedRun:
         scaling = {"workers": 0} if self.job.scaling.workers == 0 else {}
         job = jobfile.override(self.job, {"scaling": scaling, "training.batch_size": None})
         job = jobfile.override(job, overrides)
+        train_sets, val_sets = job.data.train, job.data.val if on_test else ()
         if on_test:
             job = with_test_as_val(job, self.place)
         is_its_own = job.data.val == self.job.data.val and not on_test
@@ -112,7 +114,9 @@ class SavedRun:
             data = data.model_copy(update={"pixel_range": tuple(self.data_metadata.pixel_range)})
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
         builder = replace(self, job=job.model_copy(update={"training": training})).builder()
-        datasets = loading.load(data, builder.needs, settled=self.settled(), for_training=False)
+        settled = self._settled(seen_by(self.place, builder.needs))
+        settled = replace(settled, scores_test=on_test, train_sets=train_sets, val_sets=val_sets)
+        datasets = loading.load(data, builder.needs, settled=settled, for_training=False)
         raise_fatal(datasets.problems)
         require_objects(datasets, builder)
         found = DataMetadata.of(datasets)

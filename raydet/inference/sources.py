@@ -62,7 +62,7 @@ def open_model(
             raise InputError(f"A job has no {which} weights, only its starting ones. Name the run's folder instead.")
         job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
         job = jobfile.make_absolute(job)
-        opened = _from_job(with_test_as_val(job, "The job") if on_test else job, for_scoring, say)
+        opened = _from_job(with_test_as_val(job, "The job") if on_test else job, for_scoring, on_test, say)
     else:
         run = SavedRun.open(source)
         builder, datasets = run.for_scoring(overrides, on_test) if for_scoring else (run.builder(), None)
@@ -93,14 +93,14 @@ def _with_fitted_prior(opened: OpenedModel, on_test: bool) -> OpenedModel:
     return replace(opened, builder=replace(opened.builder, job=job.model_copy(update={"evaluation": evaluation})))
 
 
-def _from_job(job: Job, for_scoring: bool, say: Callable[[str], None]) -> OpenedModel:
+def _from_job(job: Job, for_scoring: bool, on_test: bool, say: Callable[[str], None]) -> OpenedModel:
     targets.import_project(job)
     if for_scoring and not job.data.val and not any(dataset.holdout for dataset in job.data.train):
         own_sets = () if job.data.train else open_config(job).defaults.val_sets
         if not own_sets:
             raise InputError("The job has no validation data. Name some: 'data.val=[{path: val.json}]'")
         job = jobfile.override(job, {"data.val": [{"catalog": name} for name in own_sets]})
-    opened, loaded = _with_data(job, for_scoring) if job.data.train or job.data.val else _without_data(job)
+    opened, loaded = _with_data(job, for_scoring, on_test) if job.data.train or job.data.val else _without_data(job)
     if loaded.head_size is None and not loaded.is_whole:
         say("The starting weights hold no trained head, so the detections mean nothing. Set model.weights.")
     for note in loaded.notes:
@@ -114,8 +114,8 @@ def _load(builder: Builder, datasets: Datasets | None) -> tuple[OpenedModel, Loa
     return OpenedModel(builder, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
 
 
-def _with_data(job: Job, for_scoring: bool) -> tuple[OpenedModel, Loaded]:
-    resolved = Resolver(for_training=False)(job)
+def _with_data(job: Job, for_scoring: bool, on_test: bool) -> tuple[OpenedModel, Loaded]:
+    resolved = Resolver(for_training=False, scored="test" if on_test else "val" if for_scoring else None)(job)
     opened, loaded = _load(resolved.builder, resolved.datasets)
     classes, head = resolved.datasets.classes, loaded.head_classes or []
     if (
@@ -130,7 +130,7 @@ def _with_data(job: Job, for_scoring: bool) -> tuple[OpenedModel, Loaded]:
         )
     if not job.data.classes and set(classes) < set(head):
         # A softmax over fewer classes would give other scores than the model gave when it was trained.
-        return _with_data(jobfile.override(job, {"data.classes": head}), for_scoring)
+        return _with_data(jobfile.override(job, {"data.classes": head}), for_scoring, on_test)
     return opened, loaded
 
 

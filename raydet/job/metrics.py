@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 Mode = Literal["max", "min"]
-# The share of a validation set's images, in per cent, that were trained on. It is logged only where there are some.
-ON_TRAINING_IMAGES = "on_training_images"
+# What the weights know of the scored images. Each is logged only where it is not 0, and the shares are in per cent.
+ON_TRAINING_IMAGES = "on_training_images"  # the share that was trained on
+ON_VALIDATION_IMAGES = "on_validation_images"  # the share of a test set that the weights were chosen on
+FROM_SHARED_GROUPS = "from_shared_groups"  # the share whose video, scene or group was trained on
+SEEN_IMAGES_LEFT_OUT = "seen_images_left_out"  # how many images are not scored
+UNSHARED_AP = "AP_unshared"  # after the task: its AP without the images from shared groups
 
 _TOTAL_LOSSES = ("total_loss", "total_val_loss")
 _SCORE = re.compile(

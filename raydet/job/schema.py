@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -64,6 +65,14 @@ def _folder_name(name: str) -> str:
     if name.strip() in ("", ".", "..") or set(name) & set("/\\?\0"):
         raise ValueError(f"{name!r} cannot be a folder's name; leave out / \\ and ?")
     return name
+
+
+def _grouping(rule: str) -> str:
+    try:
+        re.compile(rule)
+    except re.error as error:
+        raise ValueError(f"{rule!r} is not folder, field:NAME, none or a pattern ({error})") from None
+    return rule
 
 
 def is_wandb_project(name: str) -> bool:
@@ -197,6 +206,7 @@ class Dataset(Section):
     sources: dict[str, str] = {}
     rename: dict[str, str] = {}
     holdout: Share | None = None
+    group_by: Annotated[str, AfterValidator(_grouping)] | None = None
     unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] | None = None
     iscrowd: Literal["crowds", "objects"] | None = None
     label_values: Annotated[tuple[Natural, ...], Field(min_length=2)] | None = None
@@ -237,6 +247,8 @@ class Data(Section):
     val: Annotated[tuple[Dataset, ...], _OneOrMore, roles.SCORED_DATA] = ()
     test: Annotated[tuple[Dataset, ...], _OneOrMore, replace(roles.SCORED_DATA, can_be_swept=False)] = ()
     fold: Annotated[Fold | None, replace(roles.TRAINING, decides_data=True)] = None
+    folds_file: Annotated[str | None, roles.DATA_PATH] = None
+    near_duplicates: Annotated[Literal["auto", "ignore"], roles.DATA] = "auto"
     classes: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, roles.DATA] = None
     mapper: Annotated[Target | None, roles.TRAINING] = None
     train_mapper: Annotated[Target | None, roles.TRAINING] = None

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from raydet.data.checks.problems import Problem
 from raydet.data.loader import TrainLoader
+from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
 from raydet.job import jobfile
@@ -17,11 +17,13 @@ from raydet.job.schema import Job
 from raydet.preflight.resolve import ResolvedJob, Resolver
 from raydet.preflight.try_out import try_out
 from raydet.reporting import drawing
+from raydet.reporting.check_page import check_page
 from raydet.store.outputs import Outputs, one_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 _SHEET_IMAGES = 12
+_PROBLEM_KEYS = ("kind", "severity", "dataset", "count", "message", "examples")
 
 
 def check(
@@ -37,6 +39,7 @@ def check(
     try:
         job = jobfile.load_job(job_file, overrides)
         outputs, sheet_name = _place_for_the_sheet(job, sheet)
+        page_name = _free_name(outputs, f"{job.name}-check", ".html")
         with looking_at_images(job):
             resolved = Resolver(thorough=True).despite_problems(job)
         eval_steps = resolved.eval_steps
@@ -54,19 +57,27 @@ def check(
             written = _write_sheet(resolved, outputs, sheet_name)
         except InputError as error:
             problems.append(_as_problem(error))
-    return _verdict(problems) | {
+    found = _verdict(problems) | {
         "train": image_weights.summarise(datasets.train, resolved.image_weights),
-        "val": {
-            val.name: {"images": len(val.records), "boxes": int(val.records.boxes_per_class().sum())}
-            for val in datasets.val
-        },
+        "val": {val.name: _counts(val.records) for val in datasets.val},
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
         "suggested_repeat_threshold": image_weights.suggest_threshold(datasets.train),
         "steps": resolved.steps,
         "eval_steps": eval_steps,
         "sheet": written,
+        "page": outputs.path(page_name),
     }
+    try:
+        outputs.write(page_name, check_page(job.name, problems, found))
+    except OSError as error:
+        raise InputError(f"{found['page']} cannot be written ({error}). Name another place with --sheet.") from None
+    return found
+
+
+def _counts(records: Records) -> dict[str, Any]:
+    boxes = dict(zip(records.classes, records.boxes_per_class().tolist(), strict=True))
+    return {"images": len(records), "boxes": sum(boxes.values()), "classes": boxes}
 
 
 def _as_problem(error: InputError) -> Problem:
@@ -77,7 +88,9 @@ def _verdict(problems: list[Problem]) -> dict[str, Any]:
     return {
         "version": 1,
         "can_train": all(problem.severity != "error" for problem in problems),
-        "problems": [asdict(problem) | {"text": str(problem)} for problem in problems],
+        "problems": [
+            {key: getattr(problem, key) for key in _PROBLEM_KEYS} | {"text": str(problem)} for problem in problems
+        ],
     }
 
 
@@ -87,10 +100,14 @@ def _place_for_the_sheet(job: Job, chosen: Path | None) -> tuple[Outputs, str]:
         outputs, name = one_file(str(chosen.absolute()), "check", "--sheet")
     else:
         outputs = Outputs(os.getcwd() if paths.is_remote(job.storage) else job.storage, "check", "--sheet")
-        names = (f"{job.name}-samples{f'-{number}' if number > 1 else ''}.jpg" for number in count(1))
-        name = next(name for name in names if outputs.is_ours(name) or not paths.exists(outputs.path(name)))
+        name = _free_name(outputs, f"{job.name}-samples", ".jpg")
     outputs.require_free([name])
     return outputs, name
+
+
+def _free_name(outputs: Outputs, stem: str, suffix: str) -> str:
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
+    return next(name for name in names if outputs.is_ours(name) or not paths.exists(outputs.path(name)))
 
 
 def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:

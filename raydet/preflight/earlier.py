@@ -1,15 +1,16 @@
 """A run that has begun: what it has settled, and whether a job may go on with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from raydet.data.datasets import Datasets
-from raydet.data.partition import Settled
-from raydet.data.sets import set_names
+from raydet.data.splits.seen import Seen
+from raydet.data.splits.settled import Settled
 from raydet.job import jobfile
 from raydet.job.schema import Job
+from raydet.preflight.ancestry import stored_split
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult
@@ -41,11 +42,11 @@ class EarlierRun:
             if mended := self.read_better(datasets):
                 return mended
             before, after = ("{images} images, checksum {boxes}".format(**side) for side in (stored, now))
-            raise self._refusal(f"the training data was '{before}' and is now '{after}'", datasets)
+            raise self._refusal(f"the training data was '{before}' and is now '{after}'")
         if stored.get("fields", now["fields"]) != now["fields"]:
-            raise self._refusal("the training masks, keypoints, label maps or other fields have changed", datasets)
+            raise self._refusal("the training masks, keypoints, label maps or other fields have changed")
         if changed := self._changed_images(datasets):
-            raise self._refusal(f"the pixels of {some(changed)} have changed", datasets)
+            raise self._refusal(f"the pixels of {some(changed)} have changed")
         return []
 
     def read_better(self, datasets: Datasets) -> list[str]:
@@ -63,12 +64,9 @@ class EarlierRun:
         changed = np.flatnonzero((before != now) & (before != 0) & (now != 0)).tolist()
         return [name for index in changed if (name := paths.name(datasets.train.file(index))) not in reported]
 
-    def _refusal(self, what: str, datasets: Datasets) -> InputError:
-        twins = ""
-        if datasets.left_out and self.images and datasets.left_out != self.images.left_out:
-            twins = " The run has trained on versions of the new validation images; `raydet eval` can score on those."
+    def _refusal(self, what: str) -> InputError:
         return InputError(
-            f"{self.folder} was started with other data: {what}.{twins} Undo that to resume. (A new release may "
+            f"{self.folder} was started with other data: {what}. Undo that to resume. (A new release may "
             "also read the same files better: see CHANGELOG.md.) "
             f"To train further on the new data, use another `name` with model.weights={self.folder}. "
             "To start over, use --fresh. To pass over an image that is damaged, leave it listed and set "
@@ -87,14 +85,12 @@ def training_parts(datasets: Datasets) -> dict[str, Any]:
     return {"images": len(datasets.train), "boxes": fingerprint.boxes, "fields": fingerprint.fields}
 
 
-def settled_by(job: Job, record: RunRecord, images: ImageRecord | None) -> Settled:
+def settled_by(job: Job, record: RunRecord, images: ImageRecord | None, seen: Seen) -> Settled:
     """What a stored run has decided about its data. `job` is its own."""
-    by_name_alone = dict.fromkeys(set_names(job.data.train, "train"))
-    return Settled(
+    return replace(
+        stored_split(job, images),
         classes=tuple(record.facts["classes"]),
-        has_begun=True,
-        held_out=images.held_out if images else by_name_alone,
-        left_out=images.left_out if images else {},
-        saw_left_out=images.saw_left_out if images else True,
+        seen=seen,
+        validation=record.validation_parts,
         merges_case=record.merges_case,
     )

@@ -17,8 +17,10 @@ from raydet.data import labels, metadata
 from raydet.data.checks.problems import Problem, Problems, raise_fatal
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
-from raydet.data.partition import Settled
 from raydet.data.sampling import image_weights
+from raydet.data.splits.exposure import SEEN
+from raydet.data.splits.seen import Seen
+from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.dry_run import let_everything_through
 from raydet.evaluation.limits import KEYPOINT_LIMIT
@@ -28,16 +30,18 @@ from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
 from raydet.model import tasks
 from raydet.model.outputs import tasks_in
+from raydet.preflight.ancestry import seen_by
 from raydet.preflight.earlier import EarlierRun, settled_by
 from raydet.preflight.metric import check_metric, find_mode
+from raydet.store.folds import read_folds
 from raydet.store.weights import classes_of
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
-from raydet.weights.starting import NOT_FILES
+from raydet.weights.starting import is_stored
 
 _MOST_EVALUATIONS = 1_000_000
-_LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape")
+_LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape", SEEN)
 
 
 @dataclass(frozen=True)
@@ -90,11 +94,13 @@ class ResolvedJob:
 class Resolver:
     """Reads each distinct `data` section once, however many jobs it resolves."""
 
-    def __init__(self, thorough: bool = False, for_training: bool = True) -> None:
-        self._thorough, self._for_training = thorough, for_training
+    def __init__(self, thorough: bool = False, for_training: bool = True, scored: str | None = "val") -> None:
+        """`scored` says what the jobs' validation sets stand for: `val`, `test`, or None if they are not scored."""
+        self._thorough, self._for_training, self._scored = thorough, for_training, scored
         self._tasks: dict[str, tuple[str, ...] | None] = {}
         self._modes: dict[str, str | None] = {}
         self._classes: dict[str, tuple[str, ...]] = {}  # by starting weights
+        self._seen: dict[str, Seen] = {}  # by those, or by a run's folder
         self.read: dict[str, Datasets] = {}  # another process can be given these, and then reads no file
 
     def __call__(self, job: Job, earlier: EarlierRun | None = None) -> ResolvedJob:
@@ -115,6 +121,7 @@ class Resolver:
             raise_fatal(datasets.problems)
         config = _with_scorable_tasks(config, datasets)
         complete = jobfile.override(job, unset_values(job, config, datasets))
+        complete = _without_held_out_sources(complete, datasets)
         stored_values = earlier.record.config_values if earlier else None
         builder = builder_for(config, complete, DataMetadata.of(datasets), stored_values, datasets.mirror)
         metadata.register(builder.data_metadata, datasets)
@@ -144,18 +151,25 @@ class Resolver:
     def _load(self, job: Job, config: Config, earlier: EarlierRun | None) -> Datasets:
         data = job.data
         if earlier:
-            settled = settled_by(earlier.job, earlier.record, earlier.images)
+            settled = settled_by(earlier.job, earlier.record, earlier.images, self._seen_by(earlier.folder, config))
             if data.pixel_range == "auto" and (stored := earlier.record.facts.get("pixel_range")):
                 data = data.model_copy(update={"pixel_range": tuple(stored)})
         else:
             source = job.model.weights or config.defaults.weights
             if source not in self._classes:
                 self._classes[source] = inherited_classes(source)
-            settled = Settled(classes=self._classes[source])
+            folds = read_folds(data.folds_file) if data.fold and data.folds_file else {}
+            seen = self._seen_by(source, config).handed_on() if self._scored else Seen()
+            settled = Settled(self._classes[source], seen, folds, self._scored == "test")
         key = repr((data, config.needs, settled))
         if key not in self.read:
             self.read[key] = loading.load(data, config.needs, self._thorough, settled, self._for_training)
         return self.read[key]
+
+    def _seen_by(self, source: str, config: Config) -> Seen:
+        if source not in self._seen:
+            self._seen[source] = seen_by(source, config.needs)
+        return self._seen[source]
 
     def _with_mode(self, builder: Builder, datasets: Datasets, earlier: EarlierRun | None) -> Builder:
         job = builder.job
@@ -178,8 +192,7 @@ class Resolver:
 
 def inherited_classes(weights: str) -> tuple[str, ...]:
     """Those of the run that the starting weights come from. A name or a download has none."""
-    is_stored = weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
-    return tuple(classes_of(weights)) if is_stored else ()
+    return tuple(classes_of(weights)) if is_stored(weights) else ()
 
 
 def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
@@ -220,6 +233,15 @@ def _with_own_sampling(builder: Builder, as_given: Job, datasets: Datasets, earl
         stored = earlier.job.sampling.repeat_threshold if earlier else None
         job = jobfile.override(job, {"sampling.repeat_threshold": stored or 0})
     return replace(builder, job=job, image_factors=sampling.factors)
+
+
+def _without_held_out_sources(job: Job, datasets: Datasets) -> Job:
+    """A fold may hold all the images of a source that has a share."""
+    if not job.data.fold or not isinstance(shares := job.sampling.balance, dict):
+        return job
+    held = {source for val in datasets.val for source in val.records.sources} - set(datasets.train.sources)
+    balance = {source: share for source, share in shares.items() if source not in held}
+    return job.model_copy(update={"sampling": job.sampling.model_copy(update={"balance": balance})})
 
 
 def _with_the_configs_data(job: Job, config: Config) -> Job:

@@ -19,6 +19,7 @@ from raydet.store.checkpoints import Checkpoints
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult, git_commit, library_versions
 from raydet.store.run import RunRecord
+from raydet.store.seen import write_seen
 from raydet.store.weights import keep_aside
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -110,6 +111,7 @@ def write_description(resolved: ResolvedJob, resumes: bool, warn: Callable[[str]
     files = builder.files()
     try:
         record.write(folder)
+        write_seen(folder, resolved.datasets.seen.as_document())
         _images_of(resolved).write(folder)
         for name, content in (files | {"job.yaml": jobfile.dump_job(job).encode()}).items():
             paths.write_bytes(paths.join(folder, name), content)
@@ -150,15 +152,9 @@ def _record_of(resolved: ResolvedJob, run_id: str, earlier: EarlierRun | None) -
 
 
 def _images_of(resolved: ResolvedJob) -> ImageRecord:
-    datasets, earlier = resolved.datasets, resolved.earlier
+    datasets = resolved.datasets
     assert datasets.train_fingerprint
-    return ImageRecord(
-        held_out=datasets.held_out,
-        left_out=datasets.left_out,
-        saw_left_out=bool(earlier and (earlier.images is None or earlier.images.saw_left_out)),
-        trained_on={val.name: val.trained_on for val in datasets.val},
-        checksums=datasets.train_fingerprint.pixels,
-    )
+    return ImageRecord(datasets.held_out, datasets.left_out, datasets.train_fingerprint.pixels)
 
 
 def _say_what_differs(earlier: EarlierRun, record: RunRecord, warn: Callable[[str], None]) -> None:

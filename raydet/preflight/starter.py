@@ -8,11 +8,9 @@ from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 
-from raydet.data import datasets as loading
 from raydet.data.checks import label_files
 from raydet.data.datasets import Datasets
 from raydet.data.labels import boxes_by_source
-from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
 from raydet.data.records import Records
 from raydet.data.sampling import image_weights
@@ -20,6 +18,7 @@ from raydet.data.sets import set_names
 from raydet.job.schema import Data, Dataset, Job
 from raydet.preflight.choices import choose
 from raydet.preflight.long_tail import default_space
+from raydet.preflight.sound_split import with_a_sound_split
 from raydet.store.outputs import require_new
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
@@ -74,16 +73,13 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         say(str(finding))
     data = _with_names(found.data, place)
     name = _quoted(re.sub(r"[\\?]", "_", paths.stem(place) if paths.is_file(place) else paths.name(place)))
-    sets = {"train": _entries(data.train, file), "val": _entries(data.val, file), "test": ""}
-    if data.test:
-        sets["test"] = f"  test:  # only `raydet eval RUN --test` scores it{_entries(data.test, file)}\n"
     try:
-        datasets = loading.load(data, Needs(keeps_background=True))
+        data, datasets = with_a_sound_split(data, say)
     except InputError as error:
-        _write(file, _BARE_TEMPLATE.format(name=name, **sets))
+        _write(file, _BARE_TEMPLATE.format(name=name, **_sets(data, file)))
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
-    sets["train"] = _entries(data.train, file, _never_labelled(data.train, datasets))
+    sets = _sets(data, file, _never_labelled(data.train, datasets))
     chosen = choose(datasets, gpus)
     steps, side = chosen.steps, chosen.side
     is_in_doubt = any(problem.kind == label_files.KIND for problem in datasets.problems)
@@ -105,6 +101,11 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     )
     _write(file, text + _sweep_as_a_comment(text, train))
     return datasets
+
+
+def _sets(data: Data, file: Path, never_labelled: Sequence[list[str]] = ()) -> dict[str, str]:
+    test = f"  test:  # only `raydet eval RUN --test` scores it{_entries(data.test, file)}\n" if data.test else ""
+    return {"train": _entries(data.train, file, never_labelled), "val": _entries(data.val, file), "test": test}
 
 
 def _sweep_as_a_comment(job_text: str, train: Records) -> str:
@@ -170,4 +171,4 @@ def _entries(datasets: tuple[Dataset, ...], file: Path, never_labelled: Sequence
         if missing:
             pairs.append(f"# unlabelled: {json.dumps(missing)}  # uncomment it if these images may show them")
         entries.append("\n    - " + ("\n      ".join(pairs) if missing else f"{{{', '.join(pairs)}}}"))
-    return "".join(entries) or " []  # the held-out share of the training set"
+    return "".join(entries) or " []  # a training set's `holdout` is scored"

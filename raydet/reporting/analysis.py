@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.datasets import ValSet
 from raydet.data.images.colours import colour
 from raydet.data.images.reading import picture_of
+from raydet.data.validation import ValSet
 from raydet.evaluation.costs import costs
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.kept import KeptEvaluation

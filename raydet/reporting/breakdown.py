@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raydet.job.metrics import ON_TRAINING_IMAGES
+from raydet.job.metrics import (
+    FROM_SHARED_GROUPS,
+    ON_TRAINING_IMAGES,
+    ON_VALIDATION_IMAGES,
+    SEEN_IMAGES_LEFT_OUT,
+    UNSHARED_AP,
+)
+from raydet.utils.errors import counted
 
 LUCK_OF_TRAINING = "The interval is over the images, and leaves out the luck of training."
 _BY_SUFFIX = {
@@ -48,12 +55,27 @@ def with_interval(name: str, value: float, low: float, high: float) -> str:
     return f"{name} {value:.2f} (95% interval {low:.1f} to {high:.1f})"
 
 
-def training_image_cautions(metrics: dict[str, Any]) -> list[str]:
-    """A sentence for each validation set whose images were trained on."""
-    suffix = f"/{ON_TRAINING_IMAGES}"
-    shares = {f"'{name.removesuffix(suffix)}'": share for name, share in metrics.items() if name.endswith(suffix)}
-    return [
+def cautions(metrics: Mapping[str, Any]) -> list[str]:
+    """A sentence for each way in which the weights know the images that they were scored on."""
+    found = [
         f"These scores are on training images: {share:.3g}% of {name} was trained on, so new photos will score lower."
-        for name, share in (shares or {"the validation set": metrics.get(ON_TRAINING_IMAGES)}).items()
-        if share
+        for name, _, share in _by_set(metrics, ON_TRAINING_IMAGES)
     ]
+    for name, _, share in _by_set(metrics, ON_VALIDATION_IMAGES):
+        found.append(f"These scores are on validation images: the weights were chosen on {share:.3g}% of {name}.")
+    for name, _, count in _by_set(metrics, SEEN_IMAGES_LEFT_OUT):
+        found.append(f"The scores leave out {counted(round(count), 'image')} of {name} that the weights had seen.")
+    for name, prefix, share in _by_set(metrics, FROM_SHARED_GROUPS):
+        task = task_of(metrics)
+        ap = metrics.get(f"{prefix}{task}/{UNSHARED_AP}")
+        without = "New ones may score lower." if ap is None else f"Without those images, {task}/AP is {ap:.2f}."
+        found.append(f"{share:.3g}% of {name} is from videos, scenes or groups that were trained on. {without}")
+    return found
+
+
+def _by_set(metrics: Mapping[str, Any], mark: str) -> list[tuple[str, str, float]]:
+    """For each set that has the mark: how to name the set, how its keys start, and the value."""
+    prefixes = [key.removesuffix(mark) for key in metrics if key.endswith(f"/{mark}")] or [""]
+    names = [f"'{prefix[:-1]}'" if prefix else "the scored set" for prefix in prefixes]
+    values = [metrics.get(prefix + mark) or 0 for prefix in prefixes]
+    return [entry for entry in zip(names, prefixes, values, strict=True) if entry[2]]

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from raydet.data.checks.problems import SHIFTS
 from raydet.job.schema import Job
-from raydet.reporting.breakdown import LUCK_OF_TRAINING, breakdown, task_of, training_image_cautions, with_interval
+from raydet.reporting.breakdown import LUCK_OF_TRAINING, breakdown, cautions, task_of, with_interval
 from raydet.reporting.tables import ends, setting_table, table, trial_table
 from raydet.reporting.text import duration, printable, steps_text
 from raydet.store import documents
@@ -82,12 +82,16 @@ class Screen:
     def sampling(self, summary: dict[str, Any]) -> None:
         for title, key in (("class", "class_images"), ("source", "sources")):
             entries = sorted(summary[key].items(), key=lambda entry: -entry[1]["images"])
-            rows: list[Sequence[object]] = [
-                (name, f"{entry['images']:,}", f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}")
-                for name, entry in entries
-            ]
+            boxes = summary["classes"] if title == "class" else {}
+            rows: list[Sequence[object]] = []
+            for name, entry in entries:
+                counts = [entry["images"], *([boxes[name]] if boxes else [])]
+                shares = f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}"
+                rows.append((name, *(f"{count:,}" for count in counts), *shares))
             if rows and (title == "class" or len(rows) > 1):
-                self.show(table((title, "images", "share", "after sampling"), ends(rows)))
+                self.show(
+                    table((title, "images", *(["boxes"] if boxes else []), "share", "after sampling"), ends(rows))
+                )
 
     def scores(self, metrics: dict[str, Any]) -> None:
         """A column for each task of each set, and a row for each class."""
@@ -119,7 +123,7 @@ class Screen:
         for name in ("sem_seg/mIoU", "panoptic_seg/PQ"):
             if metrics.get(name) is not None:
                 self.say(f"{name} {metrics[name]:.2f}")
-        for caution in training_image_cautions(metrics):
+        for caution in cautions(metrics):
             self.warn(caution)
 
     def result(self, result: RunResult) -> None:
@@ -155,7 +159,7 @@ class Screen:
                 self.warn(f"{trial.name} failed: {trial.reason}")
         if best := result.best:
             best_run = RunResult.read(paths.join(result.folder, best.name))
-            for caution in training_image_cautions(best_run.metrics if best_run else {}):
+            for caution in cautions(best_run.metrics if best_run else {}):
                 self.warn(caution)
         self._files(result.folder, ("best.yaml", "trials.csv", "report.html"))
         if result.verdict:
@@ -183,11 +187,10 @@ class Screen:
             self.say(f"Evaluation: {steps_text(found['eval_steps']) if found['eval_steps'] else 'none'}")
             if found["sheet"]:
                 self.say(f"Augmented samples: {found['sheet']}")
+            self.say(f"The problems as pictures, and the classes: {found['page']}")
         for problem in found["problems"]:
-            self.say(
-                f"{problem['severity']} [{problem['kind']}] {problem['text']}",
-                "red" if problem["severity"] == "error" else "yellow",
-            )
+            if problem["severity"] != "error":  # the command ends with those
+                self.warn(f"warning [{problem['kind']}] {problem['text']}")
         if not found["can_train"]:
             self.say("Training could not start.", "bold")
         elif any(problem["kind"] in SHIFTS for problem in found["problems"]):

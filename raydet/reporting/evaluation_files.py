@@ -9,7 +9,7 @@ from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.scoring import Scored
 from raydet.reporting import crops
 from raydet.reporting.analysis import analysis_of
-from raydet.reporting.breakdown import training_image_cautions
+from raydet.reporting.breakdown import cautions
 from raydet.reporting.pages import render
 from raydet.reporting.report import analysis_content
 from raydet.store import documents
@@ -43,7 +43,7 @@ def write_evaluation(
         crops.add_crops(entry["examples"], scored.scorer.val.records)
     page = analysis_content(analysis, dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True)))
     page["headline"] = {name: evaluation.scores[name] for name in _HEADLINE if name in evaluation.scores}
-    page["cautions"] = training_image_cautions(evaluation.scores)
+    page["cautions"] = cautions(evaluation.scores)
     render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)
     return folder
 

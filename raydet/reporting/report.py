@@ -5,7 +5,7 @@ from typing import Any
 from raydet.job.metrics import is_score
 from raydet.reporting import charts
 from raydet.reporting.advice import advice_on
-from raydet.reporting.breakdown import training_image_cautions
+from raydet.reporting.breakdown import cautions
 from raydet.reporting.pages import points_of, render, require_room_for_a_page
 from raydet.reporting.sweep_report import sweep_content
 from raydet.reporting.text import printable
@@ -68,7 +68,7 @@ def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
     job = paths.join(result.folder, "job.yaml")
     return {
         "result": result,
-        "cautions": training_image_cautions(result.metrics),
+        "cautions": cautions(result.metrics),
         "figures": figures,
         "training": training,
         **analysis_content(analysis, images),

@@ -11,7 +11,7 @@ import numpy as np
 from raydet.store import documents
 from raydet.utils import paths
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds each image's group
 NAME = "validation.npz"
 
 

@@ -9,16 +9,15 @@ import numpy as np
 from raydet.store import documents
 from raydet.utils import paths
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 also counted the validation images that were `trained_on`
 
 
 @dataclass(frozen=True)
 class ImageRecord:
     held_out: dict[str, list[str]]  # by training set
-    left_out: dict[str, dict[str, str]]  # by training set and image: the validation image that it is a version of
-    saw_left_out: bool  # a run that began under an earlier release has trained on them
-    trained_on: dict[str, int]  # by validation set: how many of its images have a version in training
+    left_out: dict[str, dict[str, str]]  # by training set and image: the scored image that it is too like
     checksums: np.ndarray  # in the order of the training set; 0 for an image that could not be read
+    saw_left_out: bool = False  # of a run without seen.json: whether its first steps trained on those images
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
@@ -28,7 +27,15 @@ class ImageRecord:
     @classmethod
     def of(cls, content: dict[str, Any]) -> Self:
         """From the document, without its version."""
+        content.pop("trained_on", None)
         return cls(**content | {"checksums": np.frombuffer(base64.b64decode(content["checksums"]), "<u8")})
+
+    @classmethod
+    def in_weights(cls, parts: dict[str, Any], file: str) -> Self:
+        """From the `run` of a weights file. Only format 2 of those listed images by name."""
+        if "images.json" not in parts:
+            return cls({}, {}, np.zeros(0, np.uint64))
+        return cls.of(documents.opened(parts["images.json"], file, FORMAT_VERSION))
 
     def write(self, folder: str) -> None:
         checksums = base64.b64encode(self.checksums.astype("<u8").tobytes()).decode()

@@ -2,16 +2,17 @@
 
 import io
 import json
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from raydet.job.keys import keys_that
-from raydet.store import documents
+from raydet.store import documents, seen
 from raydet.store.run import RunRecord
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, one_line
 
-FORMAT_VERSION = 2  # adds `run`, `thresholds` and `class_prior`
+FORMAT_VERSION = 3  # 2 added `run`, `thresholds` and `class_prior`. In 3, `run` has hashes of images, and no names.
 
 
 def serialise(content: Any) -> memoryview:
@@ -54,13 +55,13 @@ def describe_run(folder: str) -> str:
     """As JSON, what makes a weights file a model without its folder. Each part has its own file's format."""
     record = json.loads(paths.read_bytes(paths.join(folder, "run.json")))
     job = yamlio.parse(paths.read_text(paths.join(folder, "job.yaml")), "job.yaml")
-    images = json.loads(paths.read_bytes(paths.join(folder, "images.json")))
+    images = json.loads(paths.read_bytes(paths.join(folder, seen.NAME)))
     left_out = keys_that(lambda role: not role.is_in_weights_file)
     is_yacs = record["config"] == "config.yaml"  # a LazyConfig is code, which has no place in a file of weights
     return json.dumps(
         {
             "run.json": record | {"identity": {}, "sampling": {}, "checksums": {}},
-            "images.json": images | {"checksums": ""},
+            seen.NAME: {key: images[key] for key in ("version", "rows")},
             "job.yaml": {key: value for key, value in job.items() if key not in left_out},
             "config.yaml": paths.read_text(paths.join(folder, "config.yaml")) if is_yacs else None,
         }
@@ -71,12 +72,14 @@ def classes_of(source: str) -> list[str]:
     """The classes of a run folder or of one of its weights files. Other weights name none."""
     if record := RunRecord.read(source) if paths.is_folder(source) else None:
         return list(record.facts["classes"])
-    if paths.suffix(source) != ".pth" or not paths.is_file(source):
-        return []
-    try:
-        return list(read_weights(source)[1]["classes"])
-    except documents.Damaged:  # another program's file, or one that loading will refuse
-        return []
+    return list(about_weights(source).get("classes", ()))
+
+
+def about_weights(file: str) -> dict[str, Any]:
+    """What raydet wrote beside the weights. Another program's file has nothing, nor one that loading will refuse."""
+    with suppress(documents.Damaged):
+        return read_weights(file)[1] if paths.suffix(file) == ".pth" and paths.is_file(file) else {}
+    return {}
 
 
 def weights_file(folder: str, which: str | None = None) -> str:

@@ -29,6 +29,11 @@ _DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")
 NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start that no file system holds
 
 
+def is_stored(weights: str) -> bool:
+    """Whether a value of `model.weights` is a file or a folder, and not a name or a download."""
+    return weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
+
+
 @dataclass
 class Loaded:
     """What loading the starting weights found."""

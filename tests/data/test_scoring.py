@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raydet.data import readers
-from raydet.data.datasets import ValSet
+from raydet.data.validation import ValSet
 from raydet.evaluation.scoring import Detections, Scorer, frequency_groups
 from raydet.job.schema import Dataset
 from tests.support.jobs import edit_json, shared, write_coco

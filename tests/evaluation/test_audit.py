@@ -12,10 +12,12 @@ import raydet
 from raydet import InputError
 from raydet.api import auditing
 from raydet.data import datasets, readers
+from raydet.data.demo import draw_dataset
 from raydet.data.needs import Needs
 from raydet.evaluation.audit import find_label_errors
 from raydet.job.schema import Data, Dataset
 from raydet.store.image_record import ImageRecord
+from tests.support.drawn import photos, write_set
 from tests.support.jobs import edit_json
 from tests.support.scored import scored, val_of
 
@@ -104,7 +106,7 @@ def test_a_runs_audit_uses_its_kept_detections_and_writes_files_that_open(traine
     edit_json(lost, lambda content: content.update(annotations=content["annotations"][3:]))
     removed, before = json.loads((shapes / "studio_train.json").read_text())["annotations"][:3], Path(lost).read_bytes()
     test = {"path": lost, "images": str(shapes)}
-    folder = Path(raydet.audit(run, {"data.test": [test]}, out="doubts"))
+    folder = Path(raydet.audit(run, {"data.train": [test], "data.test": [test]}, out="doubts"))
     found = json.loads((folder / "findings.json").read_text())
     assert [finding["score"] for finding in found] == sorted((finding["score"] for finding in found), reverse=True)
     assert {"kind", "file_name", "bbox", "score", "labelled_as", "suggested"} <= found[0].keys()
@@ -124,11 +126,40 @@ def test_a_runs_audit_uses_its_kept_detections_and_writes_files_that_open(traine
         raydet.audit(run, out="doubts")
 
 
+def test_folds_are_refused_before_any_trains_if_the_starting_weights_saw_their_images(scoring):
+    with pytest.raises(InputError, match="trained on 8 of these 8"):
+        raydet.audit(scoring(), folds=2)
+    assert not list(Path("runs").glob("*/fold-*"))
+
+
+def test_folds_are_dealt_once_and_a_source_may_lie_in_one(toy):
+    lab, field = write_set("lab", photos(range(8))), write_set("field", photos([20]))
+    sets = [lab | {"name": "lab"}, field | {"name": "field"}]
+    job = toy({"data.train": sets, "sampling.balance": {"lab": 0.8, "field": 0.2}, "training.steps": 1})
+
+    def held_out():
+        folds = map(ImageRecord.read, map(str, sorted(Path(raydet.audit(job, folds=3)).glob("fold-*"))))
+        return [[name for listed in fold.held_out.values() for name in listed] for fold in folds]
+
+    before = held_out()
+    gone = next(name for name in before[0] if name != "photo20.png")
+    before[0].remove(gone)
+    write_set("lab", {name: picture for name, picture in photos(range(8)).items() if name != gone})
+    for later in (2, 3):
+        shutil.rmtree(f"runs/run-audit/fold-{later}-of-3")
+    assert held_out() == before
+    # An earlier release kept no file of the folds.
+    Path("runs/run-audit/3-folds.json").unlink()
+    shutil.rmtree("runs/run-audit/fold-2-of-3")
+    assert held_out() == before
+
+
 def test_each_training_image_is_judged_once_by_a_model_that_never_saw_it(scoring, capsys):
+    draw_dataset(Path("new"), {("studio", "known"): 30, ("studio", "more"): 12, ("field", "more"): 4})
+    sets = [{"path": "new/studio_more.json"}, {"path": "new/field_more.json", "source": "field"}]
+    sets[1] |= {"rename": {"circle": "square"}, "unlabelled": ["circle"]}
     # The second set does not label circles, so none of them is missing there.
-    job = scoring(
-        {"training.steps": 2, "data.train.1.rename": {"circle": "square"}, "data.train.1.unlabelled": ["circle"]}
-    )
+    job = scoring({"training.steps": 2, "data.train": sets})
     folder = Path(raydet.audit(job, folds=2))
     folds = [ImageRecord.read(str(fold)) for fold in sorted(folder.glob("fold-*"))]
     held = [[name for names in fold.held_out.values() for name in names] for fold in folds]

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from raydet.data.splits.exposure import Exposure
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.intervals import RESAMPLES, Resampled, ap_interval
 from raydet.evaluation.kept import KeptEvaluation
+from raydet.evaluation.marks import marks_by_set
 from raydet.evaluation.paired import differences, has_same_truth
 from raydet.evaluation.selection import held_out_gain
 from raydet.evaluation.truth import coco_annotations
@@ -159,3 +162,44 @@ def test_detections_of_a_class_that_the_image_lacks_count_as_in_hotcocos_own_sco
     expected = found.scorer.match(found.detections, "bbox", least_area).eval["precision"][:, :, :, 0, -1].mean((0, 1))
     ours = found.scorer.matches(found.detections, "bbox", least_area).class_ap(np.ones((1, 12)))[0]
     assert ours == pytest.approx(100 * expected, abs=1e-4) and ours.min() > 0
+
+
+@pytest.mark.parametrize(("photos", "versions"), [(40, 3), (8, 10)])
+def test_the_interval_holds_where_each_photo_is_there_several_times(photos, versions):
+    random = np.random.default_rng(0)
+    matches = scored(*random_scene(random, 4000, np.full(4, 1 / 4), np.linspace(0.95, 0.6, 4))).matches
+    true_ap, by_group, by_image = matches.class_ap(np.ones((1, matches.images)))[0], [], []
+    for _ in range(100):
+        drawn = of_images(matches, np.sort(random.choice(matches.images, photos, replace=False)))
+        truth = true_ap[np.unique(drawn.object_label)].mean()
+        grouped = repeated(drawn, versions)
+        for covered, own in ((by_group, grouped), (by_image, replace(grouped, image_group=np.zeros(0)))):
+            interval = ap_interval([own])
+            covered.append(interval.low <= truth <= interval.high)
+    print(f"{photos} photos: {np.mean(by_group):.0%} hold by groups, and {np.mean(by_image):.0%} by images")
+    assert np.mean(by_group) >= 0.9 > np.mean(by_image)
+
+
+def repeated(matches, times):
+    """With each image there so many times, as one group."""
+
+    def copies(images):
+        return (images[:, None] * times + np.arange(times)).ravel()
+
+    same = ("row", "label", "is_hit", "is_ignored", "found_object", "object_row", "object_label")
+    return replace(
+        matches,
+        images=matches.images * times,
+        image=copies(matches.image),
+        object_image=copies(matches.object_image),
+        image_group=np.arange(matches.images).repeat(times),
+        **{name: getattr(matches, name).repeat(times, -1) for name in same},
+    )
+
+
+def test_ap_without_the_shared_images_is_cocos_on_the_others():
+    val, rows = random_scene(np.random.default_rng(0), 12, [0.6, 0.4], [0.9, 0.7])
+    is_shared, none = np.arange(12) < 5, np.zeros(12, bool)
+    val = replace(val, exposure=Exposure(np.arange(12), none, none, is_shared))
+    expected = {"from_shared_groups": 100 * 5 / 12, "bbox/AP_unshared": cocos_ap(val, rows, 1 - is_shared).mean()}
+    assert marks_by_set([val], [scored(val, rows)]) == {"val": pytest.approx(expected)}

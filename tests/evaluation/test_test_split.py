@@ -13,6 +13,7 @@ from raydet import InputError
 from raydet.api.evaluating import evaluation_of
 from raydet.data.checks.problems import Problems
 from raydet.data.checks.shifts import report_shifts
+from raydet.data.demo import draw_dataset
 from raydet.inference.sources import open_model
 from raydet.preflight.resolve import Resolver
 from raydet.reporting import logs
@@ -22,8 +23,9 @@ from tests.support.jobs import differing, edit_json, rows
 from tests.support.scored import val_of
 
 
-def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_validation(scoring, shapes):
-    test = shapes / "field_val.json"
+def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_validation(scoring, tmp_path):
+    draw_dataset(tmp_path, {("studio", "known"): 30, ("studio", "test"): 4})  # it starts with the same pictures
+    test = tmp_path / "studio_test.json"
     result = raydet.train(scoring({"data.test": [{"path": str(test)}], "training.steps": 2}))
     without = raydet.train(scoring({"name": "without", "training.steps": 2}))
     assert differing(result.folder, without.folder) == []
@@ -74,14 +76,13 @@ def test_thresholds_are_fitted_with_the_settings_that_the_test_set_is_scored_wit
         assert recorded(test | override, test=True) == expected != stored
 
 
-def test_a_test_set_is_checked_and_its_images_are_kept_from_training(tiny, shapes):
-    leaked = shutil.copy(shapes / "studio_train.json", "leaked.json")
+def test_a_test_set_is_checked_before_training(tiny, shapes):
+    damaged = shutil.copy(shapes / "studio_train.json", "damaged.json")
     edit_json(
-        leaked, lambda content: content.update(images=content["images"][:1], annotations=content["annotations"][:1])
+        damaged, lambda content: content.update(images=content["images"][:1], annotations=content["annotations"][:1])
     )
-    test = {"path": leaked, "images": str(shapes)}
-    assert len(Resolver()(tiny({"data.test": [test]})).datasets.train) == 15
-    edit_json(leaked, lambda content: content["images"][0].update(file_name="gone.png"))
+    test = {"path": damaged, "images": str(shapes)}
+    edit_json(damaged, lambda content: content["images"][0].update(file_name="gone.png"))
     with pytest.raises(InputError, match=r"gone\.png"):
         Resolver()(tiny({"data.test": [test]}))
 

@@ -1,7 +1,8 @@
 """Folders as released formats wrote them. They must open in every later release, so never write them again.
 
 `retinanet-<commit>` is a real model that the release trained on `draw_data`'s images, and that was then interrupted.
-Its detections.json has what that release detected. `run-<format>` is a finished run of a toy.
+Its detections.json has what that release detected. `run-<format>` is a finished run of a toy, and
+`holdout-<commit>` one on `draw_video`'s images.
 """
 
 import json
@@ -14,16 +15,21 @@ import yaml
 
 import raydet
 from raydet.data.images.deep_images import PixelScaling
+from raydet.data.needs import Needs
+from raydet.data.splits.seen import TRAINED
+from raydet.preflight.ancestry import seen_by
 from raydet.preflight.earlier import EarlierRun
 from raydet.preflight.resolve import Resolver
 from raydet.reporting.report import write_report
+from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult
 from raydet.store.run import RunRecord
 from raydet.store.sweep import SweepResult
 from tests.support.jobs import ROOT, edit_json, rows
-from tests.support.released import draw_data
+from tests.support.released import draw_data, draw_video
 
 RELEASED = Path(__file__).parent / "released"
+HELD_OUT = [f"walk_mp4-{number}.png" for number in (1, 6, 8, 17, 19)]  # by the `holdout-*` runs
 CODE = {"python_path": [str(ROOT)]}
 
 
@@ -87,6 +93,33 @@ def test_a_finished_run_is_made_longer_unless_its_data_has_changed(folder, shape
     resumed = raydet.train(job)
     assert (stored.status, resumed.step, resumed.evaluations) == ("finished", 6, stored.evaluations + 1)
     assert (resumed.best.step, rows(run)[:-1]) == (stored.best.step, rows(folder))
+
+
+@each("holdout-*")
+def test_a_run_goes_on_with_the_split_that_it_stored_and_its_leak_is_marked(folder):
+    draw_video("data")
+    run = str(shutil.copytree(folder, Path("runs/run").absolute()))
+    before = RunRecord.read(run)
+    resumed = raydet.train(raydet.load_job(f"{run}/job.yaml", CODE | {"training.steps": 3}))
+    now = RunRecord.read(run)
+    assert (resumed.step, now.training["boxes"], now.validation) == (3, before.training["boxes"], before.validation)
+    assert ImageRecord.read(run).held_out == {"video": HELD_OUT}
+    assert resumed.metrics["video-holdout/from_shared_groups"] == 100
+    # Only the third release left the copy of a validation image out of training.
+    assert resumed.metrics.get("other/on_training_images") == (None if "9f40423" in folder.name else 100 / 3)
+
+
+@each("holdout-*")
+@pytest.mark.parametrize("weights", ["run", "run/model_best.pth"])
+def test_released_weights_know_their_images(folder, weights):
+    draw_video("data")
+    shutil.copytree(folder, "runs/run")
+    if folder.name.endswith("9f40423") and weights != "run":
+        weights = shutil.move("runs/run/model_best.pth", "runs/lone.pth").removeprefix("runs/")
+    seen = seen_by(str(Path("runs", weights).absolute()), Needs())
+    trained = {Path(file).name for file, uses in zip(seen.files(), seen.rows["uses"], strict=True) if uses & TRAINED}
+    left_out = ["walk_mp4-7.png"] if folder.name.endswith("9f40423") else []
+    assert trained == {f"walk_mp4-{number}.png" for number in range(20)} - {*HELD_OUT, *left_out}
 
 
 @each("sweep-*")

@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from raydet.data.images.hashes import index_images
+from raydet.data.splits.twins import Photos, components, find_twins
+
 BOX = (8, 8, 24, 16)
 
 
-def photo(seed, side=64):
+def photo(seed, side=64, blobs=6):
     """Smooth blobs of colour. Two seeds are never versions of one photo."""
-    blobs = np.random.default_rng(seed).integers(30, 200, (6, 6, 3), np.uint8)
-    return Image.fromarray(blobs).resize((side, side), Image.BICUBIC)
+    colours = np.random.default_rng(seed).integers(30, 200, (blobs, blobs, 3), np.uint8)
+    return Image.fromarray(colours).resize((side, side), Image.BICUBIC)
 
 
 def scene(rng, side, cell, count, colour=(200, 40, 40)):
@@ -50,3 +53,29 @@ def photos(seeds, suffix=".png"):
 
 def names(records):
     return [Path(file).name for file in records.files()]
+
+
+def twins_among(files, boxes=None):
+    """A number for each file, which twins share. `boxes` has the labels of some, by file."""
+
+    def labels(image):
+        return np.array((boxes or {}).get(files[image], []), float).reshape(-1, 4)
+
+    pairs, _ = find_twins(Photos(files, index_images(files), labels), np.ones(len(files), bool))
+    return dict(zip(files, components(len(files), pairs).tolist(), strict=True))
+
+
+def frame(clip, number, pixels_a_frame=2):
+    """A white square of 20 pixels moves to the right, before a scene that is the clip's own."""
+    scene = Image.eval(photo(1000 + clip).resize((128, 64)), lambda value: value // 2).resize((640, 320))
+    left = round(5 * number * pixels_a_frame)
+    ImageDraw.Draw(scene).rectangle([left, 100, left + 99, 199], "white")
+    return scene.resize((128, 64), Image.BOX)
+
+
+def video(folder, name, numbers, pixels_a_frame):
+    """A set of some frames of one clip, with the square labelled."""
+    pictures = {name.format(number): frame(0, number, pixels_a_frame) for number in numbers}
+    return write_set(
+        folder, pictures, objects=[[("bolt", (number * pixels_a_frame, 20, 20, 20))] for number in numbers]
+    )

@@ -9,6 +9,7 @@ from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
 from PIL import Image
 
 from raydet.data.demo import draw_dataset
+from tests.support.drawn import frame, photos, video, write_set
 
 
 @BACKBONE_REGISTRY.register()
@@ -30,3 +31,9 @@ def draw_data(folder):
     train["images"].append({"id": 99, "file_name": "images/background.png", "width": 128, "height": 128})
     train["annotations"].append(train["annotations"][0] | {"id": 999})
     (folder / "studio_train.json").write_text(json.dumps(train))
+
+
+def draw_video(folder):
+    """For the `holdout-*` runs: a video that they split by frames, and a copy of one frame to validate on."""
+    video(f"{folder}/video", "walk_mp4-{}.png", range(20), 2)
+    write_set(f"{folder}/other", photos([1, 2]) | {"again.jpg": frame(0, 7)})

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from raydet.data.datasets import ValSet
 from raydet.data.records import RecordsBuilder
+from raydet.data.validation import ValSet
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.scoring import Detections, Scored, Scorer
 

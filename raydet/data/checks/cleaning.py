@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from raydet.data.checks import label_files
-from raydet.data.checks.problems import Problems
+from raydet.data.checks.problems import MOST_PICTURES, Problems, Shown
 from raydet.data.checks.shapes import Shapes
 from raydet.data.needs import Needs
 from raydet.data.records import Records
@@ -20,6 +20,16 @@ def file_names(records: Records, indices: np.ndarray) -> list[str]:
     return [paths.name(records.file(index)) for index in indices]
 
 
+def _report_boxes(
+    problems: Problems, kind: str, name: str, message: str, records: Records, is_bad: np.ndarray, fatal: bool = False
+) -> None:
+    objects, pictures = records.objects, []
+    for image in np.unique(objects.image[is_bad])[:MOST_PICTURES].tolist():
+        boxes, bad = objects.box[records.rows(image)], is_bad[records.rows(image)]
+        pictures.append([Shown(records.file(image), boxes[~bad].tolist(), boxes[bad].tolist())])
+    problems.add(kind, name, message, file_names(records, objects.image[is_bad]), fatal, pictures)
+
+
 def mend_boxes(records: Records, name: str, problems: Problems) -> Records:
     """Turns boxes with swapped corners round, drops repeated ones, and refuses boxes that are shares of the image."""
     objects = records.objects
@@ -27,16 +37,14 @@ def mend_boxes(records: Records, name: str, problems: Problems) -> Records:
         box = np.concatenate([objects.box[:, :2] + objects.box[:, 2:].clip(max=0), abs(objects.box[:, 2:])], 1)
         records = replace(records, objects=(objects := replace(objects, box=box)))
         message = "{n} [box has its|boxes have their] corners swapped, and [is|are] turned round"
-        problems.add("swapped_corners", name, message, file_names(records, objects.image[swapped]))
+        _report_boxes(problems, "swapped_corners", name, message, records, swapped)
     sized = (objects.box[:, 2:] > 0).all(1)
     shares = sized & (objects.box <= 1).all(1) & (objects.box[:, 2:] < 1).any(1)
     message = "{n} [box is|boxes are] under one pixel, so [its|their] numbers are shares of the image. Write pixels"
-    problems.add(
-        "relative_box", name, message, file_names(records, objects.image[shares]), bool(shares.sum() > sized.sum() / 2)
-    )
+    _report_boxes(problems, "relative_box", name, message, records, shares, bool(shares.sum() > sized.sum() / 2))
     repeated = _repeated(records)
     message = "{n} [box is a duplicate|boxes are duplicates] of another in the same image, and [is|are] dropped"
-    problems.add("duplicate_box", name, message, file_names(records, objects.image[repeated]))
+    _report_boxes(problems, "duplicate_box", name, message, records, repeated)
     return records.keep_objects(~repeated)
 
 
@@ -69,10 +77,10 @@ def clean_boxes(records: Records, name: str, problems: Problems) -> Records:
         overshoots = ((start < -_OVERSHOOT) | (end > limits + _OVERSHOOT)).any(1)
         inside = np.concatenate([start.clip(0, limits), end.clip(0, limits) - start.clip(0, limits)], 1)
     usable = (inside[:, 2:] > 0).all(1) & np.isfinite(objects.box).all(1)
-    dropped = file_names(records, objects.image[~usable & (objects.label >= 0)])
-    problems.add("empty_box", name, "{n} [box has|boxes have] no area in the image and [is|are] dropped", dropped)
-    clipped = file_names(records, objects.image[overshoots & usable])
-    problems.add("clipped_box", name, "{n} [box runs|boxes run] past the image's edge and [is|are] clipped", clipped)
+    message = "{n} [box has|boxes have] no area in the image and [is|are] dropped"
+    _report_boxes(problems, "empty_box", name, message, records, ~usable & (objects.label >= 0))
+    message = "{n} [box runs|boxes run] past the image's edge and [is|are] clipped"
+    _report_boxes(problems, "clipped_box", name, message, records, overshoots & usable)
     if overshoots.any():
         records = replace(records, objects=replace(objects, box=np.where(overshoots[:, None], inside, objects.box)))
     return records.keep_objects(usable)

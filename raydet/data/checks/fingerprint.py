@@ -8,9 +8,9 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from raydet.data.images.hashes import index_images
 from raydet.data.needs import Needs
 from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
-from raydet.data.twins.hashes import index_images
 from raydet.utils import paths
 
 _LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")

@@ -10,11 +10,11 @@ import numpy as np
 from raydet.data.checks.problems import Problems
 from raydet.data.images import reading
 from raydet.data.images.deep_images import Header
+from raydet.data.images.hashes import index_images
 from raydet.data.images.headers import read_headers
 from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.needs import Needs
 from raydet.data.records import Records
-from raydet.data.twins.hashes import index_images
 from raydet.utils import paths
 
 # Training looks at the headers of this many images of each set; `raydet check` decodes them all.

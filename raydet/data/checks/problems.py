@@ -2,13 +2,25 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from raydet.utils.errors import InputError, some
 from raydet.utils.secrets import redact
 
 SHIFTS = ("empty_images_differ", "classes_differ", "sizes_differ")  # how a set can differ from the training set
+MOST_PICTURES = 12  # cases of one problem that its page shows
+
+
+class Shown(NamedTuple):
+    """An image on the page of problems. Boxes are rows of x, y, width and height."""
+
+    file: str
+    boxes: Sequence[Sequence[float]] = ()
+    bad_boxes: Sequence[Sequence[float]] = ()
+
+
+Pictures = Sequence[Sequence[Shown]]  # for each case, the images that belong side by side
 
 
 @dataclass(frozen=True)
@@ -19,26 +31,33 @@ class Problem:
     count: int
     message: str
     examples: tuple[str, ...] = ()
+    pictures: Pictures = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
-        text = f"{self.dataset}: {self.message}" if self.dataset else self.message
+        """The examples follow the first line, and any ways on have lines of their own."""
+        first, *rest = (f"{self.dataset}: {self.message}" if self.dataset else self.message).split("\n")
         if self.examples:
-            more = ", ..." if self.count > 5 == len(self.examples) else ""
-            text += f" ({some(self.examples, 5)}{more})"
-        return redact(text)
+            shown = [case for count, case in enumerate(self.examples) if len("".join(self.examples[:count])) < 120]
+            more = ", ..." if len(shown) < len(self.examples) or self.count > 5 == len(shown) else ""
+            first += f" ({some(shown, 5)}{more})"
+        return redact("\n  ".join([first, *rest]))
 
 
 class Problems(list[Problem]):
-    def add(self, kind: str, dataset: str, message: str, cases: Sequence[str], fatal: bool = False) -> None:
+    def add(
+        self, kind: str, dataset: str, message: str, cases: Sequence[str], fatal: bool = False, pictures: Pictures = ()
+    ) -> None:
         """Records a problem if it has any cases; `{n}` in the message is their number, and `[one|many]` suits it."""
         text = re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(cases) == 1 else r"\2", message)
-        self.add_text(kind, dataset, text.replace("{n}", f"{len(cases):,}"), cases, fatal)
+        self.add_text(kind, dataset, text.replace("{n}", f"{len(cases):,}"), cases, fatal, pictures)
 
-    def add_text(self, kind: str, dataset: str, text: str, cases: Sequence[str], fatal: bool = False) -> None:
+    def add_text(
+        self, kind: str, dataset: str, text: str, cases: Sequence[str], fatal: bool = False, pictures: Pictures = ()
+    ) -> None:
         """As `add`, for a message that holds the user's own names, and so is taken as it is."""
         if len(cases):
             examples = tuple(dict.fromkeys(cases))[:5]
-            self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples))
+            self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples, pictures))
 
 
 def raise_fatal(problems: Iterable[Problem]) -> None:

@@ -19,7 +19,7 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
 
-NAME = "image-index-2"  # the number rises when the files' format changes, or any answer would
+NAME = "image-index-3"  # the number rises when the files' format changes, or any answer would
 _SAVE_SECONDS = 120  # between saves, unless saving would then take over a tenth of the time
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 16  # enough to hide a bucket's latency

@@ -44,23 +44,23 @@ def opened(file: str) -> Iterator[BinaryIO]:
         yield copy  # type: ignore[misc]
 
 
-def read_thumbnail(file: str) -> Image.Image:
-    """The image, upright and grey. Raises `BadImage` if any part of it is damaged."""
+def read_thumbnail(file: str, mode: str = "L", side: int = SIDE) -> Image.Image:
+    """The image, upright, in grey or `RGB`, within a square of `side`. Raises `BadImage` if any part is damaged."""
     with named_faults(file), opened(file) as stream:
-        return thumbnail(stream, file)
+        return thumbnail(stream, file, mode, side, side)
 
 
-def thumbnail(stream: BinaryIO, file: str, least_side: int = SIDE) -> Image.Image:
+def thumbnail(stream: BinaryIO, file: str, mode: str = "L", side: int = SIDE, least_side: int = SIDE) -> Image.Image:
     """As `read_thumbnail`. A JPEG is decoded at the smallest scale that leaves each side `least_side` pixels."""
     with named_faults(file):
         header = header_of(stream)
         if not header.is_plain:
-            grey = _as_grey(sampled_values(stream, header, _SAMPLED_SIDE), stretch=header.is_deep)
-            grey.getexif()[ExifTags.Base.Orientation] = header.orientation
-            grey.thumbnail((SIDE, SIDE))
+            small = _as_picture(sampled_values(stream, header, max(_SAMPLED_SIDE, side // 2)), mode, header.is_deep)
+            small.getexif()[ExifTags.Base.Orientation] = header.orientation
+            small.thumbnail((side, side))
         else:
-            grey = _shrunk(stream, least_side)
-        return ImageOps.exif_transpose(grey)
+            small = _shrunk(stream, mode, side, least_side)
+        return ImageOps.exif_transpose(small)
 
 
 @contextmanager
@@ -75,32 +75,33 @@ def _in_turn(pixels: int) -> Iterator[None]:
             trim(0)  # or glibc would keep that much memory for each thread
 
 
-def _shrunk(stream: BinaryIO, least_side: int) -> Image.Image:
+def _shrunk(stream: BinaryIO, mode: str, side: int, least_side: int) -> Image.Image:
     """An image of 8 bits, with the EXIF that says how to turn it."""
     image: Image.Image = Image.open(stream)
     pixels = image.width * image.height
-    if image.draft("L", (least_side, least_side)) and not image.info.get("progressive"):
+    if image.draft(mode, (least_side, least_side)) and not image.info.get("progressive"):
         pixels = image.width * image.height  # a progressive JPEG is held whole, at any scale
     with _in_turn(pixels):
-        if image.format == "WEBP" and pixels > _LARGE_PIXELS:  # Pillow would hold four copies of it
-            grey = Image.fromarray(_read_with_opencv(stream, np.empty(image.size[::-1], np.uint8)))
-            grey.info = image.info
-        elif image.mode == "LAB":  # which Pillow converts to RGB alone
-            grey = image.getchannel("L")
+        if image.format == "WEBP" and pixels > _LARGE_PIXELS and mode == "L":  # Pillow would hold four copies of it
+            small = Image.fromarray(_read_with_opencv(stream, np.empty(image.size[::-1], np.uint8)))
+            small.info = image.info
+        elif image.mode == "LAB" and mode == "L":  # which Pillow converts to RGB alone
+            small = image.getchannel("L")
         else:
-            grey = image.convert("L")
+            small = image if image.mode == mode else image.convert(mode)
         del image
-        grey.thumbnail((SIDE, SIDE))
-    return grey
+        small.thumbnail((side, side))
+        return small.copy()  # apart from its file
 
 
-def _as_grey(values: np.ndarray, stretch: bool) -> Image.Image:
-    weights = [0.299, 0.587, 0.114] if values.shape[2] == 3 else [1.0]
-    grey = sum(weight * values[..., band].astype(np.float64) for band, weight in enumerate(weights))
-    grey = np.nan_to_num(grey, copy=False, posinf=0, neginf=0)
+def _as_picture(values: np.ndarray, mode: str, stretch: bool) -> Image.Image:
+    if mode == "L" and values.shape[2] == 3:
+        values = values @ np.array([[0.299], [0.587], [0.114]])
+    values = np.nan_to_num(values.astype(np.float64), copy=False, posinf=0, neginf=0)
     if stretch:
-        grey = (grey - grey.min()) * (255 / (np.ptp(grey) or 1))
-    return Image.fromarray(grey.round().astype(np.uint8))
+        values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+    pixels = values.round().astype(np.uint8)
+    return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).convert(mode)
 
 
 def sampled_values(stream: BinaryIO, header: Header, least_side: int) -> np.ndarray:

@@ -10,12 +10,11 @@ from raydet.data.readers import coco, cvat, formats, voc, yolo_layout
 from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
-from raydet.data.splitting import held_out_by_name
 from raydet.job.schema import Data, Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
-_HOLDOUT = 0.2
+HOLDOUT = 0.2
 _SKIPPED = "left out, as --skip asks"
 
 
@@ -29,7 +28,7 @@ class Finding:
     fate: str = ""  # what is done with it, and why; empty until that is decided
     images: set[str] = field(default_factory=set)
     boxes: int = 0
-    holds_out_objects: bool = True  # whether its held-out share would have anything to score
+    can_be_split: bool = True  # whether both sides of a holdout can have objects
     content: int | None = None  # the same for two that have the same boxes on the same images
 
     @property
@@ -168,7 +167,7 @@ def _measure(finding: Finding, may_be_detections: bool) -> None:
     records = read.records
     files, objects = records.files(), records.objects
     finding.images, finding.boxes = set(files), int((objects.label >= 0).sum())
-    finding.holds_out_objects = bool(records.has_objects()[held_out_by_name(files, _HOLDOUT)].any())
+    finding.can_be_split = bool(records.has_objects().sum() > 1)
     finding.content = hash((*files, *records.classes, objects.box.tobytes(), objects.label.tobytes()))
     scored = sum(problem.count for problem in read.problems if problem.kind == "scored_box")
     causes = "".join(f". {problem}" for problem in read.problems if problem.kind in ("no_label_file", "unread_shape"))
@@ -221,7 +220,7 @@ def _assign(usable: list[Finding]) -> Data:
                 f"Choose one, with --skip '{first.name}' or --skip '{second.name}'."
             )
     to_split = [] if val else [item for item in train if len(item.images) != 1 and not item.is_background]
-    to_split = [item for item in to_split if item.holds_out_objects] or to_split
+    to_split = [item for item in to_split if item.can_be_split] or to_split
     for finding in usable:
         if finding in to_split:
             finding.fate = "used for training, less a fifth that is held out for validation"
@@ -235,7 +234,7 @@ def _assign(usable: list[Finding]) -> Data:
             finding.fate = "kept as the test set, for `raydet eval --test`"
         elif not finding.fate:
             finding.fate = f"left out, as {'training' if finding.images <= trained else 'validation'} has its images"
-    held_out = [{"holdout": _HOLDOUT} if item in to_split else {} for item in train]
+    held_out = [{"holdout": HOLDOUT} if item in to_split else {} for item in train]
     return Data(
         train=tuple(
             item.dataset.model_copy(update=held) for item, held in zip(train, held_out, strict=True) if item.dataset

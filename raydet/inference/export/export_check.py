@@ -14,9 +14,9 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from PIL import Image
 
 from raydet.config.builder import Builder
-from raydet.data.datasets import ValSet
 from raydet.data.demo import draw_dataset
 from raydet.data.images.reading import picture_of
+from raydet.data.validation import ValSet
 from raydet.evaluation.evaluator import of_labelled_classes, scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.inference.predictor import Predictor

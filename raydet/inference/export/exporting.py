@@ -14,7 +14,7 @@ from torch import nn
 
 import raydet
 from raydet.config.build import build_model, correct_for_class_prior
-from raydet.data.datasets import ValSet
+from raydet.data.validation import ValSet
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import thresholds
 from raydet.inference.export import export_check

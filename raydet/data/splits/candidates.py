@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial import KDTree
 
-from raydet.data.twins import likeness
+from raydet.data.images.hashes import FLIPS, HASH_BYTES, VIEWS
 
 _BANDS, _BAND_BITS = 12, 21
 _MOST_DIFFERING_BITS = 40  # of 256
+_MOST_BITS_OF_A_SURE_MATCH = 24  # where there are no pixels to confirm it
 # In a small or a smooth picture, only the 8 by 8 lowest frequencies rise above the noise.
 _COARSE_BITS = np.arange(256).reshape(16, 16)[:8, :8].ravel()
 _COARSE_BANDS, _MOST_DIFFERING_COARSE_BITS = 6, 8
@@ -25,7 +26,7 @@ def candidate_pairs(index: np.ndarray) -> np.ndarray:
     """
     found = [np.empty((0, 3), np.int64)]
     crowded = np.zeros(len(index), bool)
-    for view in range(likeness.VIEWS):
+    for view in range(VIEWS):
         hashes = np.ascontiguousarray(index["hashes"][:, :, view])  # by image and flip
         for keys in _band_keys(hashes):
             pairs, in_large_bucket = _sharing_a_key(keys)
@@ -41,7 +42,7 @@ def _band_keys(hashes: np.ndarray) -> Iterator[np.ndarray]:
     """For each band, its bits as a number, by image and flip."""
     by_byte = np.ascontiguousarray(np.moveaxis(hashes, 2, 0))
     rng = np.random.default_rng(0)
-    bands = rng.permutation(8 * likeness.HASH_BYTES)[: _BANDS * _BAND_BITS].reshape(_BANDS, _BAND_BITS).tolist()
+    bands = rng.permutation(8 * HASH_BYTES)[: _BANDS * _BAND_BITS].reshape(_BANDS, _BAND_BITS).tolist()
     bands += [rng.permutation(_COARSE_BITS)[:_BAND_BITS].tolist() for _ in range(_COARSE_BANDS)]
     for band in bands:
         keys = np.zeros(hashes.shape[:2], np.uint32)
@@ -72,8 +73,11 @@ def _with_near_hashes(pairs: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     images, others, flips = pairs.T
     differing = np.bitwise_count(hashes[images, 0] ^ hashes[others, flips])  # by byte
     is_near = differing.sum(1) <= _MOST_DIFFERING_BITS
-    is_near |= differing[:, _COARSE_BITS[::8] // 8].sum(1) <= _MOST_DIFFERING_COARSE_BITS
-    return pairs[is_near]  # type: ignore[no-any-return]
+    return pairs[is_near | _are_coarsely_near(differing)]  # type: ignore[no-any-return]
+
+
+def _are_coarsely_near(differing: np.ndarray) -> np.ndarray:
+    return differing[:, _COARSE_BITS[::8] // 8].sum(1) <= _MOST_DIFFERING_COARSE_BITS  # type: ignore[no-any-return]
 
 
 def _nearest_sketches(index: np.ndarray, images: np.ndarray) -> np.ndarray:
@@ -86,12 +90,49 @@ def _nearest_sketches(index: np.ndarray, images: np.ndarray) -> np.ndarray:
     plain = sketches.reshape(len(images), -1)
     axes = np.linalg.eigh(np.cov(plain.T))[1][:, -_COMPONENTS:]
     tree, found = KDTree(plain @ axes), []
-    for flip, flipped_axes in enumerate(likeness.FLIPS):
+    for flip, flipped_axes in enumerate(FLIPS):
         flipped = np.flip(sketches, tuple(axis + 1 for axis in flipped_axes)).reshape(len(images), -1)
         # An approximate search, whose time grows with the logarithm. The nearest to an unflipped image is itself.
         nearest = tree.query(flipped @ axes, _NEAREST + 1, eps=2, workers=-1)[1]
         others = np.repeat(images, _NEAREST + 1)
         pairs = np.column_stack([images[nearest.ravel()], others, np.full(len(others), flip)])
-        for view in range(likeness.VIEWS):
+        for view in range(VIEWS):
             found.append(_with_near_hashes(pairs, np.ascontiguousarray(index["hashes"][:, :, view])))
     return np.concatenate(found)
+
+
+def nearest_among(index: np.ndarray, images: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
+    """Rows of (image, other): each of `images` with the `count` of `others` that have the nearest sketches."""
+    count = min(count, len(others))
+    if not count or not len(images):
+        return np.empty((0, 2), np.int64)
+    ours, theirs = (index["sketch"][rows].reshape(len(rows), -1) for rows in (images, others))
+    nearest = KDTree(theirs).query(ours, count, eps=1)[1]
+    return np.column_stack([np.repeat(images, count), others[nearest.ravel()]])
+
+
+def alike_in_any_position(index: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Pairs among `images`: all, or among many those with the nearest greys, which a rotation does not change."""
+    greys = np.sort(index["sketch"][images, 2:-2, 2:-2].reshape(len(images), -1)).astype(np.float32)
+    greys /= greys.mean(1, keepdims=True) + 1
+    count = min(_SMALL_BUCKET, len(images))
+    nearest = KDTree(greys).query(greys, count, eps=1)[1]
+    pairs = np.column_stack([np.repeat(images, count), images[nearest.ravel()]])
+    return np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
+
+
+def matching_hashes(index: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Rows of (image in `index`, row of `known`), where the image or a flip of it has very nearly that hash.
+
+    A hash that many share, as the photos of a fixed camera do, matches nothing.
+    """
+    hashes = np.concatenate([np.repeat(known[:, None], len(FLIPS), 1), index["hashes"][:, :, 0]])
+    buckets = [_sharing_a_key(keys) for keys in _band_keys(hashes)]
+    crowded = np.any([in_large_bucket for _, in_large_bucket in buckets[:_BANDS]], 0)
+    pairs = np.concatenate([pairs for pairs, _ in buckets])
+    pairs = pairs[~crowded[pairs[:, :2]].any(1)]
+    rows, images, flips = pairs[(pairs[:, 0] < len(known)) & (pairs[:, 1] >= len(known))].T
+    differing = np.bitwise_count(known[rows] ^ hashes[images, flips])
+    is_near = differing.sum(1) <= _MOST_BITS_OF_A_SURE_MATCH
+    is_near |= _are_coarsely_near(differing) & index["is_smooth"][images - len(known)]
+    return np.unique(np.column_stack([images - len(known), rows])[is_near], axis=0)

@@ -1,0 +1,112 @@
+"""What the weights know of the images that they are scored on. An image that they have seen leaves the score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from raydet.data.checks.problems import MOST_PICTURES, Problems
+from raydet.data.records import Records
+from raydet.data.splits import names, stretches
+from raydet.data.splits.relations import Relations
+from raydet.utils.errors import counted
+
+SEEN = "seen_by_the_weights"
+_ENOUGH_IMAGES = 10
+_STRETCHES = 10  # that an interval resamples, where a set is one video or one scene
+_SHOWN_OF_A_GROUP = 2  # from each side
+_OF_TEST_IMAGES = (
+    "{n} of these {all} images in data.test [is a duplicate|are duplicates] of training or validation images",
+    "Name other images in data.test, or remove it.",
+)
+_OF_VALIDATION_IMAGES = (
+    "the weights were trained on {n} of these {all} validation images, or on duplicates of them",
+    "Validate on other images, or start from weights that have not seen these.\n"
+    "To score on training images, name the same set in data.train and data.val.",
+)
+
+
+def are_too_few(left: int, whole: int) -> bool:
+    """Whether so many of a set's images cannot stand for it."""
+    return left < min(_ENOUGH_IMAGES, whole / 2) or not left
+
+
+def _no_images() -> np.ndarray:
+    return np.zeros(0, bool)
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """Each array has a value for each image of one scored set. Without a look at the images they are empty."""
+
+    group: np.ndarray = field(default_factory=_no_images)  # a number that related images share
+    was_trained: np.ndarray = field(default_factory=_no_images)  # it, or a duplicate of it
+    was_validated: np.ndarray = field(default_factory=_no_images)  # likewise, for a test set
+    is_shared: np.ndarray = field(default_factory=_no_images)  # it is new, and others of its group were trained on
+    left_out: int = 0  # how many more images the set has, which are not scored
+
+    def without(self, is_left_out: np.ndarray) -> Self:
+        """Of the set less those images."""
+        arrays = (self.group, self.was_trained, self.was_validated, self.is_shared)
+        group, was_trained, was_validated, is_shared = (array[~is_left_out] for array in arrays)
+        return type(self)(group, was_trained, was_validated, is_shared, self.left_out + int(is_left_out.sum()))
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Knows, for each image of `relations`, whether the weights are trained on it and whether they are chosen by it."""
+
+    relations: Relations
+    is_trained: np.ndarray
+    is_validated: np.ndarray
+
+    def exposure(self, records: Records, is_test: bool = False, is_held_out: bool = False) -> Exposure:
+        """Held-out frames are kept from training by their gap, so only their twins count."""
+        relations, images = self.relations, self.relations.of_set(records)
+        was_trained = self._duplicates(records, self.is_trained, is_held_out) >= 0
+        was_validated = self._duplicates(records, self.is_validated & is_test, is_held_out) >= 0
+        is_shared = relations.related_to_training(self.is_trained)
+        group, origins = relations.group[images], [relations.origins[image] for image in images.tolist()]
+        if len({(origin.series, origin.can_be_cut) for origin in origins}) == 1 and origins[0].can_be_cut:
+            group = stretches.cut(origins, _STRETCHES)
+        return Exposure(group, was_trained, was_validated & ~was_trained, is_shared[images] & ~was_trained)
+
+    def _duplicates(self, records: Records, is_marked: np.ndarray, is_held_out: bool = False) -> np.ndarray:
+        is_asked = self.relations.marked([] if is_held_out else [records])
+        return self.relations.duplicates_among(is_marked, is_asked)[self.relations.of_set(records)]  # type: ignore[no-any-return]
+
+    def report_seen(
+        self, name: str, records: Records, is_seen: np.ndarray, is_test: bool, may_refuse: bool, problems: Problems
+    ) -> None:
+        """Says which images leave the score. It is an error if too few are left."""
+        if not is_seen.any():
+            return
+        cause, fix = _OF_TEST_IMAGES if is_test else _OF_VALIDATION_IMAGES
+        left = int((~is_seen).sum())
+        is_refused = may_refuse and are_too_few(left, len(records))
+        ending = "[It is|They are] left out of the score"
+        if is_refused:
+            ending = f"That leaves {counted(left, 'image')}, too few for a score\n{fix}"
+        images = self.relations.of_set(records)[is_seen].tolist()
+        others = self._duplicates(records, self.is_trained | (self.is_validated & is_test))[is_seen].tolist()
+        pictures = []
+        for image, other in zip(images[:MOST_PICTURES], others, strict=False):
+            pictures.append(self.relations.shown(image) if other in (-1, image) else self.relations.shown(other, image))
+        message = f"{cause.replace('{all}', f'{len(records):,}')}. {ending}"
+        problems.add(SEEN, name, message, self._names(images), is_refused, pictures)
+
+    def report_shared(self, name: str, records: Records, exposure: Exposure, problems: Problems) -> None:
+        """Shows the groups that are on both sides."""
+        group, images = self.relations.group, self.relations.of_set(records)[exposure.is_shared]
+        pictures = []
+        for number in list(dict.fromkeys(group[images].tolist()))[:MOST_PICTURES]:
+            scored, trained = images[group[images] == number], np.flatnonzero(self.is_trained & (group == number))
+            pictures.append(self.relations.shown(*scored[:_SHOWN_OF_A_GROUP], *trained[:_SHOWN_OF_A_GROUP]))
+        message = f"{{n}} of its {len(records):,} images [is|are] from videos, scenes or groups that training has too"
+        if len(images) < len(records):
+            message += ". AP is also given without [it|them]"
+        problems.add("shared_groups", name, message, self._names(images.tolist()), pictures=pictures)
+
+    def _names(self, images: Sequence[int]) -> list[str]:
+        return [names.shown_name(self.relations.photos.files[image]) for image in images]

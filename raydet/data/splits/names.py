@@ -1,0 +1,119 @@
+"""What tools write into the names of files, and names by which a run lists its images."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from raydet.data.readers.splits import split_named
+from raydet.utils import paths
+
+Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
+
+_ROBOFLOWS = re.compile(r"(.+?)(_(jpe?g|png|bmp|webp|tiff?))*\.rf\..*", re.IGNORECASE)
+_NUMBER = r"(0|[1-9]\d*)"
+# SAHI writes the corners. Where it slices a COCO file, the image's number comes before them.
+_SAHIS = re.compile(rf"(.+)_{_NUMBER}_{_NUMBER}_{_NUMBER}_{_NUMBER}")
+_DOTAS = re.compile(r"(.+)__([\d.]+)__(\d+)___(\d+)")
+_LEAST_TILE = 32  # pixels. Dates and times have smaller differences.
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})")
+_VIDEO_FILE = re.compile(r".+[._](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts)[\W_]*(frame|t=)?[\W_]*", re.IGNORECASE)
+_VIDEO_WORD = re.compile(r"(.*frames?|out|output|(.*[\W_])?(clip|video|vid|seq)[\W_]?\d+)[\W_]*", re.IGNORECASE)
+_CAMERAS = re.compile(r"_?(img|dsc[fn]?|pxl|dji|gopr|mg|p|photo|pict?)[\W_]*(\d+[\W_]+)*", re.IGNORECASE)
+
+
+class Tile(NamedTuple):
+    scene: str
+    place: Rectangle
+
+
+class Frame(NamedTuple):
+    video: str
+    number: int
+    is_sure: bool  # or else it may be a numbered photo
+
+
+def original_name(file: str) -> str:
+    """Without its suffix, and without what Roboflow adds: `cat` for `cat_jpg.rf.<id>.jpg`."""
+    stem = file_name(file).rpartition(".")[0] or file_name(file)
+    return found[1] if ".rf." in stem and (found := _ROBOFLOWS.fullmatch(stem)) else stem
+
+
+def roboflow_name(file: str) -> str | None:
+    """The name that Roboflow gives all the versions of a photo, and also other photos that were uploaded under it."""
+    return original_name(file) if ".rf." in file_name(file) else None
+
+
+def shown_name(file: str) -> str:
+    """For a message: without Roboflow's long id."""
+    return re.sub(r"(\.rf\.\w{4})\w+", r"\1...", file_name(file)).replace("....", "...")
+
+
+def as_tile(name: str) -> Tile | None:
+    """For an `original_name` as SAHI or DOTA's tools write them."""
+    if found := _DOTAS.fullmatch(name):
+        left, top = int(found[3]), int(found[4])
+        side = int(found[2]) if found[2].isdigit() and int(found[2]) >= _LEAST_TILE else 1024  # or it is a scale
+        return Tile(found[1], (left, top, left + side, top + side))
+    if found := _SAHIS.fullmatch(name):
+        left, top, right, bottom = map(int, found.groups()[1:])
+        if min(right - left, bottom - top) >= _LEAST_TILE:
+            return Tile(found[1], (left, top, right, bottom))
+    return None
+
+
+def as_frame(name: str, file: str) -> Frame | None:
+    """For an `original_name` that ends in a number, unless a camera names its photos so."""
+    if not (found := _NUMBERED.fullmatch(name)) or _CAMERAS.fullmatch(found[1]):
+        return None
+    start, number = found[1], int(found[2])
+    if _VIDEO_FILE.fullmatch(start):
+        return Frame(start.rstrip("-_"), number, True)
+    # Every folder may have a `frame_0001`.
+    return Frame(f"{folder_of(file)}/{start}", number, bool(_VIDEO_WORD.fullmatch(start)))
+
+
+def folder_of(file: str) -> str:
+    """Less the folders that name a split, so that `train/cam1` and `val/cam1` are one."""
+    return _without_splits(_address(file).rpartition("/")[0])
+
+
+@lru_cache(4096)
+def _without_splits(folder: str) -> str:
+    return "/".join(part for part in folder.split("/") if not split_named(part.rstrip("0123456789")))
+
+
+def _address(file: str) -> str:
+    return paths.address(file) if paths.is_remote(file) else file
+
+
+def file_name(file: str) -> str:
+    """As `paths.name`, but quick enough for millions of files."""
+    return _address(file).rpartition("/")[2]
+
+
+def name_hash(file: str) -> str:
+    """Images are dealt in the order of this, so no seed and no order of theirs matters."""
+    return hashlib.sha256(file_name(file).encode(errors="replace")).hexdigest()
+
+
+def short_names(files: Sequence[str]) -> list[str]:
+    """Each file's name, with as many of its folders as tell the files apart. They survive a move of the set."""
+    depth, distinct = 1, len(set(map(_address, files)))
+    while len(set(names := [_path_end(file, depth) for file in files])) < distinct:
+        depth += 1
+    return names
+
+
+def are_listed(files: Sequence[str], names: Iterable[str]) -> np.ndarray:
+    """For each file, whether `names`, which came from `short_names`, has it."""
+    listed = set(names)
+    depths = {name.count("/") + 1 for name in listed}
+    return np.array([any(_path_end(file, depth) in listed for depth in depths) for file in files], bool)
+
+
+def _path_end(file: str, depth: int) -> str:
+    return "/".join(_address(file).split("/")[-depth:])

@@ -1,0 +1,18 @@
+"""folds.json: which images are in which fold of an audit."""
+
+from raydet.store import documents
+from raydet.utils.errors import InputError
+
+FORMAT_VERSION = 1
+Folds = dict[str, list[list[str]]]  # the images, by training set and fold
+
+
+def read_folds(file: str) -> Folds:
+    content = documents.read(file, FORMAT_VERSION)
+    if content is None or "folds" not in content:
+        raise InputError(f"data.folds_file: {file} is not the file of an audit's folds. Correct it, or remove the key.")
+    return content["folds"]  # type: ignore[no-any-return]
+
+
+def write_folds(file: str, folds: Folds) -> None:
+    documents.write(file, FORMAT_VERSION, {"folds": folds})
