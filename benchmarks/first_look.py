@@ -24,7 +24,7 @@ from raydet.data.images.pixel_range import find_scaling
 from raydet.data.images.reading import MAX_PIXELS
 from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.needs import Needs
-from tests.support.drawn import twins_among
+from tests.support.drawn import photo_numbers
 
 WIDTH = 15_000
 HEIGHT = MAX_PIXELS // WIDTH
@@ -66,7 +66,7 @@ def look_at_copies(file):
     files = [f"{file}.{number}{Path(file).suffix}" for number in range(4)]
     for copy in files:
         os.link(file, copy)
-    twins_among(files)
+    photo_numbers(files)
     assert index_images(files)["is_readable"].all()
     read_thumbnail(file)
     deep = [copy for copy, header in zip(files, read_headers(files), strict=True) if header.is_deep]
@@ -100,7 +100,7 @@ def cpu(scratch):
         os.environ["RAYDET_CACHE"] = f"{scratch}/{attempt}"
         for look in ("first", "second"):
             start = time.process_time()
-            twins_among(files)
+            photo_numbers(files)
             print(f"The {look} look: {1000 * (time.process_time() - start) / len(files):.2f} ms of CPU an image")
 
 

@@ -23,7 +23,7 @@ from raydet.data.splits.candidates import candidate_pairs
 from raydet.job.schema import Dataset
 from raydet.reporting.drawing import sheet
 from tests.support import fixed_cameras
-from tests.support.drawn import twins_among
+from tests.support.drawn import photo_numbers
 
 SETS = {
     "BCCD": [{"path": "bccd", "split": split} for split in ("train", "val", "test")],
@@ -75,7 +75,7 @@ def labelled_files(scratch):
 
 def joined_in(boxes):
     by_photo = defaultdict(list)
-    for file, number in twins_among(list(boxes), boxes).items():
+    for file, number in photo_numbers(list(boxes), boxes).items():
         by_photo[number].append(file)
     return [group for group in by_photo.values() if len(group) > 1]
 
@@ -101,7 +101,7 @@ def accuracy(scratch, out, count):
                 picture, boxes[copy] = COPIES[kind](picture, rng), np.empty((0, 4))
             picture.save(copy, quality=int(rng.integers(50, 96)))
             planted[copy] = kind, file
-        twins, found = twins_among(list(boxes), boxes), defaultdict(list)
+        twins, found = photo_numbers(list(boxes), boxes), defaultdict(list)
         for copy, (kind, file) in planted.items():
             found[kind].append(twins[copy] == twins[file])
         shares = " | ".join(f"{np.mean(found[kind]):.0%}" for kind in kinds)

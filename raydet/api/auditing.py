@@ -57,7 +57,7 @@ def audit(
     outputs = Outputs(paths.join(os.getcwd(), os.fspath(out)) if out else home, "audit")
     outputs.require_free(NAMES)
     if is_job(source):
-        runs = _train_folds(job, folds or _FOLDS, home, fresh, screen)
+        runs = _fold_runs(job, folds or _FOLDS, home, fresh, screen)
         sets = [item for run in runs for item in _audit_sets(run, (), False, screen)]
     else:
         sets = _audit_run(place, overrides, screen)
@@ -87,11 +87,11 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
             found = [scored.detections.rows for scored in evaluation_of(opened, screen).sets]
     sets = []
     for val, rows in zip(opened.datasets.val, found, strict=True):
-        if trained := int(val.exposure.was_trained.sum()):
+        if trained := int(val.leakage.was_trained.sum()):
             images = counted(trained, "training image")
             screen.warn(f"{val.name} has {images}. A model does not doubt the labels that it has learnt: use --folds.")
-        if val.exposure.left_out:
-            images = counted(val.exposure.left_out, "image")
+        if val.leakage.left_out:
+            images = counted(val.leakage.left_out, "image")
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
         matches = scorer_for(val, opened.builder).matches(Detections(rows), "bbox")
         sets.append(Audited(val.name, val.records, rows, find_label_errors(val.records, rows, matches)))
@@ -114,7 +114,7 @@ def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
     return [item.rows for item in kept.sets] if is_same else None
 
 
-def _train_folds(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
+def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
     if folds < 2:
         raise InputError("--folds must be 2 or more, so that each image has a model that never saw it.")
     job = without_validation(job)

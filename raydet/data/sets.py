@@ -12,6 +12,7 @@ from raydet.data.needs import Needs
 from raydet.data.readers import yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
+from raydet.data.splits.names import are_listed
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
@@ -42,6 +43,10 @@ class LabelledSet:
     def take(self, wanted: np.ndarray) -> Self:
         """Only the images where `wanted` is true."""
         return replace(self, records=self.records.take(np.flatnonzero(wanted)))
+
+    def without(self, listed: Iterable[str]) -> Self:
+        """Less the images that a run has listed by their short names."""
+        return self.take(~are_listed(self.records.files(), listed)) if listed else self
 
     def first(self, count: int | None) -> Self:
         """Only so many images, or with None all of them."""

@@ -12,22 +12,25 @@ from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
-from raydet.data.splits.exposure import Exposure, Judge
-from raydet.data.splits.partition import OVERLAP, Partition
-from raydet.data.splits.seen import TRAINED, UNSCORED, VALIDATED, Seen
+from raydet.data.splits.leakage import Leakage, LeakCheck
+from raydet.data.splits.left_out import OVERLAP
+from raydet.data.splits.partition import Partition
+from raydet.data.splits.seen import SHARED, TRAINED, UNSCORED, VALIDATED, Seen
 from raydet.data.splits.settled import Settled
 from raydet.utils.class_ids import ClassId
 
 
 @dataclass(frozen=True)
 class ValSet:
+    """A set as it is scored, in the model's classes."""
+
     name: str
     records: Records
     labels_by_id: dict[ClassId, int]  # from the category ids of the user's file
     lvis: bool
     frequencies: dict[int, str]  # LVIS's own r, c or f, by label
     metadata: dict[str, Any]
-    exposure: Exposure = field(default_factory=Exposure)
+    leakage: Leakage = field(default_factory=Leakage)
 
     @property
     def is_panoptic(self) -> bool:
@@ -39,7 +42,7 @@ class ValSet:
         if is_left_out.all():
             return self
         records = self.records.take(np.flatnonzero(~is_left_out))
-        return replace(self, records=records, exposure=self.exposure.without(is_left_out))
+        return replace(self, records=records, leakage=self.leakage.without(is_left_out))
 
 
 def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
@@ -61,46 +64,62 @@ def on_unseen_images(
     """
     relations = split.relations
     is_training = relations.marked([train] if train else [])
-    is_refused = any(problem.kind == OVERLAP and problem.severity == "error" for problem in problems)
-    is_trained = relations.used(TRAINED) | (is_training & (not is_refused))
-    judge = Judge(relations, is_trained, relations.used(VALIDATED))
-    whole, chosen = [], []
+    is_trained = relations.used(TRAINED)
+    if not any(problem.kind == OVERLAP and problem.severity == "error" for problem in problems):  # that says it all
+        is_trained |= is_training
+    check = LeakCheck(relations, is_trained, relations.used(VALIDATED))
+    whole, are_left_out = [], []
     for val, item in zip(sets, [*split.fold[:1], *split.val], strict=True):
         is_held_out = bool(item.entry.holdout) or any(item is part for part in split.fold)
-        whole.append(replace(val, exposure=judge.exposure(val.records, settled.scores_test, is_held_out)))
-        chosen.append(_is_seen(whole[-1].exposure, None if is_held_out else item, split, settled))
-    as_stored = [relations.used(UNSCORED)[relations.of_set(val.records)] for val in whole]
-    if any((one != other).any() for one, other in zip(chosen, as_stored, strict=True)):
-        # A run stays on the images that it has been scored on, so that its scores compare.
-        stored_sets = [val.without(is_left_out) for val, is_left_out in zip(whole, as_stored, strict=True)]
-        if settled.was_scored_on(val_fingerprint(stored_sets, needs)):
-            chosen = as_stored
-    scored = tuple(val.without(is_left_out) for val, is_left_out in zip(whole, chosen, strict=True))
-    for val, is_left_out, kept in zip(whole, chosen, scored, strict=True):
-        judge.report_seen(val.name, val.records, is_left_out, settled.scores_test, True, problems)
-        judge.report_shared(kept.name, kept.records, kept.exposure, problems)
+        whole.append(replace(val, leakage=check.leakage(val.records, settled.scores_test, is_held_out)))
+        are_left_out.append(_is_seen(whole[-1].leakage, None if is_held_out else item, split, settled))
+    are_left_out = _as_stored_if_unchanged(whole, are_left_out, split, settled, needs)
+    scored = tuple(map(ValSet.without, whole, are_left_out))
+    for val, is_left_out, kept in zip(whole, are_left_out, scored, strict=True):
+        role = "test" if settled.scores_test else "fold" if split.fold and val is whole[0] else "val"
+        check.report_seen(val.name, val.records, is_left_out, role, True, problems)
+        check.report_shared(kept.name, kept.records, kept.leakage, problems)
     if train is None:
         return scored, settled.seen
 
     is_validated = relations.marked(val.records for val in scored)
-    judge = replace(judge, is_validated=judge.is_validated | is_validated)
-    for item in split.test:
-        exposure = judge.exposure(item.records, is_test=True)
-        is_seen = _is_seen(exposure, item, split, settled, split.val)
-        judge.report_seen(item.name, item.records, is_seen, True, not settled.has_begun, problems)
-        judge.report_shared(item.name, item.records, exposure, problems)
-    is_unscored = relations.marked(val.records for val in whole) & ~is_validated
-    uses = TRAINED * is_training + VALIDATED * is_validated + UNSCORED * is_unscored
+    _report_test_sets(replace(check, is_validated=check.is_validated | is_validated), split, settled, problems)
+    uses = np.zeros(len(is_training), np.uint8)
+    # A group is partly known by its folder, so this would be forgotten once the data has moved.
+    is_scored = is_validated | relations.marked(item.records for item in split.test)
+    uses[is_scored & relations.related_to_training(is_trained)] |= SHARED
+    uses[is_training] |= TRAINED
+    uses[is_validated] |= VALIDATED
+    uses[relations.marked(val.records for val in whole) & ~is_validated] |= UNSCORED
     return scored, settled.seen.handed_on() + relations.as_seen(uses)
 
 
+def _as_stored_if_unchanged(
+    sets: Sequence[ValSet], are_left_out: list[np.ndarray], split: Partition, settled: Settled, needs: Needs
+) -> list[np.ndarray]:
+    """A run stays on the images that it has been scored on, so that its scores compare."""
+    stored = [split.relations.used(UNSCORED)[split.relations.of_set(val.records)] for val in sets]
+    if not settled.has_begun or all(map(np.array_equal, stored, are_left_out)):
+        return are_left_out
+    is_unchanged = settled.was_scored_on(val_fingerprint(list(map(ValSet.without, sets, stored)), needs))
+    return stored if is_unchanged else are_left_out
+
+
+def _report_test_sets(check: LeakCheck, split: Partition, settled: Settled, problems: Problems) -> None:
+    for item in split.test:
+        leakage = check.leakage(item.records, is_test=True)
+        is_seen = _is_seen(leakage, item, split, settled, split.val)
+        check.report_seen(item.name, item.records, is_seen, "test", not settled.has_begun, problems)
+        check.report_shared(item.name, item.records, leakage, problems)
+
+
 def _is_seen(
-    exposure: Exposure, item: LabelledSet | None, split: Partition, settled: Settled, val: Sequence[LabelledSet] = ()
+    leakage: Leakage, item: LabelledSet | None, split: Partition, settled: Settled, val: Sequence[LabelledSet] = ()
 ) -> np.ndarray:
     """Which images leave the score. A set that the job names on both sides is meant to be scored as it is."""
-    is_seen = exposure.was_trained | exposure.was_validated
+    is_seen = leakage.was_trained | leakage.was_validated
     if item and item.is_one_of([*split.named_for_training, *settled.train_sets]):
         return np.zeros_like(is_seen)
     if item and item.is_one_of([*val, *settled.val_sets]):
-        return exposure.was_trained
+        return leakage.was_trained
     return is_seen  # type: ignore[no-any-return]

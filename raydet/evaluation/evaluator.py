@@ -28,9 +28,7 @@ from raydet.evaluation.segmentation import MapScorer, ScoredMaps
 from raydet.evaluation.thresholds import Thresholds, class_thresholds
 from raydet.evaluation.truth_file import publish_truth
 from raydet.job import targets
-from raydet.job.metrics import (
-    SEEN_IMAGES_LEFT_OUT,
-)
+from raydet.job.metrics import SEEN_IMAGES_LEFT_OUT
 from raydet.job.schema import Target
 from raydet.model import class_prior
 from raydet.model.outputs import completed, require_fitting_head, without_limits

@@ -128,7 +128,7 @@ class Scorer:
             is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
         evaluation = self._evaluation(detections[~is_lone], task, in_regions, least_area)
         found = Matches.of(evaluation, rows, is_lone, len(records), classes)
-        return replace(found, row=np.flatnonzero(is_judged)[found.row], image_group=self.val.exposure.group)
+        return replace(found, row=np.flatnonzero(is_judged)[found.row], image_group=self.val.leakage.group)
 
     def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
         """For each of COCO's ranges of area, or for the one range from `least_area` up."""

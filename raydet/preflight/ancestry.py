@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from raydet.data.checks.problems import Problems
 from raydet.data.datasets import read_sets
 from raydet.data.needs import Needs
 from raydet.data.sets import LabelledSet, set_names
-from raydet.data.splits import names
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import ROW, TRAINED, VALIDATED, Seen
 from raydet.data.splits.settled import Settled
@@ -25,29 +25,46 @@ from raydet.weights.starting import is_stored
 
 
 def seen_by(source: str, needs: Needs, descendants: tuple[str, ...] = ()) -> Seen:
-    """`source` is a run's folder or a weights file. Of other weights than raydet's, nothing is known."""
+    """`source` is a run's folder, one of its checkpoints or a weights file. Of other weights, nothing is known."""
     if not is_stored(source) or source in descendants:
         return Seen()
-    if paths.is_folder(source):
-        if stored := seen.read_seen(source):
+    about = {} if paths.is_folder(source) else weights.about_weights(source)
+    parts = json.loads(about.get("run", "{}"))
+    if folder := _folder_of(source, bool(about), parts):
+        if stored := seen.read_seen(folder):
             return Seen.of_document(stored)
-        if not RunRecord.read(source):
-            return Seen()
-        job, images = jobfile.load_job(paths.join(source, "job.yaml")), ImageRecord.read(source)
-    else:
-        about = weights.about_weights(source)
-        if not about:
-            return Seen()
-        parts, beside = json.loads(about.get("run", "{}")), _run_in(paths.parent(source))
-        if beside and (not parts or parts["run.json"]["id"] == beside.id):
-            return seen_by(paths.parent(source), needs, descendants)
+        job, images = jobfile.load_job(paths.join(folder, "job.yaml")), ImageRecord.read(folder)
+    elif parts:
+        job, images = _with_local_data(Job(**parts["job.yaml"])), ImageRecord.in_weights(parts, source)
         if seen.NAME in parts:
-            return Seen.of_document(documents.opened(parts[seen.NAME], source, seen.FORMAT_VERSION))
-        if not parts:
-            return Seen()
-        job, images = Job(**parts["job.yaml"]), ImageRecord.in_weights(parts, source)
+            stored = documents.opened(parts[seen.NAME], source, seen.FORMAT_VERSION)
+            return Seen.of_document(stored).found_among(_migrated(job, images, needs))
+    else:
+        return Seen()
     inherited = seen_by(job.model.weights or "", needs, (*descendants, source))
     return inherited.handed_on() + _migrated(job, images, needs)
+
+
+def _folder_of(source: str, is_our_weights_file: bool, parts: dict[str, Any]) -> str | None:
+    """The run's folder, if `source` is that or is still in it. `parts` are what a weights file says of its run."""
+    if paths.is_folder(source):
+        return source if _run_in(source) else None
+    if is_our_weights_file:
+        beside = _run_in(paths.parent(source))
+        return paths.parent(source) if beside and (not parts or parts["run.json"]["id"] == beside.id) else None
+    checkpoints = paths.parent(paths.parent(source))
+    is_a_checkpoint = paths.name(checkpoints) == "checkpoints" and _run_in(paths.parent(checkpoints))
+    return paths.parent(checkpoints) if is_a_checkpoint else None
+
+
+def _with_local_data(job: Job) -> Job:
+    """A weights file may be someone else's, and so may the buckets that it names."""
+    sets = {role: getattr(job.data, role) for role in ("train", "val")}
+    local = {
+        role: tuple(entry for entry in entries if not paths.is_remote(f"{entry.path}{entry.images}"))
+        for role, entries in sets.items()
+    }
+    return job.model_copy(update={"data": job.data.model_copy(update=local)})
 
 
 def _run_in(folder: str) -> RunRecord | None:
@@ -68,7 +85,7 @@ def stored_split(job: Job, images: ImageRecord | None) -> Settled:
 
 def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
     """For a run that has no seen.json: from its data as far as that is still there, and from its checksums."""
-    parts = list(_parts_of_the_data(job, images, needs))
+    parts = [part for part in _parts_of_the_data(job, images, needs) if len(part[0].records)]
     trained = [item for item, is_trained in parts if is_trained]
     validated = [item for item, is_trained in parts if not is_trained]
     found = Seen()
@@ -97,7 +114,7 @@ def _parts_of_the_data(job: Job, images: ImageRecord | None, needs: Needs) -> It
             yield item.take(is_held).first(data.limit), False
             item = item.take(~is_held).first(data.limit)
             if images and not images.saw_left_out:
-                item = item.take(~names.are_listed(item.records.files(), split.left_out.get(item.name, ())))
+                item = item.without(split.left_out.get(item.name, ()))
             yield item, True
     with suppress(InputError, OSError):
         for item in read_sets(data, "val", needs, Problems()):

@@ -18,7 +18,7 @@ from raydet.data.checks.problems import Problem, Problems, raise_fatal
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
 from raydet.data.sampling import image_weights
-from raydet.data.splits.exposure import SEEN
+from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror
@@ -38,7 +38,7 @@ from raydet.store.weights import classes_of
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
-from raydet.weights.starting import is_stored
+from raydet.weights.starting import fetched, is_stored
 
 _MOST_EVALUATIONS = 1_000_000
 _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape", SEEN)
@@ -156,6 +156,8 @@ class Resolver:
                 data = data.model_copy(update={"pixel_range": tuple(stored)})
         else:
             source = job.model.weights or config.defaults.weights
+            if not self._thorough:  # `raydet check` downloads nothing
+                source = fetched(source)
             if source not in self._classes:
                 self._classes[source] = inherited_classes(source)
             folds = read_folds(data.folds_file) if data.fold and data.folds_file else {}

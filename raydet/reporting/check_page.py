@@ -30,9 +30,10 @@ def check_page(name: str, problems: Sequence[Problem], found: dict[str, Any]) ->
 def _figure(shown: Shown) -> dict[str, Any]:
     caption = f"{paths.name(paths.parent(shown.file))}/{paths.name(shown.file)}"
     try:
-        return {"caption": caption, "picture": as_jpeg(_drawn(shown))}
+        picture = as_jpeg(_drawn(shown))
     except BadImage:
-        return {"caption": caption, "picture": None}
+        picture = None
+    return {"caption": caption, "role": shown.role, "picture": picture}
 
 
 def _drawn(shown: Shown) -> Image.Image:

@@ -15,4 +15,5 @@ def read_seen(folder: str) -> dict[str, Any] | None:
 
 
 def write_seen(folder: str, content: dict[str, Any]) -> None:
+    """`content` is the document without its version."""
     documents.write(paths.join(folder, NAME), FORMAT_VERSION, content)

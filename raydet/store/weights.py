@@ -77,8 +77,9 @@ def classes_of(source: str) -> list[str]:
 
 def about_weights(file: str) -> dict[str, Any]:
     """What raydet wrote beside the weights. Another program's file has nothing, nor one that loading will refuse."""
+    file = file.partition("?matching_heuristics")[0]
     with suppress(documents.Damaged):
-        return read_weights(file)[1] if paths.suffix(file) == ".pth" and paths.is_file(file) else {}
+        return read_weights(file)[1] if paths.suffix(file) != ".pkl" and paths.is_file(file) else {}
     return {}
 
 

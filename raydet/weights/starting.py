@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,6 +33,14 @@ NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start th
 def is_stored(weights: str) -> bool:
     """Whether a value of `model.weights` is a file or a folder, and not a name or a download."""
     return weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
+
+
+def fetched(weights: str) -> str:
+    """The local copy of a download that may be a run's weights. Anything else is given back as it is."""
+    if weights.startswith(("http://", "https://")) and paths.suffix(weights) in (".pth", ".pt"):
+        with suppress(InputError):  # loading them says so
+            return _local_file(weights)
+    return weights
 
 
 @dataclass

@@ -10,7 +10,7 @@ from raydet.data.images import index
 from raydet.data.images.hashes import index_images
 from raydet.install.installed import code_checksums
 from raydet.reporting.console import Screen
-from tests.support.drawn import photo, photos, twins_among, write_set
+from tests.support.drawn import photo, photo_numbers, photos, write_set
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.on_each_ray]
 
@@ -20,7 +20,7 @@ def look(tiny, monkeypatch):
     """Looks at 21 images as if they were very many. Returns how many of them the driver read itself."""
     write_set("a", photos(range(20)) | {"copy.jpg": photo(19)})
     files, here = sorted(str(file.absolute()) for file in Path("a").glob("*.??g")), []
-    expected = index_images(files), twins_among(files)
+    expected = index_images(files), photo_numbers(files)
     monkeypatch.setenv("RAYDET_CACHE", str(Path("empty").absolute()))
     monkeypatch.setattr(first_look, "_WORTH_RAY_SECONDS", 0)
     monkeypatch.setattr(first_look, "_BATCH_SECONDS", 1e-9)
@@ -31,7 +31,7 @@ def look(tiny, monkeypatch):
         with first_look.looking_at_images(tiny({"scaling.workers": 1}), Screen()):
             assert index_images(files).tobytes() == expected[0].tobytes()
             read_here = len(here)
-            assert twins_among(files) == expected[1]
+            assert photo_numbers(files) == expected[1]
         return read_here
 
     return run

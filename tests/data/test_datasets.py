@@ -76,7 +76,7 @@ def test_images_with_only_crowds_leave_training_but_stay_in_validation():
     file = write_coco("a.json", [[("cat", BOX)], [("cat", BOX)], []])
     edit_json(file, lambda content: content["annotations"][1].update(iscrowd=1))
     loaded = load([file], [file])
-    assert (len(loaded.train), len(loaded.val[0].records), loaded.val[0].exposure.was_trained.sum()) == (1, 3, 1)
+    assert (len(loaded.train), len(loaded.val[0].records), loaded.val[0].leakage.was_trained.sum()) == (1, 3, 1)
     assert [item.examples for item in loaded.problems if item.kind == "empty_image"] == [("a2.png",), ("a1.png",)]
 
 

@@ -18,7 +18,7 @@ from tests.support.drawn import BOX, frame, names, photo, photos, video, write_s
 from tests.support.jobs import edit_json
 
 UNITS = st.lists(
-    st.builds(Unit, st.integers(1, 9), st.frozensets(st.integers(0, 3), max_size=2)), min_size=2, max_size=9
+    st.builds(Unit, st.integers(1, 9), st.frozensets(st.sampled_from("abcd"), max_size=2)), min_size=2, max_size=9
 )
 
 
@@ -36,11 +36,12 @@ def test_a_holdout_is_as_near_to_the_share_as_any_choice_of_units(sizes, share):
 
 
 @given(UNITS, st.floats(0.1, 0.5))
-def test_a_holdout_of_several_units_takes_no_class_from_training(units, share):
+def test_a_holdout_takes_no_class_from_training(units, share):
     is_held = hold_out(units, max(round(share * sum(unit.size for unit in units)), 1))
     trained = {label for unit, held in zip(units, is_held, strict=True) if not held for label in unit.classes}
-    assert any(is_held) and not all(is_held)
-    assert sum(is_held) == 1 or trained == {label for unit in units for label in unit.classes}
+    assert not all(is_held) and trained == {label for unit in units for label in unit.classes}
+    others = [{label for other in units if other is not unit for label in other.classes} for unit in units]
+    assert any(is_held) == any(unit.classes <= labels for unit, labels in zip(units, others, strict=True))
 
 
 @given(UNITS, st.integers(2, 4))
@@ -63,7 +64,7 @@ def test_every_class_is_on_both_sides_and_one_in_a_single_image_is_trained_on_an
     assert ": lone." in problem(loaded, "class_not_scored").message
 
 
-def test_a_large_group_of_twins_stays_in_training():
+def test_a_large_group_of_copies_stays_in_training():
     copies = {f"{seed}-{copy}.png": photo(seed) for seed, count in enumerate([34, 2, 2, 2]) for copy in range(count)}
     assert [len(side) for side in sides(write_set("a", copies))] == [34, 6]
 
@@ -88,6 +89,9 @@ def test_a_set_of_one_photo_cannot_be_split():
         "walk{}_frame_{:06}.png",
         "clip{}_{:04}.png",
         "yard{}-{:03}.png",  # only the pictures show that it is a video
+        "DJI_004{}_{:04}.png",
+        "cam{}_frame_{:03}_delay-0.1s.png",
+        "walk{}_{:04}.00s.png",
     ],
 )
 def test_whole_videos_are_held_out(name):
@@ -97,7 +101,7 @@ def test_whole_videos_are_held_out(name):
     assert (len(trained), len(held), len({clip_of[name] for name in held})) == (32, 8, 1)
 
 
-@pytest.mark.parametrize("name", ["IMG_{}.jpg", "DSC0{}.jpg", "{}.jpg", "cat_{}.jpg", "cam_12_31_2021_{}.jpg"])
+@pytest.mark.parametrize("name", ["{}.jpg", "cat_{}.jpg", "cam_12_31_2021_{}.jpg"])
 def test_numbered_photos_have_no_group(name):
     sketches = np.random.default_rng(0).integers(0, 255, (20, 12, 12))
     assert set(groups.origins_by_name([name.format(2277 + n) for n in range(20)], sketches)) == {groups.UNKNOWN}
@@ -111,9 +115,17 @@ def test_a_cameras_burst_is_no_video():
     )
 
 
-@pytest.mark.parametrize("pixels_a_frame", [1, 0.2], ids=["moving", "so slowly that each frame is like the next"])
-def test_one_long_video_is_cut_into_stretches_with_a_gap(pixels_a_frame):
-    trained, held = sides(video("a", "frame_{:04}.png", range(60), pixels_a_frame))
+def fading(folder, name, numbers, step):
+    """A video in which a square turns from red to yellow, so slowly that each frame is a copy of the next."""
+    pictures = {name.format(number): photo(0) for number in numbers}
+    for number, picture in enumerate(pictures.values()):
+        ImageDraw.Draw(picture).rectangle([8, 8, 31, 23], (250, 2 * step * number, 0))
+    return write_set(folder, pictures)
+
+
+@pytest.mark.parametrize("draw", [video, fading])
+def test_one_long_video_is_cut_into_stretches_with_a_gap(draw):
+    trained, held = sides(draw("a", "frame_{:04}.png", range(60), 1))
     trained, held = (np.array([int(name[6:10]) for name in side]) for side in (trained, held))
     assert (len(held), np.ptp(held)) == (12, 11)
     assert len(trained) >= 44 and abs(trained[:, None] - held).min() == 3
@@ -147,7 +159,9 @@ def test_group_by_none_splits_a_video_by_frames():
     assert (len(trained), len(held)) == (16, 4)
 
 
-@pytest.mark.parametrize(("group_by", "cause"), [("^patient", "not found"), ("field:day", "missing"), ("(", "pattern")])
+@pytest.mark.parametrize(
+    ("group_by", "cause"), [("^patient", "not found"), ("field:day", "missing"), ("(", "or a pattern")]
+)
 def test_a_group_by_that_names_nothing_is_refused(group_by, cause):
     with pytest.raises(ValueError, match=cause):
         sides(write_set("a", photos(range(5))), group_by=group_by)
@@ -158,7 +172,7 @@ def test_nearly_equal_frames_leave_training_and_the_rest_of_a_shared_video_is_ma
     val = video("val", "a_mp4-{}.png", [11, 100], 1)
     loaded = load([train], [val, write_set("other", photos([1]))])
     assert sorted(*loaded.left_out.values()) == ["a_mp4-10.png", "a_mp4-9.png"]
-    assert [val.exposure.is_shared.tolist() for val in loaded.val] == [[True, True], [False]]
+    assert [val.leakage.is_shared.tolist() for val in loaded.val] == [[True, True], [False]]
 
 
 def test_frames_in_which_a_lamp_changes_its_colour_are_not_nearly_equal():
@@ -169,7 +183,10 @@ def test_frames_in_which_a_lamp_changes_its_colour_are_not_nearly_equal():
 
     labels = [[("bolt", (10, 10, 11, 11))]]
     train = write_set("train", {"a_mp4-1.png": lamp((255, 0, 0))}, objects=labels)
-    assert load([train], [write_set("val", {"a_mp4-2.png": lamp((255, 160, 0))}, objects=labels)]).left_out == {}
+    assert (
+        load([train], [write_set("val", {"a_mp4-2.png": lamp((255, 160, 0))}, objects=labels)]).problems[0].kind
+        == "shared_groups"
+    )
 
 
 @pytest.mark.parametrize("holdouts", [(0.25, None), (0.25, 0.5)])
@@ -191,3 +208,50 @@ def test_two_splits_of_one_folder_are_each_split(holdouts):
     held = [name for val in loaded.val for name in names(val.records)]
     assert sorted(held + names(loaded.train)) == sorted(photos(range(12)))
     assert (len(held), *map(sorted, loaded.held_out.values())) == (4 if holdouts[1] else 2, sorted(held))
+
+
+def test_videos_that_each_have_a_class_of_their_own_are_cut_so_that_every_class_is_scored():
+    pictures = {f"v{clip}_mp4-{n}.png": frame(clip, n) for clip in range(5) for n in range(15)}
+    entry = write_set("a", pictures, tuple("abcde"), [[(label, BOX)] for label in "abcde" for _ in range(15)])
+    loaded = load([entry | {"holdout": 0.2}])
+    assert loaded.val[0].records.boxes_per_class().tolist() == [3] * 5
+    assert loaded.train.boxes_per_class().min() >= 8
+    with pytest.raises(InputError, match="a class that no other has"):
+        sides(entry, group_by="^(v.)")
+
+
+def test_images_of_one_name_in_many_folders_are_dealt_in_any_order():
+    for number in range(10):
+        Path(f"a/dev{number}").mkdir(parents=True)
+    entry = write_set("a", {f"dev{n}/image.png": photo(n) for n in range(10)}) | {"holdout": 0.2, "group_by": "folder"}
+    before = load([entry]).held_out["labels"]
+    edit_json(entry["path"], lambda content: content["images"].reverse())
+    assert (len(before), load([entry]).held_out["labels"]) == (2, before[::-1])
+
+
+@pytest.mark.parametrize(
+    ("folders", "numbers", "clip", "is_shared"),
+    [
+        (("train", "val"), [100, 105], 0, True),
+        (("obj_train_data", "obj_valid_data"), [100, 105], 0, True),
+        (("yard", "road"), [100, 105], 1, False),
+        (("train", "val"), [0, 10], 1, False),
+    ],
+)
+def test_frames_in_two_folders_are_one_video_unless_their_pictures_or_numbers_say_otherwise(
+    folders, numbers, clip, is_shared
+):
+    train = write_set(
+        folders[0], {f"frame_{n}.png": frame(0, n, 0.1) for n in (0, 10, 20)}, objects=[[("bolt", (0, 20, 20, 20))]] * 3
+    )
+    val = write_set(
+        folders[1],
+        {f"frame_{n}.png": frame(clip, n, 0.04).point(lambda value: 255 - value if clip else value) for n in numbers},
+    )
+    assert load([train], [val], near_duplicates="ignore").val[0].leakage.is_shared.tolist() == [is_shared] * 2
+
+
+def test_a_whole_image_is_of_its_tiles_scene():
+    train = write_set("a", {"field_3_0_0_64_64.png": photo(0), "field_3_32_0_96_64.png": photo(1)})
+    val = write_set("b", {"field.png": photo(2), "road.png": photo(3)})
+    assert load([train], [val]).val[0].leakage.is_shared.tolist() == [True, False]

@@ -127,7 +127,7 @@ def test_a_runs_audit_uses_its_kept_detections_and_writes_files_that_open(traine
 
 
 def test_folds_are_refused_before_any_trains_if_the_starting_weights_saw_their_images(scoring):
-    with pytest.raises(InputError, match="trained on 8 of these 8"):
+    with pytest.raises(InputError, match="trained on 8 of this fold's 8"):
         raydet.audit(scoring(), folds=2)
     assert not list(Path("runs").glob("*/fold-*"))
 

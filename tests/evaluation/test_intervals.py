@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from raydet.data.splits.exposure import Exposure
+from raydet.data.splits.leakage import Leakage
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.intervals import RESAMPLES, Resampled, ap_interval
 from raydet.evaluation.kept import KeptEvaluation
@@ -200,6 +200,6 @@ def repeated(matches, times):
 def test_ap_without_the_shared_images_is_cocos_on_the_others():
     val, rows = random_scene(np.random.default_rng(0), 12, [0.6, 0.4], [0.9, 0.7])
     is_shared, none = np.arange(12) < 5, np.zeros(12, bool)
-    val = replace(val, exposure=Exposure(np.arange(12), none, none, is_shared))
+    val = replace(val, leakage=Leakage(np.arange(12), none, none, is_shared))
     expected = {"from_shared_groups": 100 * 5 / 12, "bbox/AP_unshared": cocos_ap(val, rows, 1 - is_shared).mean()}
     assert marks_by_set([val], [scored(val, rows)]) == {"val": pytest.approx(expected)}

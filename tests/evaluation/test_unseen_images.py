@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,12 @@ import torch
 
 import raydet
 from raydet import InputError
+from raydet.data import datasets
+from raydet.data.needs import Needs
+from raydet.data.splits.seen import Seen
+from raydet.data.splits.settled import Settled
 from raydet.inference.sources import open_model
+from raydet.job.schema import Data
 from raydet.preflight.check import check
 from raydet.preflight.resolve import Resolver
 from raydet.preflight.starter import write_starter
@@ -19,7 +25,8 @@ from raydet.store.image_record import ImageRecord
 from tests.data.test_datasets import load, problem
 from tests.support import fixed_cameras
 from tests.support.drawn import BOX, names, photo, photos, video, write_set
-from tests.support.jobs import tiny_job_file
+from tests.support.jobs import shared, tiny_job_file
+from tests.support.servers import serving
 
 
 @pytest.fixture
@@ -77,7 +84,8 @@ def test_eval_leaves_out_what_was_trained_on_also_when_that_is_gone(run):
         raydet.evaluate(folder, {"data.val": [write_set("c", photos([2, 3]))]})
 
 
-def test_a_lone_weights_file_knows_its_ancestors_images_and_holds_no_names(run, tiny):
+def test_a_lone_weights_file_knows_its_ancestors_images_and_holds_no_names(run, tiny, monkeypatch):
+    monkeypatch.setenv("FVCORE_CACHE", str(Path("downloads").absolute()))
     first = run("first", write_set("a", photos(range(4))))
     entry = write_set("b", photos(range(10, 20))) | {"holdout": 0.3}
     second = run("second", entry, model__weights=first.folder)
@@ -88,8 +96,10 @@ def test_a_lone_weights_file_knows_its_ancestors_images_and_holds_no_names(run, 
     assert not re.search(r"photo\d+\.png", repr(torch.load("lone.pth")["raydet"]))
     assert scored_names("lone.pth") == held
     data = {"data.train": [write_set("c", photos([40, 41]))], "data.val": [write_set("d", photos([2, 50, 51], ".jpg"))]}
-    third = Resolver()(tiny(data | {"model.weights": str(Path("lone.pth").absolute())}))
-    assert names(third.datasets.val[0].records) == ["photo50.jpg", "photo51.jpg"]
+    with serving(SimpleHTTPRequestHandler) as server:
+        for weights in ("lone.pth", shutil.copy("lone.pth", "renamed.pt"), f"http://{server.address}/lone.pth"):
+            third = Resolver()(tiny(data | {"model.weights": weights}))
+            assert names(third.datasets.val[0].records) == ["photo50.jpg", "photo51.jpg"]
 
 
 def test_a_fixed_cameras_new_photos_are_not_taken_for_those_that_are_gone(run):
@@ -120,10 +130,12 @@ def test_a_holdout_of_images_that_the_weights_saw_is_refused(run):
 
 
 def test_the_score_is_also_given_without_the_videos_that_training_has(run, capsys):
-    train = video("train", "a_mp4-{}.png", [0, 30], 1)
-    val = write_set("val", photos([1, 2, 3]) | {"a_mp4-90.png": photo(4)})
+    train = video("train", "frame_{}.png", [0, 30], 1)
+    val = write_set("val", photos([1, 2, 3]) | {"frame_90.png": photo(4)})
     result = run("run", train, val)
-    assert result.metrics["from_shared_groups"] == raydet.evaluate(result.folder)["from_shared_groups"] == 25
+    shutil.rmtree("train")
+    moved = {"data.val": [{"path": f"{shutil.move('val', 'moved')}/labels.json"}]}
+    assert result.metrics["from_shared_groups"] == raydet.evaluate(result.folder, moved)["from_shared_groups"] == 25
     assert "bbox/AP_unshared" in result.metrics and "Without those images" in capsys.readouterr().out
 
 
@@ -179,6 +191,32 @@ def test_checks_page_shows_pairs_groups_and_bad_boxes_and_names_stay_text(shapes
         for part in page.split("<h2>Warning: ")
     }
     assert [name for _, name in sections["train val overlap"]] == ["a/photo0.png", "b/photo0.jpg"]
-    assert [name for _, name in sections["shared groups"]] == ["b/&lt;b&gt;_mp4-2.png", "a/&lt;b&gt;_mp4-1.png"]
+    assert [name for _, name in sections["shared groups"]] == ["a/&lt;b&gt;_mp4-1.png", "b/&lt;b&gt;_mp4-2.png"]
     assert base64.b64decode(sections["clipped box"][0][0]).startswith(b"\xff\xd8")
     assert "<b>_mp4" not in page
+
+
+def with_only_the_hashes_of(first, **sets):
+    return datasets.load(Data(**sets), Needs(), settled=Settled(seen=Seen.of(first.seen.rows).handed_on()))
+
+
+def test_hashes_alone_take_no_photo_of_the_chess_board_for_another():
+    first, new = ({"path": str(shared("chess") / split / "_annotations.coco.json")} for split in ("valid", "test"))
+    loaded = with_only_the_hashes_of(load([first]), train=[write_set("a", photos([1]))], val=[new])
+    assert len(loaded.val[0].records) == 29
+
+
+def test_new_versions_of_photos_that_are_gone_keep_their_sides():
+    def export(degrees):
+        pictures = {f"p{seed}_jpg.rf.{degrees}.jpg": photo(seed).rotate(degrees) for seed in range(20)}
+        return write_set(f"v{degrees}", pictures) | {"holdout": 0.2}
+
+    first = load([export(0)])
+    second = with_only_the_hashes_of(first, train=[export(20)])
+    assert [name.replace(".20.", ".0.") for name in names(second.val[0].records)] == names(first.val[0].records)
+
+
+def test_a_checkpoint_knows_its_runs_images(run, tiny):
+    (checkpoint,) = Path(run("first", write_set("a", photos(range(4)))).folder).glob("checkpoints/*/state.pt")
+    data = {"data.train": [write_set("b", photos([9]))], "data.val": [write_set("c", photos([3, 4, 5]))]}
+    assert Resolver()(tiny(data | {"model.weights": str(checkpoint)})).datasets.val[0].leakage.left_out == 1

@@ -21,7 +21,7 @@ from raydet.data.needs import Needs
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.job.schema import Data
-from tests.support.drawn import BOX, names, photo, write_set
+from tests.support.drawn import names, photo, write_set
 
 COPIES = [
     lambda picture: picture,
@@ -60,7 +60,8 @@ def world(rng, with_rotations):
 
 
 def entry_of(folder, images):
-    return write_set(folder, {image.name: image.picture for image in images}, objects=[[("bolt", BOX)]] * len(images))
+    objects = [[("bolt", [side / 4 for side in 2 * image.picture.size])] for image in images]
+    return write_set(folder, {image.name: image.picture for image in images}, objects=objects)
 
 
 @settings(max_examples=12)
@@ -111,5 +112,5 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
         )
         if unseen := [image.name for image in test if image.photo not in trained | validated]:
             assert names(tested.val[0].records) == unseen
-            assert tested.val[0].exposure.left_out == len(test) - len(unseen)
+            assert tested.val[0].leakage.left_out == len(test) - len(unseen)
     assert runs

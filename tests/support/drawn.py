@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from raydet.data.images.hashes import index_images
-from raydet.data.splits.twins import Photos, components, find_twins
+from raydet.data.splits.duplicates import ImageFiles, components, find_duplicates
 
 BOX = (8, 8, 24, 16)
 
@@ -55,13 +55,13 @@ def names(records):
     return [Path(file).name for file in records.files()]
 
 
-def twins_among(files, boxes=None):
-    """A number for each file, which twins share. `boxes` has the labels of some, by file."""
+def photo_numbers(files, boxes=None):
+    """A number for each file, which duplicates share. `boxes` has the labels of some, by file."""
 
     def labels(image):
         return np.array((boxes or {}).get(files[image], []), float).reshape(-1, 4)
 
-    pairs, _ = find_twins(Photos(files, index_images(files), labels), np.ones(len(files), bool))
+    pairs, _ = find_duplicates(ImageFiles(files, index_images(files), labels), np.ones(len(files), bool))
     return dict(zip(files, components(len(files), pairs).tolist(), strict=True))
 
 

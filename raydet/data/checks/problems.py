@@ -9,6 +9,7 @@ from raydet.utils.errors import InputError, some
 from raydet.utils.secrets import redact
 
 SHIFTS = ("empty_images_differ", "classes_differ", "sizes_differ")  # how a set can differ from the training set
+_EXAMPLES, _ROOM_FOR_EXAMPLES = 5, 120  # how many a message has, and in how many characters before the last
 MOST_PICTURES = 12  # cases of one problem that its page shows
 
 
@@ -18,6 +19,7 @@ class Shown(NamedTuple):
     file: str
     boxes: Sequence[Sequence[float]] = ()
     bad_boxes: Sequence[Sequence[float]] = ()
+    role: str = ""  # such as `training`
 
 
 Pictures = Sequence[Sequence[Shown]]  # for each case, the images that belong side by side
@@ -37,9 +39,12 @@ class Problem:
         """The examples follow the first line, and any ways on have lines of their own."""
         first, *rest = (f"{self.dataset}: {self.message}" if self.dataset else self.message).split("\n")
         if self.examples:
-            shown = [case for count, case in enumerate(self.examples) if len("".join(self.examples[:count])) < 120]
-            more = ", ..." if len(shown) < len(self.examples) or self.count > 5 == len(shown) else ""
-            first += f" ({some(shown, 5)}{more})"
+            shown = list(self.examples)
+            while len("".join(shown[:-1])) > _ROOM_FOR_EXAMPLES:
+                shown.pop()
+            is_cut = len(shown) < len(self.examples) or (len(shown) == _EXAMPLES and self.count > _EXAMPLES)
+            more = ", ..." if is_cut else ""
+            first += f" ({some(shown, _EXAMPLES)}{more})"
         return redact("\n  ".join([first, *rest]))
 
 
@@ -56,7 +61,7 @@ class Problems(list[Problem]):
     ) -> None:
         """As `add`, for a message that holds the user's own names, and so is taken as it is."""
         if len(cases):
-            examples = tuple(dict.fromkeys(cases))[:5]
+            examples = tuple(dict.fromkeys(cases))[:_EXAMPLES]
             self.append(Problem(kind, "error" if fatal else "warning", dataset, len(cases), text, examples, pictures))
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy.fft import dctn
 
 from raydet.data.images import index, thumbnails
-from raydet.data.images.reading import BadImage
+from raydet.data.images.reading import BadImage, header_of, named_faults
 
 HASH_BYTES = 32
 FLIPS = ((), (1,), (0,))  # the axes that each kind of copy is flipped along
@@ -28,6 +28,7 @@ ENTRY = np.dtype(
         ("is_blank", "?"),
         ("has_detail", "?"),
         ("is_smooth", "?"),  # so that only the coarse bits of its hashes rise above the noise
+        ("size", "<u4", (2,)),  # height and width
         ("hashes", "u1", (len(FLIPS), VIEWS, HASH_BYTES)),
         ("sketch", "u1", (SKETCH_SIDE, SKETCH_SIDE)),  # a few pixels, which tell the nearer from the farther
     ]
@@ -46,6 +47,8 @@ def _entry(file: str) -> bytes | None:
         with thumbnails.opened(file) as stream:
             checksum = hashlib.file_digest(stream, "sha256").digest()[:8]  # type: ignore[arg-type]
             stream.seek(0)
+            with named_faults(file):
+                size = np.array(header_of(stream).size, "<u4")
             grey = thumbnails.thumbnail(stream, file, least_side=_DECODED_SIDE)
     except (FileNotFoundError, PermissionError, IsADirectoryError):  # the checks of the images report it
         return None
@@ -53,7 +56,7 @@ def _entry(file: str) -> bytes | None:
         return checksum.ljust(ENTRY.itemsize, b"\0")
     flags = bytes([True, bool(np.ptp(np.asarray(grey)) <= _ONE_SHADE), _has_detail(grey), _is_smooth(grey)])
     sketch = grey.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BOX)
-    return checksum + flags + _perceptual_hashes(grey) + sketch.tobytes()
+    return checksum + flags + size.tobytes() + _perceptual_hashes(grey) + sketch.tobytes()
 
 
 def _has_detail(grey: Image.Image) -> bool:

@@ -7,6 +7,7 @@ from scipy.spatial import KDTree
 
 from raydet.data.images.hashes import FLIPS, HASH_BYTES, VIEWS
 
+NO_PAIRS = np.empty((0, 2), np.int64)
 _BANDS, _BAND_BITS = 12, 21
 _MOST_DIFFERING_BITS = 40  # of 256
 _MOST_BITS_OF_A_SURE_MATCH = 24  # where there are no pixels to confirm it
@@ -105,7 +106,7 @@ def nearest_among(index: np.ndarray, images: np.ndarray, others: np.ndarray, cou
     """Rows of (image, other): each of `images` with the `count` of `others` that have the nearest sketches."""
     count = min(count, len(others))
     if not count or not len(images):
-        return np.empty((0, 2), np.int64)
+        return NO_PAIRS
     ours, theirs = (index["sketch"][rows].reshape(len(rows), -1) for rows in (images, others))
     nearest = KDTree(theirs).query(ours, count, eps=1)[1]
     return np.column_stack([np.repeat(images, count), others[nearest.ravel()]])

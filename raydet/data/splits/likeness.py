@@ -28,6 +28,7 @@ _MOST_VERSION_DIFFERENCE = 0.125  # at any place, beyond the edges, for a versio
 _LEAST_OVERLAP = 0.25  # of a picture, with a version that was cropped
 _SOME_AGREEMENT, _SAME_SCENE, _SAME_VIEW = 0.6, 0.8, 0.9  # correlations of whole pictures
 _SAME_OBJECT, _NEARLY_SAME_OBJECT = 0.9, 0.8  # and of what is in a label
+_BLACK, _LEAST_CUTOUT, _CUTOUT_FILL = 16, 5, 0.6  # its grey level, its side, and the share of its box that it fills
 _LARGEST_PATCH = 1536  # a label's side, beyond which it is compared at less than full size
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -35,6 +36,8 @@ EvenOut = Callable[[np.ndarray, np.ndarray], Pair]
 
 
 class Likeness(IntEnum):
+    """The verdict on two images."""
+
     DIFFERENT = 0
     SAME_SCENE = 1  # they overlap, and something in them differs
     SAME_PHOTO = 2
@@ -67,11 +70,11 @@ def is_copy(one: Photo, other: Photo, flip: int) -> bool:
 
 
 def as_versions(one: Photo, other: Photo) -> Likeness:
-    """For two that are named as versions of one photo. Either may also be rotated, cropped, blurred or noisy."""
+    """For two that are named as versions of one photo. They may also be rotated, cropped, noisy or cut out."""
     found = Likeness.DIFFERENT
     for placement in alignment.likely_placements(one.small, other.small):
         ours, theirs = (_despeckled(pixels) for pixels in _overlaid(one.small, other.small, placement))
-        shared = _shared_part(one.small, other.small, placement, ours.shape[1::-1])
+        shared = _shared_part(one, other, placement, ours.shape[1::-1])
         if shared.mean() < _LEAST_OVERLAP * min(1, 1 / abs(np.linalg.det(placement))):
             continue
         for even_out in _tone_changes(ours[shared], theirs[shared]):
@@ -114,15 +117,28 @@ def _overlaid(one: Picture, other: Picture, placement: np.ndarray) -> tuple[np.n
     return arrays[0], alignment.resampled(arrays[1], placement, tuple(wanted[0].tolist()))
 
 
-def _shared_part(one: Picture, other: Picture, placement: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Where in the first both have pixels of the photo, and not the filled corners that a rotation leaves."""
+def _shared_part(one: Photo, other: Photo, placement: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Where in the first both have pixels of the photo: no cutout, and none of the corners that a rotation fills."""
     width, height = size
-    if alignment.keeps_whole_picture(placement):
-        return np.ones((height, width), bool)
-    pairs = ((one, alignment.UNMOVED), (other, placement))
-    ours, theirs = (alignment.resampled(_without_corners(picture), own, (width, height)) for picture, own in pairs)
+    is_whole, parts = alignment.keeps_whole_picture(placement), []
+    for photo, its_placement in ((one, alignment.UNMOVED), (other, placement)):
+        part = _without_cutouts(photo) if is_whole else _without_cutouts(photo) & _without_corners(photo.small)
+        parts.append(alignment.resampled(part, its_placement, (width, height)))
     margin = np.ones((2 * _REACH + 1,) * 2, np.uint8)
-    return cv2.erode(np.minimum(ours, theirs), margin, borderValue=0) == 255
+    return cv2.erode(np.minimum(*parts), margin, borderValue=255 * is_whole) == 255
+
+
+def _without_cutouts(photo: Photo) -> np.ndarray:
+    """0 in each black rectangle that is not a labelled object, and 255 elsewhere."""
+    is_black = np.asarray(photo.small.image.convert("L")) <= _BLACK
+    solid = cv2.morphologyEx(is_black.view(np.uint8), cv2.MORPH_OPEN, np.ones((_LEAST_CUTOUT,) * 2, np.uint8))
+    _, patches, measures, _ = cv2.connectedComponentsWithStats(solid)
+    labels, cutouts = photo.boxes() * np.tile(photo.small.image.size, 2), []
+    for patch, (left, top, width, height, area) in enumerate(measures.tolist()[1:], 1):
+        is_labelled = (abs(labels - [left, top, left + width, top + height]) < _REACH).all(1).any()
+        if _CUTOUT_FILL * width * height < area < is_black.size / 4 and not is_labelled:
+            cutouts.append(patch)
+    return np.where(np.isin(patches, cutouts), 0, 255).astype(np.uint8)
 
 
 def _without_corners(picture: Picture) -> np.ndarray:

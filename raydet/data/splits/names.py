@@ -19,21 +19,28 @@ _NUMBER = r"(0|[1-9]\d*)"
 _SAHIS = re.compile(rf"(.+)_{_NUMBER}_{_NUMBER}_{_NUMBER}_{_NUMBER}")
 _DOTAS = re.compile(r"(.+)__([\d.]+)__(\d+)___(\d+)")
 _LEAST_TILE = 32  # pixels. Dates and times have smaller differences.
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})")
+_DIGITS = re.compile(r"\d{1,18}")
 _VIDEO_FILE = re.compile(r".+[._](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts)[\W_]*(frame|t=)?[\W_]*", re.IGNORECASE)
 _VIDEO_WORD = re.compile(r"(.*frames?|out|output|(.*[\W_])?(clip|video|vid|seq)[\W_]?\d+)[\W_]*", re.IGNORECASE)
-_CAMERAS = re.compile(r"_?(img|dsc[fn]?|pxl|dji|gopr|mg|p|photo|pict?)[\W_]*(\d+[\W_]+)*", re.IGNORECASE)
+_SAYS_NOTHING = re.compile(r"(frames?|out|output|img|image)?[\W_]*", re.IGNORECASE)
+_CAMERAS = re.compile(r"(IMG_|_MG_|_?DSC[_FN]?|DJI_|GOPR|PICT|P|PXL_\d+_|IMG[_-]\d{8}[_-](WA)?)\d+\D*")
 
 
 class Tile(NamedTuple):
+    """A part that was cut out of a larger image."""
+
     scene: str
     place: Rectangle
 
 
 class Frame(NamedTuple):
+    """An image of a video."""
+
     video: str
     number: int
     is_sure: bool  # or else it may be a numbered photo
+    is_named: bool = False  # whether `video` tells it from the videos in other folders, as `frame_` does not
+    has_file_name: bool = False  # such as `walk_mp4`, which is the same video anywhere
 
 
 def original_name(file: str) -> str:
@@ -65,25 +72,31 @@ def as_tile(name: str) -> Tile | None:
     return None
 
 
-def as_frame(name: str, file: str) -> Frame | None:
-    """For an `original_name` that ends in a number, unless a camera names its photos so."""
-    if not (found := _NUMBERED.fullmatch(name)) or _CAMERAS.fullmatch(found[1]):
+def as_frame(name: str, later_numbers: int = 0) -> Frame | None:
+    """For an `original_name`, taking for the frame's the number that has so many after it.
+
+    A camera's own name for a photo gives None.
+    """
+    numbers = list(_DIGITS.finditer(name))
+    if len(numbers) <= later_numbers or _CAMERAS.fullmatch(name):
         return None
-    start, number = found[1], int(found[2])
-    if _VIDEO_FILE.fullmatch(start):
-        return Frame(start.rstrip("-_"), number, True)
-    # Every folder may have a `frame_0001`.
-    return Frame(f"{folder_of(file)}/{start}", number, bool(_VIDEO_WORD.fullmatch(start)))
+    found = numbers[-1 - later_numbers]
+    start, end = name[: found.start()], name[found.end() :]
+    has_file_name = bool(_VIDEO_FILE.fullmatch(start))
+    is_sure = has_file_name or bool(_VIDEO_WORD.fullmatch(start))
+    video = start if is_sure else f"{start}#{end}"
+    return Frame(video, int(found[0]), is_sure, not _SAYS_NOTHING.fullmatch(start), has_file_name)
 
 
-def folder_of(file: str) -> str:
-    """Less the folders that name a split, so that `train/cam1` and `val/cam1` are one."""
-    return _without_splits(_address(file).rpartition("/")[0])
+def folder(file: str) -> str:
+    """That the file is in."""
+    return _address(file).rpartition("/")[0]
 
 
 @lru_cache(4096)
-def _without_splits(folder: str) -> str:
-    return "/".join(part for part in folder.split("/") if not split_named(part.rstrip("0123456789")))
+def without_splits(folder: str) -> str:
+    """Less the folders that name a split, so that `train/cam1`, `val/cam1` and `val2017/cam1` are one."""
+    return "/".join(part for part in folder.split("/") if not split_named(re.sub(r"20\d\d$", "", part)))
 
 
 def _address(file: str) -> str:

@@ -1,6 +1,6 @@
 """How a job's images are related: to each other, and to those that its weights have seen."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,26 +14,25 @@ from raydet.data.checks.problems import Problems, Shown
 from raydet.data.images.hashes import index_images
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import candidates, groups, names, twins
+from raydet.data.splits import candidates, duplicates, groups, names, recognition, videos
+from raydet.data.splits.candidates import NO_PAIRS
+from raydet.data.splits.duplicates import ImageFiles, components, pairs_with_equal_keys
 from raydet.data.splits.groups import Origin
 from raydet.data.splits.likeness import Likeness
-from raydet.data.splits.seen import ROW, TRAINED, VALIDATED, Seen, group_hash
-from raydet.data.splits.twins import Photos, components, pairs_with_equal_keys
+from raydet.data.splits.seen import ROW, SHARED, TRAINED, Seen, text_hash
 from raydet.utils import paths
 
-_NO_PAIRS = np.empty((0, 2), np.int64)
 _WHOLE_IMAGE = np.array([[0, 0, 1e9, 1e9]])  # a label map labels all of it
 _NEAREST_FRAMES = 2  # of the other side, that each frame is compared with
-_MOST_COPIES = 3  # more seen images with one hash are a fixed camera's
 
 
 @dataclass(frozen=True)
 class Relations:
     """The images are the job's own, and then those of `seen` that are still where they were."""
 
-    photos: Photos
+    photos: ImageFiles
     origins: Sequence[Origin]
-    twin: np.ndarray  # a number for each image, which the versions of a photo share
+    photo_of: np.ndarray  # a number for each image, which the versions of a photo share
     scenes: np.ndarray  # pairs of namesakes that show one scene
     uses: np.ndarray  # for each image, the bits of `Seen`
     seen: Seen
@@ -49,7 +48,7 @@ class Relations:
         problems: Problems,
         rules: Sequence[str] = (),
     ) -> Self:
-        """`scored` are those of `sets` that are scored, wholly or in part. Twins are followed from there.
+        """`scored` are those of `sets` that are scored, wholly or in part. Duplicates are followed from there.
 
         `rules` has the `group_by` of each set, for where its entry has none.
         """
@@ -57,12 +56,14 @@ class Relations:
         origins = _origins(sets, rules, photos, problems)
         is_scored = np.zeros(len(photos), bool)
         is_scored[photos.places(chain.from_iterable(item.records.files() for item in scored))] = True
-        pairs, scenes = twins.find_twins(photos, is_scored) if scored and compares_pixels else (_NO_PAIRS, _NO_PAIRS)
-        twin = components(len(photos), _without_drift(pairs, photos, origins))
-        uses = _uses(photos, seen, compares_pixels)
+        pairs, scenes = (
+            duplicates.find_duplicates(photos, is_scored) if scored and compares_pixels else (NO_PAIRS, NO_PAIRS)
+        )
+        photo_of = components(len(photos), _without_drift(pairs, photos, origins))
+        uses = recognition.uses_by_content(photos, seen, compares_pixels)
         if scored and compares_pixels:
-            uses |= _uses_by_hash(photos, twin, seen)
-        return cls(photos, origins, twin, scenes, uses, seen, compares_pixels)
+            uses |= recognition.uses_by_hash(photos, photo_of, _gone(seen, photos))
+        return cls(photos, origins, photo_of, scenes, uses, seen, compares_pixels)
 
     def of_set(self, records: Records) -> np.ndarray:
         """The place of each of its images."""
@@ -79,21 +80,26 @@ class Relations:
         """For each image, whether the weights have had that use of it."""
         return (self.uses & use) > 0
 
-    def twins_among(self, is_marked: np.ndarray) -> np.ndarray:
+    @cached_property
+    def was_trained(self) -> np.ndarray:
+        """For each image, whether the starting weights were trained on it or on a copy of it."""
+        return self.copies_among(self.used(TRAINED)) >= 0
+
+    def copies_among(self, is_marked: np.ndarray) -> np.ndarray:
         """For each image, a marked one that it is a version of, which may be itself, or -1."""
         by_photo = np.full(len(self.photos), -1)
-        by_photo[self.twin[is_marked]] = np.flatnonzero(is_marked)
-        return by_photo[self.twin]  # type: ignore[no-any-return]
+        by_photo[self.photo_of[is_marked]] = np.flatnonzero(is_marked)
+        return by_photo[self.photo_of]  # type: ignore[no-any-return]
 
     def duplicates_among(self, is_marked: np.ndarray, is_asked: np.ndarray) -> np.ndarray:
-        """As `twins_among`. For the images that are asked about, a nearly equal frame of the same video counts too."""
-        found = self.twins_among(is_marked)
+        """As `copies_among`. For the images that are asked about, a nearly equal frame of the same video counts too."""
+        found = self.copies_among(is_marked)
         while self.compares_pixels and len(pairs := self._equal_frames(is_asked & (found < 0), is_marked)):
             found[pairs[:, 0]] = pairs[:, 1]
         return found
 
     def _equal_frames(self, is_ours: np.ndarray, is_theirs: np.ndarray) -> np.ndarray:
-        pairs = [_NO_PAIRS]
+        pairs = [NO_PAIRS]
         for frames in self.series.values():
             ours, theirs = frames[is_ours[frames]], frames[is_theirs[frames]]
             if self.origins[frames[0]].frame is not None:
@@ -101,7 +107,7 @@ class Relations:
                 pairs.append(candidates.nearest_among(self.photos.entries, theirs, ours, _NEAREST_FRAMES)[:, ::-1])
         near = np.unique(np.concatenate(pairs), axis=0)
         near = near[self.photos.entries["is_readable"][near].all(1)]
-        return near[self.photos.compare(np.insert(near, 2, twins.AS_FRAMES, 1)) == Likeness.SAME_PHOTO]  # type: ignore[no-any-return]
+        return near[self.photos.compare(np.insert(near, 2, duplicates.AS_FRAMES, 1)) == Likeness.SAME_PHOTO]  # type: ignore[no-any-return]
 
     @cached_property
     def series(self) -> dict[str, np.ndarray]:
@@ -115,12 +121,12 @@ class Relations:
     @cached_property
     def group(self) -> np.ndarray:
         """A number for each image, which all that are related share."""
-        by_origin = pairs_with_equal_keys(origin.group for origin in self.origins)
-        return components(len(self.photos), pairs_with_equal_keys((self.twin + 1).tolist()), by_origin, self.scenes)
+        by_origin = pairs_with_equal_keys(origin.group or None for origin in self.origins)
+        return components(len(self.photos), pairs_with_equal_keys(self.photo_of.tolist()), by_origin, self.scenes)
 
     @cached_property
     def _group_hashes(self) -> np.ndarray:
-        return np.array([group_hash(origin.group) for origin in self.origins], np.uint64)
+        return np.array([text_hash(origin.group) for origin in self.origins], np.uint64)
 
     @cached_property
     def group_was_trained(self) -> np.ndarray:
@@ -128,25 +134,38 @@ class Relations:
         hashes = self.seen.rows["group"][(self.seen.rows["uses"] & TRAINED) > 0]
         return np.isin(self._group_hashes, hashes[hashes != 0])
 
+    @cached_property
+    def is_namesake_of_the_gone(self) -> np.ndarray:
+        """For each image, whether Roboflow gave its name to one that was trained on and cannot be compared with it."""
+        gone = _gone(self.seen, self.photos)
+        hashes = gone["roboflow_name"][((gone["uses"] & TRAINED) > 0) & (gone["roboflow_name"] != 0)]
+        return np.isin(self._name_hashes, hashes) if len(hashes) else np.zeros(len(self.photos), bool)
+
+    @cached_property
+    def _name_hashes(self) -> np.ndarray:
+        return np.array([text_hash(names.roboflow_name(file)) for file in self.photos.files], np.uint64)
+
     def related_to_training(self, is_trained: np.ndarray) -> np.ndarray:
         """For each image, whether its group has one that `is_trained`, or had one that is gone."""
-        return np.isin(self.group, self.group[is_trained]) | self.group_was_trained  # type: ignore[no-any-return]
+        return np.isin(self.group, self.group[is_trained]) | self.group_was_trained | self.used(SHARED)  # type: ignore[no-any-return]
 
     def as_seen(self, uses: np.ndarray) -> Seen:
         """The images that have any of the bits in `uses`, which has them for each."""
         images = np.flatnonzero(uses)
         entries, rows = self.photos.entries[images], np.zeros(len(images), ROW)
         rows["checksum"], rows["group"], rows["uses"] = entries["checksum"], self._group_hashes[images], uses[images]
-        rows["hash"] = entries["hashes"][:, 0, 0] * entries["has_detail"][:, None]
+        rows["hash"] = np.where(entries["has_detail"][:, None], entries["hashes"][:, 0, 0], 0)
+        rows["layout"], rows["roboflow_name"] = recognition.layouts(self.photos, images), self._name_hashes[images]
         boxes = [self.photos.boxes(image).tobytes() for image in images.tolist()]
         return Seen.of(rows, [self.photos.files[image] for image in images.tolist()], boxes)
 
-    def shown(self, *images: int) -> tuple[Shown, ...]:
-        """For a problem's pictures."""
-        return tuple(Shown(self.photos.files[image], self.photos.boxes(image).tolist()) for image in images)
+    def shown(self, trained: Iterable[int], scored: Iterable[int], role: str = "training") -> list[Shown]:
+        """For a problem's pictures: images that have the `role`, beside scored ones."""
+        roles = [*((image, role) for image in trained), *((image, "scored") for image in scored)]
+        return [Shown(self.photos.files[image], self.photos.boxes(image).tolist(), role=own) for image, own in roles]
 
 
-def _photos(sets: Sequence[LabelledSet], seen: Seen) -> Photos:
+def _photos(sets: Sequence[LabelledSet], seen: Seen) -> ImageFiles:
     listings: dict[str, tuple[Records, int]] = {}
     for item in sets:
         for index, file in enumerate(item.records.files()):
@@ -169,14 +188,19 @@ def _photos(sets: Sequence[LabelledSet], seen: Seen) -> Photos:
         own = records.rows(index)
         return _WHOLE_IMAGE if not own and records.label_map_keys else records.objects.box[own.start : own.stop]
 
-    return Photos(files, np.concatenate([entries, found[is_unchanged]]), boxes)
+    return ImageFiles(files, np.concatenate([entries, found[is_unchanged]]), boxes)
+
+
+def _gone(seen: Seen, photos: ImageFiles) -> np.ndarray:
+    """The rows whose pixels are not to be had."""
+    return seen.rows[~np.isin(seen.rows["checksum"], photos.entries["checksum"])]  # type: ignore[no-any-return]
 
 
 def _bucket(file: str) -> str:
     return urlsplit(file).netloc if paths.is_remote(file) else ""
 
 
-def _origins(sets: Sequence[LabelledSet], rules: Sequence[str], photos: Photos, problems: Problems) -> list[Origin]:
+def _origins(sets: Sequence[LabelledSet], rules: Sequence[str], photos: ImageFiles, problems: Problems) -> list[Origin]:
     by_name = groups.origins_by_name(photos.files, photos.entries["sketch"])
     origins = list(by_name)
     for item, rule in zip(sets, rules or ["auto"] * len(sets), strict=True):
@@ -188,10 +212,10 @@ def _origins(sets: Sequence[LabelledSet], rules: Sequence[str], photos: Photos, 
             groups.report_unnamed(item.origin, group_by, files, is_named, problems)
         for image, origin in zip(images, found, strict=True):
             origins[image] = origin
-    return origins
+    return videos.joined_across_folders(origins, photos.entries)
 
 
-def _without_drift(pairs: np.ndarray, photos: Photos, origins: Sequence[Origin]) -> np.ndarray:
+def _without_drift(pairs: np.ndarray, photos: ImageFiles, origins: Sequence[Origin]) -> np.ndarray:
     """Each frame of a slow video is like the next. Such a chain is one photo only if it is still throughout."""
     photo_of, checksums, chains = components(len(photos), pairs), photos.entries["checksum"], defaultdict(list)
     for image in np.unique(pairs).tolist():
@@ -210,35 +234,3 @@ def _without_drift(pairs: np.ndarray, photos: Photos, origins: Sequence[Origin])
         return photo_of[one] in drifting and are_frames and checksums[one] != checksums[other]
 
     return pairs[np.array([not is_a_step(*pair) for pair in pairs.tolist()], bool)]  # type: ignore[no-any-return]
-
-
-def _uses(photos: Photos, seen: Seen, compares_pixels: bool) -> np.ndarray:
-    """By each image's bytes. Where those do not tell one image from another, its name must be the same too."""
-    if not len(seen):
-        return np.zeros(len(photos), np.uint8)
-    by_content, by_name = Counter[int](), Counter[tuple[int, str]]()
-    for (checksum, uses), file in zip(seen.rows[["checksum", "uses"]].tolist(), seen.files(), strict=True):
-        by_content[checksum] |= uses
-        by_name[checksum, names.file_name(file)] |= uses
-    found = np.zeros(len(photos), np.uint8)
-    for image, (checksum, is_blank) in enumerate(photos.entries[["checksum", "is_blank"]].tolist()):
-        if compares_pixels and not is_blank:
-            found[image] = by_content[checksum]
-        else:  # a weights file has no names
-            found[image] = by_name[checksum, names.file_name(photos.files[image])] | by_name[checksum, ""]
-    return found * (photos.entries["checksum"] != 0)  # type: ignore[no-any-return]
-
-
-def _uses_by_hash(photos: Photos, twin: np.ndarray, seen: Seen) -> np.ndarray:
-    """Of copies of seen images that are gone. A hash decides only where it stands for one photo on both sides."""
-    uses = np.zeros(len(photos), np.uint8)
-    gone = seen.rows[~np.isin(seen.rows["checksum"], photos.entries["checksum"]) & seen.rows["hash"].any(1)]
-    detailed = np.flatnonzero(photos.entries["has_detail"])
-    if not len(gone) or not len(detailed):
-        return uses
-    images, rows = candidates.matching_hashes(photos.entries[detailed], gone["hash"]).T
-    images = detailed[images]
-    photos_of_row = np.bincount(np.unique(np.column_stack([rows, twin[images]]), axis=0)[:, 0], minlength=len(gone))
-    is_sure = (photos_of_row[rows] == 1) & (np.bincount(images, minlength=len(photos))[images] <= _MOST_COPIES)
-    np.bitwise_or.at(uses, images[is_sure], gone["uses"][rows[is_sure]] & (TRAINED | VALIDATED))
-    return uses

@@ -17,14 +17,24 @@ from raydet.data.splits import names
 TRAINED = 1
 VALIDATED = 2  # so the best weights and their thresholds were chosen on it
 UNSCORED = 4  # it is in a validation set of this very run, and is left out of the score
+SHARED = 8  # it is to be scored, and others of its group were trained on
 
-# Runs and weights files store these rows, so the layout is fixed. The hash is 0 for an image without detail.
-ROW = np.dtype([("checksum", "<u8"), ("hash", "u1", (HASH_BYTES,)), ("group", "<u8"), ("uses", "u1")])
+# Runs and weights files store these rows, so they are fixed. A hash is 0 where there is nothing to take it of.
+ROW = np.dtype(
+    [
+        ("checksum", "<u8"),
+        ("hash", "u1", (HASH_BYTES,)),  # perceptual
+        ("layout", "<f4", (5,)),  # of its labels
+        ("group", "<u8"),  # a `text_hash`
+        ("roboflow_name", "<u8"),  # likewise
+        ("uses", "u1"),
+    ]
+)
 
 
-def group_hash(group: str) -> int:
-    """What a row holds in place of its group's name, or 0 for no group."""
-    return int.from_bytes(hashlib.sha256(group.encode(errors="replace")).digest()[:8]) if group else 0
+def text_hash(text: str | None) -> int:
+    """What a row holds in place of a name."""
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) if text else 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class Seen:
         return np.frombuffer(self._boxes.item(row)).reshape(-1, 4)
 
     def __repr__(self) -> str:
+        """It tells one from another, since data that has been read is kept under the `repr` of its inputs."""
         return f"Seen({hashlib.sha256(self.rows.tobytes()).hexdigest()[:16]})"
 
     def __add__(self, later: Self) -> Self:
@@ -67,10 +78,17 @@ class Seen:
         kept = sorted(last.values())
         return self.of(rows[kept], [files[place] for place in kept], [boxes.item(place) for place in kept])
 
+    def found_among(self, others: Self) -> Self:
+        """With the file and the labels of each image that `others` has too."""
+        files, row_of = others.files(), {checksum: row for row, checksum in enumerate(others.rows["checksum"].tolist())}
+        rows = [row_of.get(checksum) for checksum in self.rows["checksum"].tolist()]
+        boxes = [b"" if row is None else others._boxes.item(row) for row in rows]
+        return self.of(self.rows, ["" if row is None else files[row] for row in rows], boxes)
+
     def handed_on(self) -> Self:
         """Without what holds only for the run itself."""
         rows = self.rows.copy()
-        rows["uses"] &= TRAINED | VALIDATED
+        rows["uses"] &= TRAINED | VALIDATED | SHARED
         return replace(self, rows=rows)
 
     def as_document(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import names
+from raydet.data.splits import dealing, names
 from raydet.data.splits.seen import Seen
 from raydet.job.schema import Dataset
 
@@ -31,7 +31,7 @@ class Settled:
 
     def was_scored_on(self, fingerprint: Mapping[str, str]) -> bool:
         """A checksum that an earlier format did not store cannot be compared."""
-        return self.has_begun and all(self.validation.get(part, value) == value for part, value in fingerprint.items())
+        return all(self.validation.get(part, value) == value for part, value in fingerprint.items())
 
     def holds_out(self, item: LabelledSet) -> np.ndarray:
         """For each image of a training set."""
@@ -39,5 +39,5 @@ class Settled:
         if listed is not None or not item.entry.holdout:
             return names.are_listed(files, listed or ())
         order = np.argsort([names.name_hash(file) for file in files], kind="stable")
-        count = min(max(round(item.entry.holdout * len(files)), 1), len(files) - 1)
+        count = dealing.share_of(len(files), item.entry.holdout)
         return np.isin(np.arange(len(files)), order[:count])

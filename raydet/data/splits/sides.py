@@ -1,149 +1,132 @@
 """Which images of the training sets are held out: by `holdout`, or as a fold."""
 
-from collections import defaultdict
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from raydet.data.records import Records
+from raydet.data.checks.problems import Problem, Problems
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import dealing, names, stretches
-from raydet.data.splits.dealing import Unit
+from raydet.data.splits import dealing, names, units
+from raydet.data.splits.dealing import HELD, KEPT, Unit
+from raydet.data.splits.leakage import are_too_few
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import TRAINED, VALIDATED
-from raydet.data.splits.twins import components, pairs_with_equal_keys
-from raydet.utils.errors import InputError
+from raydet.data.splits.units import UNDECIDED, Pool
+from raydet.job.schema import Dataset
+from raydet.utils.errors import InputError, counted
 
-_UNDECIDED = -1
-_LONG = 1.5  # a video with so many times the images that one side should have is cut into stretches
-_STRETCH, _MOST_STRETCHES = 50, 4  # a holdout takes up to so many stretches, if each then has so many images
-_MOST_NAMESAKES = 12
 _MOST_OF_THE_NEW = 0.5  # the share of new images that may be held out, to make up for those that the weights have seen
 
 
-def holdouts(sets: Sequence[LabelledSet], whole: Sequence[LabelledSet], relations: Relations) -> list[np.ndarray]:
-    """For each of `sets`: for each image, whether it is held out. `whole` are the other training sets.
+class CannotSplit(InputError):
+    """A set with `holdout` whose images must all stay together."""
+
+    entry: Dataset
+    cause: str
+
+
+def holdouts(sets: Sequence[LabelledSet], relations: Relations, problems: Problems) -> list[np.ndarray]:
+    """For each training set: for each image, whether it is held out.
 
     An image that the starting weights know keeps its side, and new ones follow the images that they are related to.
     """
-    known = np.full(len(relations.photos), _UNDECIDED)
-    known[relations.twins_among(relations.used(VALIDATED)) >= 0] = 1
-    known[relations.twins_among(relations.used(TRAINED)) >= 0] = 0
-    images = [relations.of_set(item.records) for item in sets]
-    shares = [float(item.entry.holdout or 0) for item in sets]
-    for own in images:
-        if (known[own] == 1).all():  # a set that was only scored so far is now there to be trained on
-            known[own] = _UNDECIDED
-    is_new = known == _UNDECIDED
-    unit_of, is_cut = _units(relations, images, shares, is_new)
+    are_held = [np.zeros(len(item.records), bool) for item in sets]
+    pools = {
+        at: Pool.of([item.records], item.entry.holdout, relations) for at, item in enumerate(sets) if item.entry.holdout
+    }
+    if not pools:
+        return are_held
+    inherited = _inherited_sides(list(pools.values()), relations)
+    is_new = inherited == UNDECIDED
+    unit_of, is_cut = units.join(list(pools.values()), is_new, relations)
+    side_of_unit = np.full(len(unit_of), UNDECIDED)
+    side_of_unit[unit_of[(inherited == HELD) & ~is_cut]] = HELD
+    side_of_unit[unit_of[(inherited == KEPT) | (relations.group_was_trained & ~is_cut)]] = KEPT
 
-    side_of_unit = np.full(len(unit_of), _UNDECIDED)
-    side_of_unit[unit_of[known == 1]] = 1
-    side_of_unit[unit_of[(known == 0) | (relations.group_was_trained & ~is_cut)]] = 0
-    is_trained_anyway = np.isin(unit_of, unit_of[relations.marked(item.records for item in whole)])
-    found = []
-    for item, own, share in zip(sets, images, shares, strict=True):
-        sides = np.where(is_new[own], side_of_unit[unit_of[own]], known[own])
-        members = _members(relations, own, unit_of[own] * 3 + sides, is_trained_anyway[own])
-        wanted = min(max(round(share * len(own)), 1), len(own) - 1)
-        most = (known[own] == 1).sum() + np.ceil(max(share, _MOST_OF_THE_NEW) * is_new[own].sum())
-        units = _described(members, _classes_by_image([item.records]), sides)
-        for indices, is_held in zip(members, dealing.hold_out(units, int(min(wanted, most))), strict=True):
-            sides[indices] = is_held
-        side_of_unit[unit_of[own][is_new[own]]] = sides[is_new[own]]
-        found.append(sides == 1)
-    return found
+    whole = [item for item in sets if not item.entry.holdout]
+    may_be_trained = relations.marked(item.records for item in whole) | relations.is_namesake_of_the_gone
+    comes_last = np.isin(unit_of, unit_of[may_be_trained])
+    trained_anyway = Unit(0, frozenset(name for item in whole for name in item.classes_with_boxes), KEPT)
+    for at, pool in pools.items():
+        images, share = pool.images, float(sets[at].entry.holdout or 0)
+        sides = np.where(is_new[images], side_of_unit[unit_of[images]], inherited[images])
+        at_most = (inherited[images] == HELD).sum() + math.ceil(max(share, _MOST_OF_THE_NEW) * is_new[images].sum())
+        wanted = min(dealing.share_of(len(images), share), int(at_most))
+        described, members = pool.units(unit_of, sides, comes_last[images], relations)
+        for places, is_held in zip(members, dealing.hold_out([*described, trained_anyway], wanted), strict=False):
+            sides[places] = HELD if is_held else KEPT
+        side_of_unit[unit_of[images][is_new[images]]] = sides[is_new[images]]
+        are_held[at] = sides == HELD
+        _require_two_sides(sets[at], are_held[at], len(described), relations)
+        _report_share(sets[at], are_held[at], is_new[images].all(), problems)
+    return are_held
+
+
+def _report_share(item: LabelledSet, is_held: np.ndarray, are_all_new: bool, problems: Problems) -> None:
+    wanted = dealing.share_of(len(is_held), float(item.entry.holdout or 0))
+    if abs(is_held.sum() - wanted) > wanted / 4 + 1:
+        cause = "related images stay together" if are_all_new else "images keep the sides of the starting weights' run"
+        message = f"{is_held.sum():,} of {len(is_held):,} images are held out, and not {wanted:,}, as {cause}"
+        problems.append(Problem("holdout_share", "warning", item.origin, int(is_held.sum()), message))
+
+
+def _inherited_sides(pools: Sequence[Pool], relations: Relations) -> np.ndarray:
+    sides = np.full(len(relations.photos), UNDECIDED)
+    sides[relations.copies_among(relations.used(VALIDATED)) >= 0] = HELD
+    sides[relations.was_trained] = KEPT
+    for pool in pools:
+        if (sides[pool.images] == HELD).all():  # a set that was only scored so far is now there to be trained on
+            sides[pool.images] = UNDECIDED
+    return sides
+
+
+def _require_two_sides(item: LabelledSet, is_held: np.ndarray, unit_count: int, relations: Relations) -> None:
+    """Refuses a holdout that leaves nothing to train on, or too little to validate on."""
+    images, held = relations.of_set(item.records), int(is_held.sum())
+    trained = relations.was_trained[images].sum()
+    related = relations.related_to_training(relations.used(TRAINED))[images].sum()
+    if related and are_too_few(held, dealing.share_of(len(images), float(item.entry.holdout or 0))):
+        more = f", and on the groups of {related - trained:,} more" if related > trained else ""
+        raise InputError(
+            f"{item.origin}: the weights were trained on {trained:,} of its {len(images):,} images{more}. "
+            f"That leaves {counted(held, 'image')} to hold out, too few for a score.\n"
+            "  Remove `holdout` and name other images in data.val, or start from weights that have not seen these."
+        )
+    if 0 < held < len(images):
+        return
+    if len(images) == 1:
+        cause, fix = "it has one image", "add others"
+    elif len(set(relations.photo_of[images].tolist())) == 1:
+        cause, fix = "its images are versions of one photo", "add other photos"
+    elif unit_count > 1 and not held:
+        cause, fix = "each of its photos or groups has a class that no other has", "add images of those classes"
+    else:
+        cause, fix = "its images are all related, or all of one group", "change `group_by`"
+    error = CannotSplit(f"{item.origin} cannot be split in two, as {cause}. Remove `holdout`, or {fix}.")
+    error.entry, error.cause = item.entry, cause
+    raise error
 
 
 def folds(
     sets: Sequence[LabelledSet], count: int, dealt: Mapping[str, Sequence[Sequence[str]]], relations: Relations
 ) -> list[np.ndarray]:
-    """For each of `sets`: each image's fold, from 1. `dealt` has, by set and by fold, the names that keep theirs.
+    """For each training set: each image's fold, from 1. `dealt` has, by set and by fold, the names that keep theirs.
 
     The sets are dealt together, since a photo may be in several.
     """
-    by_set = [np.full(len(item.records), _UNDECIDED) for item in sets]
-    for item, own in zip(sets, by_set, strict=True):
+    by_set = [np.full(len(item.records), UNDECIDED) for item in sets]
+    for item, numbers in zip(sets, by_set, strict=True):
         for number, listed in enumerate(dealt.get(item.name, ()), 1):
-            own[names.are_listed(item.records.files(), listed)] = number
-    sides, images = np.concatenate(by_set), np.concatenate([relations.of_set(item.records) for item in sets])
-    unit_of, _ = _units(relations, [images], [1 / count], np.ones(len(relations.photos), bool))
-    members = _members(relations, images, unit_of[images] * (count + 2) + sides, np.zeros(len(images), bool))
-    units = _described(members, _classes_by_image([item.records for item in sets]), sides)
-    for indices, number in zip(members, dealing.deal_folds(units, count), strict=True):
-        sides[indices] = number
+            numbers[names.are_listed(item.records.files(), listed)] = number
+    sides, pool = np.concatenate(by_set), Pool.of([item.records for item in sets], 1 / count, relations)
+    unit_of, _ = units.join([pool], np.ones(len(relations.photos), bool), relations)
+    described, members = pool.units(unit_of, sides, np.zeros(len(sides), bool), relations)
+    for places, number in zip(members, dealing.deal_folds(described, count), strict=True):
+        sides[places] = number
     if len(set(sides.tolist())) < count:
         raise InputError(
-            f"The training images are too few for {count} folds: {len(units)} photos or groups, each of which stays "
-            "in one fold. Use fewer folds, or change `group_by`."
+            f"The training images are too few for {count} folds: {len(described)} photos or groups, each of which "
+            "stays in one fold. Use fewer folds, or change `group_by`."
         )
-    return np.split(sides, np.cumsum([len(own) for own in by_set])[:-1])
-
-
-def _units(
-    relations: Relations, sets: Sequence[np.ndarray], shares: Sequence[float], is_new: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each image: a number that all share which stay together, and whether its video or scene is cut."""
-    keys = [origin.group for origin in relations.origins]
-    is_cut = np.zeros(len(keys), bool)
-    for images, share in zip(sets, shares, strict=True):
-        share, by_series = min(share, 1 - share), defaultdict(list)
-        for image in images.tolist():
-            if relations.origins[image].can_be_cut:
-                by_series[relations.origins[image].series].append(image)
-        for name, members in by_series.items():
-            is_still = np.bincount(relations.twin[members]).max() > len(members) / 2
-            if len(members) > _LONG * share * len(images) and not is_still:
-                held = np.clip(int(share * len(members) / _STRETCH), 1, _MOST_STRETCHES)
-                pieces = stretches.cut([relations.origins[image] for image in members], round(held / share))
-                for image, piece in zip(members, pieces.tolist(), strict=True):
-                    keys[image], is_cut[image] = f"{name}, stretch {piece}", True
-    # A view that comes back later must not tie two stretches together. Its twin is left out of training instead.
-    links = [pairs_with_equal_keys(np.where(is_cut, 0, relations.twin + 1).tolist()), pairs_with_equal_keys(keys)]
-    links += [pairs[~is_cut[pairs].any(1)] for pairs in (relations.scenes, _namesakes(relations, sets, is_new))]
-    return components(len(keys), *links), is_cut
-
-
-def _namesakes(relations: Relations, sets: Sequence[np.ndarray], is_new: np.ndarray) -> np.ndarray:
-    """Pairs that Roboflow gave one name. Pixels cannot tell every version, and keeping a few together loses nothing."""
-    pairs = []
-    for images in sets:
-        by_name = defaultdict(list)
-        for image in images[is_new[images]].tolist():
-            if name := names.roboflow_name(relations.photos.files[image]):
-                by_name[name].append(image)
-        few = [own for own in by_name.values() if len(own) <= min(_MOST_NAMESAKES, len(images) / 4)]
-        pairs += [(own[0], image) for own in few for image in own[1:]]
-    return np.array(pairs, np.int64).reshape(-1, 2)
-
-
-def _members(relations: Relations, images: np.ndarray, keys: np.ndarray, comes_last: np.ndarray) -> list[list[int]]:
-    """For each key, the places in `images` that have it, in the order of their names' hashes."""
-    hashes = (names.name_hash(relations.photos.files[image]) for image in images.tolist())
-    order = list(zip(comes_last.tolist(), hashes, strict=True))
-    by_key = defaultdict(list)
-    for place in sorted(range(len(images)), key=order.__getitem__):
-        by_key[int(keys[place])].append(place)
-    return list(by_key.values())
-
-
-def _classes_by_image(sets: Sequence[Records]) -> list[list[int]]:
-    """For the sets one after another. A class has one number in all of them."""
-    numbers = {name: number for number, name in enumerate(sorted({name for own in sets for name in own.classes}))}
-    found: list[list[int]] = []
-    for records in sets:
-        by_image: list[list[int]] = [[] for _ in range(len(records))]
-        images, labels = records.keep_objects(records.objects.is_single()).image_classes()
-        for image, label in zip(images.tolist(), labels.tolist(), strict=True):
-            by_image[image].append(numbers[records.classes[label]])
-        found += by_image
-    return found
-
-
-def _described(members: Sequence[list[int]], classes: Sequence[list[int]], sides: np.ndarray) -> list[Unit]:
-    units = []
-    for places in members:
-        side = int(sides[places[0]])
-        labels = frozenset(label for place in places for label in classes[place])
-        units.append(Unit(len(places), labels, None if side == _UNDECIDED else side))
-    return units
+    return np.split(sides, np.cumsum([len(numbers) for numbers in by_set])[:-1])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from raydet.data.splits.groups import Origin
 
@@ -24,8 +25,11 @@ def neighbours(origins: Sequence[Origin], is_marked: np.ndarray) -> np.ndarray:
         return found
     if origins[0].tile:
         places = np.array([origin.tile for origin in origins])
-        for image in marked.tolist():
-            found[((places[:, :2] < places[image, 2:]) & (places[:, 2:] > places[image, :2])).all(1)] = image
+        centres = places[:, :2] + places[:, 2:]  # doubled, as the distance is
+        reach = 2 * (places[:, 2:] - places[:, :2]).max()
+        for image, near in zip(marked, KDTree(centres).query_ball_point(centres[marked], reach, p=np.inf), strict=True):
+            overlaps = ((places[near, :2] < places[image, 2:]) & (places[near, 2:] > places[image, :2])).all(1)
+            found[np.array(near)[overlaps]] = image
         return found
     ranks = _ranks(origins)
     gap = np.clip(int(_GAP_SHARE * (ranks.max() + 1)), _LEAST_GAP, _MOST_GAP)

@@ -1,4 +1,4 @@
-"""Finds twins: the images that are versions of one photo. A hash or a name makes a candidate, and the pixels decide."""
+"""Finds the images that are versions of one photo. A hash or a name makes a candidate, and the pixels decide."""
 
 import hashlib
 import struct
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
+from itertools import count
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -16,15 +17,17 @@ from raydet.data.images.reading import upright_size
 from raydet.data.images.thumbnails import read_thumbnail
 from raydet.data.splits import candidates, likeness, names
 from raydet.data.splits.alignment import Picture
+from raydet.data.splits.candidates import NO_PAIRS
 from raydet.data.splits.likeness import Likeness
 
 # How a pair is compared. A flip's place in `hashes.FLIPS` stands for a copy with that flip.
 AS_VERSIONS, AS_FRAMES = 10, 11
+_MOST_ROUNDS = 12
 _FULL_SIDE = 4096  # a larger image is compared at this size
 
 
 @dataclass(frozen=True)
-class Photos:
+class ImageFiles:
     """Image files, each once. Other values name an image by its place among these."""
 
     files: Sequence[str]
@@ -55,29 +58,33 @@ class Photos:
         return np.array([verdict[0] if verdict else Likeness.DIFFERENT for verdict in verdicts], int)
 
 
-def find_twins(photos: Photos, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of twins, and pairs of namesakes that show one scene, as far as they lead to an image that `is_wanted`."""
+def find_duplicates(photos: ImageFiles, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of duplicates, and of namesakes that show one scene, as far as they lead to an image that `is_wanted`."""
     entries = photos.entries
     has_content = (entries["checksum"] != 0) & ~entries["is_blank"]
-    twins = [pairs_with_equal_keys(np.where(has_content, entries["checksum"], 0).tolist())]
-    scenes = [np.empty((0, 2), np.int64)]
+    with_content = np.flatnonzero(has_content)
+    duplicates, scenes = [with_content[pairs_with_equal_keys(entries["checksum"][with_content].tolist())]], [NO_PAIRS]
     waiting = _candidates(photos)
-    while True:
-        photo_of = components(len(photos), np.concatenate(twins))
+    for rounds in count():
+        if rounds == _MOST_ROUNDS:  # a chain as long as a video would take a round for each link
+            linked = components(len(photos), *duplicates, waiting[:, :2])
+            is_wanted = np.isin(linked, linked[is_wanted])
+        photo_of = components(len(photos), np.concatenate(duplicates))
         ends = photo_of[waiting[:, :2]]
         waiting = waiting[ends[:, 0] != ends[:, 1]]
         is_due = np.isin(photo_of, photo_of[is_wanted])[waiting[:, :2]].any(1)
         if not is_due.any():
-            return np.concatenate(twins), np.concatenate(scenes)
+            break
         # The cheap comparisons come first, since they settle most pairs.
         is_due &= waiting[:, 2] == waiting[is_due, 2].min()
         pairs, waiting = waiting[is_due], waiting[~is_due]
         verdicts = photos.compare(pairs)
-        twins.append(pairs[verdicts == Likeness.SAME_PHOTO, :2])
+        duplicates.append(pairs[verdicts == Likeness.SAME_PHOTO, :2])
         scenes.append(pairs[verdicts == Likeness.SAME_SCENE, :2])
+    return np.concatenate(duplicates), np.concatenate(scenes)
 
 
-def _candidates(photos: Photos) -> np.ndarray:
+def _candidates(photos: ImageFiles) -> np.ndarray:
     """Rows of (image, other image, how to compare them)."""
     entries = photos.entries
     detailed = np.flatnonzero(entries["has_detail"])
@@ -86,7 +93,7 @@ def _candidates(photos: Photos) -> np.ndarray:
     by_hash[:, :2] = distinct[by_hash[:, :2]]
     # The sketches of a fixed camera's photos do not show which are nearest. Equal labels do.
     alike = np.unique(by_hash[:, :2])
-    labels = (photos.boxes(image).round().tobytes() for image in alike.tolist())
+    labels = (photos.boxes(image).round().tobytes() or None for image in alike.tolist())
     by_labels = np.insert(alike[pairs_with_equal_keys(labels)], 2, 0, 1)
     namesakes = defaultdict(list)
     for image in np.flatnonzero(entries["is_readable"]).tolist():
@@ -98,16 +105,17 @@ def _candidates(photos: Photos) -> np.ndarray:
 
 
 def pairs_with_equal_keys(keys: Iterable[Hashable]) -> np.ndarray:
-    """Pairs of places that join all with one key. A key that is false joins none."""
+    """Pairs of places that join all with one key. None joins nothing."""
     first: dict[Hashable, int] = {}
-    pairs = [(first[key], place) for place, key in enumerate(keys) if key and first.setdefault(key, place) != place]
+    keyed = ((place, key) for place, key in enumerate(keys) if key is not None)
+    pairs = [(first[key], place) for place, key in keyed if first.setdefault(key, place) != place]
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def components(count: int, *pairs: np.ndarray) -> np.ndarray:
-    """For each of `count` places, a number that all those share which the pairs connect."""
+def components(places: int, *pairs: np.ndarray) -> np.ndarray:
+    """For each of so many places, a number that all those share which the pairs connect."""
     starts, ends = np.concatenate(pairs).T
-    graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(count, count))
+    graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(places, places))
     return connected_components(graph, directed=False)[1]  # type: ignore[no-any-return]
 
 

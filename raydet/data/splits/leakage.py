@@ -16,15 +16,21 @@ SEEN = "seen_by_the_weights"
 _ENOUGH_IMAGES = 10
 _STRETCHES = 10  # that an interval resamples, where a set is one video or one scene
 _SHOWN_OF_A_GROUP = 2  # from each side
-_OF_TEST_IMAGES = (
-    "{n} of these {all} images in data.test [is a duplicate|are duplicates] of training or validation images",
-    "Name other images in data.test, or remove it.",
-)
-_OF_VALIDATION_IMAGES = (
-    "the weights were trained on {n} of these {all} validation images, or on duplicates of them",
-    "Validate on other images, or start from weights that have not seen these.\n"
-    "To score on training images, name the same set in data.train and data.val.",
-)
+_CAUSE_AND_FIX = {
+    "val": (
+        "the weights were trained on {n} of these {all} validation images, or on duplicates of them",
+        "Name other images in data.val, or use weights that have not seen these.\n"
+        "To score on training images, name the same set in data.train and data.val.",
+    ),
+    "test": (
+        "{n} of these {all} images in data.test [is a duplicate|are duplicates] of training or validation images",
+        "Name other images in data.test, or remove it.",
+    ),
+    "fold": (
+        "the starting weights were trained on {n} of this fold's {all} images, and would not doubt their labels",
+        "Set model.weights to weights that have not seen these images, or remove it.",
+    ),
+}
 
 
 def are_too_few(left: int, whole: int) -> bool:
@@ -37,7 +43,7 @@ def _no_images() -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Exposure:
+class Leakage:
     """Each array has a value for each image of one scored set. Without a look at the images they are empty."""
 
     group: np.ndarray = field(default_factory=_no_images)  # a number that related images share
@@ -54,15 +60,15 @@ class Exposure:
 
 
 @dataclass(frozen=True)
-class Judge:
+class LeakCheck:
     """Knows, for each image of `relations`, whether the weights are trained on it and whether they are chosen by it."""
 
     relations: Relations
     is_trained: np.ndarray
     is_validated: np.ndarray
 
-    def exposure(self, records: Records, is_test: bool = False, is_held_out: bool = False) -> Exposure:
-        """Held-out frames are kept from training by their gap, so only their twins count."""
+    def leakage(self, records: Records, is_test: bool = False, is_held_out: bool = False) -> Leakage:
+        """Held-out frames are kept from training by their gap, so only their copies count."""
         relations, images = self.relations, self.relations.of_set(records)
         was_trained = self._duplicates(records, self.is_trained, is_held_out) >= 0
         was_validated = self._duplicates(records, self.is_validated & is_test, is_held_out) >= 0
@@ -70,43 +76,52 @@ class Judge:
         group, origins = relations.group[images], [relations.origins[image] for image in images.tolist()]
         if len({(origin.series, origin.can_be_cut) for origin in origins}) == 1 and origins[0].can_be_cut:
             group = stretches.cut(origins, _STRETCHES)
-        return Exposure(group, was_trained, was_validated & ~was_trained, is_shared[images] & ~was_trained)
+        return Leakage(group, was_trained, was_validated & ~was_trained, is_shared[images] & ~was_trained)
 
     def _duplicates(self, records: Records, is_marked: np.ndarray, is_held_out: bool = False) -> np.ndarray:
         is_asked = self.relations.marked([] if is_held_out else [records])
         return self.relations.duplicates_among(is_marked, is_asked)[self.relations.of_set(records)]  # type: ignore[no-any-return]
 
     def report_seen(
-        self, name: str, records: Records, is_seen: np.ndarray, is_test: bool, may_refuse: bool, problems: Problems
+        self, name: str, records: Records, is_seen: np.ndarray, role: str, may_refuse: bool, problems: Problems
     ) -> None:
-        """Says which images leave the score. It is an error if too few are left."""
+        """Says which images leave the score. It is an error if too few are left. `role` is val, test or fold."""
         if not is_seen.any():
             return
-        cause, fix = _OF_TEST_IMAGES if is_test else _OF_VALIDATION_IMAGES
+        cause, fix = _CAUSE_AND_FIX[role]
         left = int((~is_seen).sum())
         is_refused = may_refuse and are_too_few(left, len(records))
         ending = "[It is|They are] left out of the score"
         if is_refused:
             ending = f"That leaves {counted(left, 'image')}, too few for a score\n{fix}"
         images = self.relations.of_set(records)[is_seen].tolist()
-        others = self._duplicates(records, self.is_trained | (self.is_validated & is_test))[is_seen].tolist()
+        others = self._duplicates(records, self.is_trained | (self.is_validated & (role == "test")))[is_seen].tolist()
         pictures = []
         for image, other in zip(images[:MOST_PICTURES], others, strict=False):
-            pictures.append(self.relations.shown(image) if other in (-1, image) else self.relations.shown(other, image))
+            earlier = [] if other in (-1, image) else [other]
+            pictures.append(self.relations.shown(earlier, [image], role="seen by the weights"))
         message = f"{cause.replace('{all}', f'{len(records):,}')}. {ending}"
         problems.add(SEEN, name, message, self._names(images), is_refused, pictures)
 
-    def report_shared(self, name: str, records: Records, exposure: Exposure, problems: Problems) -> None:
-        """Shows the groups that are on both sides."""
-        group, images = self.relations.group, self.relations.of_set(records)[exposure.is_shared]
+    def report_shared(self, name: str, records: Records, leakage: Leakage, problems: Problems) -> None:
+        """Shows the groups that are on both sides, and names the images of which that cannot be told."""
+        group, images = self.relations.group, self.relations.of_set(records)[leakage.is_shared]
         pictures = []
         for number in list(dict.fromkeys(group[images].tolist()))[:MOST_PICTURES]:
             scored, trained = images[group[images] == number], np.flatnonzero(self.is_trained & (group == number))
-            pictures.append(self.relations.shown(*scored[:_SHOWN_OF_A_GROUP], *trained[:_SHOWN_OF_A_GROUP]))
-        message = f"{{n}} of its {len(records):,} images [is|are] from videos, scenes or groups that training has too"
+            pictures.append(self.relations.shown(trained[:_SHOWN_OF_A_GROUP], scored[:_SHOWN_OF_A_GROUP]))
+        whole = counted(len(records), "image")
+        message = f"{{n}} of its {whole} [is|are] from videos, scenes or groups that training has too"
         if len(images) < len(records):
             message += ". AP is also given without [it|them]"
         problems.add("shared_groups", name, message, self._names(images.tolist()), pictures=pictures)
+        every_image = self.relations.of_set(records)
+        unsure = every_image[self.relations.is_namesake_of_the_gone[every_image] & ~leakage.was_trained]
+        message = (
+            "{n} [image has|images have] the Roboflow name of one that the weights were trained on, and that is not at "
+            "hand to compare. If [it is a version of it|they are versions of those], the score is too high"
+        )
+        problems.add("may_be_seen", name, message, self._names(unsure.tolist()))
 
     def _names(self, images: Sequence[int]) -> list[str]:
         return [names.shown_name(self.relations.photos.files[image]) for image in images]

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from raydet.data.images import thumbnails
 from raydet.data.splits import likeness
 from tests.support import fixed_cameras
-from tests.support.drawn import photo, photos, twins_among
+from tests.support.drawn import photo, photo_numbers, photos
 from tests.support.jobs import shared
 
 COPIES = {
@@ -29,7 +29,7 @@ def saved(pictures):
 
 def groups(files, boxes=None):
     by_photo = {}
-    for file, number in twins_among(files, boxes).items():
+    for file, number in photo_numbers(files, boxes).items():
         by_photo.setdefault(number, []).append(Path(file).name)
     return sorted(group for group in by_photo.values() if len(group) > 1)
 
@@ -67,9 +67,11 @@ def test_blank_images_are_no_twins_but_a_file_with_one_dot_is_its_copys():
     assert groups(saved({"a.png": blank, "b.png": blank, "c.png": dotted, "d.png": dotted})) == [["c.png", "d.png"]]
 
 
+CUTOUT = ImageOps.expand(Image.new("L", (20, 20)), (30, 50, 78, 58), 255)
 VERSIONS = {
     "rotated": lambda picture: picture.rotate(25, Image.BILINEAR),
     "rotated on white": lambda picture: picture.rotate(-40, Image.BILINEAR, expand=True, fillcolor="white"),
+    "with a cutout": lambda picture: Image.composite(picture, Image.new("RGB", picture.size), CUTOUT),
     "turned": lambda picture: picture.rotate(90),
     "cropped": lambda picture: picture.resize(picture.size, box=(12, 20, 120, 116)),
     "mirrored and rotated": lambda picture: ImageOps.mirror(picture).rotate(10, Image.BILINEAR),
