@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import common  # noqa: F401 (it puts the tests' helpers on the path)
 import imagecodecs
 import numpy as np
 import tifffile

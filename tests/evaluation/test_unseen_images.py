@@ -7,6 +7,7 @@ import shutil
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -220,3 +221,15 @@ def test_a_checkpoint_knows_its_runs_images(run, tiny):
     (checkpoint,) = Path(run("first", write_set("a", photos(range(4)))).folder).glob("checkpoints/*/state.pt")
     data = {"data.train": [write_set("b", photos([9]))], "data.val": [write_set("c", photos([3, 4, 5]))]}
     assert Resolver()(tiny(data | {"model.weights": str(checkpoint)})).datasets.val[0].leakage.left_out == 1
+
+
+def test_a_video_that_has_grown_keeps_its_stretch_and_gains_one_away_from_what_was_trained_on():
+    def numbers(records):
+        return np.array([int(name[6:-4]) for name in names(records)])
+
+    first = load([video("a", "frame_{}.png", range(50), 1) | {"holdout": 0.2}])
+    grown = Data(train=[video("a", "frame_{}.png", range(100), 1) | {"holdout": 0.2}])
+    second = datasets.load(grown, Needs(), settled=Settled(seen=first.seen.handed_on()))
+    held, trained = numbers(second.val[0].records), np.concatenate([numbers(first.train), numbers(second.train)])
+    assert set(numbers(first.val[0].records)) < set(held) and len(held) in (19, 20)
+    assert abs(held[:, None] - trained).min() == 3

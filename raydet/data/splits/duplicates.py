@@ -9,6 +9,7 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import count
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -22,7 +23,7 @@ from raydet.data.splits.likeness import Likeness
 
 # How a pair is compared. A flip's place in `hashes.FLIPS` stands for a copy with that flip.
 AS_VERSIONS, AS_FRAMES = 10, 11
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 24
 _FULL_SIDE = 4096  # a larger image is compared at this size
 
 
@@ -77,11 +78,19 @@ def find_duplicates(photos: ImageFiles, is_wanted: np.ndarray) -> tuple[np.ndarr
             break
         # The cheap comparisons come first, since they settle most pairs.
         is_due &= waiting[:, 2] == waiting[is_due, 2].min()
+        if rounds % 2 == 0:  # among many copies, a few pairs settle all the others
+            is_due[is_due] = _spanning(photo_of[waiting[is_due, :2]])
         pairs, waiting = waiting[is_due], waiting[~is_due]
         verdicts = photos.compare(pairs)
         duplicates.append(pairs[verdicts == Likeness.SAME_PHOTO, :2])
         scenes.append(pairs[verdicts == Likeness.SAME_SCENE, :2])
     return np.concatenate(duplicates), np.concatenate(scenes)
+
+
+def _spanning(pairs: np.ndarray) -> np.ndarray:
+    """For each pair, whether it connects what the pairs before it do not."""
+    joined = DisjointSet(np.unique(pairs).tolist())
+    return np.array([joined.merge(one, other) for one, other in pairs.tolist()], bool)
 
 
 def _candidates(photos: ImageFiles) -> np.ndarray:

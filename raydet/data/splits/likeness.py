@@ -30,6 +30,7 @@ _SOME_AGREEMENT, _SAME_SCENE, _SAME_VIEW = 0.6, 0.8, 0.9  # correlations of whol
 _SAME_OBJECT, _NEARLY_SAME_OBJECT = 0.9, 0.8  # and of what is in a label
 _BLACK, _LEAST_CUTOUT, _CUTOUT_FILL = 16, 5, 0.6  # its grey level, its side, and the share of its box that it fills
 _LARGEST_PATCH = 1536  # a label's side, beyond which it is compared at less than full size
+_LARGEST_UNLABELLED = 768  # the same for a whole image
 
 Pair = tuple[np.ndarray, np.ndarray]
 EvenOut = Callable[[np.ndarray, np.ndarray], Pair]
@@ -167,7 +168,7 @@ def _labelled_patches(
         shared = cv2.resize(shared.view(np.uint8), pictures[0].shape[1::-1], interpolation=cv2.INTER_NEAREST)
     for box in np.unique(boxes.round(4), axis=0) if len(boxes) else [np.array([0, 0, 1, 1])]:
         window = _window(box, pictures[0])
-        scale = min(_LARGEST_PATCH / max(pictures[0][window].shape), 1)
+        scale = min((_LARGEST_PATCH if len(boxes) else _LARGEST_UNLABELLED) / max(pictures[0][window].shape), 1)
         first, second = even_out(*(_shrunk(pixels[window], scale) for pixels in pictures))
         if shared is not None:
             second = np.where(_shrunk(shared[window], scale)[..., None] == 1, second, first)

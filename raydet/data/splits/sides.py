@@ -7,7 +7,7 @@ import numpy as np
 
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import dealing, names, units
+from raydet.data.splits import dealing, names, stretches, units
 from raydet.data.splits.dealing import HELD, KEPT, Unit
 from raydet.data.splits.leakage import are_too_few
 from raydet.data.splits.relations import Relations
@@ -42,7 +42,7 @@ def holdouts(sets: Sequence[LabelledSet], relations: Relations, problems: Proble
     unit_of, is_cut = units.join(list(pools.values()), is_new, relations)
     side_of_unit = np.full(len(unit_of), UNDECIDED)
     side_of_unit[unit_of[(inherited == HELD) & ~is_cut]] = HELD
-    side_of_unit[unit_of[(inherited == KEPT) | (relations.group_was_trained & ~is_cut)]] = KEPT
+    side_of_unit[unit_of[((inherited == KEPT) | relations.group_was_trained) & ~is_cut]] = KEPT
 
     whole = [item for item in sets if not item.entry.holdout]
     may_be_trained = relations.marked(item.records for item in whole) | relations.is_namesake_of_the_gone
@@ -75,6 +75,10 @@ def _inherited_sides(pools: Sequence[Pool], relations: Relations) -> np.ndarray:
     sides = np.full(len(relations.photos), UNDECIDED)
     sides[relations.copies_among(relations.used(VALIDATED)) >= 0] = HELD
     sides[relations.was_trained] = KEPT
+    for members in relations.series.values():  # a new frame next to a trained one is too like it to be scored
+        if relations.origins[members[0]].can_be_cut and (was_trained := relations.was_trained[members]).any():
+            is_near = stretches.neighbours([relations.origins[image] for image in members], was_trained) >= 0
+            sides[members[is_near & (sides[members] == UNDECIDED)]] = KEPT
     for pool in pools:
         if (sides[pool.images] == HELD).all():  # a set that was only scored so far is now there to be trained on
             sides[pool.images] = UNDECIDED

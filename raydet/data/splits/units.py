@@ -70,7 +70,7 @@ def join(pools: Sequence[Pool], is_new: np.ndarray, relations: Relations) -> tup
     groups = [origin.group or None for origin in relations.origins]
     is_cut = np.zeros(len(groups), bool)
     for pool in pools:
-        for image, stretch in _stretches(pool, relations).items():
+        for image, stretch in _stretches(pool, is_new, relations).items():
             groups[image], is_cut[image] = f"{relations.origins[image].series}, stretch {stretch}", True
     # A view that comes back later must not tie two stretches together. Its copy is left out of training instead.
     photos = [None if cut else photo for photo, cut in zip(relations.photo_of.tolist(), is_cut.tolist(), strict=True)]
@@ -80,7 +80,7 @@ def join(pools: Sequence[Pool], is_new: np.ndarray, relations: Relations) -> tup
     return components(len(groups), pairs_with_equal_keys(photos), pairs_with_equal_keys(groups), by_name), is_cut
 
 
-def _stretches(pool: Pool, relations: Relations) -> dict[int, int]:
+def _stretches(pool: Pool, is_new: np.ndarray, relations: Relations) -> dict[int, int]:
     """By image, for the videos and scenes that are too long to go to one side, or that alone have a class."""
     by_series = defaultdict(list)
     for place, image in enumerate(pool.images.tolist()):
@@ -96,8 +96,7 @@ def _stretches(pool: Pool, relations: Relations) -> dict[int, int]:
             continue
         if max(Counter(relations.photo_of[images].tolist()).values()) > len(images) / 2:  # it is still
             continue
-        on_one_side = np.clip(int(pool.share * len(images) / _STRETCH), 1, _MOST_STRETCHES)
-        pieces = stretches.cut([relations.origins[image] for image in images], round(on_one_side / pool.share)).tolist()
+        pieces = _pieces(images, is_new[images], pool.share, relations)
         shown = {
             (label, piece)
             for place, piece in zip(places, pieces, strict=True)
@@ -106,6 +105,16 @@ def _stretches(pool: Pool, relations: Relations) -> dict[int, int]:
         if is_long or len(shown) > len(its_own):  # or no such class could be on both sides even then
             found.update(zip(images.tolist(), pieces, strict=True))
     return found
+
+
+def _pieces(images: np.ndarray, is_new: np.ndarray, share: float, relations: Relations) -> list[int]:
+    """The stretch of each image of one series. Those that have a side already need none."""
+    pieces = np.full(len(images), UNDECIDED)
+    if is_new.any():
+        on_one_side = np.clip(int(share * is_new.sum() / _STRETCH), 1, _MOST_STRETCHES)
+        origins = [relations.origins[image] for image in images[is_new]]
+        pieces[is_new] = stretches.cut(origins, round(on_one_side / share))
+    return pieces.tolist()  # type: ignore[no-any-return]
 
 
 def _namesakes(pool: Pool, is_new: np.ndarray, relations: Relations) -> np.ndarray:
