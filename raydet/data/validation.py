@@ -15,7 +15,7 @@ from raydet.data.sets import LabelledSet
 from raydet.data.splits.leakage import Leakage, LeakCheck
 from raydet.data.splits.left_out import OVERLAP
 from raydet.data.splits.partition import Partition
-from raydet.data.splits.seen import SHARED, TRAINED, UNSCORED, VALIDATED, Seen
+from raydet.data.splits.seen import SCORED, SHARED, TRAINED, UNSCORED, VALIDATED, Seen
 from raydet.data.splits.settled import Settled
 from raydet.utils.class_ids import ClassId
 
@@ -67,7 +67,7 @@ def on_unseen_images(
     is_trained = relations.used(TRAINED)
     if not any(problem.kind == OVERLAP and problem.severity == "error" for problem in problems):  # that says it all
         is_trained |= is_training
-    check = LeakCheck(relations, is_trained, relations.used(VALIDATED))
+    check = LeakCheck(relations, is_trained, relations.used(SCORED))
     whole, are_left_out = [], []
     for val, item in zip(sets, [*split.fold[:1], *split.val], strict=True):
         is_held_out = bool(item.entry.holdout) or any(item is part for part in split.fold)
@@ -89,7 +89,7 @@ def on_unseen_images(
     is_scored = is_validated | relations.marked(item.records for item in split.test)
     uses[is_scored & relations.related_to_training(is_trained)] |= SHARED
     uses[is_training] |= TRAINED
-    uses[is_validated] |= VALIDATED
+    uses[is_validated] |= VALIDATED | SCORED
     uses[relations.marked(val.records for val in whole) & ~is_validated] |= UNSCORED
     return scored, settled.seen.handed_on() + relations.as_seen(uses)
 
@@ -117,7 +117,7 @@ def _is_seen(
     leakage: Leakage, item: LabelledSet | None, split: Partition, settled: Settled, val: Sequence[LabelledSet] = ()
 ) -> np.ndarray:
     """Which images leave the score. A set that the job names on both sides is meant to be scored as it is."""
-    is_seen = leakage.was_trained | leakage.was_validated
+    is_seen = leakage.was_trained | leakage.is_in_validation
     if item and item.is_one_of([*split.named_for_training, *settled.train_sets]):
         return np.zeros_like(is_seen)
     if item and item.is_one_of([*val, *settled.val_sets]):

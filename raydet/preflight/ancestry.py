@@ -12,7 +12,7 @@ from raydet.data.datasets import read_sets
 from raydet.data.needs import Needs
 from raydet.data.sets import LabelledSet, set_names
 from raydet.data.splits.relations import Relations
-from raydet.data.splits.seen import ROW, TRAINED, VALIDATED, Seen
+from raydet.data.splits.seen import ROW, SCORED, TRAINED, VALIDATED, Seen
 from raydet.data.splits.settled import Settled
 from raydet.job import jobfile
 from raydet.job.schema import Job
@@ -96,7 +96,7 @@ def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
         if len(checksums) and not (images and images.saw_left_out):  # the set may have grown since
             is_training &= np.isin(relations.photos.entries["checksum"], checksums)
         is_validated = relations.marked(item.records for item in validated)
-        found = relations.as_seen(TRAINED * is_training + VALIDATED * is_validated)
+        found = relations.as_seen(TRAINED * is_training + (VALIDATED | SCORED) * is_validated)
     gone = np.setdiff1d(checksums, found.rows["checksum"][(found.rows["uses"] & TRAINED) > 0])
     gone = gone[gone != 0]
     rows = np.zeros(len(gone), ROW)

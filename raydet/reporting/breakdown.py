@@ -62,7 +62,7 @@ def cautions(metrics: Mapping[str, Any]) -> list[str]:
         for name, _, share in _by_set(metrics, ON_TRAINING_IMAGES)
     ]
     for name, _, share in _by_set(metrics, ON_VALIDATION_IMAGES):
-        found.append(f"These scores are on validation images: the weights were chosen on {share:.3g}% of {name}.")
+        found.append(f"These scores are on validation images: {share:.3g}% of {name} was used to choose weights.")
     for name, _, count in _by_set(metrics, SEEN_IMAGES_LEFT_OUT):
         found.append(f"The scores leave out {counted(round(count), 'image')} of {name} that the weights had seen.")
     for name, prefix, share in _by_set(metrics, FROM_SHARED_GROUPS):

@@ -144,7 +144,7 @@ def test_schedules_share_a_training_and_confirmation_is_added_later(cluster, sco
     assert leftovers(cluster) == []
 
 
-def test_an_audits_folds_run_beside_a_sweep_that_has_the_whole_cluster(cluster, toy, scoring):
+def test_an_audits_folds_run_beside_a_sweep_that_has_the_whole_cluster(cluster, toy, tiny):
     """The sweep would go on for hours. Between two trials, its workers make room."""
     whole_cluster = {"workers": 1, "cpus_per_worker": 3}
     endless = {"space": {"seed": {"randint": [0, 10**6]}}, "trials": 10**4, "scheduler": "none"}
@@ -155,7 +155,7 @@ def test_an_audits_folds_run_beside_a_sweep_that_has_the_whole_cluster(cluster, 
             while not Path("runs/run-sweep/trial-000/model_final.pth").exists():
                 assert other.poll() is None
                 time.sleep(0.2)
-            job = scoring({"scaling.workers": 1, "training.steps": 2, "loggers": []})
+            job = tiny({"scaling.workers": 1, "training.steps": 2, "loggers": []})
             folder = Path(raydet.audit(job, folds=2))
             assert other.poll() is None
         finally:

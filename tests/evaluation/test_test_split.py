@@ -57,7 +57,8 @@ def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_valid
 
 
 def test_thresholds_are_fitted_with_the_settings_that_the_test_set_is_scored_with(trained, shapes):
-    run, test = shutil.copytree(trained.folder, "run"), {"data.test": [{"path": str(shapes / "field_val.json")}]}
+    run = shutil.copytree(trained.folder, "run", ignore=shutil.ignore_patterns("evaluations"))
+    test = {"data.test": [{"path": str(shapes / "field_val.json")}]}
 
     def recorded(overrides, **options):
         raydet.evaluate(run, overrides, **options)

@@ -233,3 +233,11 @@ def test_a_video_that_has_grown_keeps_its_stretch_and_gains_one_away_from_what_w
     held, trained = numbers(second.val[0].records), np.concatenate([numbers(first.train), numbers(second.train)])
     assert set(numbers(first.val[0].records)) < set(held) and len(held) in (19, 20)
     assert abs(held[:, None] - trained).min() == 3
+
+
+def test_test_images_that_only_an_earlier_run_was_validated_on_are_scored_and_marked(run):
+    train = write_set("a", photos(range(4)))
+    first = run("first", train, write_set("b", photos([10])))
+    more = {"data__test": [write_set("test", photos([10, 20]))], "model__weights": first.folder}
+    scores = raydet.evaluate(run("second", train, write_set("c", photos([11])), **more).folder, test=True)
+    assert (scores["on_validation_images"], "seen_images_left_out" in scores) == (50, False)

@@ -71,7 +71,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
     # Without the earlier images, only hashes tell copies, and those cannot see through a rotation.
     images = world(rng, with_rotations=handed_on_as == "run folder")
     by_name = {image.name: image for image in images}
-    seen, trained, validated, runs = Seen(), set(), set(), 0
+    seen, trained, runs = Seen(), set(), 0
     for generation in range(3):
         # Each has some images that are new, and some that an earlier run has had.
         known, new = images[: 20 * generation], images[20 * generation : 20 * generation + 28]
@@ -84,7 +84,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
             val=[entry_of(folder / "val", val)] if val else [],
         )
         try:
-            loaded = datasets.load(data, Needs(), settled=Settled(seen=seen))
+            loaded = datasets.load(data, Needs(), settled=Settled(seen=seen.handed_on()))
             raise_fatal(loaded.problems)
         except InputError as error:
             assert "too few" in str(error) or "too many" in str(error)
@@ -94,7 +94,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
         now_trained, scored = ([by_name[name] for name in names(own)] for own in (loaded.train, loaded.val[0].records))
         before = set(trained)
         trained |= {image.photo for image in now_trained}
-        validated |= {image.photo for image in scored}
+        validated = {image.photo for image in scored}
         assert not {image.photo for image in scored} & trained
         for name in {image.name for image in train + val} - {image.name for image in now_trained + scored}:
             is_in_a_gap = has_holdout and by_name[name].group in {image.group for image in scored} - {""}
@@ -102,7 +102,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
         if has_holdout and not generation:
             assert not {image.group for image in scored} & {image.group for image in now_trained} - {""}
 
-        seen = Seen.of_document(loaded.seen.as_document()).handed_on()
+        seen = Seen.of_document(loaded.seen.as_document())
         if handed_on_as == "weights file":
             seen = Seen.of(seen.rows)
             shutil.rmtree(folder)

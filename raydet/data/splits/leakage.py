@@ -10,6 +10,7 @@ from raydet.data.checks.problems import MOST_PICTURES, Problems
 from raydet.data.records import Records
 from raydet.data.splits import names, stretches
 from raydet.data.splits.relations import Relations
+from raydet.data.splits.seen import VALIDATED
 from raydet.utils.errors import counted
 
 SEEN = "seen_by_the_weights"
@@ -48,20 +49,20 @@ class Leakage:
 
     group: np.ndarray = field(default_factory=_no_images)  # a number that related images share
     was_trained: np.ndarray = field(default_factory=_no_images)  # it, or a duplicate of it
-    was_validated: np.ndarray = field(default_factory=_no_images)  # likewise, for a test set
+    was_validated: np.ndarray = field(default_factory=_no_images)  # likewise, for a test set: by this run or an earlier
     is_shared: np.ndarray = field(default_factory=_no_images)  # it is new, and others of its group were trained on
+    is_in_validation: np.ndarray = field(default_factory=_no_images)  # as `was_validated`, by this very run
     left_out: int = 0  # how many more images the set has, which are not scored
 
     def without(self, is_left_out: np.ndarray) -> Self:
         """Of the set less those images."""
-        arrays = (self.group, self.was_trained, self.was_validated, self.is_shared)
-        group, was_trained, was_validated, is_shared = (array[~is_left_out] for array in arrays)
-        return type(self)(group, was_trained, was_validated, is_shared, self.left_out + int(is_left_out.sum()))
+        arrays = {name: value[~is_left_out] for name, value in vars(self).items() if name != "left_out"}
+        return type(self)(**arrays, left_out=self.left_out + int(is_left_out.sum()))
 
 
 @dataclass(frozen=True)
 class LeakCheck:
-    """Knows, for each image of `relations`, whether the weights are trained on it and whether they are chosen by it."""
+    """Knows, for each image of `relations`, whether the weights train on it and whether the run validates on it."""
 
     relations: Relations
     is_trained: np.ndarray
@@ -71,12 +72,15 @@ class LeakCheck:
         """Held-out frames are kept from training by their gap, so only their copies count."""
         relations, images = self.relations, self.relations.of_set(records)
         was_trained = self._duplicates(records, self.is_trained, is_held_out) >= 0
-        was_validated = self._duplicates(records, self.is_validated & is_test, is_held_out) >= 0
+        is_in_validation = self._duplicates(records, self.is_validated & is_test) >= 0
+        was_validated = is_in_validation | (relations.copies_among(relations.used(VALIDATED) & is_test)[images] >= 0)
         is_shared = relations.related_to_training(self.is_trained)
         group, origins = relations.group[images], [relations.origins[image] for image in images.tolist()]
         if len({(origin.series, origin.can_be_cut) for origin in origins}) == 1 and origins[0].can_be_cut:
             group = stretches.cut(origins, _STRETCHES)
-        return Leakage(group, was_trained, was_validated & ~was_trained, is_shared[images] & ~was_trained)
+        return Leakage(
+            group, was_trained, was_validated & ~was_trained, is_shared[images] & ~was_trained, is_in_validation
+        )
 
     def _duplicates(self, records: Records, is_marked: np.ndarray, is_held_out: bool = False) -> np.ndarray:
         is_asked = self.relations.marked([] if is_held_out else [records])

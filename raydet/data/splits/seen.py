@@ -18,6 +18,7 @@ TRAINED = 1
 VALIDATED = 2  # so the best weights and their thresholds were chosen on it
 UNSCORED = 4  # it is in a validation set of this very run, and is left out of the score
 SHARED = 8  # it is to be scored, and others of its group were trained on
+SCORED = 16  # this very run is validated on it
 
 # Runs and weights files store these rows, so they are fixed. A hash is 0 where there is nothing to take it of.
 ROW = np.dtype(
