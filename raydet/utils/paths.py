@@ -104,7 +104,7 @@ def parent(path: str) -> str:
 
 
 def name(path: str) -> str:
-    return posixpath.basename(address(path).rstrip("/"))
+    return address(path).rstrip("/").rpartition("/")[2]  # `basename` is too slow for millions of files
 
 
 def address(path: str) -> str:

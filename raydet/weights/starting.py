@@ -27,12 +27,12 @@ from raydet.weights.safe_pickle import require_only_arrays
 
 _TIMM = "timm://"
 _DOWNLOADS = ("detectron2://", "http://", "https://", "catalog://")
-NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start that no file system holds
+_NOT_FILES = (_TIMM, hub_models.WEIGHTS, *_DOWNLOADS)  # how the weights start that no file system holds
 
 
 def is_stored(weights: str) -> bool:
     """Whether a value of `model.weights` is a file or a folder, and not a name or a download."""
-    return weights not in ("", "none", "zoo") and not weights.startswith(NOT_FILES)
+    return weights not in ("", "none", "zoo") and not weights.startswith(_NOT_FILES)
 
 
 def fetched(weights: str) -> str:

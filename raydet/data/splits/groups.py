@@ -97,7 +97,7 @@ def _of_frame(frame: Frame, file: str) -> Origin:
 
 
 def _changes_gradually(sketches: np.ndarray) -> bool:
-    """ImageFiles of one camera or of one class are as far from the next as from one further on. Frames are nearer."""
+    """Photos of one camera or of one class are as far from the next as from one further on. Frames are nearer."""
     sketches = sketches - sketches.mean((1, 2), np.float32, keepdims=True)  # the light changes gradually in any case
     steps = (1, min(_FAR_FRAMES, len(sketches) // 2))
     near, far = (np.median(abs(sketches[step:] - sketches[:-step]).mean((1, 2))) for step in steps)

@@ -6,7 +6,7 @@ import numpy as np
 
 from raydet.data.checks.problems import MOST_PICTURES, Problems
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import names, stretches
+from raydet.data.splits import names
 from raydet.data.splits.relations import Relations
 from raydet.utils.errors import some
 
@@ -43,13 +43,8 @@ def too_like_validation(
 
 def _next_to(is_held: np.ndarray, relations: Relations) -> np.ndarray:
     """For each image: a held-out one that it is a copy of, or in whose gap it lies, or -1."""
-    found = relations.copies_among(is_held)
-    for members in relations.series.values():
-        if relations.origins[members[0]].can_be_cut and not is_held[members].all():
-            near = stretches.neighbours([relations.origins[image] for image in members], is_held[members])
-            is_in_the_gap = (near >= 0) & ~relations.was_trained[members]
-            found[members[is_in_the_gap]] = members[near[is_in_the_gap]]
-    return found
+    near = relations.neighbours_among(is_held)
+    return np.where((near >= 0) & ~relations.was_trained, near, relations.copies_among(is_held))
 
 
 def _refusal(training_images: int, has_holdout: bool) -> str:

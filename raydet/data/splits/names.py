@@ -45,18 +45,19 @@ class Frame(NamedTuple):
 
 def original_name(file: str) -> str:
     """Without its suffix, and without what Roboflow adds: `cat` for `cat_jpg.rf.<id>.jpg`."""
-    stem = file_name(file).rpartition(".")[0] or file_name(file)
+    name = paths.name(file)
+    stem = name.rpartition(".")[0] or name
     return found[1] if ".rf." in stem and (found := _ROBOFLOWS.fullmatch(stem)) else stem
 
 
 def roboflow_name(file: str) -> str | None:
     """The name that Roboflow gives all the versions of a photo, and also other photos that were uploaded under it."""
-    return original_name(file) if ".rf." in file_name(file) else None
+    return original_name(file) if ".rf." in paths.name(file) else None
 
 
 def shown_name(file: str) -> str:
     """For a message: without Roboflow's long id."""
-    return re.sub(r"(\.rf\.\w{4})\w+", r"\1...", file_name(file)).replace("....", "...")
+    return re.sub(r"(\.rf\.\w{4})\w+", r"\1...", paths.name(file)).replace("....", "...")
 
 
 def as_tile(name: str) -> Tile | None:
@@ -90,7 +91,7 @@ def as_frame(name: str, later_numbers: int = 0) -> Frame | None:
 
 def folder(file: str) -> str:
     """That the file is in."""
-    return _address(file).rpartition("/")[0]
+    return paths.address(file).rpartition("/")[0]
 
 
 @lru_cache(4096)
@@ -99,23 +100,14 @@ def without_splits(folder: str) -> str:
     return "/".join(part for part in folder.split("/") if not split_named(re.sub(r"20\d\d$", "", part)))
 
 
-def _address(file: str) -> str:
-    return paths.address(file) if paths.is_remote(file) else file
-
-
-def file_name(file: str) -> str:
-    """As `paths.name`, but quick enough for millions of files."""
-    return _address(file).rpartition("/")[2]
-
-
 def name_hash(file: str) -> str:
     """Images are dealt in the order of this, so no seed and no order of theirs matters."""
-    return hashlib.sha256(file_name(file).encode(errors="replace")).hexdigest()
+    return hashlib.sha256(paths.name(file).encode(errors="replace")).hexdigest()
 
 
 def short_names(files: Sequence[str]) -> list[str]:
     """Each file's name, with as many of its folders as tell the files apart. They survive a move of the set."""
-    depth, distinct = 1, len(set(map(_address, files)))
+    depth, distinct = 1, len(set(map(paths.address, files)))
     while len(set(names := [_path_end(file, depth) for file in files])) < distinct:
         depth += 1
     return names
@@ -129,4 +121,4 @@ def are_listed(files: Sequence[str], names: Iterable[str]) -> np.ndarray:
 
 
 def _path_end(file: str, depth: int) -> str:
-    return "/".join(_address(file).split("/")[-depth:])
+    return "/".join(paths.address(file).split("/")[-depth:])

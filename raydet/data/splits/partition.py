@@ -1,8 +1,9 @@
 """Decides which images are trained on, and which are kept from training to be scored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from raydet.job.schema import Data
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
-ShortNames = Mapping[str, Mapping[str, str]]  # by set and by file
+ShortNames = Callable[[str], Mapping[str, str]]  # for a set's name, by file
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def partition(
     train = [item if item.entry.holdout else item.first(data.limit) for item in sets["train"]]
     val = [item if settled.scores_test else item.first(data.limit) for item in sets["val"]]
     relations = _relations(train, [*val, *sets["test"]], data, settled, problems)
-    name_of = _short_names(sets["train"])
+    name_of = cache(partial(_short_names, sets["train"]))  # most sets list no image
 
     folds = {}
     if data.fold and not settled.has_begun:
@@ -122,18 +123,16 @@ def _named_as_held(sets: Sequence[LabelledSet]) -> list[LabelledSet]:
     return named
 
 
-def _short_names(sets: Sequence[LabelledSet]) -> ShortNames:
-    """Sets of one name are listed together."""
-    files: dict[str, list[str]] = defaultdict(list)
-    for item in sets:
-        files[item.name] += item.annotations.records.files()
-    return {name: dict(zip(listed, names.short_names(listed), strict=True)) for name, listed in files.items()}
+def _short_names(sets: Sequence[LabelledSet], name: str) -> dict[str, str]:
+    """By file, for the sets of that name, which are listed together."""
+    files = [file for item in sets if item.name == name for file in item.annotations.records.files()]
+    return dict(zip(files, names.short_names(files), strict=True))
 
 
 def _listed(chosen: Sequence[tuple[LabelledSet, np.ndarray]], name_of: ShortNames) -> dict[str, list[str]]:
     listed: dict[str, list[str]] = defaultdict(list)
     for item, is_chosen in chosen:
-        listed[item.name] += [name_of[item.name][file] for file in item.take(is_chosen).records.files()]
+        listed[item.name] += [name_of(item.name)[file] for file in item.take(is_chosen).records.files()]
     return dict(listed)
 
 
@@ -155,5 +154,5 @@ def _by_name(
     for item in sets:
         images = relations.of_set(item.records)
         for image in images[too_like[images] >= 0].tolist():
-            left_out[item.name][name_of[item.name][files[image]]] = paths.name(files[too_like[image]])
+            left_out[item.name][name_of(item.name)[files[image]]] = paths.name(files[too_like[image]])
     return dict(left_out)

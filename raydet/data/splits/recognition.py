@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from raydet.data.splits import candidates, names
+from raydet.data.splits import candidates
 from raydet.data.splits.duplicates import ImageFiles
 from raydet.data.splits.seen import Seen
+from raydet.utils import paths
 
 _MOST_COPIES = 3  # more seen images with one hash and one layout are a fixed camera's
 _LEAST_LEEWAY = 0.002  # of an image's side, beyond the pixel by which each label of a resized copy may be rounded
@@ -20,12 +21,12 @@ def uses_by_content(photos: ImageFiles, seen: Seen, compares_pixels: bool) -> np
     by_content, by_name = defaultdict[int, int](int), defaultdict[tuple[int, str], int](int)
     for (checksum, uses), file in zip(seen.rows[["checksum", "uses"]].tolist(), seen.files(), strict=True):
         by_content[checksum] |= uses
-        by_name[checksum, names.file_name(file)] |= uses
+        by_name[checksum, paths.name(file)] |= uses
     for image, (checksum, is_blank) in enumerate(photos.entries[["checksum", "is_blank"]].tolist()):
         if compares_pixels and not is_blank:
             found[image] = by_content[checksum]
         else:  # a weights file has no names
-            found[image] = by_name[checksum, names.file_name(photos.files[image])] | by_name[checksum, ""]
+            found[image] = by_name[checksum, paths.name(photos.files[image])] | by_name[checksum, ""]
     found[photos.entries["checksum"] == 0] = 0  # they are missing
     return found
 

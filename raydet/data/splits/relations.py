@@ -14,7 +14,7 @@ from raydet.data.checks.problems import Problems, Shown
 from raydet.data.images.hashes import index_images
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import candidates, duplicates, groups, names, recognition, videos
+from raydet.data.splits import candidates, duplicates, groups, names, recognition, stretches, videos
 from raydet.data.splits.candidates import NO_PAIRS
 from raydet.data.splits.duplicates import ImageFiles, components, pairs_with_equal_keys
 from raydet.data.splits.groups import Origin
@@ -96,6 +96,15 @@ class Relations:
         found = self.copies_among(is_marked)
         while self.compares_pixels and len(pairs := self._equal_frames(is_asked & (found < 0), is_marked)):
             found[pairs[:, 0]] = pairs[:, 1]
+        return found
+
+    def neighbours_among(self, is_marked: np.ndarray) -> np.ndarray:
+        """For each image of a video or a scene that is partly marked: a marked one in whose gap it lies, or -1."""
+        found = np.full(len(self.photos), -1)
+        for members in self.series.values():
+            if self.origins[members[0]].can_be_cut and 0 < is_marked[members].sum() < len(members):
+                near = stretches.neighbours([self.origins[image] for image in members], is_marked[members])
+                found[members[near >= 0]] = members[near[near >= 0]]
         return found
 
     def _equal_frames(self, is_ours: np.ndarray, is_theirs: np.ndarray) -> np.ndarray:

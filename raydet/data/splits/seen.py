@@ -11,7 +11,7 @@ import numpy as np
 
 from raydet.data.images.hashes import HASH_BYTES
 from raydet.data.records import Blobs
-from raydet.data.splits import names
+from raydet.utils import paths
 
 # An image's uses, as bits.
 TRAINED = 1
@@ -73,7 +73,7 @@ class Seen:
             return later
         rows = np.concatenate([self.rows, later.rows])
         files, boxes = self.files() + later.files(), Blobs.join([self._boxes, later._boxes])
-        keys = list(zip(rows["checksum"].tolist(), map(names.file_name, files), strict=True))
+        keys = list(zip(rows["checksum"].tolist(), map(paths.name, files), strict=True))
         last = {key: place for place, key in enumerate(keys)}
         np.bitwise_or.at(rows["uses"], np.array([last[key] for key in keys], int), rows["uses"].copy())
         kept = sorted(last.values())

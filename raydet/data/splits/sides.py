@@ -7,7 +7,7 @@ import numpy as np
 
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import dealing, names, stretches, units
+from raydet.data.splits import dealing, names, units
 from raydet.data.splits.dealing import HELD, KEPT, Unit
 from raydet.data.splits.leakage import are_too_few
 from raydet.data.splits.relations import Relations
@@ -52,22 +52,22 @@ def holdouts(sets: Sequence[LabelledSet], relations: Relations, problems: Proble
         images, share = pool.images, float(sets[at].entry.holdout or 0)
         sides = np.where(is_new[images], side_of_unit[unit_of[images]], inherited[images])
         at_most = (inherited[images] == HELD).sum() + math.ceil(max(share, _MOST_OF_THE_NEW) * is_new[images].sum())
-        wanted = min(dealing.share_of(len(images), share), int(at_most))
+        asked = dealing.share_of(len(images), share)
+        wanted = min(asked, int(at_most))
         described, members = pool.units(unit_of, sides, comes_last[images], relations)
         for places, is_held in zip(members, dealing.hold_out([*described, trained_anyway], wanted), strict=False):
             sides[places] = HELD if is_held else KEPT
         side_of_unit[unit_of[images][is_new[images]]] = sides[is_new[images]]
         are_held[at] = sides == HELD
-        _require_two_sides(sets[at], are_held[at], len(described), relations)
-        _report_share(sets[at], are_held[at], is_new[images].all(), problems)
+        _require_two_sides(sets[at], are_held[at], asked, len(described), relations)
+        _report_share(sets[at], are_held[at], asked, is_new[images].all(), problems)
     return are_held
 
 
-def _report_share(item: LabelledSet, is_held: np.ndarray, are_all_new: bool, problems: Problems) -> None:
-    wanted = dealing.share_of(len(is_held), float(item.entry.holdout or 0))
-    if abs(is_held.sum() - wanted) > wanted / 4 + 1:
+def _report_share(item: LabelledSet, is_held: np.ndarray, asked: int, are_all_new: bool, problems: Problems) -> None:
+    if abs(is_held.sum() - asked) > asked / 4 + 1:
         cause = "related images stay together" if are_all_new else "images keep the sides of the starting weights' run"
-        message = f"{is_held.sum():,} of {len(is_held):,} images are held out, and not {wanted:,}, as {cause}"
+        message = f"{is_held.sum():,} of {len(is_held):,} images are held out, and not {asked:,}, as {cause}"
         problems.append(Problem("holdout_share", "warning", item.origin, int(is_held.sum()), message))
 
 
@@ -75,22 +75,22 @@ def _inherited_sides(pools: Sequence[Pool], relations: Relations) -> np.ndarray:
     sides = np.full(len(relations.photos), UNDECIDED)
     sides[relations.copies_among(relations.used(VALIDATED)) >= 0] = HELD
     sides[relations.was_trained] = KEPT
-    for members in relations.series.values():  # a new frame next to a trained one is too like it to be scored
-        if relations.origins[members[0]].can_be_cut and (was_trained := relations.was_trained[members]).any():
-            is_near = stretches.neighbours([relations.origins[image] for image in members], was_trained) >= 0
-            sides[members[is_near & (sides[members] == UNDECIDED)]] = KEPT
+    # A new frame next to a trained one is too like it to be scored.
+    sides[(relations.neighbours_among(relations.was_trained) >= 0) & (sides == UNDECIDED)] = KEPT
     for pool in pools:
         if (sides[pool.images] == HELD).all():  # a set that was only scored so far is now there to be trained on
             sides[pool.images] = UNDECIDED
     return sides
 
 
-def _require_two_sides(item: LabelledSet, is_held: np.ndarray, unit_count: int, relations: Relations) -> None:
+def _require_two_sides(
+    item: LabelledSet, is_held: np.ndarray, asked: int, unit_count: int, relations: Relations
+) -> None:
     """Refuses a holdout that leaves nothing to train on, or too little to validate on."""
     images, held = relations.of_set(item.records), int(is_held.sum())
     trained = relations.was_trained[images].sum()
     related = relations.related_to_training(relations.used(TRAINED))[images].sum()
-    if related and are_too_few(held, dealing.share_of(len(images), float(item.entry.holdout or 0))):
+    if related and are_too_few(held, asked):
         more = f", and on the groups of {related - trained:,} more" if related > trained else ""
         raise InputError(
             f"{item.origin}: the weights were trained on {trained:,} of its {len(images):,} images{more}. "
