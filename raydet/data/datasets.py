@@ -52,7 +52,6 @@ class Datasets:
     seen: Seen  # by the weights, once they are trained on this
     train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
     val_fingerprint: dict[str, str]  # checksums, by what they are of
-    features: frozenset[str]  # of all the sets' annotations
     embedded_images: dict[str, str]  # every machine unpacks these for itself
 
     @property
@@ -84,8 +83,6 @@ def load(
     _require_one_numbering(every_set)
     if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
         needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
-    if settled.merges_case:
-        read = {role: [_spelled_as(item, settled.classes) for item in read[role]] for role in roles}
     split = partition(read, data, settled, for_training, problems)
     scored = [*split.fold, *split.val]
     used = len(split.train) + len(scored)  # the test sets come after these, and have no say in what is settled
@@ -179,7 +176,6 @@ def load(
         seen=seen,
         train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
-        features=frozenset().union(*(item.annotations.features for item in sets)),
         embedded_images={image: file for item in sets for image, file in item.annotations.embedded_images.items()},
     )
 
@@ -212,12 +208,6 @@ def _count(item: LabelledSet, role: str) -> dict[str, Any]:
     for name, count in zip(item.records.classes, item.records.boxes_per_class().tolist(), strict=True):
         boxes[name] += count
     return {"name": item.name, "role": role, "images": len(item.records), "boxes": boxes.total(), "classes": {**+boxes}}
-
-
-def _spelled_as(item: LabelledSet, classes: tuple[str, ...]) -> LabelledSet:
-    by_key = {labels.class_key(name): name for name in classes}
-    names = tuple(by_key.get(labels.class_key(name), name) for name in item.records.classes)
-    return replace(item, records=replace(item.records, classes=names))
 
 
 def _classes(

@@ -51,7 +51,7 @@ class EarlierRun:
 
     def read_better(self, datasets: Datasets) -> list[str]:
         """The kinds of fault and the parts of formats in this data that the run's own release did not read well."""
-        kinds = [*(problem.kind for problem in datasets.problems), *sorted(datasets.features)]
+        kinds = [problem.kind for problem in datasets.problems]
         return [kind for kind in dict.fromkeys(kinds) if kind in self.record.unmended]
 
     def _changed_images(self, datasets: Datasets) -> list[str]:
@@ -92,5 +92,4 @@ def settled_by(job: Job, record: RunRecord, images: ImageRecord | None, seen: Se
         classes=tuple(record.facts["classes"]),
         seen=seen,
         validation=record.validation_parts,
-        merges_case=record.merges_case,
     )

@@ -27,7 +27,6 @@ class Settled:
     val_sets: tuple[Dataset, ...] = ()
     has_unlabelled: bool = False
     keypoint_count: int = 0  # of its longest skeleton, where its classes have several
-    merges_case: bool = False  # whether a name that differs from one of `classes` only in case is that class
 
     def was_scored_on(self, fingerprint: Mapping[str, str]) -> bool:
         """A checksum that an earlier format did not store cannot be compared."""
