@@ -174,6 +174,7 @@ class Training(Section):
     ema: Annotated[Share | None, roles.TRAINING] = None
     optimizer: Annotated[Target | None, roles.TRAINING] = None
     scheduler: Annotated[Target | None, roles.TRAINING] = None
+    step: Annotated[Target | None, roles.TRAINING] = None
     clip_norm: Annotated[Annotated[float, Field(ge=0)] | None, roles.MUTABLE] = None
     class_loss: Annotated[Literal["plain", "balanced"], roles.TRAINING] = "plain"
     channels_last: Annotated[Switch, roles.METHOD] = "auto"
@@ -284,6 +285,7 @@ class Sampling(Section):
     repeat_threshold: Annotated[_Threshold | None, roles.DRAWING] = None
     repeat_by: Annotated[RepeatBy, roles.DRAWING] = "images"
     balance: Annotated[_Balance | None, roles.DRAWING] = None
+    sampler: Annotated[Target | None, roles.TRAINING] = None
 
 
 class RandomSize(Section):
