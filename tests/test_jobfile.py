@@ -64,6 +64,7 @@ def test_overrides_hold_yaml_values_and_reach_detectron2_keys():
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
+        (CLEAN, ["training.step=100"], "For the length of the run, write `steps: 100`"),
         (CLEAN.replace("lr:", "stesp:"), [], "job.yaml, line 5: unknown key 'training.stesp'. Did you mean 'steps'?"),
         (CLEAN + "steps: 4\n", [], "Did you mean 'training.steps'?"),
         (CLEAN + "name: again\n", [], 'line 9: found duplicate key "name"'),

@@ -193,4 +193,5 @@ def _suggest_key(place: tuple[int | str, ...]) -> str:
     if elsewhere := [key for key in keys if key.rpartition(".")[2] == word]:
         return f"Did you mean '{elsewhere[0]}'?"
     names = [key.removeprefix(section) for key in keys if key.startswith(section)]
-    return suggest(word, [name for name in names if "." not in name])
+    same_letters = [name for name in names if sorted(name) == sorted(word)]  # `stesp` is `steps`, and not `step`
+    return suggest(word, same_letters or [name for name in names if "." not in name])

@@ -182,6 +182,13 @@ class Training(Section):
     compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile"), roles.METHOD] = False
     log_every: Annotated[Count, roles.WATCHING] = 10
 
+    @field_validator("step", mode="before")
+    @classmethod
+    def _is_no_length(cls, value: object) -> object:
+        if isinstance(value, int | float):
+            raise ValueError(f"it names a Step of your own. For the length of the run, write `steps: {value}`")
+        return value
+
     @property
     def least_passes(self) -> int:
         """The forward passes of each worker in a step, before memory is known."""
