@@ -20,7 +20,7 @@ import raydet
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.job import jobfile
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 
 SETS = {
     "bccd": {role: [{"path": str(common.DATA / "bccd"), "split": role}] for role in ("train", "val")},

@@ -21,7 +21,7 @@ from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.inference.sources import open_model
 from raydet.job import jobfile
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 
 CLEANLAB_THRESHOLDS = [0.95, 0.5, 0.3]  # the first is its default
 

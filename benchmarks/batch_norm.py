@@ -6,8 +6,8 @@ import common
 import torch
 
 from raydet.engine import session
-from raydet.preflight.prepare import open_run, prepare_run
-from raydet.preflight.resolve import Resolver
+from raydet.run.prepare import open_run, prepare_run
+from raydet.run.resolve import Resolver
 from raydet.store.result import RunResult
 
 # The workers and their passes, for a step of 8 images. One worker's 8 passes are what 8 workers would see unshared.

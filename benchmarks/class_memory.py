@@ -17,7 +17,7 @@ from raydet.model.losses import matching
 from raydet.model.losses.batch import collate
 from raydet.model.losses.convert import batched_class
 from raydet.model.losses.dense import Assignment
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 
 
 def models_and_batch(classes, images, side):

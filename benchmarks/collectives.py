@@ -10,7 +10,7 @@ from throughput import MODELS
 
 from raydet.engine import session
 from raydet.engine.spec import RunSpec
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 
 STEPS = 20
 

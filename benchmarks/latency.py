@@ -17,7 +17,7 @@ from raydet.engine import assembly
 from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.model.speed import tuning
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from raydet.store.result import RunResult
 
 HERE = Path(__file__).resolve().parent

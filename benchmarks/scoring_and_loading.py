@@ -25,7 +25,7 @@ from raydet.evaluation.truth_file import publish_truth
 from raydet.inference.saved_run import SavedRun
 from raydet.model import state
 from raydet.model.speed import tuning
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from raydet.store.weights import serialise
 
 ROUNDS = 3

@@ -29,7 +29,7 @@ from raydet.engine.spec import RunSpec
 from raydet.evaluation.truth import coco_annotations
 from raydet.job import jobfile
 from raydet.model.speed import tuning, winograd
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from raydet.utils import private
 
 MODELS = {

@@ -13,7 +13,7 @@ import torch
 from detectron2.structures import Boxes, pairwise_ioa, pairwise_iou
 
 import raydet
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("pasted", type=os.path.abspath)

@@ -71,7 +71,7 @@ def main():
     from raydet.data.loader import Request, load_batches
     from raydet.job import jobfile
     from raydet.model.losses.convert import use_batched_losses
-    from raydet.preflight.resolve import Resolver
+    from raydet.run.resolve import Resolver
 
     fcos = {"model.pixel_std": [57.4] * 3, "dataloader.train.mapper.augmentations.0.short_edge_length": [160]}
     print("| model | images | stock: waits | operators | raydet: waits | operators |")

@@ -99,9 +99,9 @@ def init(
     ] = None,
 ) -> None:
     """Write a commented job file that suits the dataset."""
-    from raydet.api import starting
+    from raydet.api.init import command
 
-    starting.init(data, out, skip or [], gpus)
+    command.init(data, out, skip or [], gpus)
 
 
 @app.command()
@@ -114,8 +114,8 @@ def check(
     ] = None,
 ) -> None:
     """Find problems in the job and its data, without training."""
+    from raydet.api import checking
     from raydet.cluster.first_look import looking_at_images
-    from raydet.preflight import check as checking
     from raydet.reporting import logs
     from raydet.reporting.console import Screen
 

@@ -108,7 +108,7 @@ def test_init_writes_a_job_that_trains(command, folder, preset, monkeypatch):
 
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_init_tiles_large_images_of_small_objects_and_suits_the_machine(command, monkeypatch, has_gpu):
-    monkeypatch.setattr("raydet.api.starting.machine_has_gpu", lambda: has_gpu)
+    monkeypatch.setattr("raydet.api.init.command.machine_has_gpu", lambda: has_gpu)
     cells = [("cell", (15 * number, 40, 12, 12)) for number in range(120)]
     write_coco("aerial/all.json", [cells] * 5, size=(2000, 3000))
     assert command("init", "aerial")[0] == 0

@@ -17,8 +17,8 @@ import raydet
 from raydet import InputError
 from raydet.config import safe_yaml, zoo
 from raydet.job import jobfile
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from raydet.utils import paths, yamlio
 from raydet.utils.secrets import redact
 from raydet.weights.safe_pickle import require_only_arrays
@@ -177,7 +177,7 @@ def test_starting_weights_are_not_run(tiny, name):
     content = {"model": {}, "__author__": MakesAFolder()}
     Path(name).write_bytes(pickle.dumps(content)) if name.endswith("pkl") else torch.save(content, name)
     with pytest.raises(InputError, match=name):
-        try_out(Resolver()(tiny({"model.weights": name})), print)
+        dry_run(Resolver()(tiny({"model.weights": name})), print)
     assert not Path("ran").exists()
 
 

@@ -18,10 +18,10 @@ from raydet.inference.sources import OpenedModel, is_job, open_model
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model.tasks import object_tasks
-from raydet.preflight.resolve import Resolver
 from raydet.reporting import logs
 from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
 from raydet.reporting.console import Screen
+from raydet.run.resolve import Resolver
 from raydet.store.outputs import Outputs
 from raydet.utils import paths
 from raydet.utils.errors import InputError, counted

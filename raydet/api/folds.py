@@ -7,11 +7,11 @@ from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.tune.driver import run_all
 from raydet.job import jobfile
 from raydet.job.schema import MAX_STEPS, Job
-from raydet.preflight.earlier import EarlierRun
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.run_folder import require_same_run
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
+from raydet.run.earlier import EarlierRun
+from raydet.run.resolve import Resolver
+from raydet.run.run_folder import require_same_run
 from raydet.store.folds import Folds, write_folds
 from raydet.store.sweep import SweepResult
 from raydet.utils import paths

@@ -14,10 +14,10 @@ from raydet.cluster.tune.driver import TuneParts, run_sweep
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.model.speed import gpu
-from raydet.preflight import prepare, run_folder
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import RunProgress, live
+from raydet.run import prepare, run_folder
 from raydet.store.lock import LeaseLost, exclusive
 from raydet.store.result import RunResult
 from raydet.store.run import set_aside

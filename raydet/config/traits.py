@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """A config states what it can, and the try-out returns what it has seen."""
+    """A config states what it can, and the dry run returns what it has seen."""
 
     tasks: tuple[str, ...]  # what can be scored; the model's own task comes last
     has_foreign_architecture: bool = False

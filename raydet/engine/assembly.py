@@ -15,7 +15,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.loader import TrainLoader
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
-from raydet.engine.pieces import Pieces
+from raydet.engine.micro_batches import MicroBatches
 from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluator, Outcome
@@ -28,7 +28,9 @@ from raydet.utils import distributed
 from raydet.utils.errors import InputError, some
 
 
-def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, Pieces, dict[str, Any]]:
+def build_trainer(
+    spec: RunSpec, datasets: Datasets, device: torch.device
+) -> tuple[Trainer, MicroBatches, dict[str, Any]]:
     """The trainer, what cuts up its batches, and a description of what it runs on."""
     builder, job = spec.builder, spec.builder.job
     model = ready_model(builder, spec.weights, device)
@@ -63,7 +65,7 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
             has_few_shapes if builder.config.script.cudnn_benchmark is None else builder.config.script.cudnn_benchmark
         )
         trainer.kernels = partial(gpu.fast_kernels, tf32=job.training.precision != "fp32", autotune=autotune)
-    pieces = Pieces(trainer, builder)
+    pieces = MicroBatches(trainer, builder)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return (
         trainer,

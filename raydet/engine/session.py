@@ -13,11 +13,11 @@ from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly
 from raydet.engine.control import Link
-from raydet.engine.dry_run import dry_run
 from raydet.engine.hooks import StopTraining
 from raydet.engine.run import Run
 from raydet.engine.scoring import Evaluators
 from raydet.engine.sharing import FinishedStep, FollowerLink, Shadow
+from raydet.engine.smoke_test import smoke_test
 from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.reporting.events import Event
@@ -52,7 +52,7 @@ def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -
 def _tried_out(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> RunSpec:
     if not spec.builder.traits.needs_workers:
         return spec
-    found = dry_run(spec.builder, datasets, ready_model(spec.builder, spec.weights, device))
+    found = smoke_test(spec.builder, datasets, ready_model(spec.builder, spec.weights, device))
     for note in found.notes:
         link.send(Event.note(note))
     return replace(spec, builder=spec.builder.with_traits(found.traits))

@@ -25,7 +25,7 @@ from raydet.evaluation.truth import as_text
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
-from raydet.preflight.ancestry import stored_split
+from raydet.run.ancestry import stored_split
 from raydet.store import documents
 from raydet.store.outputs import require_new
 from raydet.utils import paths

@@ -20,9 +20,9 @@ from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten
-from raydet.preflight.ancestry import seen_by
-from raydet.preflight.earlier import settled_by
-from raydet.preflight.resolve import require_objects
+from raydet.run.ancestry import seen_by
+from raydet.run.earlier import settled_by
+from raydet.run.resolve import require_objects
 from raydet.store import documents, weights
 from raydet.store import run as run_files
 from raydet.store.image_record import ImageRecord

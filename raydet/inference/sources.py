@@ -16,12 +16,12 @@ from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.labels import positions_in
 from raydet.data.metadata import DataMetadata
-from raydet.engine.dry_run import dry_run
+from raydet.engine.smoke_test import smoke_test
 from raydet.inference.saved_run import SavedRun, with_test_as_val
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
 from raydet.model import state
-from raydet.preflight.resolve import Resolver, unset_values
+from raydet.run.resolve import Resolver, unset_values
 from raydet.store.weights import serialise
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -74,7 +74,7 @@ def open_model(
         metadata.register(builder.data_metadata, datasets)
         without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
         model = ready_model(builder, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        found = dry_run(builder, without_training, model)
+        found = smoke_test(builder, without_training, model)
         for note in found.notes:
             say(note)
         return replace(opened, builder=builder.with_traits(found.traits))

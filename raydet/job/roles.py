@@ -30,7 +30,7 @@ class Role:
     is_path: bool = False
     can_be_swept: bool = True
     can_mutate: bool = False  # whether a PBT trial can change it when it takes over another's checkpoint
-    needs_try_out: bool = True  # whether another value may build another model, or fail where this one works
+    needs_dry_run: bool = True  # whether another value may build another model, or fail where this one works
     decides_data: bool = False  # the classes, or which images are in which set
     only_watches: bool = False  # trials that differ in such keys alone share one training
     is_in_weights_file: bool = True
@@ -42,14 +42,14 @@ class Role:
 
 TRAINING = Role(Effect.WEIGHTS, OnResume.FIXED)
 MUTABLE = replace(TRAINING, can_mutate=True)
-DRAWING = replace(MUTABLE, needs_try_out=False)
-LENGTH = Role(Effect.WEIGHTS, OnResume.FREE, needs_try_out=False)
+DRAWING = replace(MUTABLE, needs_dry_run=False)
+LENGTH = Role(Effect.WEIGHTS, OnResume.FREE, needs_dry_run=False)
 METHOD = Role(Effect.WEIGHTS, OnResume.FREE)  # how the same step is computed, or what is done when it cannot be
 DATA = Role(Effect.WEIGHTS, OnResume.SAME_MEANING, decides_data=True)
 DATA_PATH = replace(DATA, is_path=True)
 SCORED_DATA = Role(Effect.SCORES, OnResume.FREE, decides_data=True)
 CODE = Role(Effect.WEIGHTS, OnResume.SAME_MEANING)  # where the user's own modules are
-HARDWARE = Role(Effect.ROUNDING, OnResume.FREE, needs_try_out=False)
+HARDWARE = Role(Effect.ROUNDING, OnResume.FREE, needs_dry_run=False)
 WATCHING = Role(Effect.SCORES, OnResume.FREE, only_watches=True)
 RECORDING = Role(Effect.NOTHING, OnResume.FREE, only_watches=True, is_in_weights_file=False)
 OF_THE_SWEEP = Role(Effect.NOTHING, OnResume.FREE, can_be_swept=False)  # its trials must share it

@@ -369,7 +369,7 @@ _Strength = Annotated[Auto | _Threshold, _expects("auto, or a number from 0 to 1
 
 
 class Evaluation(Section):
-    schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_try_out=False)] = None
+    schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_dry_run=False)] = None
     best: Annotated[Best, roles.WATCHING] = Best()
     evaluator: Annotated[Target | None, roles.WATCHING] = None
     batch_size: Annotated[Count, roles.WATCHING] = 4
@@ -439,7 +439,7 @@ class Job(Section):
     version: Annotated[Literal[1], roles.OF_THE_SWEEP] = 1
     name: Annotated[str, AfterValidator(_folder_name), roles.OF_THE_SWEEP] = "run"
     storage: Annotated[str, replace(roles.OF_THE_SWEEP, is_path=True, is_in_weights_file=False)] = "runs"
-    seed: Annotated[Natural, Field(lt=2**32), replace(roles.TRAINING, needs_try_out=False)] = 0
+    seed: Annotated[Natural, Field(lt=2**32), replace(roles.TRAINING, needs_dry_run=False)] = 0
     imports: Annotated[tuple[str, ...], _OneOrMore, roles.CODE] = ()
     python_path: Annotated[tuple[str, ...], _OneOrMore, replace(roles.CODE, is_path=True)] = ()
     model: Model
@@ -452,7 +452,7 @@ class Job(Section):
     validation_loss: Annotated[ValidationLoss | None, roles.WATCHING] = None
     evaluation: Evaluation = Evaluation()
     hooks: Annotated[tuple[Target, ...], _OneOrMore, replace(roles.METHOD, is_in_weights_file=False)] = ()
-    checkpoint: Annotated[Checkpoint, replace(roles.RECORDING, needs_try_out=False)] = Checkpoint()
+    checkpoint: Annotated[Checkpoint, replace(roles.RECORDING, needs_dry_run=False)] = Checkpoint()
     # A login alone is no consent to send the user's pictures.
     wandb: Annotated[Wandb, roles.RECORDING] = Wandb(upload_images=False)
     loggers: Annotated[tuple[Target, ...], _OneOrMore, roles.RECORDING] = (Target(target="tensorboard"),)

@@ -17,14 +17,14 @@ from pycocotools.cocoeval import COCOeval
 
 import raydet
 from raydet import InputError
+from raydet.api.checking import check
 from raydet.data.loader import TrainLoader
 from raydet.data.transforms import geometry
 from raydet.data.transforms.augment import Augmenter, Context
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.job.schema import Augmentation, Tiling
 from raydet.model.tiling import tiles
-from raydet.preflight.check import check
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from raydet.utils.seeds import seeded
 from tests.support.jobs import ALL_FIVE, differing, tiny_job_file, write_coco
 from tests.support.ranks import train_on_ranks

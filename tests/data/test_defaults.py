@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import raydet
 from raydet import InputError
 from raydet.data.readers.discover import discover
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from raydet.utils.class_ids import unique_ids
 from tests.data.test_datasets import load, problem
 from tests.support.drawn import BOX, names, photos, write_set
@@ -72,8 +72,8 @@ def test_a_model_whose_loss_is_out_of_reach_is_refused_until_the_job_decides(tin
     sets = [write_set("a", photos([0]), ["car"]), write_set("b", photos([1]), ["sign"])]
     toy = {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy", "data.val": []}
     with pytest.raises(InputError, match=r"`unlabelled: \[\]`"):
-        try_out(Resolver()(tiny(toy | {"data.train": sets})), print)
-    try_out(Resolver()(tiny(toy | {"data.train": [entry | {"unlabelled": []} for entry in sets]})), print)
+        dry_run(Resolver()(tiny(toy | {"data.train": sets})), print)
+    dry_run(Resolver()(tiny(toy | {"data.train": [entry | {"unlabelled": []} for entry in sets]})), print)
 
 
 @pytest.mark.parametrize(

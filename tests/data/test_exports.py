@@ -14,13 +14,13 @@ from pycocotools import mask as rle
 
 import raydet
 from raydet import InputError
+from raydet.api.init.job_file import write_starter
 from raydet.data import datasets, readers
 from raydet.data.images.reading import read_image
 from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
 from raydet.job.schema import Data, Dataset
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.starter import write_starter
+from raydet.run.resolve import Resolver
 from tests.support.jobs import edit_json, write_coco
 
 CASES = Path(__file__).parent / "cases"

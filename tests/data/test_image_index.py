@@ -14,13 +14,13 @@ from PIL import ExifTags, Image
 
 import raydet
 from raydet import InputError
+from raydet.api.checking import check
 from raydet.cluster import first_look
 from raydet.data.images import index, reading, thumbnails
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.hashes import index_images
 from raydet.data.images.headers import read_headers
 from raydet.data.images.index import ImageIndex
-from raydet.preflight.check import check
 from raydet.reporting.console import Screen
 from tests.support.drawn import photo, photos, write_set
 from tests.support.jobs import tiny_job_file

@@ -12,7 +12,7 @@ import raydet
 from raydet import InputError
 from raydet.evaluation.segmentation import MapScorer
 from raydet.job.jobfile import override
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.support.drawn import photo
 
 

@@ -13,7 +13,7 @@ from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.data.transforms import mirror_names
 from raydet.data.transforms.augment import Augmenter, Context
 from raydet.job.schema import Augmentation
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.support.drawn import write_set
 
 KEYPOINTS = {"model.config": "raydet/faster_rcnn_r18", "model.overrides.MODEL.KEYPOINT_ON": True}

@@ -13,11 +13,11 @@ from pycocotools import mask as rle
 
 import raydet
 from raydet import InputError
+from raydet.api.init.job_file import write_starter
 from raydet.data.readers import masks
 from raydet.data.readers.labelme import unpack_images
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.job.schema import Data
-from raydet.preflight.starter import write_starter
 from tests.data.test_exports import BOX, CASES, OTHER, load, objects
 from tests.support.jobs import shared, write_coco
 

@@ -8,12 +8,12 @@ import pytest
 
 import raydet
 from raydet import InputError
+from raydet.api.init.job_file import write_starter
 from raydet.data import datasets
 from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
 from raydet.job.schema import Data
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.starter import write_starter
+from raydet.run.resolve import Resolver
 from tests.data.test_exports import kinds, load, objects
 from tests.support.drawn import photo, photos, write_set
 from tests.support.jobs import edit_json, shared

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
-from raydet.engine import assembly, pieces
-from raydet.preflight.prepare import open_run, prepare_run, resolve_job
+from raydet.engine import assembly, micro_batches
+from raydet.run.prepare import open_run, prepare_run, resolve_job
 from tests.support.ranks import on_ranks
 
 
@@ -83,8 +83,8 @@ def test_room_is_left_for_nccl(tiny):
     def spare_bytes():
         asked = []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pieces.Pieces, "_try_pass", lambda self, batch, spare: asked.append(spare))
-            patch.setattr(pieces, "_uses_nccl", lambda: True)
+            patch.setattr(micro_batches.MicroBatches, "_try_pass", lambda self, batch, spare: asked.append(spare))
+            patch.setattr(micro_batches, "_uses_nccl", lambda: True)
             measure()
         return asked
 

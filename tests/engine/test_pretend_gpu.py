@@ -9,7 +9,7 @@ import torch
 from detectron2.engine import HookBase
 
 import raydet
-from raydet.engine.pieces import NeedsSmallerPieces
+from raydet.engine.micro_batches import NeedsSmallerMicroBatches
 from raydet.inference.export.exporting import export
 from raydet.job.jobfile import override
 from raydet.utils.errors import TrainingError, would_repeat
@@ -211,7 +211,7 @@ class TestMemory:
     def test_several_ranks_start_again_with_half_the_piece(self, tiny, by_hand):
         hooks = [{"target": f"{HERE}:Squeeze", "memory": int(1.1 * by_hand[1])}]
         job = tiny(self.SETTINGS | {"training.batch_size": 16, "hooks": hooks, "checkpoint.every": 2})
-        with pytest.raises(NeedsSmallerPieces) as raised:
+        with pytest.raises(NeedsSmallerMicroBatches) as raised:
             on_two_ranks(job)
         assert would_repeat(raised.value, 0) is None  # so the workers are restarted
         on_two_ranks(job)

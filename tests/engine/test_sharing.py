@@ -10,7 +10,7 @@ import raydet
 from raydet.engine import session
 from raydet.engine.trainer import Trainer
 from raydet.job import jobfile
-from raydet.preflight.prepare import open_run, prepare_run, resolve_job
+from raydet.run.prepare import open_run, prepare_run, resolve_job
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
 from tests.support.jobs import differing, rows, weights

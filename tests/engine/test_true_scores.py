@@ -18,9 +18,9 @@ from raydet.evaluation.scoring import Detections
 from raydet.inference.label import label
 from raydet.model.losses.convert import use_batched_losses
 from raydet.model.losses.detector import BatchedDetector
-from raydet.preflight.earlier import EarlierRun
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.run_folder import finished_result
+from raydet.run.earlier import EarlierRun
+from raydet.run.resolve import Resolver
+from raydet.run.run_folder import finished_result
 from tests.model.test_batched import FCOS
 from tests.model.test_families import zoo_job
 from tests.support.drawn import BOX, photo, photos, scene, write_set

@@ -15,10 +15,10 @@ from raydet.data.checks.problems import Problems
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.demo import draw_dataset
 from raydet.inference.sources import open_model
-from raydet.preflight.resolve import Resolver
 from raydet.reporting import logs
 from raydet.reporting.comparison import write_comparison
 from raydet.reporting.console import Screen
+from raydet.run.resolve import Resolver
 from tests.support.jobs import differing, edit_json, rows
 from tests.support.scored import val_of
 

@@ -13,15 +13,15 @@ import torch
 
 import raydet
 from raydet import InputError
+from raydet.api.checking import check
+from raydet.api.init.job_file import write_starter
 from raydet.data import datasets
 from raydet.data.needs import Needs
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.inference.sources import open_model
 from raydet.job.schema import Data
-from raydet.preflight.check import check
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.starter import write_starter
+from raydet.run.resolve import Resolver
 from raydet.store.image_record import ImageRecord
 from tests.data.test_datasets import load, problem
 from tests.support import fixed_cameras

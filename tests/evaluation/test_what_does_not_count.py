@@ -11,8 +11,8 @@ from pycocotools.cocoeval import COCOeval
 import raydet
 from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from tests.support.drawn import photos, write_set
 from tests.support.jobs import column
 from tests.support.scored import scored, val_of
@@ -85,7 +85,7 @@ def test_a_job_that_takes_crowds_for_background_says_so(tiny, overrides, cause):
         "set", photos([0]), objects=[[("bolt", (8, 8, 24, 16)), ("bolt", (40, 0, 24, 64), {"ignore": 1})]]
     )
     notes = []
-    try_out(Resolver()(tiny({"data": {"train": [entry]}} | overrides)), notes.append)
+    dry_run(Resolver()(tiny({"data": {"train": [entry]}} | overrides)), notes.append)
     assert [cause in note for note in notes if "for background" in note] == ([True] if cause else [])
 
 

@@ -86,7 +86,7 @@ def test_the_graphs_resize_is_pillows():
 )
 def test_each_family_exports_with_and_without_detections(tiny, config, settings, kind):
     from raydet.config.build import build_model
-    from raydet.engine.dry_run import let_everything_through
+    from raydet.engine.smoke_test import let_everything_through
     from raydet.inference.predictor import Predictor
     from raydet.inference.sources import open_model
     from raydet.utils import private

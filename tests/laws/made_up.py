@@ -12,7 +12,7 @@ from PIL import Image
 from pycocotools import mask as rle
 
 import raydet
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.support.jobs import TINY_MODEL
 
 SIDE, TILE = 96, 64

@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 from torch import nn
 
 from raydet.config.build import build_model
-from raydet.engine.dry_run import let_everything_through
+from raydet.engine.smoke_test import let_everything_through
 from raydet.evaluation.evaluator import Evaluator
 from tests.laws.formats import TASKS_AND_FORMATS, segment_ids, segments
 from tests.laws.made_up import CLASSES, CROWDED, PLANS, SIDE, Plan, made_up_job

@@ -15,7 +15,7 @@ from scipy import ndimage
 from raydet.config.build import build_model
 from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.model.losses.convert import use_batched_losses
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.laws.formats import TASKS_AND_FORMATS
 from tests.laws.made_up import CROWDED, OBJECTS, PLANS, Plan, made_up_job
 from tests.model.test_batched import FCOS

@@ -24,8 +24,8 @@ from raydet.model.losses.batch import Batch
 from raydet.model.losses.convert import batched_class, use_batched_losses
 from raydet.model.losses.scalars import put_pending
 from raydet.model.speed import gpu, tuning
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from raydet.utils import private
 from tests.model.test_families import LAZY_RESIZE, SMALL
 from tests.support.jobs import TINY_MODEL, column, differing, hook
@@ -212,7 +212,7 @@ def test_a_deformable_config_passes_the_driver_and_gets_contiguous_fp32(tiny, mo
     resolved = Resolver()(
         tiny({"model": model | {"overrides": {"INPUT.MIN_SIZE_TRAIN": 64, "INPUT.MIN_SIZE_TEST": 64}}})
     )
-    tried = try_out(resolved, print)
+    tried = dry_run(resolved, print)
     assert (tried.traits.needs_gpu, tried.traits.needs_workers) == (True, True)
     built = build_model(resolved.builder, CPU)
     tuning.tune(built, CPU, "bf16", channels_last=True)

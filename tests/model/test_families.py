@@ -209,7 +209,7 @@ def test_stock_detectron2_loads_a_zoo_run_and_its_evaluator_agrees(tiny, shapes,
 
 def test_semantic_scores_match_a_hand_count(scenes, tiny):
     from raydet.evaluation.segmentation import MapScorer
-    from raydet.preflight.resolve import Resolver
+    from raydet.run.resolve import Resolver
 
     resolved = Resolver()(zoo_job(tiny, "Misc/semantic_R_50_FPN_1x.yaml", SMALL, data=scenes))
     record = resolved.datasets.val[0].records[0]

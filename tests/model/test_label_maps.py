@@ -16,7 +16,7 @@ from raydet import InputError
 from raydet.api import predicting
 from raydet.evaluation.label_maps import semantic_png
 from raydet.evaluation.segmentation import MapScorer
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.model.test_families import SMALL
 from tests.support.scenes import NAMES
 

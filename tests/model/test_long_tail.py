@@ -11,6 +11,8 @@ from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 
 import raydet
 from raydet import InputError
+from raydet.api.init.job_file import write_starter
+from raydet.cluster.tune.default_space import can_be_balanced, default_space
 from raydet.config.build import build_model
 from raydet.data.loader import TrainLoader
 from raydet.data.transforms.built_in import Context
@@ -18,9 +20,7 @@ from raydet.data.transforms.paste_rare import PasteRare, object_weights
 from raydet.inference.export.exporting import export
 from raydet.model import class_prior
 from raydet.model.losses import balanced
-from raydet.preflight.long_tail import can_be_balanced, default_space
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.starter import write_starter
+from raydet.run.resolve import Resolver
 from raydet.utils.seeds import seeded
 from tests.support.hooks import images_by_step
 from tests.support.jobs import differing, hook, rows

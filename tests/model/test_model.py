@@ -7,8 +7,8 @@ import torch
 from detectron2.data import DatasetMapper
 
 from raydet.model.architectures.timm_backbone import TimmBackbone
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from raydet.store.weights import deserialise
 from raydet.utils.seeds import seeded
 from tests.support.jobs import shared, weights
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 def starting_weights(job):
     notes = []
-    return deserialise(try_out(Resolver()(job), notes.append).weights), [n for n in notes if "nothing reads" not in n]
+    return deserialise(dry_run(Resolver()(job), notes.append).weights), [n for n in notes if "nothing reads" not in n]
 
 
 def test_steps_scale_warm_up_and_decay(tiny):

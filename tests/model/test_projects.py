@@ -13,8 +13,8 @@ from raydet import InputError
 from raydet.config.build import build_model, ready_model
 from raydet.data.loader import TrainLoader
 from raydet.engine.hooks import ValidationLossHook
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from tests.support.jobs import column, differing, hook, weights
 from tests.support.ranks import train_on_ranks
 
@@ -86,7 +86,7 @@ def test_a_head_that_does_not_fit_the_data_is_refused(tiny, outputs, message):
 
 def test_a_model_that_the_driver_cannot_run_is_tried_on_the_workers_and_leaves_no_trace(tiny):
     job = tiny(PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "NeedsAGroup", "training.precision": "fp32"})
-    assert try_out(Resolver()(job), print).traits.needs_workers
+    assert dry_run(Resolver()(job), print).traits.needs_workers
     plain = tiny({"name": "plain", "training.precision": "fp32"} | AS_STOCK)
     assert differing(train_on_ranks(job, 2), train_on_ranks(plain, 2)) == []
 
@@ -135,7 +135,7 @@ def test_a_lazy_configs_seed_evaluator_and_warm_up_are_honoured_and_its_other_ke
         "evaluation.best": {"metric": "mine/width", "mode": "max"},
     }
     resolved, notes = Resolver()(tiny(own | {"training.steps": 400})), []
-    try_out(resolved, notes.append)
+    dry_run(resolved, notes.append)
     assert (resolved.job.seed, resolved.builder.traits.has_evaluator) == (5, True)
     (note,) = notes
     assert note.endswith("no effect: train.model_ema.enabled. For train.model_ema, set the job's training.ema.")

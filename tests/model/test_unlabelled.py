@@ -14,6 +14,7 @@ from detectron2.utils.events import EventStorage
 
 import raydet
 from raydet import InputError
+from raydet.api.init.job_file import write_starter
 from raydet.config.build import build_model
 from raydet.data import datasets
 from raydet.data.loader import Request, load_batches
@@ -22,8 +23,7 @@ from raydet.data.sampling import image_weights
 from raydet.inference.label import label
 from raydet.job.schema import Data
 from raydet.model.losses import unlabelled
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.starter import write_starter
+from raydet.run.resolve import Resolver
 from tests.model.test_families import LAZY_RESIZE, SMALL
 from tests.support.jobs import ALL_FIVE, differing, edit_json, shared, write_coco
 from tests.support.ranks import train_on_ranks

@@ -11,7 +11,7 @@ from detectron2.structures import BoxMode
 
 import raydet
 from raydet.data.readers.catalog import from_dicts
-from raydet.preflight.resolve import Resolver
+from raydet.run.resolve import Resolver
 from tests.support import scene_project
 from tests.support.jobs import column, differing, hook, weights
 

@@ -21,8 +21,8 @@ from raydet.engine import assembly
 from raydet.engine.spec import RunSpec
 from raydet.job.schema import flatten
 from raydet.model import state
-from raydet.preflight.resolve import Resolver
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import Resolver
 from raydet.store.weights import deserialise
 from raydet.utils.seeds import seeded
 from tests.support.jobs import differing
@@ -61,7 +61,7 @@ def settings_by_parameter(model, optimizer):
 
 def compare_with_the_script(file, script):
     resolved = Resolver()(raydet.load_job(file, {"scaling": {"workers": 0}, "training.precision": "fp32"}))
-    weights = try_out(resolved, lambda note: None).weights
+    weights = dry_run(resolved, lambda note: None).weights
     trainer, *_ = assembly.build_trainer(RunSpec(resolved.builder, weights), resolved.datasets, torch.device("cpu"))
     model, optimizer = as_the_script_builds_it(script, resolved.job, resolved.builder.cfg)
     priors = {name: value.clone() for name, value in model.state_dict().items() if "priors" in name}

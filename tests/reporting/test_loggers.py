@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raydet
 from raydet import loggers
-from raydet.preflight.prepare import open_run, prepare_run
-from raydet.preflight.resolve import Resolver
+from raydet.run.prepare import open_run, prepare_run
+from raydet.run.resolve import Resolver
 from tests.support.jobs import ROOT, column, hook, tiny_job_file
 
 

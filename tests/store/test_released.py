@@ -17,10 +17,10 @@ import raydet
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.needs import Needs
 from raydet.data.splits.seen import TRAINED
-from raydet.preflight.ancestry import seen_by
-from raydet.preflight.earlier import EarlierRun
-from raydet.preflight.resolve import Resolver
 from raydet.reporting.report import write_report
+from raydet.run.ancestry import seen_by
+from raydet.run.earlier import EarlierRun
+from raydet.run.resolve import Resolver
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult
 from raydet.store.run import RunRecord

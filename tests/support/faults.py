@@ -13,7 +13,7 @@ from detectron2.utils.events import get_event_storage
 
 
 class FailsInTraining(DatasetEvaluator):
-    """It passes the try-out, and then fails on rank 0 alone."""
+    """It passes the dry run, and then fails on rank 0 alone."""
 
     def __init__(self, cfg, dataset_name):
         pass

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from raydet.engine import session
 from raydet.engine.control import Order
 from raydet.job import targets
-from raydet.preflight.earlier import EarlierRun
-from raydet.preflight.prepare import open_run, prepare_run
-from raydet.preflight.resolve import Resolver
+from raydet.run.earlier import EarlierRun
+from raydet.run.prepare import open_run, prepare_run
+from raydet.run.resolve import Resolver
 from raydet.utils import private
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -20,12 +20,12 @@ from raydet.engine.control import Order
 from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.preflight import prepare, run_folder
-from raydet.preflight.prepare import ResolvedRun
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
 from raydet.reporting.progress import RunProgress
+from raydet.run import prepare, run_folder
+from raydet.run.prepare import ResolvedRun
 from raydet.store import documents
 from raydet.store.lock import exclusive
 from raydet.utils import distributed, paths

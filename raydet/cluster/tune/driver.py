@@ -14,13 +14,13 @@ from raydet.cluster.train.launch import SAVING
 from raydet.cluster.tune import outcome
 from raydet.job.keys import only_watches
 from raydet.job.schema import Job
-from raydet.preflight import run_folder
 from raydet.reporting import logs
 from raydet.reporting.conclusion import describe, leaders, verdict_of
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import live
 from raydet.reporting.tables import trial_table
 from raydet.reporting.text import steps_text
+from raydet.run import run_folder
 from raydet.store import run as run_files
 from raydet.store.lock import exclusive
 from raydet.store.sweep import SweepResult, as_text

@@ -8,15 +8,16 @@ from functools import cached_property
 from typing import Any
 
 from raydet.cluster.tune import space as spaces
+from raydet.cluster.tune.default_space import can_be_balanced, default_space
 from raydet.cluster.tune.searcher import Values
+from raydet.data.long_tail import is_long_tailed
 from raydet.job import jobfile, keys
 from raydet.job.roles import Effect
 from raydet.job.schema import Job, Sweep
-from raydet.preflight.earlier import EarlierRun, training_parts
-from raydet.preflight.long_tail import can_be_balanced, default_space, is_long_tailed
-from raydet.preflight.resolve import ResolvedJob, Resolver
-from raydet.preflight.run_folder import require_same_run
-from raydet.preflight.try_out import try_out
+from raydet.run.dry_run import dry_run
+from raydet.run.earlier import EarlierRun, training_parts
+from raydet.run.resolve import ResolvedJob, Resolver
+from raydet.run.run_folder import require_same_run
 from raydet.store.history import read_history
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths, secrets
@@ -88,7 +89,7 @@ class SweepPlan:
         if self.job.hooks and any(map(keys.only_watches, self.space)):
             self.notes.append("Each trial trains alone, since a hook of yours could act on its scores.")
         if settings.confirm and self.own:
-            try_out(self.own, self.notes.append)
+            dry_run(self.own, self.notes.append)
         self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
 
     def _space_from_the_data(self) -> dict[str, list[Any]]:
@@ -140,7 +141,7 @@ class SweepPlan:
 
     def _check(self) -> None:
         tried = set()
-        for values in spaces.grid(self.space) if self.search == "grid" else spaces.landmarks(self.space):
+        for values in spaces.grid(self.space) if self.search == "grid" else spaces.corner_points(self.space):
             resolved = self.resolve(values)
             self.training_steps[training_key(resolved) if not resolved.job.hooks else job_key(resolved)] = (
                 resolved.steps
@@ -156,11 +157,11 @@ class SweepPlan:
                 )
             if resolved.job.evaluation.best.metric != self.metric:
                 raise InputError("These trials have different default metrics. Set evaluation.best.metric.")
-            built = repr({key: value for key, value in values.items() if _needs_try_out(key)})
+            built = repr({key: value for key, value in values.items() if _needs_dry_run(key)})
             if built not in tried:
                 tried.add(built)
                 try:
-                    try_out(resolved, self.notes.append)
+                    dry_run(resolved, self.notes.append)
                 except InputError as error:
                     raise _blamed(error, values) from None
 
@@ -216,8 +217,8 @@ class SweepPlan:
                     )
 
 
-def _needs_try_out(key: str) -> bool:
-    return any(role.needs_try_out for role in keys.roles_of(key))
+def _needs_dry_run(key: str) -> bool:
+    return any(role.needs_dry_run for role in keys.roles_of(key))
 
 
 def training_key(resolved: ResolvedJob) -> str:

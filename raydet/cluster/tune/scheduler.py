@@ -17,7 +17,7 @@ from raydet.cluster.tune.space import Space
 from raydet.cluster.tune.trainable import RUNG_TIME
 from raydet.job import keys
 from raydet.job.metrics import known_mode
-from raydet.preflight.metric import check_metric, find_mode
+from raydet.run.metric import check_metric, find_mode
 from raydet.store.sweep import Rung
 from raydet.utils.errors import InputError
 

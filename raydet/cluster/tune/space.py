@@ -57,14 +57,14 @@ def is_finite(space: Space) -> bool:
 def grid(space: Space) -> list[dict[str, Any]]:
     if ranges := [key for key, domain in space.items() if not isinstance(domain, Categorical)]:
         raise InputError(f"sweep.search is grid, and {ranges[0]} is a range. List its values, or use random or optuna.")
-    if (size := math.prod(len(_landmarks(domain)) for domain in space.values())) > MAX_GRID:
+    if (size := math.prod(len(_corners(domain)) for domain in space.values())) > MAX_GRID:
         raise InputError(f"The grid has {size:,} points; the limit is {MAX_GRID:,}. Use sweep.search: random.")
     return list(_product(space))
 
 
-def landmarks(space: Space) -> Iterator[dict[str, Any]]:
+def corner_points(space: Space) -> Iterator[dict[str, Any]]:
     """Every choice and both ends of every range: in all combinations, or one at a time where those are too many."""
-    values = {key: _landmarks(domain) for key, domain in space.items()}
+    values = {key: _corners(domain) for key, domain in space.items()}
     if math.prod(map(len, values.values())) <= _FULLY_CHECKED:
         return _product(space)
     first = {key: choices[0] for key, choices in values.items()}
@@ -72,10 +72,10 @@ def landmarks(space: Space) -> Iterator[dict[str, Any]]:
 
 
 def _product(space: Space) -> Iterator[dict[str, Any]]:
-    return (dict(zip(space, point, strict=True)) for point in itertools.product(*map(_landmarks, space.values())))
+    return (dict(zip(space, point, strict=True)) for point in itertools.product(*map(_corners, space.values())))
 
 
-def _landmarks(domain: Domain) -> list[Any]:
+def _corners(domain: Domain) -> list[Any]:
     if isinstance(domain, Categorical):
         return list(domain.categories)
     if isinstance(domain, Float | Integer) and math.isfinite(domain.lower):

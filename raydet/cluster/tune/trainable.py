@@ -21,11 +21,11 @@ from raydet.cluster.tune.plan import SweepPlan, TrialMaker
 from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
-from raydet.preflight import prepare, run_folder
-from raydet.preflight.resolve import ResolvedJob
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
+from raydet.run import prepare, run_folder
+from raydet.run.resolve import ResolvedJob
 from raydet.store import documents, history
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.lock import exclusive

@@ -8,6 +8,9 @@ from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 
+from raydet.api.init.choices import choose
+from raydet.api.init.sound_split import with_a_sound_split
+from raydet.cluster.tune.default_space import default_space
 from raydet.data.checks import label_files
 from raydet.data.datasets import Datasets
 from raydet.data.labels import boxes_by_source
@@ -16,9 +19,6 @@ from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sets import set_names
 from raydet.job.schema import Data, Dataset, Job
-from raydet.preflight.choices import choose
-from raydet.preflight.long_tail import default_space
-from raydet.preflight.sound_split import with_a_sound_split
 from raydet.store.outputs import require_new
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError

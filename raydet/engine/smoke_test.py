@@ -33,7 +33,7 @@ _NEEDS_WORKERS = re.compile(
 
 
 @dataclass(frozen=True)
-class DryRun:
+class Findings:
     """What was learnt."""
 
     traits: ModelTraits  # what could not be used is switched off in them
@@ -42,14 +42,14 @@ class DryRun:
     losses: frozenset[str] = frozenset()  # those of them that are losses
 
 
-def dry_run(builder: Builder, datasets: Datasets, model: nn.Module) -> DryRun:
+def smoke_test(builder: Builder, datasets: Datasets, model: nn.Module) -> Findings:
     """Changes `model`, and leaves the random generators alone. In a process group, every rank calls this together."""
     # TorchScript would remember what it made of these calls, and round differently in training.
     with seeded(0, state.device_of(model)), EventStorage() as storage, torch.jit.optimized_execution(False):
         let_everything_through(model)
         patches = tuple(use_batched_losses(model, builder.job.training.batched_losses))
         # Predicting comes first, as a step on so few images may leave weights that are not finite.
-        found = DryRun(replace(builder.traits, patches=patches, tasks=_predict(builder, datasets, model)))
+        found = Findings(replace(builder.traits, patches=patches, tasks=_predict(builder, datasets, model)))
         if patches:
             found = replace(found, notes=(f"Your code replaces {some(patches)}, so the batched losses are not used.",))
         if datasets.val:
@@ -80,7 +80,7 @@ def _load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter
         return next(load_batches(records, mapper, [request], augmenter=augmenter))
 
 
-def _train(builder: Builder, records: Records, model: nn.Module, found: DryRun) -> DryRun:
+def _train(builder: Builder, records: Records, model: nn.Module, found: Findings) -> Findings:
     if builder.image_factors is not None:
         records = records.take(np.flatnonzero(builder.image_factors))
     labels = records.objects.label
@@ -158,12 +158,12 @@ def _predict(builder: Builder, datasets: Datasets, model: nn.Module) -> tuple[st
     return builder.tasks
 
 
-def _evaluate(builder: Builder, datasets: Datasets, model: nn.Module, found: DryRun) -> DryRun:
+def _evaluate(builder: Builder, datasets: Datasets, model: nn.Module, found: Findings) -> Findings:
     if builder.job.validation_loss and len(datasets.train):
         _load(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 
-    def scored(so_far: DryRun, is_final: bool = False) -> DryRun:
+    def scored(so_far: Findings, is_final: bool = False) -> Findings:
         with blame("the evaluation fails"):
             scores = Evaluator(builder.with_traits(so_far.traits), few)(model, is_final).scores
         return replace(so_far, scalars=so_far.scalars | set(scores))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from raydet.engine.spec import RunSpec
 from raydet.job.schema import Job, Scaling
-from raydet.preflight import run_folder
-from raydet.preflight.earlier import EarlierRun
-from raydet.preflight.resolve import ResolvedJob, Resolver, inherited_classes
-from raydet.preflight.try_out import try_out
+from raydet.run import run_folder
+from raydet.run.dry_run import dry_run
+from raydet.run.earlier import EarlierRun
+from raydet.run.resolve import ResolvedJob, Resolver, inherited_classes
 from raydet.store.run import require_ours
 from raydet.utils.errors import InputError
 
@@ -17,7 +17,7 @@ from raydet.utils.errors import InputError
 class ResolvedRun:
     """A job that has been tried out. All that can change its result is settled, apart from its workers."""
 
-    resolved: ResolvedJob  # its builder has the traits that the try-out found
+    resolved: ResolvedJob  # its builder has the traits that the dry run found
     weights: bytes | None  # the starting ones; None where a checkpoint is there to resume from
     notes: tuple[str, ...]  # for the user
 
@@ -32,10 +32,10 @@ def prepare_run(resolved: ResolvedJob, fresh: bool = False, was_tried: bool = Fa
     """Tries the model out, and loads its starting weights. `was_tried` if a sweep has tried these settings already."""
     notes: list[str] = []
     traits = resolved.builder.traits
-    # Only a project's own parts can have been switched off by an earlier try-out.
+    # Only a project's own parts can have been switched off by an earlier dry run.
     may_skip = was_tried and not (traits.has_evaluator or traits.has_test_augmentation)
     with_weights = fresh or not run_folder.can_resume(resolved.job)
-    tried = try_out(resolved, notes.append, with_weights, skip_if_stock=may_skip)
+    tried = dry_run(resolved, notes.append, with_weights, skip_if_stock=may_skip)
     resolved = replace(resolved, builder=resolved.builder.with_traits(tried.traits))
     return ResolvedRun(resolved, tried.weights, tuple(notes))
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from raydet.data.datasets import Datasets
+from raydet.data.long_tail import imbalance, is_long_tailed
 from raydet.data.records import Records
-from raydet.preflight.long_tail import imbalance, is_long_tailed
 
 _BATCH = 8  # the smallest
 _RATE = 0.005  # for that batch: half of the zoo's

@@ -10,10 +10,10 @@ from raydet.data.sampling import image_weights
 from raydet.job import jobfile, keys
 from raydet.job.schema import Job
 from raydet.loggers import announcements, tracker_environment, wandb_run
-from raydet.preflight.checksums import checksums, describe_changes
-from raydet.preflight.earlier import EarlierRun, training_parts
-from raydet.preflight.resolve import ResolvedJob
 from raydet.reporting.console import Screen
+from raydet.run.checksums import checksums, describe_changes
+from raydet.run.earlier import EarlierRun, training_parts
+from raydet.run.resolve import ResolvedJob
 from raydet.store import run as run_files
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.image_record import ImageRecord

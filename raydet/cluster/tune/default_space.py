@@ -1,4 +1,4 @@
-"""What to try on a dataset with rare classes or several sources: the recipe of `init`, and a sweep's default space."""
+"""What a sweep tries where its job has no space: the choices that matter for rare classes and several sources."""
 
 from typing import Any
 
@@ -7,25 +7,13 @@ import torch
 
 from raydet.config.build import build_model
 from raydet.config.builder import Builder
+from raydet.data.long_tail import is_long_tailed
 from raydet.data.records import Records
 from raydet.data.sampling.image_weights import class_frequencies
 from raydet.job.schema import Job
 from raydet.model.losses.convert import has_batched_class_loss, use_batched_losses
 
-_LEAST_IMBALANCE = 10  # between the boxes of the commonest and of the rarest class
 _LEAST_FACTOR = 1.2  # a class that is repeated less often than this hardly is
-
-
-def imbalance(train: Records) -> float:
-    """How many times as many boxes the commonest class has as the rarest."""
-    boxes = train.boxes_per_class()
-    return float(boxes.max() / boxes[boxes > 0].min()) if boxes.any() else 1
-
-
-def is_long_tailed(train: Records) -> bool:
-    """Whether some class has far fewer boxes than another, and is in at most a third of the images."""
-    images = train.images_per_class()
-    return imbalance(train) >= _LEAST_IMBALANCE and bool(images[images > 0].min() <= len(train) / 3)
 
 
 def can_be_balanced(builder: Builder) -> bool:

@@ -14,10 +14,10 @@ from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.preflight.resolve import ResolvedJob, Resolver
-from raydet.preflight.try_out import try_out
 from raydet.reporting import drawing
 from raydet.reporting.check_page import check_page
+from raydet.run.dry_run import dry_run
+from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.store.outputs import Outputs, one_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -52,7 +52,7 @@ def check(
         try:
             notes: list[str] = []
             weights = str(resolved.job.model.weights)
-            try_out(resolved, notes.append, with_weights="://" not in weights and weights != "zoo")
+            dry_run(resolved, notes.append, with_weights="://" not in weights and weights != "zoo")
             problems += [Problem("model", "warning", "", 1, note) for note in notes]
             written = _write_sheet(resolved, outputs, sheet_name)
         except InputError as error:

@@ -27,11 +27,11 @@ _DRAWS = 8  # of each extreme image, since a mapper may choose among sizes
 _NCCL_BYTES = 2**29  # for the buffers that NCCL allocates beside torch's allocator, at the first all-reduce
 
 
-class NeedsSmallerPieces(RuntimeError):
+class NeedsSmallerMicroBatches(RuntimeError):
     """A rank ran out of memory while the others wait for it. All of them start again, from the last checkpoint."""
 
 
-class Pieces:
+class MicroBatches:
     """Sets the trainer's pieces: as the job says, or with `auto` on a GPU as large as fits."""
 
     def __init__(self, trainer: Trainer, builder: Builder) -> None:
@@ -85,7 +85,7 @@ class Pieces:
         Fit(images, is_the_most=True).write(self._job.folder)
         news = f"Step {self._trainer.step + 1:,} did not fit, so a GPU now takes {counted(images, 'image')} at a time."
         if comm.get_world_size() > 1:
-            raise NeedsSmallerPieces(news)
+            raise NeedsSmallerMicroBatches(news)
         say(news)
         self.use(images)
 

@@ -22,7 +22,7 @@ from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror
-from raydet.engine.dry_run import let_everything_through
+from raydet.engine.smoke_test import let_everything_through
 from raydet.evaluation.limits import KEYPOINT_LIMIT
 from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
@@ -30,9 +30,9 @@ from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
 from raydet.model import tasks
 from raydet.model.outputs import tasks_in
-from raydet.preflight.ancestry import seen_by
-from raydet.preflight.earlier import EarlierRun, settled_by
-from raydet.preflight.metric import check_metric, find_mode
+from raydet.run.ancestry import seen_by
+from raydet.run.earlier import EarlierRun, settled_by
+from raydet.run.metric import check_metric, find_mode
 from raydet.store.folds import read_folds
 from raydet.store.weights import classes_of
 from raydet.utils import paths

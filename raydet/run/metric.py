@@ -9,7 +9,7 @@ import torch
 from raydet.config.build import ready_model
 from raydet.config.builder import Builder
 from raydet.data.datasets import Datasets
-from raydet.engine.dry_run import DryRun, dry_run, needs_workers
+from raydet.engine.smoke_test import Findings, needs_workers, smoke_test
 from raydet.job.metrics import Mode, is_score, known_mode
 from raydet.utils.errors import InputError, suggest
 
@@ -61,10 +61,10 @@ def find_mode(metric: str, builder: Builder, datasets: Datasets, key: str = "eva
     return "min" if metric in found.losses else None
 
 
-def _trial_step(builder: Builder, datasets: Datasets) -> DryRun:
+def _trial_step(builder: Builder, datasets: Datasets) -> Findings:
     try:
-        return dry_run(builder, datasets, ready_model(builder, None, torch.device("cpu"), "fp32"))
+        return smoke_test(builder, datasets, ready_model(builder, None, torch.device("cpu"), "fp32"))
     except InputError as error:
         if not needs_workers(error):
             raise
-        return DryRun(builder.traits)
+        return Findings(builder.traits)

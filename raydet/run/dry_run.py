@@ -17,7 +17,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.records import Records
 from raydet.data.transforms.geometry import IGNORED_REGIONS
 from raydet.data.transforms.mapper import FastMapper
-from raydet.engine.dry_run import DryRun, dry_run, needs_workers
+from raydet.engine.smoke_test import Findings, needs_workers, smoke_test
 from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
 from raydet.job.schema import Job
@@ -26,8 +26,8 @@ from raydet.loggers import require_accepted
 from raydet.model import class_prior, state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import gpu, tuning
-from raydet.preflight.metric import check_metric
-from raydet.preflight.resolve import ResolvedJob
+from raydet.run.metric import check_metric
+from raydet.run.resolve import ResolvedJob
 from raydet.store.weights import serialise
 from raydet.utils import private
 from raydet.utils.errors import InputError, some, suggest
@@ -37,16 +37,16 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class TryOut:
+class DryRun:
     """What trying a job out gave."""
 
     traits: ModelTraits
     weights: bytes | None  # the starting ones, if they were asked for
 
 
-def try_out(
+def dry_run(
     resolved: ResolvedJob, say: Callable[[str], None], with_weights: bool = True, skip_if_stock: bool = False
-) -> TryOut:
+) -> DryRun:
     """Builds every part, takes a step and predicts. `say` hears what the user should know.
 
     With `skip_if_stock`, a model that has no layers of the user's own is only built.
@@ -65,7 +65,7 @@ def try_out(
     if builder.traits.needs_gpu and not private.detectron2_is_compiled():
         raise InputError(f"{job.model.config} has deformable convolutions. {HOW_TO_GET_IT}")
     if skip_if_stock and not tuning.foreign_layers(model):
-        return TryOut(builder.traits, weights)
+        return DryRun(builder.traits, weights)
     if job.evaluation.class_prior:
         class_prior.class_layers(model)
     _explain_precision(builder, model, say)
@@ -78,7 +78,7 @@ def try_out(
         say(note)
     if job.evaluation.best.metric and not found.traits.needs_workers:
         check_metric(job.evaluation.best.metric, builder.with_traits(found.traits), datasets, found.scalars)
-    return TryOut(found.traits, weights)
+    return DryRun(found.traits, weights)
 
 
 def starting_model(builder: Builder, say: Callable[[str], None]) -> nn.Module:
@@ -155,15 +155,15 @@ def _explain_ignored_regions(builder: Builder, train: Records, model: nn.Module,
     say(f"Training takes crowds and ignored regions ({count:,}) for background, as detectron2 does, since {cause}.")
 
 
-def _dry_run_here(builder: Builder, datasets: Datasets, model: nn.Module) -> DryRun:
+def _dry_run_here(builder: Builder, datasets: Datasets, model: nn.Module) -> Findings:
     """The traits say if the model needs what only the workers have."""
     tuning.tune(model, _CPU, "fp32", builder.job.training.channels_last)
     try:
-        return dry_run(builder, datasets, model)
+        return smoke_test(builder, datasets, model)
     except InputError as error:
         if not needs_workers(error):
             raise
     with blame("the optimizer or its schedule cannot be built"):
         builder.build_schedule(builder.build_optimizer(model))
     builder.mapper(is_train=True)  # so that the keys which it reads are known
-    return DryRun(replace(builder.traits, needs_workers=True))
+    return Findings(replace(builder.traits, needs_workers=True))

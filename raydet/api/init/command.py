@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from raydet.api.init.job_file import write_starter
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity
 from raydet.cluster.first_look import looking_at_images
 from raydet.job.schema import Scaling
 from raydet.model.speed.gpu import machine_has_gpu
-from raydet.preflight.starter import write_starter
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.utils.errors import InputError, counted, one_line

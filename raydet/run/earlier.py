@@ -10,7 +10,7 @@ from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.preflight.ancestry import stored_split
+from raydet.run.ancestry import stored_split
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult

@@ -1,0 +1,1 @@
+"""`raydet init`: finds a dataset's files, and writes a job that suits them."""
