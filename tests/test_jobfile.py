@@ -164,3 +164,16 @@ def test_a_run_from_before_a_key_existed_is_taken_to_have_had_its_default(tiny):
     with pytest.raises(InputError, match="repeat_by was 'images' and is now 'instances'"):
         raydet.train(tiny({"training.steps": 2, "data.val": [], "sampling.repeat_by": "instances"}))
     assert raydet.train(tiny({"training.steps": 2, "data.val": []})).step == 2
+
+
+@pytest.mark.parametrize("start", ["", "a: {? : 1}\n", "%YAML 1.2\n---\na: &x.y 1\n"])
+def test_aliases_count_as_their_values_whichever_parser_can_read_the_file(start):
+    lists = [f"l{level}: &l{level} [{', '.join([f'*l{level - 1}'] * 10)}]" for level in range(1, 8)]
+    with pytest.raises(InputError, match="fewer aliases"):
+        yamlio.parse(start + "\n".join(["l0: &l0 1", *lists]), "job.yaml")
+
+
+@pytest.mark.parametrize("text", ["&a [*a]", f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}"])
+def test_aliases_count_towards_the_depth(text):
+    with pytest.raises(InputError, match="nested more than"):
+        yamlio.parse(text, "job.yaml")

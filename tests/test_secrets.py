@@ -158,6 +158,13 @@ def test_the_arithmetic_that_projects_write_in_their_configs_is_worked_out():
     assert safe_yaml.load("mine.yaml") == {"SIZES": [256, 307, 358]}
 
 
+@pytest.mark.parametrize("text", ["(1).real", "9 ** 9 ** 9", "[0] * 9", "list(range(10 ** 12))", "int", "open('a')"])
+def test_a_config_may_work_out_nothing_but_a_few_numbers(text):
+    Path("mine.yaml").write_text(f'SIZES: !!python/object/apply:eval ["{text}"]')
+    with pytest.raises(InputError, match=r"mine\.yaml, line 1: .*only do arithmetic"):
+        safe_yaml.load("mine.yaml")
+
+
 def test_a_run_cannot_bring_a_python_config_that_its_job_does_not_name(trained):
     shutil.copytree(trained.folder, "theirs")
     Path("theirs/mine.py").write_text("import os; os.mkdir('ran')")

@@ -2,10 +2,14 @@
 
 import ast
 import io
+import json
 import operator
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import simpleeval
 import yaml
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
@@ -13,7 +17,21 @@ from detectron2.utils.file_io import PathManager
 from raydet.utils import yamlio
 from raydet.utils.errors import InputError
 
-_OPERATORS: dict[type, Any] = {
+_LONGEST_RANGE = 1000
+
+
+def _on_numbers(operation: Callable[[float, float], float], left: float, right: float) -> float:
+    operation(float(left), float(right))  # overflows at once, where whole numbers would take hours
+    return operation(left, right)
+
+
+def _short_range(*limits: int) -> list[int]:
+    if len(range(*limits)) > _LONGEST_RANGE:
+        raise ValueError
+    return list(range(*limits))
+
+
+_ARITHMETIC = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -21,57 +39,28 @@ _OPERATORS: dict[type, Any] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
 }
-_FUNCTIONS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, min, max, range, list)}
-_MOST_WORK = 10_000  # parts of an expression that are worked out
+_OPERATORS = {ast.USub: operator.neg} | {sign: partial(_on_numbers, action) for sign, action in _ARITHMETIC.items()}
+_FUNCTIONS = {"int": int, "float": float, "min": min, "max": max, "range": _short_range}
+_SYNTAX = (ast.Expr, ast.Constant, ast.Name, ast.List, ast.Tuple, ast.UnaryOp, ast.BinOp, ast.Call, ast.ListComp)
 
 
 class _Loader(yaml.SafeLoader):
     """It also knows tuples, and the `eval` by which RetinaNet's and Mask2Former's configs work out lists of sizes."""
 
 
-def _eval_tag(loader: _Loader, node: Any) -> Any:
+def _eval_tag(loader: _Loader, node: yaml.SequenceNode) -> object:
+    evaluator = simpleeval.EvalWithCompoundTypes(_OPERATORS, dict(_FUNCTIONS), names={})
+    evaluator.nodes = {kind: evaluator.nodes[kind] for kind in _SYNTAX}  # with no attributes, no object is in reach
     try:
         (text,) = loader.construct_sequence(node)
-        return _Arithmetic().value_of(ast.parse(text.strip(), mode="eval").body, {})
-    except (ValueError, SyntaxError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        return json.loads(json.dumps(evaluator.eval(text)))  # refuses whatever is not plain data
+    except Exception:  # simpleeval passes on those of Python's parser and of each operator
         problem = "`eval` here may only do arithmetic on lists of numbers"
         raise yaml.constructor.ConstructorError(None, None, problem, node.start_mark) from None
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))  # type: ignore[arg-type]
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _eval_tag)
-
-
-class _Arithmetic:
-    def __init__(self) -> None:
-        self._work = 0
-
-    def value_of(self, node: ast.expr, names: dict[str, Any]) -> Any:
-        self._work += 1
-        if self._work > _MOST_WORK:
-            raise ValueError
-        match node:
-            case ast.Constant(value=int() | float() as number):
-                return number
-            case ast.Name(id=name) if name in names:
-                return names[name]
-            case ast.List(elts=items) | ast.Tuple(elts=items):
-                return [self.value_of(item, names) for item in items]
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -self.value_of(operand, names)
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-                numbers = self.value_of(left, names), self.value_of(right, names)
-                _OPERATORS[type(sign)](*map(float, numbers))  # overflows at once, where whole numbers would take hours
-                return _OPERATORS[type(sign)](*numbers)
-            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-                result = _FUNCTIONS[name](*(self.value_of(argument, names) for argument in arguments))
-                if not isinstance(result, range):
-                    return result
-                if len(result) <= _MOST_WORK:
-                    return list(result)
-            case ast.ListComp(elt=item, generators=[ast.comprehension(target=ast.Name(id=name), iter=source, ifs=[])]):
-                return [self.value_of(item, names | {name: value}) for value in self.value_of(source, names)]
-        raise ValueError
 
 
 class _Reader(CfgNode):

@@ -1,19 +1,26 @@
 """Packs Python files as a wheel, and installs one into this environment."""
 
-import base64
-import hashlib
 import io
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from installer import install
+from installer import install, sources
 from installer.destinations import SchemeDictionaryDestination
-from installer.sources import WheelFile
+from wheel.wheelfile import WheelFile
 
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: raydet\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+class _TimelessWheelFile(WheelFile):
+    """Gives each file, and the RECORD too, one fixed date."""
+
+    def writestr(self, name: str, content: bytes) -> None:  # type: ignore[override]
+        super().writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,13 @@ class Wheel:
 
     def content(self) -> bytes:
         """The same files always give the same bytes."""
-        folder = f"{self.name}-{self.version}.dist-info"
-        files = {**self.files, **{f"{folder}/{name}": text for name, text in {**self.about, "WHEEL": _WHEEL}.items()}}
-        record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in sorted(files.items())]
-        files[f"{folder}/RECORD"] = "".join([*record, f"{folder}/RECORD,,\n"]).encode()
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, content in sorted(files.items()):
-                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-        return buffer.getvalue()
+        with tempfile.TemporaryDirectory() as folder:
+            with _TimelessWheelFile(Path(folder, self.file_name), "w") as archive:
+                about = {f"{archive.dist_info_path}/{name}": text for name, text in self.about.items()}
+                for name, content in sorted({**self.files, **about}.items()):
+                    archive.writestr(name, content)
+                archive.writestr(f"{archive.dist_info_path}/WHEEL", _WHEEL)
+            return Path(folder, self.file_name).read_bytes()
 
     def install(self) -> None:
         """As pip would, but also in an environment that has no pip, such as uv's."""
@@ -48,8 +53,4 @@ class Wheel:
         )
         with zipfile.ZipFile(io.BytesIO(self.content())) as archive:
             archive.filename = self.file_name
-            install(WheelFile(archive), destination, {"INSTALLER": b"raydet\n"})
-
-
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+            install(sources.WheelFile(archive), destination, {"INSTALLER": b"raydet\n"})

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
 
 import platformdirs
+import tenacity
 
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact, with_escaped_login
@@ -25,6 +26,7 @@ P = ParamSpec("P")
 MAX_ANNOTATION_BYTES = 8 * 2**30
 MAX_SMALL_FILE_BYTES = 16 * 2**20
 _OBJECT_STORES = ("s3", "gcs", "abfs")
+_LOST_CONNECTION = (ConnectionError, TimeoutError)
 _S3_FIRST_PAUSE = 0.025  # in seconds. pyarrow doubles it with each attempt.
 _MOST_LOOKUP_SECONDS = 15  # for a bucket's region. A mistyped bucket fails in the same way, and must not take minutes.
 
@@ -46,27 +48,24 @@ def with_retries(path: str, action: Callable[[], T]) -> T:
         return action()
     start = time.monotonic()
     try:
-        return _trying_again(action, (ConnectionError, TimeoutError), retry_seconds())
+        return _retrying(_LOST_CONNECTION, retry_seconds())(action)
     except (StorageError, FileNotFoundError):
         raise
     except OSError as error:
-        if isinstance(error, ConnectionError | TimeoutError) or time.monotonic() - start > max(
-            retry_seconds() / 2, 0.5
-        ):
+        has_waited = time.monotonic() - start > max(retry_seconds() / 2, 0.5)
+        if has_waited or isinstance(error, _LOST_CONNECTION):
             raise StorageError(redact(f"{path} has not answered for {retry_seconds():g} s: {error}")) from error
         raise
 
 
-def _trying_again(action: Callable[[], T], faults: Any, seconds: float) -> T:
-    deadline, pause = time.monotonic() + seconds, 0.5
-    while True:
-        try:
-            return action()
-        except faults:
-            if time.monotonic() + pause > deadline:
-                raise
-        time.sleep(pause)
-        pause = min(2 * pause, 10)
+def _retrying(faults: tuple[type[Exception], ...], seconds: float) -> tenacity.Retrying:
+    """Calls a function again after any of `faults`, with ever longer pauses, for at most `seconds`."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(faults),
+        stop=tenacity.stop_before_delay(seconds),
+        wait=tenacity.wait_exponential(multiplier=0.5, max=10),
+        reraise=True,
+    )
 
 
 def retry_seconds() -> float:
@@ -139,7 +138,7 @@ def _connect(uri: str) -> tuple[Any, str]:
 
     try:
         lookup_seconds = min(retry_seconds(), _MOST_LOOKUP_SECONDS)
-        system, root = _trying_again(lambda: fs.FileSystem.from_uri(uri), OSError, lookup_seconds)
+        system, root = _retrying((OSError,), lookup_seconds)(fs.FileSystem.from_uri, uri)
     except (ValueError, OSError) as error:
         raise InputError(f"{uri} cannot be opened: {error}") from None
     if system.type_name == "s3":  # a URI cannot say how long to keep trying

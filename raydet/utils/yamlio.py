@@ -3,8 +3,9 @@
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -39,12 +40,7 @@ def parse(text: str, origin: str) -> Any:
         raise InputError(f"{origin}, line {line}: there is a {name}, as pasted text has. Type a plain space there.")
     try:
         require_few_values(text, origin)
-        reader = _yaml()
-        root = reader.compose(text)
-        _check_size(root, origin)
-        return None if root is None else reader.constructor.construct_document(root)
-    except RecursionError:
-        raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
+        return _yaml().load(text)
     except (YAMLError, ValueError, TypeError) as error:
         if isinstance(error, InputError):
             raise
@@ -55,44 +51,47 @@ def parse(text: str, origin: str) -> Any:
 
 
 def require_few_values(text: str, origin: str) -> None:
-    """Counts them with libyaml, as the full parser would need minutes to find that there are millions."""
-    counts: list[tuple[int, Any]] = [(0, None)]  # for each open list or mapping: the values so far, and its anchor
-    by_anchor: dict[Any, int] = {}
-    with suppress(yaml.YAMLError):  # the full parser says what is wrong
-        for event in yaml.parse(text, yaml.CSafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                counts.append((1, event.anchor))
-                if len(counts) > 2 * MAX_DEPTH:
-                    raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
-                continue
-            values = by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            if isinstance(event, yaml.CollectionEndEvent):
-                values, anchor = counts.pop()
-                by_anchor[anchor] = values
-            counts[-1] = (counts[-1][0] + values, counts[-1][1])
-            if counts[-1][0] > MAX_VALUES:
-                raise _too_many(origin)
+    """Refuses a document that is too long or too deep once its aliases are written out, before anything expands them.
+
+    libyaml counts, as the full parser would need seconds. `origin` names the document in the error.
+    """
+    try:
+        _count_values(yaml.parse(text, yaml.CSafeLoader), origin)
+    except yaml.YAMLError:  # it knows only YAML 1.1
+        with suppress(YAMLError):  # whoever reads the document says what is wrong
+            _count_values(_yaml().parse(text), origin)
 
 
-def _too_many(origin: str) -> InputError:
-    return InputError(f"{origin} comes to more than {MAX_VALUES:,} values. Make it shorter, or use fewer aliases.")
+@dataclass
+class _Extent:
+    values: int = 1
+    depth: int = 0
 
 
-def _check_size(root: Any, origin: str) -> None:
-    """Walks the document as if its aliases were written out, before anything expands them."""
-    pending = [(root, 0)]
-    seen = 0
-    while pending:
-        node, depth = pending.pop()
-        if depth > MAX_DEPTH:
+def _count_values(events: Iterable[Any], origin: str) -> None:
+    """The events may be PyYAML's or ruamel's, whose classes have the same names."""
+    unclosed = [_Extent()]  # the document, and each list or mapping that the parser is in
+    by_anchor: dict[str, _Extent] = {}
+    for event in events:
+        kind = type(event).__name__
+        extent = _Extent()
+        if kind in ("SequenceStartEvent", "MappingStartEvent"):
+            by_anchor[event.anchor] = _Extent()
+            unclosed.append(by_anchor[event.anchor])
+            extent.values = 0
+        elif kind in ("SequenceEndEvent", "MappingEndEvent"):
+            extent = unclosed.pop()
+        elif kind == "AliasEvent":
+            extent = by_anchor.get(event.anchor, extent)
+        holds_itself = any(extent is outer for outer in unclosed)
+        if holds_itself or len(unclosed) + extent.depth > MAX_DEPTH + 1:
             raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
-        children = node.value if isinstance(node, SequenceNode) else []
-        if isinstance(node, MappingNode):
-            children = [child for pair in node.value for child in pair]
-        seen += len(children)
-        if seen > MAX_VALUES:
-            raise _too_many(origin)
-        pending += [(child, depth + 1) for child in children]
+        unclosed[-1].values += extent.values
+        unclosed[-1].depth = max(unclosed[-1].depth, extent.depth + 1)
+        if unclosed[-1].values > MAX_VALUES:
+            raise InputError(
+                f"{origin} comes to more than {MAX_VALUES:,} values. Make it shorter, or use fewer aliases."
+            )
 
 
 def line_of(text: str, keys: Sequence[str | int]) -> int | None:

@@ -9,6 +9,7 @@ import yaml
 
 from raydet.install import requirements
 from raydet.install.runtime_env import write_runtime_env
+from raydet.install.wheels import Wheel
 
 
 def touch(*names):
@@ -85,3 +86,10 @@ def test_the_nodes_get_the_same_gpu_build_of_torch(installed, here, there, index
     pip = settings_of_the_project()["pip"]
     assert f"torch=={there}" in pip["packages"]
     assert pip.get("pip_install_options", ["--no index--"])[-1] == index
+
+
+def test_a_wheel_has_the_same_bytes_whenever_it_is_packed(monkeypatch):
+    wheel = Wheel("mine", "1.0", {"mine/__init__.py": b""}, {"METADATA": b"Name: mine"})
+    first = wheel.content()
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1000000000")
+    assert wheel.content() == first
