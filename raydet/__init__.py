@@ -13,6 +13,7 @@ _HOMES = {
     "Job": "job.schema",
     "Logger": "loggers.base",
     "RaydetError": "utils.errors",
+    "Reader": "data.readers.user_reader",
     "RunResult": "store.result",
     "SweepResult": "store.sweep",
     "TrainingError": "utils.errors",
@@ -30,6 +31,7 @@ __all__ = [
     "Job",
     "Logger",
     "RaydetError",
+    "Reader",
     "RunResult",
     "SweepResult",
     "TrainingError",
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from raydet.api.training import sweep, train
     from raydet.cluster.train.train_loop import train_loop
     from raydet.cluster.tune.trainable import trainable
+    from raydet.data.readers.user_reader import Reader
     from raydet.inference.predictor import load_model
     from raydet.job.jobfile import load_job
     from raydet.job.schema import Job

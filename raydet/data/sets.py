@@ -18,6 +18,8 @@ from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
 from raydet.utils.errors import InputError
 
+_WHAT_IS_READ = ("path", "catalog", "split", "images", "reader")
+
 
 @dataclass(frozen=True)
 class LabelledSet:
@@ -32,7 +34,7 @@ class LabelledSet:
         ours = self.annotations.records
         for other in sets:
             entry = other.entry if isinstance(other, LabelledSet) else other
-            if all(getattr(entry, key) == getattr(self.entry, key) for key in ("path", "catalog", "split", "images")):
+            if all(getattr(entry, key) == getattr(self.entry, key) for key in _WHAT_IS_READ):
                 return True
             if isinstance(other, LabelledSet):
                 theirs = other.annotations.records

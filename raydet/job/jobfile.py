@@ -138,8 +138,9 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         child = node[slot] if isinstance(node, list) else node.get(slot)
         if following.isdigit() and not (open_map and following is last) and not isinstance(child, list):
             child = [] if child is None else [child]
-        elif isinstance(child, str) and parents[0] != "sampling":  # the short form of a target or a dataset
-            child = {"catalog" if ".".join(parents[:2]) in _SETS else "target": child}
+        elif isinstance(child, str) and part != "balance":  # the short form of a target or a dataset
+            is_dataset = ".".join(parents[:2]) in _SETS and part != "format"
+            child = {"catalog" if is_dataset else "target": child}
         elif not isinstance(child, dict | list):
             child = {}
         node[slot] = child

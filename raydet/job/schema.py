@@ -5,9 +5,10 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -99,6 +100,7 @@ PixelRange = Annotated[tuple[float, float], AfterValidator(_apart)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, _expects("auto, true or false")]
 Balance = bool | Literal["equal"] | dict[str, Positive]
+Format = Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"]
 RepeatBy = Literal["images", "instances"]
 # A list of one may be written without its brackets.
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
@@ -205,9 +207,7 @@ class Dataset(Section):
     path: Annotated[str | None, roles.DATA_PATH] = None
     catalog: str | None = None
     images: Annotated[str | None, roles.DATA_PATH] = None
-    format: Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"] | None = (
-        None
-    )
+    format: Format | Target | None = None
     split: str | None = None
     name: str | None = None
     source: str | None = None
@@ -224,10 +224,27 @@ class Dataset(Section):
     def _from_name(cls, value: Any) -> Any:
         return {"catalog": value} if isinstance(value, str) else value
 
+    @field_validator("format", mode="before")
+    @classmethod
+    def _is_known_or_a_reader(cls, value: Any) -> Any:
+        name = value.get("target") if isinstance(value, dict) else value
+        if value in get_args(Format) or isinstance(value, Target) or (isinstance(name, str) and ":" in name):
+            return value
+        raise ValueError(
+            f"expected {', '.join(get_args(Format))}, or a reader of yours as module:name, not {value!r:.60}"
+        )
+
+    @property
+    def reader(self) -> Target | None:
+        """The user's own, if `format` names one."""
+        return self.format if isinstance(self.format, Target) else None
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if (self.path is None) == (self.catalog is None):
             raise ValueError("a dataset needs either path or catalog")
+        if self.catalog and self.reader:
+            raise ValueError("a reader reads a path; write path in place of catalog")
         if self.label_values and (self.path or len(set(self.label_values)) < len(self.label_values)):
             raise ValueError("label_values is for a catalog's label maps, and has another value for each class")
         return self
@@ -292,7 +309,7 @@ class Sampling(Section):
     repeat_threshold: Annotated[_Threshold | None, roles.DRAWING] = None
     repeat_by: Annotated[RepeatBy, roles.DRAWING] = "images"
     balance: Annotated[_Balance | None, roles.DRAWING] = None
-    sampler: Annotated[Target | None, roles.TRAINING] = None
+    sampler: Annotated[Target | None, roles.MUTABLE] = None
 
 
 class RandomSize(Section):
@@ -475,6 +492,12 @@ class Job(Section):
     def folder(self) -> str:
         return paths.join(self.storage, self.name)
 
+    @property
+    def named_modules(self) -> list[str]:
+        """All the code that the job names: its `imports`, and the module of each target that is not a built-in name."""
+        names = [target.target for target in _targets_in(self)]
+        return [*self.imports, *(name.partition(":")[0] for name in names if ":" in name or "." in name)]
+
     def epoch_steps(self, images: int) -> int:
         """The steps in an epoch over so many training images, once the batch size is known."""
         assert self.training.batch_size
@@ -496,6 +519,14 @@ class Job(Section):
     def without_secrets(self) -> dict[str, Any]:
         """`as_dict`, as it may be stored or sent: without the logins of URIs, or arguments such as `api_key`."""
         return _without_secret_arguments(secrets.redact_all(self.as_dict()))  # type: ignore[no-any-return]
+
+
+def _targets_in(value: object) -> Iterator[Target]:
+    if isinstance(value, Target):
+        yield value
+    elif isinstance(value, Section | tuple):
+        for item in dict(value).values() if isinstance(value, Section) else value:
+            yield from _targets_in(item)
 
 
 def _without_secret_arguments(value: Any) -> Any:

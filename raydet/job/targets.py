@@ -27,11 +27,12 @@ def import_project(job: Job) -> None:
         find(target)
 
 
-def find(target: Target) -> Callable[..., Any]:
-    with blame(f"'{target.target}' cannot be found (write it as module:name)"):
+def find(target: Target, place: str = "") -> Callable[..., Any]:
+    """Imports the function or class that `target` names. If that fails, the message starts with `place`."""
+    with blame(f"{place}'{target.target}' cannot be found (write it as module:name, in a folder of python_path)"):
         found = pkgutil.resolve_name(target.target)
     if not callable(found):
-        raise InputError(f"'{target.target}' is not a function or a class. Write it as module:name.")
+        raise InputError(f"{place}'{target.target}' is not a function or a class. Write it as module:name.")
     return found
 
 

@@ -1,12 +1,48 @@
 """One reader for each annotation format, chosen by the files' content unless the job names one."""
 
+from collections.abc import Callable
+
 from raydet.data.needs import Needs
-from raydet.data.readers import coco, createml, cvat, formats, label_studio, labelme, voc, yolo, yolo_layout
+from raydet.data.readers import (
+    coco,
+    createml,
+    cvat,
+    formats,
+    label_studio,
+    labelme,
+    user_reader,
+    voc,
+    yolo,
+    yolo_layout,
+)
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.splits import same_split
-from raydet.job.schema import Dataset
+from raydet.job.schema import Dataset, Target
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
+
+_Read = Callable[[Dataset, str, Needs], Annotations]  # of a dataset, its source, and what the model needs
+
+
+def _read_coco(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+    return coco.read(_one_file(dataset, _place(dataset), "coco"), source, needs)
+
+
+def _read_label_studio(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+    return label_studio.read(_one_file(dataset, _place(dataset), "label_studio"), source)
+
+
+_READERS: dict[str, _Read] = {
+    "coco": _read_coco,
+    "lvis": _read_coco,
+    "omni3d": _read_coco,
+    "label_studio": _read_label_studio,
+    "voc": lambda dataset, source, _: voc.read(dataset, source),
+    "yolo": lambda dataset, source, _: yolo.read(dataset, source),
+    "cvat": lambda dataset, source, _: cvat.read(_one_file(dataset, str(dataset.path), "cvat"), source),
+    "labelme": lambda dataset, source, _: labelme.read(dataset, source, _files_in(_place(dataset), "labelme")),
+    "createml": lambda dataset, source, _: createml.read(dataset, source, _files_in(_place(dataset), "createml")),
+}
 
 
 def read(dataset: Dataset, source: str, needs: Needs | None = None) -> Annotations:
@@ -15,21 +51,20 @@ def read(dataset: Dataset, source: str, needs: Needs | None = None) -> Annotatio
         from raydet.data.readers import catalog
 
         return catalog.read(dataset, source)
-    path, needs = dataset.path, needs or Needs()
     require(dataset)
-    kind = dataset.format or detect_format(path)
-    if kind in ("voc", "yolo"):
-        return (voc if kind == "voc" else yolo).read(dataset, source)
-    if kind == "cvat":
-        return cvat.read(dataset.model_copy(update={"path": _the_one(path, _files_in(path, "cvat"))}), source)
-    if dataset.split and not paths.is_folder(path):
+    if isinstance(dataset.format, Target):
+        return user_reader.read(dataset.format, dataset, source)
+    return _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or Needs())
+
+
+def _place(dataset: Dataset) -> str:
+    """The dataset's path, or the folder of its split, for the formats whose files have no splits in them."""
+    path = str(dataset.path)
+    if not dataset.split:
+        return path
+    if not paths.is_folder(path):
         raise InputError(f"{path} has no splits, as it is one file. Remove `split`, or use `holdout`.")
-    place = paths.join(path, same_split(dataset.split, paths.listing(path)) or dataset.split) if dataset.split else path
-    files = _files_in(place, "coco" if kind in ("lvis", "omni3d") else kind)
-    if kind in ("labelme", "createml"):
-        return (labelme if kind == "labelme" else createml).read(dataset, source, files)
-    dataset = dataset.model_copy(update={"path": _the_one(place, files)})
-    return label_studio.read(dataset, source) if kind == "label_studio" else coco.read(dataset, source, needs)
+    return paths.join(path, same_split(dataset.split, paths.listing(path)) or dataset.split)
 
 
 def _files_in(place: str, kind: str) -> list[str]:
@@ -47,11 +82,13 @@ def _with_suffix(folder: str, suffix: str) -> list[str]:
     return [paths.join(folder, name) for name in names]
 
 
-def _the_one(place: str, files: list[str]) -> str:
+def _one_file(dataset: Dataset, place: str, kind: str) -> Dataset:
+    """The dataset, with the only file of its format at `place` as its path."""
+    files = _files_in(place, kind)
     if len(files) != 1:
         found = some(map(paths.name, files), 6) or "no annotation file"
         raise InputError(f"{place} holds {found}. Set `path` to the one annotation file to read.")
-    return files[0]
+    return dataset.model_copy(update={"path": files[0]})
 
 
 def require(dataset: Dataset) -> None:
@@ -67,7 +104,7 @@ def detect_format(path: str) -> str:
         return kind
     raise InputError(
         f"{path} is in none of the formats that are read: COCO, VOC, YOLO, CVAT, Label Studio, LabelMe and CreateML. "
-        "Point `path` at one of those, or set `format`."
+        "Point `path` at one of those, or set `format` to one of them or to a reader of your own."
     )
 
 

@@ -21,5 +21,4 @@ class Annotations:
     is_in_model_order: bool = False  # whether detectron2 numbers the classes as they stand, whatever their ids
     files: tuple[str, ...] = ()  # each image's annotation file, where a set has several
     embedded_images: dict[str, str] = field(default_factory=dict)  # by their place in the cache: the file with each
-    features: frozenset[str] = frozenset()  # the format's rarer parts that it uses, such as `grouped_shapes`
     problems: Problems = field(default_factory=Problems)

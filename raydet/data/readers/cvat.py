@@ -66,40 +66,31 @@ def read(dataset: Dataset, source: str) -> Annotations:
 def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
     """One object. Where it has a box as well as an outline, the outline is its mask."""
     outlines, boxes = [], []
-    if len(group) > 1:
-        drawn.features.add("grouped_shapes")
     for shape in group:
         with reading(f"{path}, line {shape.sourceline}: <{shape.tag}>"):
             (degrees,) = shapes.numbers(shape.get("rotation", 0))
             if shape.tag == "box" and not degrees % 360:
-                boxes.append(_corners(shape))
+                boxes.append(_box(shape))
                 continue
             if shape.tag == "box":
                 drawn.note_rotated()
             outlines.append(_outline(shape, degrees, image))
     with reading(f"{path}, line {group[0].sourceline}: <{group[0].tag}>"):
-        name = group[0].get("label")
-        if outlines:
-            drawn.add_parts(name, outlines, around=boxes)
-        elif len(boxes) > 1:
-            drawn.add_box(name, shapes.box_around(np.concatenate(boxes)))
-        else:
-            left, top, right, bottom = _values(group[0], "xtl", "ytl", "xbr", "ybr")
-            drawn.add_box(name, (left, top, right - left, bottom - top))
+        drawn.add_parts(group[0].get("label"), outlines, boxes)
 
 
 def _values(shape: Any, *names: str) -> list[float]:
     return shapes.numbers(*(shape.attrib[name] for name in names))
 
 
-def _corners(box: Any) -> np.ndarray:
-    left, top, right, bottom = _values(box, "xtl", "ytl", "xbr", "ybr")
-    return shapes.corners((left, top, right - left, bottom - top))
+def _box(shape: Any) -> list[float]:
+    left, top, right, bottom = _values(shape, "xtl", "ytl", "xbr", "ybr")
+    return [left, top, right - left, bottom - top]
 
 
 def _outline(shape: Any, degrees: float, image: Any) -> np.ndarray | masks.Rle:
     if shape.tag == "box":
-        return shapes.turned(_corners(shape), degrees)
+        return shapes.turned(shapes.corners(_box(shape)), degrees)
     if shape.tag == "ellipse":
         return shapes.turned(shapes.ellipse(*_values(shape, "cx", "cy", "rx", "ry")), degrees)
     if shape.tag == "polygon":

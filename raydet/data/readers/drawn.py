@@ -18,6 +18,8 @@ from raydet.data.records import IGNORED, RecordsBuilder
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
+Box = Sequence[float]  # x, y, width, height
+
 
 class DrawnObjects:
     """Add an image, then its objects. `declared` are the classes that the file lists, in its order."""
@@ -31,42 +33,47 @@ class DrawnObjects:
         self._rotated: list[str] = []
         self._unread: list[str] = []
         self.problems = Problems()
-        self.features: set[str] = set()
 
-    def add_image(self, name: str, height: Any, width: Any, annotation_file: str, image_id: Any = None) -> None:
-        """A side that is not recorded is 0 or None."""
+    def add_image(
+        self, name: str, height: Any, width: Any, annotation_file: str, extra: dict[str, Any] | None = None
+    ) -> None:
+        """A side that is not recorded is 0 or None. `extra` holds the record's other fields."""
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"the image's name is {name!r}")
         sides = [int(side) for side in shapes.numbers(height or 0, width or 0)]
-        own_id = len(self._images) if image_id is None else image_id
-        self._builder.add_image(name, max(sides[0], 0), max(sides[1], 0), self._source, {"image_id": own_id})
+        extra = {"image_id": len(self._images)} | (extra or {})
+        self._builder.add_image(name, max(sides[0], 0), max(sides[1], 0), self._source, extra)
         self._images.append(name)
         self._files.append(annotation_file)
 
-    def add_box(self, name: Any, box: Sequence[float], difficult: bool = False, extra: Any = None) -> None:
+    def add_box(self, name: Any, box: Box, difficult: bool = False, extra: Any = None, crowd: bool = False) -> None:
         """One object of the class `name`, with only a box unless `extra` has its mask."""
         if name is None or isinstance(name, list | dict) or not (name := str(name).strip()):
             raise ValueError("an object has no class name")
         self._by_file[self._files[-1]].add(name)
         label = self._labels.setdefault(name, len(self._labels))
-        self._builder.add_object(shapes.numbers(*box), label, difficult=difficult, extra=extra)
+        self._builder.add_object(shapes.numbers(*box), label, crowd, difficult, extra)
 
     def add_parts(
-        self, name: Any, parts: Sequence[np.ndarray | Rle], around: Sequence[np.ndarray] = (), difficult: bool = False
+        self, name: Any, outlines: Sequence[np.ndarray | Rle], boxes: Sequence[Box] = (), difficult: bool = False
     ) -> None:
-        """One object of polygons, painted masks or both. Its box is around their pixels, and the points `around`."""
-        box, mask = box_and_mask(parts)
-        if isinstance(mask, dict):
-            self.features.add("painted_mask")
-        if around:
-            box = shapes.box_around(np.concatenate([shapes.corners(box), *around]))
-        self.add_box(name, box, difficult, {"segmentation": mask})
+        """One object of several shapes. Its `outlines` are its mask, and its box is around them and its `boxes`."""
+        extra = None
+        if outlines:
+            box, mask = box_and_mask(outlines)
+            boxes = [box, *boxes]
+            extra = {"segmentation": mask}
+        around = shapes.box_around(np.concatenate(list(map(shapes.corners, boxes)))) if len(boxes) > 1 else boxes[0]
+        self.add_box(name, around, difficult, extra)
 
     def add_ignored(self, part: np.ndarray | Rle) -> None:
         """A region in which a detection of any class is neither right nor wrong."""
         box, mask = box_and_mask([part])
-        self.features.add("ignored_region")
-        self._builder.add_object(box, IGNORED, crowd=True, extra={"segmentation": mask})
+        self.add_ignored_box(box, {"segmentation": mask})
+
+    def add_ignored_box(self, box: Box, extra: dict[str, Any]) -> None:
+        """Such a region by its box. `extra` holds its other fields."""
+        self._builder.add_object(box, IGNORED, crowd=True, extra=extra)
 
     def note_rotated(self) -> None:
         """Notes a rotated box in the latest image."""
@@ -90,7 +97,6 @@ class DrawnObjects:
             class_ids=(),
             is_in_model_order=bool(self._by_file[""]),
             files=tuple(self._files),
-            features=frozenset(self.features),
             problems=self.problems,
         )
 

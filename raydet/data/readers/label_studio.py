@@ -49,8 +49,6 @@ def read(dataset: Dataset, source: str) -> Annotations:
 
     labelled_fields = {key for _, _, regions in annotated for key in regions}
     for place, images, regions in annotated:
-        if len(images) > 1:
-            drawn.features.add("several_images")
         for key in [key for key in images if key in labelled_fields] or list(images)[:1]:
             with reading(place):
                 _add_images(drawn, images[key], regions.get(key, []), path)
@@ -153,12 +151,8 @@ def _add_objects(drawn: DrawnObjects, regions: list[Region]) -> None:
         found += [Shape(as_grouped(name), box, outline, is_imported) for name in _names(region)]
     # JSON-MIN has no `value`, and lists the regions tool by tool.
     for parts in as_objects(found, is_in_order=all("value" in region for region in regions)):
-        if outlines := [part.outline for part in parts if part.outline is not None]:
-            drawn.add_parts(
-                parts[0].name, outlines, [shapes.corners(part.box) for part in parts if part.outline is None]
-            )
-        else:
-            drawn.add_box(parts[0].name, parts[0].box)
+        outlines = [part.outline for part in parts if part.outline is not None]
+        drawn.add_parts(parts[0].name, outlines, [part.box for part in parts if part.outline is None])
 
 
 def _geometry(drawn: DrawnObjects, region: Region) -> tuple[list[float], np.ndarray | masks.Rle | None]:

@@ -69,20 +69,18 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
         name = as_grouped(shape["label"])
         if outline is None:
             drawn.skip(shape.get("shape_type"))
-        elif name == _BACKGROUND:
-            drawn.features.add("background_shape")  # it adds nothing: all that no shape covers is background
         elif name == _IGNORE:
             drawn.add_ignored(outline)
-        else:
+        elif name != _BACKGROUND:  # all that no shape covers is background anyway
             group = number if shape.get("group_id") is None else f"group {shape['group_id']}"
             groups.setdefault((name, group), []).append((shape.get("shape_type") == "rectangle", outline))
     for (name, _), parts in groups.items():
-        rectangles = [outline for is_rectangle, outline in parts if is_rectangle]
+        boxes = [shapes.box_around(outline) for is_rectangle, outline in parts if is_rectangle]
         if outlines := [outline for is_rectangle, outline in parts if not is_rectangle]:
-            drawn.add_parts(name, outlines, around=rectangles)  # its box is no part of its mask
-        else:
-            for corners in rectangles:
-                drawn.add_box(name, shapes.box_around(corners))
+            drawn.add_parts(name, outlines, boxes)
+        else:  # rectangles alone are separate objects, even in one group
+            for box in boxes:
+                drawn.add_box(name, box)
 
 
 def _outline(shape: dict[str, Any], content: dict[str, Any]) -> np.ndarray | masks.Rle | None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise, takewhile
 
 import numpy as np
+from pycocotools import mask as rle
 
 from raydet.data.readers import shapes
 from raydet.data.readers.masks import Rle
@@ -89,8 +90,4 @@ def _holds(rectangle: Shape, outline: Shape) -> bool:
 
 
 def _iou(one: Sequence[float], other: Sequence[float]) -> float:
-    across, down = (
-        max(min(one[axis] + one[axis + 2], other[axis] + other[axis + 2]) - max(one[axis], other[axis]), 0)
-        for axis in (0, 1)
-    )
-    return across * down / max(one[2] * one[3] + other[2] * other[3] - across * down, 1e-9)
+    return float(rle.iou(np.array([one], float), np.array([other], float), [False])[0, 0])

@@ -54,7 +54,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
     for (key, document), image in zip(documents.items(), images, strict=True):
         file = files[key]
         height, width = (_number(document, f"size/{side}", file, default=0) for side in ("height", "width"))
-        drawn.add_image(image, height, width, file, image_id=key)
+        drawn.add_image(image, height, width, file, {"image_id": key})
         for item in document.findall("object"):
             _add(drawn, item, file)
     return drawn.build()
