@@ -9,6 +9,8 @@ from raydet.store.weights import weights_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
+_NOT_THE_USERS = ("raydet", "detectron2", "fvcore", "timm", "torch", "torchvision", "__main__", "__mp_main__")
+
 
 def checksums(job: Job) -> dict[str, str]:
     """By a description of each thing, which stays the same when it moves."""
@@ -35,15 +37,12 @@ def _digest(content: bytes) -> str:
 
 def _project_modules(job: Job) -> dict[str, str]:
     """The imported modules that lie in the job's `python_path`, or belong to a package that the job names."""
-    targets = [*job.model.setups, job.model.trainer, job.data.mapper, job.data.train_mapper, *job.hooks]
-    named = {
-        name.partition(":")[0].partition(".")[0] for name in [*job.imports, *(own.target for own in targets if own)]
-    }
+    named = {module.partition(".")[0] for module in job.named_modules}
     folders = tuple(f"{folder}/" for folder in job.python_path)
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {
         name: file
         for name, file in files.items()
-        if isinstance(file, str) and name.partition(".")[0] not in ("raydet", "detectron2", "__main__", "__mp_main__")
+        if isinstance(file, str) and name.partition(".")[0] not in _NOT_THE_USERS
         if name.partition(".")[0] in named or (file.startswith(folders) and not file.startswith(sys.prefix))
     }
