@@ -153,15 +153,15 @@ def merged_from_tiles(truth):
     """Each view finds exactly what it shows of the objects."""
     torch.manual_seed(0)
     truth, found = torch.tensor(truth).float().view(-1, 4), []
-    views = [*tiles.windows(Tiling(size=150, overlap=0.2), 400, 400), (0, 0, 400, 400)]
-    for left, top, right, bottom in views:
+    views = tiles.views_of(Tiling(size=150, overlap=0.2), torch.tensor(400), torch.tensor(400))
+    for left, top, right, bottom in views.tolist():
         boxes = Boxes(truth - torch.tensor([left, top] * 2))
         whole = boxes.area()
         boxes.clip((bottom - top, right - left))
         scores, classes = 0.6 + 0.3 * torch.rand(len(truth)), torch.zeros(len(truth)).long()
         seen = Instances((0, 0), pred_boxes=boxes, scores=scores, pred_classes=classes)
         found.append(seen[boxes.area() > 0.25 * whole])
-    return sorted(tiles.merge(found, views, (400, 400), 100).pred_boxes.tensor.tolist())
+    return sorted(tiles.merge(found, views, 100).pred_boxes.tensor.tolist())
 
 
 def test_a_mask_from_two_tiles_stays_inside_its_merged_box():
@@ -171,8 +171,8 @@ def test_a_mask_from_two_tiles_stays_inside_its_merged_box():
         boxes, classes = Boxes(torch.tensor([[left, top, right, bottom]])), torch.zeros(1).long()
         return Instances((100, 100), pred_boxes=boxes, scores=torch.ones(1), pred_classes=classes, pred_masks=mask)
 
-    views = [(0, 0, 100, 100), (50, 0, 150, 100)]
-    merged = tiles.merge([filled(60, 20, 90, 50), filled(12, 22, 42, 52)], views, (100, 150), 100)
+    views = torch.tensor([(0, 0, 100, 100), (50, 0, 150, 100)])
+    merged = tiles.merge([filled(60, 20, 90, 50), filled(12, 22, 42, 52)], views, 100)
     assert merged.pred_boxes.tensor.tolist() == [[61, 21, 91, 51]]
     assert BitMasks(merged.pred_masks).get_bounding_boxes().tensor.tolist() == [[61, 21, 91, 51]]
 

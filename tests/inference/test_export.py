@@ -16,6 +16,7 @@ import pytest
 import tifffile
 import torch
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
+from detectron2.structures import Boxes, Instances
 from PIL import Image, ImageOps
 from torchvision.ops import box_iou
 
@@ -23,11 +24,11 @@ import raydet
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.reading import read_image
 from raydet.inference.export import export_check, graph
-from raydet.inference.export.exporting import _onnx_runner, _torchscript_runner, _trace, export
+from raydet.inference.export.exporting import _as_onnx, _onnx_runner, _torchscript_runner, _trace, export
 from raydet.inference.export.graph import Graph
-from raydet.inference.export.tiled_graph import Views
+from raydet.inference.export.tiled_graph import Merge, Views, merge_example
 from raydet.job.schema import Tiling
-from raydet.model.tiling.tiles import windows
+from raydet.model.tiling import tiles
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL, zoo_job
 from tests.support.drawn import photo, scene, write_set
@@ -217,11 +218,42 @@ def test_a_two_stage_export_takes_an_image_with_fewer_anchors_than_proposals(tin
         assert len(runner(np.array(photo(0).resize(size)))["boxes"]) <= 600
 
 
-@pytest.mark.parametrize("size", [(64, 64), (65, 40), (300, 171), (20, 1000)])
-def test_the_graph_cuts_an_image_where_the_run_does(size):
-    tiling = Tiling(size=64, whole_image=False)
-    traced = torch.jit.trace(Views(tiling), torch.zeros(100, 200, 3))
-    assert traced(torch.zeros(*size, 3)).tolist() == [list(window) for window in windows(tiling, *size)]
+@pytest.mark.parametrize(
+    ("size", "views"),
+    [
+        ((64, 64), [[0, 0, 64, 64]]),
+        ((65, 40), [[0, 0, 40, 64], [0, 1, 40, 65], [0, 0, 40, 65]]),
+        ((20, 150), [[0, 0, 64, 20], [43, 0, 107, 20], [86, 0, 150, 20], [0, 0, 150, 20]]),
+    ],
+)
+def test_the_graph_cuts_an_image_of_any_size(size, views):
+    traced = torch.jit.trace(Views(Tiling(size=64, overlap=0.2)), torch.zeros(100, 200, 3))
+    assert traced(torch.zeros(*size, 3)).tolist() == views
+
+
+@pytest.mark.parametrize("count", [0, 1, 40])
+def test_the_exported_merge_gives_the_very_boxes_of_the_runs(count):
+    """The objects crowd, some span many tiles, and their scores tie."""
+    names = ["boxes", "scores", "labels"]
+    inputs = ["views", "view_of", "each_box", "each_score", "each_label"]
+    example = merge_example([torch.zeros(1, 4), torch.zeros(1), torch.zeros(1).long()])
+    session = onnxruntime.InferenceSession(_as_onnx(Merge(names, 100), dict(zip(inputs, example, strict=True)), names))
+    torch.manual_seed(count)
+    corners = 300 * torch.rand(count, 2)
+    truth = torch.cat([corners, corners + 5 + 300 * torch.rand(count, 2) ** 3], 1)
+    views = tiles.views_of(Tiling(size=100), torch.tensor(400), torch.tensor(400))
+    found = []
+    for left, top, right, bottom in views.tolist():
+        boxes = Boxes(truth + torch.randn(count, 4) - torch.tensor([left, top] * 2))
+        boxes.clip((bottom - top, right - left))
+        scores = torch.randint(1, 6, [count]) / 5
+        found.append(Instances((0, 0), pred_boxes=boxes, scores=scores, pred_classes=torch.zeros(count).long()))
+        found[-1] = found[-1][boxes.nonempty()]
+    view_of = torch.repeat_interleave(torch.tensor([len(own) for own in found]))
+    joined = Instances.cat(found)
+    given = views, view_of, joined.pred_boxes.tensor, joined.scores, joined.pred_classes
+    exported, _, _ = session.run(None, {name: values.numpy() for name, values in zip(inputs, given, strict=True)})
+    assert exported.tolist() == tiles.merge(found, views, 100).pred_boxes.tensor.tolist()
 
 
 @pytest.mark.parametrize(

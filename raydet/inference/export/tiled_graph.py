@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torchvision.ops import batched_nms
 
 from raydet.job.schema import Tiling
-from raydet.model.tiling.tile_merge import DUPLICATE_IOU, EDGE, SAME_OBJECT_IOU
-
-_LEADER_ROUNDS = 4
+from raydet.model.tiling.tile_merge import Merged, boxes_in_image, keypoints_in_image, merge_boxes, reduce_rows
+from raydet.model.tiling.tiles import views_of
 
 
 class Views(nn.Module):
-    """`tiling.windows`, and then the whole image, as rows of left, top, right and bottom."""
+    """`views_of` an image, as a module that can be traced."""
 
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
@@ -25,136 +23,51 @@ class Views(nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         height, width = (torch.as_tensor(0).add(side) for side in image.shape[:2])
-        rows, columns = self._spans(height), self._spans(width)
-        across = columns[None].expand(rows.shape[0], -1, -1)
-        down = rows[:, None].expand(-1, columns.shape[0], -1)
-        tiles = torch.stack([across[..., 0], down[..., 0], across[..., 1], down[..., 1]], 2).reshape(-1, 4)
-        if not self._tiling.whole_image:
-            return tiles
-        views = torch.cat([tiles, torch.stack([width * 0, height * 0, width, height])[None]])
-        count = torch.as_tensor(0).add(tiles.shape[0])
-        return views[torch.arange(count + (count > 1).long())]  # type: ignore[call-overload]
-
-    def _spans(self, side: torch.Tensor) -> torch.Tensor:
-        size = side.clamp(max=self._tiling.size)
-        spare = (side - size).double()
-        gaps = (spare / (size.double() * (1 - self._tiling.overlap))).ceil()
-        starts = (torch.arange(gaps.long() + 1).double() * (spare / gaps.clamp(min=1))).round().long()  # type: ignore[call-overload]
-        return torch.stack([starts, starts + size], 1)
+        return views_of(self._tiling, height, width)
 
 
 class Merge(nn.Module):
-    """`tile_merge.merge` on whole tensors. It differs in that an object's pieces must all touch the best of them.
+    """`merge_boxes` for the outputs that `names` lists, which keeps the `most` best objects.
 
     It takes the views, the view of each detection, and the detections in their own views' pixels.
     """
 
     def __init__(self, names: list[str], most: int) -> None:
         super().__init__()
-        self._names, self._most = names, most
-        self._candidates = min(max(8 * most, 1000), max(2 * most, 4000))  # all pairs of them are compared
+        self._names = names
+        self._most = most
 
     def forward(self, views: torch.Tensor, view_of: torch.Tensor, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # One spare detection, of score 0, because a runtime cannot reduce over none.
         found = {name: _with_a_spare(values) for name, values in zip(self._names, outputs, strict=True)}
-        found["view"] = _with_a_spare(view_of)
-        frames, image = views.float(), torch.cat([torch.zeros(2), views[:, 2:].amax(0).float()])
-        found["boxes"] = found["boxes"] + frames[found["view"], :2].repeat(1, 2)
-        is_tile = (frames != image).any(1)
-        scores = found["scores"] * (is_tile[found["view"]] | ~_fits_a_tile(found["boxes"], frames, is_tile)).float()
-        best = scores.topk(torch.as_tensor(0).add(scores.shape[0]).clamp(max=self._candidates))[1]  # type: ignore[arg-type]
-        found = {name: values[best] for name, values in (found | {"scores": scores}).items()}
-
-        boxes, scores, frame = found["boxes"], found["scores"], frames[found["view"]]
-        is_near_an_edge = (boxes - frame).abs() < EDGE * (frame[:, 2:] - frame[:, :2]).repeat(1, 2)
-        is_cut = (is_near_an_edge & (frame != image)).any(1)
-        is_member = _groups(boxes, scores, found["labels"], found["view"], frames)
-        parts = _chosen(is_member, scores, is_cut, is_tile[found["view"]])
-        weights = parts.float() / parts.float().sum(1, keepdim=True).clamp(min=1)
-        are_pieces = (parts & is_cut).any(1, keepdim=True)
-        merged = {"boxes": torch.where(are_pieces, _hull(parts, boxes), weights @ boxes), "scores": weights @ scores}
-        merged["labels"] = found["labels"]
+        view_of = _with_a_spare(view_of)
+        boxes = boxes_in_image(found["boxes"], views[view_of])
+        merged = merge_boxes(views, view_of, boxes, found["scores"], found["labels"], self._most, 0)
+        objects = {"boxes": merged.boxes, "scores": merged.scores, "labels": merged.labels}
         if "masks" in found:
-            merged["masks"] = _joined_masks(found["masks"], boxes, parts, merged["boxes"])
+            objects["masks"] = _joined_masks(found["masks"][merged.parts], boxes[merged.parts], merged)
         if "keypoints" in found:
-            points = found["keypoints"] + functional.pad(frame[:, :2], (0, 1))[:, None]
-            merged["keypoints"] = points[(parts.float() * scores).argmax(1)]
-        objects = (merged["scores"] > 0).nonzero()[:, 0]
-        merged = {name: values.index_select(0, objects) for name, values in merged.items()}
-        kept = batched_nms(merged["boxes"], merged["scores"], merged["labels"], DUPLICATE_IOU)[: self._most]
-        return tuple(merged[name].index_select(0, kept) for name in self._names)
+            objects["keypoints"] = keypoints_in_image(found["keypoints"], views[view_of])[merged.first_part]
+        real = (merged.scores > 0).nonzero()[:, 0]
+        return tuple(objects[name].index_select(0, real) for name in self._names)
 
 
 def _with_a_spare(values: torch.Tensor) -> torch.Tensor:
-    return torch.cat([values, torch.zeros([1, *map(int, values.shape[1:])], dtype=values.dtype)])
+    return torch.cat([torch.zeros([1, *map(int, values.shape[1:])], dtype=values.dtype), values])
 
 
-def _fits_a_tile(boxes: torch.Tensor, frames: torch.Tensor, is_tile: torch.Tensor) -> torch.Tensor:
-    is_inside = (boxes[:, None, :2] >= frames[:, :2]) & (boxes[:, None, 2:] <= frames[:, 2:])
-    return (is_inside.all(2) & is_tile).any(1)
-
-
-def _agreement(boxes: torch.Tensor, frame: torch.Tensor) -> torch.Tensor:
-    """For each pair, their IoU within the region that both of their views show."""
-    shown, shared = torch.ones(1), torch.ones(1)
-    for low, high in ((0, 2), (1, 3)):
-        starts, ends = boxes[:, low, None], boxes[:, high, None]
-        shown = shown * (torch.minimum(ends, frame[:, high]) - torch.maximum(starts, frame[:, low])).clamp(min=0)
-        shared = shared * (torch.minimum(ends, ends.T) - torch.maximum(starts, starts.T)).clamp(min=0)
-    return shared / (shown + shown.T - shared).clamp(min=1e-6)
-
-
-def _groups(
-    boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, view: torch.Tensor, frames: torch.Tensor
-) -> torch.Tensor:
-    """By leader and detection: whether they are one object. The detections come best first."""
-    order = torch.arange(scores.shape[0])
-    agreement = _agreement(boxes, frames[view])
-    may_follow = (agreement > SAME_OBJECT_IOU) & (labels[:, None] == labels) & (view[:, None] != view)
-    may_follow = may_follow & (order[:, None] < order) & (scores > 0)
-    fit = may_follow.float() * scores * agreement * agreement
-    # A leader takes at most one detection from each view: the one that fits best.
-    by_column = view[None].expand(scores.shape[0], -1)
-    best_of_view = torch.zeros(scores.shape[0], frames.shape[0]).scatter_reduce(1, by_column, fit, "amax")
-    takes = may_follow & (fit >= best_of_view.gather(1, by_column))
-    is_leader = scores > 0
-    for _ in range(_LEADER_ROUNDS):  # as in NMS, one that is taken itself takes no other
-        is_leader = (scores > 0) & ~(takes & is_leader[:, None]).any(0)
-    is_wanted = (takes | (order[:, None] == order)) & is_leader[:, None]
-    first_leader = (is_wanted.float() * (scores.shape[0] - order)[:, None].float()).argmax(0)
-    return is_wanted & (order[:, None] == first_leader)
-
-
-def _chosen(is_member: torch.Tensor, scores: torch.Tensor, is_cut: torch.Tensor, in_tile: torch.Tensor) -> torch.Tensor:
-    """The members that give each object its box and score: either all whole, or all pieces."""
-    sure = is_member & (scores >= scores[:, None] / 2)
-    whole, pieces = sure & ~is_cut, sure & is_cut
-    has_tile = (whole & in_tile).any(1, keepdim=True)
-    takes_pieces = ~has_tile & ((pieces.float().sum(1, keepdim=True) > 1) | ~whole.any(1, keepdim=True))
-    return (whole & in_tile) | (pieces & takes_pieces) | (whole & ~has_tile & ~takes_pieces)
-
-
-def _hull(parts: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-    far = (~parts).float() * 1e9
-    starts, ends = (
-        [(boxes[:, side] + far).amin(1) for side in (0, 1)],
-        [(boxes[:, side] - far).amax(1) for side in (2, 3)],
-    )
-    return torch.stack(starts + ends, 1)
-
-
-def _joined_masks(masks: torch.Tensor, boxes: torch.Tensor, parts: torch.Tensor, merged: torch.Tensor) -> torch.Tensor:
-    """Each part's mask is moved into its object's box, and the object takes the highest value."""
-    side, leader = int(masks.shape[1]), parts.float().argmax(0)
-    target, steps = merged[leader], (torch.arange(side) + 0.5) / side
+def _joined_masks(masks: torch.Tensor, boxes: torch.Tensor, merged: Merged) -> torch.Tensor:
+    """Each part's mask is moved from its box into its object's, and the object takes the highest value."""
+    side = int(masks.shape[1])
+    target = merged.boxes[merged.object_of_part]
+    steps = (torch.arange(side) + 0.5) / side
     grids = []
     for low, high in ((0, 2), (1, 3)):
         pixels = target[:, low, None] + steps * (target[:, high] - target[:, low])[:, None]
         grids.append(2 * (pixels - boxes[:, low, None]) / (boxes[:, high] - boxes[:, low]).clamp(min=1e-3)[:, None] - 1)
     grid = torch.stack([grids[0][:, None].expand(-1, side, -1), grids[1][:, :, None].expand(-1, -1, side)], 3)
     moved = functional.grid_sample(masks[:, None], grid.clamp(-2, 2), align_corners=False).flatten(1)
-    moved = moved * parts.any(0).float()[:, None]
-    joined = torch.zeros_like(moved).scatter_reduce(0, leader[:, None].expand(-1, side * side), moved, "amax")
+    joined = reduce_rows(moved, merged.object_of_part, torch.zeros(merged.boxes.shape[0], side * side), "amax")
     return joined.reshape(-1, side, side)
 
 

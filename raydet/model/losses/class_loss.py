@@ -55,7 +55,7 @@ class _Anchors:
         self.own_logits = logits.gather(2, self.classes).float()
 
     def negatives(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """MicroBatches of the logits, as new fp32 tensors, in which the pairs whose target is not 0 are impossible."""
+        """Slices of the logits, as new fp32 tensors, in which the pairs whose target is not 0 are impossible."""
         count = self._logits.shape[1]
         pieces = min(math.ceil(self._logits.numel() / SMALLEST_PIECE), _MOST_PIECES)
         replacement = self.own_logits.masked_fill(self.is_positive, _IMPOSSIBLE)

@@ -1,160 +1,230 @@
-"""Merges what overlapping tiles and the whole image found into one detection for each object."""
+"""Merges what overlapping tiles and the whole image found into one detection for each object.
 
-from dataclasses import dataclass
-from itertools import combinations
+Prediction calls `merge_boxes`, and an export traces it. So it takes no size or value out of a tensor, except in the two
+loops, which TorchScript compiles. A view is a tile or the whole image, as left, top, right and bottom.
+"""
+
+from typing import NamedTuple
 
 import torch
 from detectron2.layers import batched_nms
-from detectron2.structures import Boxes, Instances, pairwise_iou
+from torch import Tensor
+from torch.nn import functional
 
-Window = tuple[int, int, int, int]  # left, top, right, bottom
-SAME_OBJECT_IOU = 0.5
-DUPLICATE_IOU = 0.7
-EDGE = 0.015  # a box within this share of a tile's side from a seam counts as cut by it
-
-
-@dataclass(frozen=True, eq=False)
-class _Sighting:
-    """One view's detection."""
-
-    view: int
-    row: int  # among that view's detections
-    box: list[float]  # in the image's pixels
-    score: float
-    label: int
-    is_cut: bool  # by a seam
-    is_in_tile: bool
+_SAME_OBJECT_IOU = 0.5
+_DUPLICATE_IOU = 0.7
+_EDGE = 0.015  # a box within this share of a tile's side from a seam counts as cut by it
 
 
-_Matches = dict[_Sighting, list[tuple[_Sighting, float]]]  # each with the IoU by which it agrees
+class Merged(NamedTuple):
+    """The objects, best first, and the detections that they were made from, which are called their parts."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    first_part: Tensor  # of each object, as a row among the detections
+    parts: Tensor  # the rows of all parts
+    object_of_part: Tensor
 
 
-def merge(
-    found: list[Instances], views: list[Window], size: tuple[int, int], most: int, least_score: float = 0
-) -> Instances:
-    """One detection for each object, from those that each view gave in its own pixels.
+def merge_boxes(
+    views: Tensor, view_of: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, most: int, least_score: float
+) -> Merged:
+    """Detections in two views are one object if they agree within what both views show.
 
-    Detections in two views are one object if they agree within what both views show. Its box is the mean of the tiles
-    that show it whole, or else the hull of its pieces. The whole image counts only for objects that no tile holds.
+    Its box is the mean of the tiles that show it whole, or else the hull of its pieces. The whole image counts only
+    for objects that no tile holds.
+
+    Args:
+        views: The tiles, and then the whole image if it was looked at.
+        view_of: The view of each detection, in rising order.
+        boxes: The detections' boxes, in the image's pixels.
+        scores: Their scores.
+        labels: Their classes.
+        most: How many objects to keep.
+        least_score: The lowest score of an object that is kept.
     """
-    by_view = [_sightings(own, view, views, size) for view, own in enumerate(found)]
-    objects = [_chosen(group) for group in _groups(_matches(by_view, views))]
-    merged = Instances(
-        size,
-        pred_boxes=Boxes(torch.tensor([_box(parts) for parts in objects])),
-        scores=torch.tensor([sum(part.score for part in parts) / len(parts) for parts in objects]),
-        pred_classes=torch.tensor([parts[0].label for parts in objects], dtype=torch.long),
+    frames = views.float()
+    is_seam = frames != torch.cat([torch.zeros(2), frames[:, 2:].amax(0)])
+    is_tile = is_seam.any(1)
+    is_inside = (boxes[:, None, :2] >= frames[:, :2]) & (boxes[:, None, 2:] <= frames[:, 2:])
+    is_left_to_tiles = (is_inside.all(2) & is_tile).any(1) & ~is_tile[view_of]
+    rows = _where(~is_left_to_tiles)
+    view_of, boxes, scores, labels = (column[rows] for column in (view_of, boxes, scores, labels))
+
+    frame = frames[view_of]
+    is_near_an_edge = (boxes - frame).abs() < _EDGE * (frame[:, 2:] - frame[:, :2]).repeat(1, 2)
+    is_cut = (is_near_an_edge & is_seam[view_of]).any(1)
+    is_whole_in_tile = is_tile[view_of] & ~is_cut
+    members, group = _group(scores, view_of, is_whole_in_tile, *_matches(frames, view_of, boxes, scores, labels))
+    chosen = _where(_is_chosen(group, scores[members], is_cut[members], is_whole_in_tile[members]))
+    parts = members[chosen]
+    group = group[chosen]
+
+    firsts = parts[_where(_starts_a_group(group))]
+    terms = torch.cat([boxes, scores[:, None], torch.ones_like(scores)[:, None]], 1).double()
+    sums = reduce_rows(terms[parts], group, torch.zeros_like(terms[firsts]), "sum")
+    means = (sums[:, :5] / sums[:, 5:]).float()
+    starts = reduce_rows(boxes[parts][:, :2], group, boxes[firsts][:, :2], "amin")
+    ends = reduce_rows(boxes[parts][:, 2:], group, boxes[firsts][:, 2:], "amax")
+    merged_boxes = torch.where(is_cut[firsts][:, None], torch.cat([starts, ends], 1), means[:, :4])
+    merged_scores = means[:, 4]
+
+    kept = batched_nms(merged_boxes, merged_scores, labels[firsts], _DUPLICATE_IOU)[:most]
+    kept = kept[_where(merged_scores[kept] >= least_score)]
+    object_of = torch.full_like(firsts, -1).scatter(0, kept, torch.arange(kept.shape[0]))[group]
+    of_kept = _where(object_of >= 0)
+    return Merged(
+        boxes=merged_boxes.index_select(0, kept),
+        scores=merged_scores[kept],
+        labels=labels[firsts][kept],
+        first_part=rows[firsts][kept],
+        parts=rows[parts][of_kept],
+        object_of_part=object_of[of_kept],
     )
-    kept = batched_nms(merged.pred_boxes.tensor, merged.scores, merged.pred_classes, DUPLICATE_IOU)[:most]
-    kept = kept[merged.scores[kept] >= least_score]
-    return _with_shapes(merged[kept], [objects[number] for number in kept.tolist()], found, views)
 
 
-def _sightings(found: Instances, view: int, views: list[Window], size: tuple[int, int]) -> list[_Sighting]:
-    """A view's detections. Of the whole image's, those that fit inside a tile are left to the tiles."""
-    image, frames = torch.tensor([0, 0, size[1], size[0]]), torch.tensor(views)
-    frame = frames[view]
-    boxes, is_tile = found.pred_boxes.tensor + frame[:2].repeat(2), bool((frame != image).any())
-    is_cut = (((boxes - frame).abs() < EDGE * (frame[2:] - frame[:2]).repeat(2)) & (frame != image)).any(1)
-    columns = (column.tolist() for column in (boxes, found.scores, found.pred_classes, is_cut))
-    sightings = [
-        _Sighting(view, row, box, score, label, cut, is_tile)
-        for row, (box, score, label, cut) in enumerate(zip(*columns, strict=True))
-    ]
-    if is_tile:
-        return sightings
-    tiles = frames[(frames != image).any(1)]
-    fits_a_tile = ((boxes[:, None, :2] >= tiles[:, :2]) & (boxes[:, None, 2:] <= tiles[:, 2:])).all(2).any(1)
-    return [own for own in sightings if not fits_a_tile[own.row]]
+def boxes_in_image(boxes: Tensor, views: Tensor) -> Tensor:
+    """Moves each box from the pixels of its view, in the same row of `views`, to those of the image."""
+    return boxes + views[:, :2].float().repeat(1, 2)
 
 
-def _matches(by_view: list[list[_Sighting]], views: list[Window]) -> _Matches:
-    """For each sighting, those of its class in other views that agree with it within the region that both show."""
-    matches: _Matches = {own: [] for sightings in by_view for own in sightings}
-    boxes = [torch.tensor([own.box for own in sightings]).view(-1, 4) for sightings in by_view]
-
-    def within(view: int, region: list[int]) -> tuple[list[_Sighting], Boxes]:
-        clipped = Boxes(boxes[view].clamp(torch.tensor(region[:2] * 2), torch.tensor(region[2:] * 2)))
-        rows = clipped.nonempty().nonzero()[:, 0]
-        return [by_view[view][row] for row in rows.tolist()], clipped[rows]
-
-    for one, other in combinations(range(len(views)), 2):
-        region = [*map(max, views[one][:2], views[other][:2]), *map(min, views[one][2:], views[other][2:])]
-        if region[0] >= region[2] or region[1] >= region[3]:
-            continue
-        (firsts, first_boxes), (seconds, second_boxes) = within(one, region), within(other, region)
-        overlaps = pairwise_iou(first_boxes, second_boxes)
-        agrees = overlaps > SAME_OBJECT_IOU
-        for (row, column), overlap in zip(agrees.nonzero().tolist(), overlaps[agrees].tolist(), strict=True):
-            if firsts[row].label == seconds[column].label:
-                matches[firsts[row]].append((seconds[column], overlap))
-                matches[seconds[column]].append((firsts[row], overlap))
-    return matches
+def keypoints_in_image(keypoints: Tensor, views: Tensor) -> Tensor:
+    """As `boxes_in_image`, for keypoints of shape (detections, keypoints, 3)."""
+    return keypoints + functional.pad(views[:, :2].float(), (0, 1))[:, None]
 
 
-def _groups(matches: _Matches) -> list[list[_Sighting]]:
-    """Each object's sightings, led by the best.
+def _where(condition: Tensor) -> Tensor:
+    return condition.nonzero()[:, 0]
 
-    A group has at most one sighting from each view, and grows from piece to piece only until a tile shows the object
+
+def reduce_rows(values: Tensor, group: Tensor, start: Tensor, how: str) -> Tensor:
+    """Reduces each row of `values` into the row of `start` that `group` names. `how` is as for `scatter_reduce`."""
+    width = int(values.shape[1])
+    places = group[:, None] * width + torch.arange(width)  # flat, or onnxruntime warns at each call
+    return start.flatten().scatter_reduce(0, places.flatten(), values.flatten(), how).reshape(-1, width)
+
+
+def _untied(scores: Tensor) -> Tensor:
+    """Of equal scores, the earlier becomes a trifle higher. A stable sort cannot be exported."""
+    return scores.double() * (1 - torch.arange(scores.shape[0]).double() * 2.0**-50)
+
+
+def _shared_area(boxes: Tensor, others: Tensor) -> Tensor:
+    starts = torch.maximum(boxes[:, None, :2], others[None, :, :2])
+    ends = torch.minimum(boxes[:, None, 2:], others[None, :, 2:])
+    sides = (ends - starts).clamp(min=0.0)
+    return sides[:, :, 0] * sides[:, :, 1]
+
+
+@torch.jit.script_if_tracing
+def _matches(
+    frames: Tensor, view_of: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, least_iou: float = _SAME_OBJECT_IOU
+) -> tuple[Tensor, Tensor]:
+    """For each detection, those of its class in other views that agree with it within the region that both show.
+
+    Returns all these lists in one, each with its best fit first, and the place at which each ends.
+    """
+    shown = torch.cat([torch.maximum(boxes, frames[view_of])[:, :2], torch.minimum(boxes, frames[view_of])[:, 2:]], 1)
+    matches = view_of[:0]
+    counts = view_of[:0]
+    for view in range(frames.shape[0]):
+        own = _where(view_of == view)
+        area_here = _shared_area(shown, frames[view : view + 1])[:, 0]
+        others = _where((view_of != view) & (area_here > 0))
+        if own.shape[0] * others.shape[0] == 0:  # a runtime cannot reduce over nothing
+            counts = torch.cat([counts, torch.zeros_like(own)])
+        else:
+            shared = _shared_area(shown[own], shown[others])
+            iou = shared / (_shared_area(shown[own], frames[view_of[others]]) + area_here[others] - shared)
+            agrees = (iou > least_iou) & (labels[own][:, None] == labels[others])
+            fit = _untied(scores[others]) * (iou.double() * iou.double())
+            fit, order = torch.where(agrees, fit, -torch.ones_like(fit)).sort(dim=1, descending=True)
+            matches = torch.cat([matches, others[order.flatten()[_where(fit.flatten() >= 0)]]])
+            counts = torch.cat([counts, agrees.long().sum(1)])
+    return matches, counts.cumsum(0)
+
+
+def _group(
+    scores: Tensor, view_of: Tensor, is_whole_in_tile: Tensor, matches: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor]:
+    """All detections, group by group with each group's best first, and the number of each one's group."""
+    columns = (
+        _untied(scores).argsort(descending=True),
+        view_of,
+        is_whole_in_tile.long(),
+        matches,
+        functional.pad(ends, (1, 0)),
+        torch.zeros_like(view_of),
+        torch.full_like(view_of, -1),
+    )
+    if torch.jit.is_tracing():
+        members, group_of = _grow_groups(*columns)
+    else:  # lists are indexed alike, and many times faster
+        lists = _grow_groups(*(column.tolist() for column in columns))
+        members, group_of = torch.tensor(lists, dtype=torch.long)
+    return members, group_of[members]
+
+
+@torch.jit.script_if_tracing
+def _grow_groups(
+    best_first: Tensor,
+    view_of: Tensor,
+    is_whole_in_tile: Tensor,
+    matches: Tensor,
+    bounds: Tensor,
+    members: Tensor,
+    group_of: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Fills in `members` and `group_of`. The best detection that is left leads a group, which takes its matches.
+
+    A group has at most one detection from each view, and grows from piece to piece only until a tile shows the object
     whole. Without those two limits, a row of touching objects would become one.
     """
-    groups, taken = [], set()
-    for leader in sorted(matches, key=lambda own: -own.score):
-        if leader in taken:
-            continue
-        group, followed = [leader], set()
-        while waiting := [own for own in _whole_in_tiles(group)[:1] or group if own not in followed]:
-            followed.add(waiting[0])
-            for match, _ in sorted(matches[waiting[0]], key=lambda pair: -pair[0].score * pair[1] ** 2):
-                if match not in taken and all(match.view != own.view for own in group):
-                    group.append(match)
-        taken.update(group)
-        groups.append(group)
-    return groups
+    group = 0
+    end = 0  # among `members`, as are the other places
+    for rank in range(len(best_first)):
+        leader = int(best_first[rank])
+        if int(group_of[leader]) < 0:
+            start = end
+            members[end] = leader
+            group_of[leader] = group
+            end += 1
+            place = start
+            while place < end:
+                followed = int(members[place])
+                is_last = False
+                for other in range(place, end):
+                    if not is_last and int(is_whole_in_tile[int(members[other])]) == 1:
+                        followed = int(members[other])
+                        is_last = True
+                for entry in range(int(bounds[followed]), int(bounds[followed + 1])):
+                    match = int(matches[entry])
+                    is_free = int(group_of[match]) < 0
+                    for other in range(start, end):
+                        is_free = is_free and int(view_of[int(members[other])]) != int(view_of[match])
+                    if is_free:
+                        members[end] = match
+                        group_of[match] = group
+                        end += 1
+                place = end if is_last else place + 1
+            group += 1
+    return members, group_of
 
 
-def _whole_in_tiles(sightings: list[_Sighting]) -> list[_Sighting]:
-    return [own for own in sightings if own.is_in_tile and not own.is_cut]
+def _starts_a_group(group: Tensor) -> Tensor:
+    return group != functional.pad(group, (1, 0), value=-1)[:-1]
 
 
-def _chosen(group: list[_Sighting]) -> list[_Sighting]:
-    """The sightings that give the object its box and score: either all whole, or all pieces."""
-    sure = [own for own in group if own.score >= group[0].score / 2]
-    whole, pieces = [own for own in sure if not own.is_cut], [own for own in sure if own.is_cut]
-    return _whole_in_tiles(sure) or (pieces if len(pieces) > 1 or not whole else whole)
+def _is_chosen(group: Tensor, scores: Tensor, is_cut: Tensor, is_whole_in_tile: Tensor) -> Tensor:
+    """Whether each member gives its object the box and the score. Those that do are all whole, or all pieces."""
 
+    def count_in_group(condition: Tensor) -> Tensor:
+        return torch.zeros_like(group).scatter_add(0, group, condition.long())[group]
 
-def _box(parts: list[_Sighting]) -> list[float]:
-    lefts, tops, rights, bottoms = sides = list(zip(*(part.box for part in parts), strict=True))
-    if parts[0].is_cut:
-        return [min(lefts), min(tops), max(rights), max(bottoms)]
-    return [sum(side) / len(parts) for side in sides]
-
-
-def _with_shapes(
-    merged: Instances, objects: list[list[_Sighting]], found: list[Instances], views: list[Window]
-) -> Instances:
-    """A mask is the union of its parts, within the merged box. Keypoints are those of the first part."""
-    if any(own.has("pred_masks") for own in found):
-        merged.pred_masks = torch.zeros(len(merged), *merged.image_size, dtype=torch.bool)
-        boxes = merged.pred_boxes.tensor.round().long().tolist()
-        for mask, box, parts in zip(merged.pred_masks, boxes, objects, strict=True):
-            for part in parts:
-                left, top, right, bottom = views[part.view]
-                mask[top:bottom, left:right] |= found[part.view].pred_masks[part.row] > 0.5
-            _clear_outside(mask, box)
-    firsts = [parts[0] for parts in objects]
-    if firsts and found[firsts[0].view].has("pred_keypoints"):
-        merged.pred_keypoints = torch.stack(
-            [found[own.view].pred_keypoints[own.row] + torch.tensor([*views[own.view][:2], 0]) for own in firsts]
-        )
-    return merged
-
-
-def _clear_outside(mask: torch.Tensor, box: list[int]) -> None:
-    """A part can reach past the mean of the boxes. In detectron2 and in an export, no mask leaves its box."""
-    left, top, right, bottom = box
-    mask[:top] = False
-    mask[bottom:] = False
-    mask[:, :left] = False
-    mask[:, right:] = False
+    is_sure = scores >= scores[_where(_starts_a_group(group))][group] / 2
+    is_whole = is_sure & ~is_cut
+    is_piece = is_sure & is_cut
+    has_tile = count_in_group(is_sure & is_whole_in_tile) > 0
+    takes_pieces = ~has_tile & ((count_in_group(is_piece) > 1) | (count_in_group(is_whole) == 0))
+    return (is_sure & is_whole_in_tile) | (is_piece & takes_pieces) | (is_whole & ~has_tile & ~takes_pieces)
