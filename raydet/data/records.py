@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.images.deep_images import PixelScaling
+from raydet.tasks import shape_tasks
 from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
@@ -159,27 +159,16 @@ class Records:
         return range(*np.searchsorted(self.objects.image, (index, index + 1)))
 
     def annotation(self, row: int) -> dict[str, Any]:
-        """An object's own fields, with its mask and keypoints as detectron2 wants them."""
+        """An object's own fields, with its shapes as detectron2 wants them."""
         annotation = self.objects.extra.fields(row)
-        mask, points = annotation.pop("segmentation", None), annotation.get("keypoints")
-        with suppress(TypeError, ValueError):  # a shape that has a null or a word in it is no shape
-            if mask := _usable_mask(mask):
-                annotation["segmentation"] = mask
-        if points is not None and "bbox_mode" not in annotation:
-            del annotation["keypoints"]
-            with suppress(TypeError, ValueError):
-                # COCO counts pixels, and detectron2 measures to their centres.
-                annotation["keypoints"] = [float(value) + 0.5 * (place % 3 != 2) for place, value in enumerate(points)]
-        if self.keypoint_count and self.objects.is_single(row):
-            listed, count = annotation.pop("keypoints", None), self.keypoints_per_class[self.objects.label[row]]
-            if count and listed is not None and len(listed) >= 3 * count and len(listed) % 3 == 0:
-                annotation["keypoints"] = [*listed[: 3 * count], *[0.0] * (3 * (self.keypoint_count - count))]
+        for task in shape_tasks():
+            task.read(annotation, self, row)
         return annotation
 
-    def lacks(self, shape: str) -> np.ndarray:
-        """For each object, whether it is a single one that has no `segmentation`, or no `keypoints`."""
+    def lacks(self, key: str) -> np.ndarray:
+        """For each object, whether it is a single one that has no shape under `key`, such as `segmentation`."""
         lacking: np.ndarray = self.objects.is_single()
-        lacking[lacking] = [self.annotation(row).get(shape) is None for row in np.flatnonzero(lacking).tolist()]
+        lacking[lacking] = [self.annotation(row).get(key) is None for row in np.flatnonzero(lacking).tolist()]
         return lacking
 
     def take(self, indices: np.ndarray) -> Self:
@@ -239,20 +228,6 @@ class Records:
             objects.append(replace(part.objects, image=part.objects.image + shift))
             shift += len(part)
         return replace(parts[0], images=Images.join(images), objects=Objects.join(objects), sources=sources)
-
-
-def _usable_mask(mask: Any) -> Any:
-    """Compressed RLE, or the polygons that have three points or more."""
-    if isinstance(mask, dict):
-        if isinstance(mask.get("counts"), list):
-            from pycocotools.mask import frPyObjects
-
-            return frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
-        return mask
-    if not isinstance(mask, list) or not mask:
-        return None
-    polygons = [mask] if np.isscalar(mask[0]) else mask
-    return [list(map(float, polygon)) for polygon in polygons if len(polygon) >= 6 and len(polygon) % 2 == 0]
 
 
 class RecordsBuilder:

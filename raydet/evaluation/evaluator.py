@@ -34,6 +34,7 @@ from raydet.model import class_prior
 from raydet.model.outputs import completed, require_fitting_head, without_limits
 from raydet.model.speed import tuning
 from raydet.model.tasks import label_map_tasks, object_tasks
+from raydet.tasks import TASKS
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
 from raydet.utils.memory import in_pieces_that_fit
@@ -195,10 +196,8 @@ class Evaluator:
         return Evaluation(scores, sets, (scored_maps,) if scored_maps else ())
 
     def _only_we_can_score(self, task: str, sets: Sequence[Scored]) -> bool:
-        """Another evaluator would score boxes that the model does not give, or take an object's box for its mask."""
-        if task == "segm":
-            return any(scored.scorer.only_boxes[task].lacks.any() for scored in sets if task in scored.scorer.tasks)
-        return task == "bbox" and self._tasks == ["segm"]
+        known = TASKS.get(task)
+        return bool(known and any(known.misleads_other_evaluators(scored.scorer) for scored in sets))
 
     def _detect(
         self,

@@ -1,104 +1,20 @@
-"""Semantic and panoptic label maps: from a model's output, from a set's files, and as PNG files."""
+"""The label maps in a validation set's files, and the names of their classes."""
 
-import io
 import json
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
-from raydet.data.images.colours import colour, tint
 from raydet.data.images.label_maps import read_label_map
 from raydet.data.metadata import DataMetadata
 from raydet.data.records import LABEL_VALUES
 from raydet.data.validation import ValSet
 from raydet.job.targets import blame
-
-VOID = -1
-
-
-@dataclass(frozen=True)
-class Segment:
-    id: int  # its value in the map; 0 is no segment
-    label: int
-    is_thing: bool
-    is_crowd: bool = False
-
-
-@dataclass(frozen=True)
-class Panoptic:
-    """One image's segments."""
-
-    ids: np.ndarray
-    segments: list[Segment]
-
-    @classmethod
-    def of_output(cls, output: tuple[Any, Any], metadata: dict[str, Any]) -> Self:
-        """From a model's `panoptic_seg`. With no list of segments, a pixel is `label * label_divisor + instance`."""
-        ids, listed = output[0].cpu().numpy().astype(np.int64), output[1]
-        if listed is None:
-            things = set(metadata.get("thing_dataset_id_to_contiguous_id", {}).values())
-            labels = {value: value // metadata.get("label_divisor", 1000) for value in np.unique(ids).tolist()}
-            segments = [Segment(value + 1, label, label in things) for value, label in labels.items() if value != VOID]
-            return cls(ids + 1, segments)
-        present = set(np.unique(ids).tolist())
-        segments = [Segment(int(item["id"]), int(item["category_id"]), bool(item["isthing"])) for item in listed]
-        return cls(ids, [segment for segment in segments if segment.id in present])
-
-    def labels(self) -> np.ndarray:
-        """Each pixel's class."""
-        labels = np.full(self.ids.shape, VOID, np.int32)
-        for segment in self.segments:
-            labels[self.ids == segment.id] = segment.label
-        return labels
-
-    def with_one_crowd_per_class(self) -> Self:
-        """PQ's rules heed only a class's last crowd, and would count what is found in the others as wrong."""
-        last = {segment.label: segment for segment in self.segments if segment.is_crowd}
-        merged = [segment for segment in self.segments if segment.is_crowd and segment != last[segment.label]]
-        if not merged:
-            return self
-        ids = self.ids.copy()
-        for segment in merged:
-            ids[self.ids == segment.id] = last[segment.label].id
-        return type(self)(ids, [segment for segment in self.segments if segment not in merged])
-
-    def png(self) -> bytes:
-        """As COCO stores it: an id is R + 256 G + 256² B."""
-        return _png(Image.fromarray(np.dstack([self.ids >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)))
-
-
-@dataclass(frozen=True)
-class LabelMaps:
-    """What a model says of each pixel of one image. It has at least one of the two."""
-
-    semantic: np.ndarray | None
-    panoptic: Panoptic | None
-
-    @classmethod
-    def of_output(cls, output: dict[str, Any], metadata: dict[str, Any]) -> Self | None:
-        """None for a model that gives neither."""
-        semantic = output["sem_seg"].argmax(0).cpu().numpy() if "sem_seg" in output else None
-        panoptic = Panoptic.of_output(output["panoptic_seg"], metadata) if "panoptic_seg" in output else None
-        return None if semantic is None and panoptic is None else cls(semantic, panoptic)
-
-    def labels(self) -> np.ndarray:
-        """Each pixel's class."""
-        if self.semantic is not None:
-            return self.semantic
-        assert self.panoptic
-        return self.panoptic.labels()
-
-    def drawn_on(self, picture: Image.Image) -> Image.Image:
-        """Each class in its colour, with a white line between segments."""
-        pixels = np.array(tint(picture, self.labels()))
-        if self.panoptic:
-            ids = self.panoptic.ids
-            pixels[1:][ids[1:] != ids[:-1]] = 255
-            pixels[:, 1:][ids[:, 1:] != ids[:, :-1]] = 255
-        return Image.fromarray(pixels)
+from raydet.tasks.base import VOID
+from raydet.tasks.label_maps import LabelMaps
+from raydet.tasks.panoptic import PanopticMap, Segment
 
 
 class SegmentNames:
@@ -116,21 +32,6 @@ class SegmentNames:
         if is_thing and label in self._things:
             return self._things[label]
         return self.semantic[label] if label < len(self.semantic) else str(label)
-
-
-def semantic_png(labels: np.ndarray) -> bytes:
-    """Each pixel's value is its class. Up to 256 classes, a palette gives them the colours of the drawings."""
-    if labels.max(initial=0) > 255:
-        return _png(Image.fromarray(labels.astype(np.uint16)))
-    image = Image.fromarray(labels.astype(np.uint8))
-    image.putpalette([value for label in range(256) for value in colour(label)])
-    return _png(image)
-
-
-def _png(image: Image.Image) -> bytes:
-    content = io.BytesIO()
-    image.save(content, "PNG")
-    return content.getvalue()
 
 
 class TrueMaps:
@@ -155,7 +56,7 @@ class TrueMaps:
         labels[labels == self._ignored] = VOID
         return labels
 
-    def _panoptic(self, record: dict[str, Any]) -> Panoptic:
+    def _panoptic(self, record: dict[str, Any]) -> PanopticMap:
         if "pan_seg_file_name" in record:
             file = record["pan_seg_file_name"]
             things = set(self._val.metadata.get("thing_dataset_id_to_contiguous_id", {}).values())
@@ -171,7 +72,7 @@ class TrueMaps:
             for item in listed
         ]
         ids = np.where(np.isin(ids, [segment.id for segment in segments]), ids, 0)
-        return Panoptic(ids, segments).with_one_crowd_per_class()
+        return PanopticMap(ids, segments).with_one_crowd_per_class()
 
     def _in_the_models_numbers(self, item: dict[str, Any]) -> dict[str, Any] | None:
         """None for a class that the job leaves out, whose pixels then do not count."""

@@ -8,52 +8,58 @@ from typing import Any, Self
 
 import hotcoco
 import numpy as np
-from pycocotools import mask as rle
+from detectron2.structures import Instances
 
 from raydet.data.readers.coco import normal_id
 from raydet.data.validation import ValSet
-from raydet.evaluation.limits import detection_limit
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.truth import OnlyBoxes, as_text, classes_in_regions, coco_annotations, region_crowds
+from raydet.evaluation.truth import OnlyBoxes, classes_in_regions, coco_annotations, region_crowds
 from raydet.model.outputs import completed
+from raydet.tasks import BoxTask, ObjectTask, ShapeTask, object_tasks, shape_tasks
+from raydet.tasks.base import Shape
 
 FREQUENCY_GROUPS = ("r", "c", "f")
 _LARGEST_AREA = 1e10  # COCO's own
+_LVIS_LIMIT = 300  # detections in an image
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Rows of (image index, x, y, width, height, score, label), with each one's RLE mask and keypoints, if any."""
+    """Rows of (image index, x, y, width, height, score, label), and by task each one's shape, such as its mask."""
 
     rows: np.ndarray = field(default_factory=lambda: np.empty((0, 7)))
-    masks: list[dict[str, Any]] = field(default_factory=list)
-    keypoints: list[list[float]] = field(default_factory=list)
+    shapes: dict[ShapeTask, list[Shape]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, instances: Any, image: int) -> Self:
+    def of(cls, instances: Instances, image: int) -> Self:
         """From the `Instances` that a detectron2 model returns."""
         instances = completed(instances).to("cpu")
         boxes = instances.pred_boxes.tensor.float().numpy().copy()
         boxes[:, 2:] -= boxes[:, :2]
         columns = [np.full(len(boxes), image), boxes, instances.scores.float().numpy(), instances.pred_classes.numpy()]
-        masks, keypoints = [], []
-        if instances.has("pred_masks") and len(boxes):
-            encoded = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in (instances.pred_masks > 0.5).numpy()]
-            masks = [as_text(mask) for mask in encoded]
-        if instances.has("pred_keypoints"):
-            keypoints = [(points - (0.5, 0.5, 0)).ravel().tolist() for points in instances.pred_keypoints.numpy()]
-        return cls(np.column_stack(columns).astype(np.float64), masks, keypoints)
+        tasks = [task for task in shape_tasks() if len(boxes) and task.is_in(instances)]
+        shapes = {task: task.encode(instances.get(task.field)) for task in tasks}
+        return cls(np.column_stack(columns).astype(np.float64), shapes)
+
+    def shapes_at(self, row: int) -> dict[str, Shape]:
+        """One detection's, by their keys in COCO's format."""
+        return {task.key: shapes[row] for task, shapes in self.shapes.items()}
 
     def __getitem__(self, wanted: np.ndarray) -> Self:
         """Only those where `wanted` is true."""
         if wanted.all():
             return self
-        return type(self)(self.rows[wanted], list(compress(self.masks, wanted)), list(compress(self.keypoints, wanted)))
+        kept = {task: list(compress(shapes, wanted)) for task, shapes in self.shapes.items()}
+        return type(self)(self.rows[wanted], kept)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         rows = np.concatenate([np.empty((0, 7)), *(part.rows for part in parts)])
-        return cls(rows, [mask for p in parts for mask in p.masks], [points for p in parts for points in p.keypoints])
+        shapes: dict[ShapeTask, list[Shape]] = {}
+        for part in parts:
+            for task, more in part.shapes.items():
+                shapes.setdefault(task, []).extend(more)
+        return cls(rows, shapes)
 
 
 def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
@@ -62,8 +68,9 @@ def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> l
 
 
 class Scorer:
-    """Scores detections on one validation set.
+    """Scores detections on one validation set, for those of the named `tasks` that are about objects.
 
+    `groups` has each class's frequency group, and `oks_sigmas` how far off each keypoint may be.
     `most` is a limit on an image's detections that the job has chosen. Without one, each task has its protocol's,
     and at least `needed`.
     """
@@ -77,18 +84,21 @@ class Scorer:
         most: int | None = None,
         needed: int = 0,
     ) -> None:
-        self.val, self.tasks, self._sigmas = val, tasks, list(oks_sigmas)
-        self._most, self._needed = most, needed
+        self.val = val
+        self.tasks = object_tasks(tasks)
+        self.has_shapes = bool(shape_tasks(tasks))
+        self._sigmas = list(oks_sigmas)
+        self._most = most
+        self._needed = needed
         self.groups = np.array([val.frequencies.get(label, group) for label, group in enumerate(groups)])
-        self.only_boxes = {task: OnlyBoxes.of(val.records, task) for task in {"bbox", *tasks}}
+        self.only_boxes = {task: OnlyBoxes(val.records, task.lacking(val.records)) for task in {BoxTask(), *self.tasks}}
         self.by_class: dict[str, np.ndarray] = {}  # of the latest scores, such as `bbox/AP50`; below 0 without objects
         self._latest: tuple[tuple[bytes, bytes], hotcoco.COCO] | None = None
 
-    def _truth(self, task: str, in_regions: np.ndarray) -> hotcoco.COCO:
+    def _truth(self, task: ObjectTask, in_regions: np.ndarray) -> hotcoco.COCO:
         """It is built once, unless the set has ignored regions or objects with only a box."""
         records = self.val.records
         lacks = self.only_boxes[task].lacks
-        shapes = set(self.tasks) != {"bbox"}
         key = (lacks.tobytes(), in_regions.tobytes())
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # so that two are never held at once
@@ -100,8 +110,8 @@ class Scorer:
                 {"id": label, "name": name, "frequency": str(self.groups[label])}
                 for label, name in enumerate(records.classes)
             ]
-            annotations = [item for item in coco_annotations(records, shapes) if not lacks[item["id"] - 1]]
-            annotations += region_crowds(records, in_regions, shapes)
+            annotations = [item for item in coco_annotations(records, self.has_shapes) if not lacks[item["id"] - 1]]
+            annotations += region_crowds(records, in_regions, self.has_shapes)
             self._latest = key, hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
         return self._latest[1]
 
@@ -112,8 +122,9 @@ class Scorer:
         keys = ("neg_category_ids", "not_exhaustive_category_ids")
         return {key: [labels[item] for item in map(normal_id, fields.get(key, ())) if item in labels] for key in keys}
 
-    def matches(self, detections: Detections, task: str, least_area: float = 0) -> Matches:
-        """Objects below `least_area` are ignored, as in COCO's scores by size."""
+    def matches(self, detections: Detections, name: str, least_area: float = 0) -> Matches:
+        """For the task of that `name`. Objects below `least_area` are ignored, as in COCO's scores by size."""
+        (task,) = object_tasks([name])
         records = self.val.records
         objects, classes = records.objects, len(records.classes)
         is_judged = ~self.only_boxes[task].are_found_by(detections.rows)
@@ -124,14 +135,15 @@ class Scorer:
         annotated = [(objects.image * classes + objects.label)[objects.label >= 0]]
         annotated.append(objects.image[in_regions[:, 0]] * classes + in_regions[:, 1])
         is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], np.concatenate(annotated))
-        if self.val.lvis or (least_area and task != "bbox"):
+        if self.val.lvis or (least_area and not task.has_area_of_box):
             is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
         evaluation = self._evaluation(detections[~is_lone], task, in_regions, least_area)
         found = Matches.of(evaluation, rows, is_lone, len(records), classes)
         return replace(found, row=np.flatnonzero(is_judged)[found.row], image_group=self.val.leakage.group)
 
-    def match(self, detections: Detections, task: str, least_area: float | None = None) -> hotcoco.COCOeval:
+    def match(self, detections: Detections, name: str, least_area: float | None = None) -> hotcoco.COCOeval:
         """For each of COCO's ranges of area, or for the one range from `least_area` up."""
+        (task,) = object_tasks([name])
         detections = detections[~self.only_boxes[task].are_found_by(detections.rows)]
         in_regions = classes_in_regions(self.val.records, detections.rows, task)
         evaluation = self._evaluation(detections, task, in_regions, least_area)
@@ -140,25 +152,17 @@ class Scorer:
         return evaluation
 
     def _evaluation(
-        self, detections: Detections, task: str, in_regions: np.ndarray, least_area: float | None
+        self, detections: Detections, task: ObjectTask, in_regions: np.ndarray, least_area: float | None
     ) -> hotcoco.COCOeval:
         """Set up, and not yet run."""
         truth = self._truth(task, in_regions)
-        results: Any = detections.rows
-        if task != "bbox":
-            # With no box beside it, a result's area is its mask's, as in detectron2's evaluator.
-            key, shapes = ("segmentation", detections.masks) if task == "segm" else (task, detections.keypoints)
-            results = [
-                {"image_id": int(image), "category_id": int(label), "score": score, key: shape}
-                | ({"bbox": box} if task == "keypoints" else {})
-                for (image, *box, score, label), shape in zip(results.tolist(), shapes, strict=True)
-            ]
-        most = self._most or detection_limit(task, self.val.lvis, self._needed)
+        results: Any = task.results(detections)
+        most = self._most or max(_LVIS_LIMIT if self.val.lvis else task.max_detections, self._needed)
         # LVIS also limits an image's detections over all classes.
         found: Any = hotcoco.LVISResults(truth, results, most) if self.val.lvis else truth.load_res(results)
-        evaluation = hotcoco.COCOeval(truth, found, task, lvis_style=self.val.lvis)
+        evaluation = hotcoco.COCOeval(truth, found, task.name, lvis_style=self.val.lvis)
         evaluation.params.max_dets = [*(limit for limit in evaluation.params.max_dets[:-1] if limit < most), most]
-        if task == "keypoints" and self._sigmas:
+        if self._sigmas:  # only OKS reads them
             evaluation.params.kpt_oks_sigmas = self._sigmas
         if least_area is not None:
             evaluation.params.area_rng, evaluation.params.area_rng_lbl = [[least_area, _LARGEST_AREA]], ["all"]
@@ -167,7 +171,7 @@ class Scorer:
     def score(self, detections: Detections) -> dict[str, float]:
         """Percentages, such as `bbox/AP50`. A figure that the set has no objects for is left out."""
         metrics: dict[str, float] = {}
-        for task in self.tasks:
+        for task in (task.name for task in self.tasks):
             evaluation = self.match(detections, task)
             evaluation.summary_lines()
             figures = evaluation.get_results()
@@ -192,16 +196,22 @@ class Scored:
 
     scorer: Scorer
     detections: Detections
-    task: str = "bbox"
+    task: str = BoxTask.name
+    _matches: dict[str, Matches] = field(default_factory=dict, init=False, repr=False)
 
-    @cached_property
+    def _matches_of(self, task: str) -> Matches:
+        if task not in self._matches:
+            self._matches[task] = self.scorer.matches(self.detections, task)
+        return self._matches[task]
+
+    @property
     def matches(self) -> Matches:
         """Those of the main task."""
-        return self.box_matches if self.task == "bbox" else self.scorer.matches(self.detections, self.task)
+        return self._matches_of(self.task)
 
-    @cached_property
+    @property
     def box_matches(self) -> Matches:
-        return self.scorer.matches(self.detections, "bbox")
+        return self._matches_of(BoxTask.name)
 
     @cached_property
     def box_ap(self) -> np.ndarray:

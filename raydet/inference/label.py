@@ -21,13 +21,13 @@ from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_by_class
 from raydet.data.splits.names import are_listed
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.evaluation.scoring import Detections
-from raydet.evaluation.truth import as_text
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
 from raydet.run.ancestry import stored_split
 from raydet.store import documents
 from raydet.store.outputs import require_new
+from raydet.tasks import shape_tasks
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
@@ -134,13 +134,11 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         images.append(own | {"id": index + 1, "file_name": name, "height": height, "width": width})
     annotations = [_persons(records, row, ids) for row in range(len(records.objects.label))]
     for row, (image, *box, score, label) in enumerate(found.rows.tolist()):
-        # The head may have more keypoints than this class.
-        its_keypoints = 3 * len(categories[int(label)].get("keypoints", ()))
+        category = categories[int(label)]
         annotations.append(
             {"image_id": int(image) + 1, "category_id": ids[int(label)], "bbox": [round(side, 2) for side in box]}
             | {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4), "model_labelled": True}
-            | ({"segmentation": found.masks[row]} if found.masks else {})
-            | ({"keypoints": _as_labelled(found.keypoints[row][:its_keypoints])} if found.keypoints else {})
+            | {task.key: task.as_label(shapes[row], category) for task, shapes in found.shapes.items()}
         )
     content = {
         "info": {"description": "Annotations with model_labelled are a model's, and the others are people's."},
@@ -163,19 +161,13 @@ def _lvis_list(records: Records, index: int, key: str) -> np.ndarray:
 def _persons(records: Records, row: int, ids: list[ClassId]) -> dict[str, Any]:
     objects, fields = records.objects, records.objects.extra.fields(row)
     own = {key: value for key, value in fields.items() if key not in _OURS}
-    if "bbox_mode" in fields and own.get("keypoints") is not None:  # a catalog measures to the pixels' centres
-        own["keypoints"] = (np.reshape(own["keypoints"], (-1, 3)) - (0.5, 0.5, 0)).ravel().tolist()
+    for task in shape_tasks():
+        if own.get(task.key) is not None:
+            own[task.key] = task.as_stored(own[task.key], is_from_catalog="bbox_mode" in fields)
     if objects.difficult[row]:
         own |= {"difficult": 1, "raydet_difficult": True}
-    if isinstance(own.get("segmentation"), dict):
-        own["segmentation"] = as_text(own["segmentation"])
     if isinstance(own.get("attributes"), dict):
         own["attributes"].pop("rotation", None)  # the box below has it already
     box, label = objects.box[row].tolist(), int(objects.label[row])
     ours = {"image_id": int(objects.image[row]) + 1, "category_id": ids[label] if label >= 0 else -1, "bbox": box}
     return {"area": box[2] * box[3]} | own | ours | {"iscrowd": int(objects.crowd[row])}
-
-
-def _as_labelled(keypoints: list[float]) -> list[float]:
-    """A keypoint's score becomes COCO's flag for "visible"."""
-    return [2 if place % 3 == 2 else round(value, 2) for place, value in enumerate(keypoints)]

@@ -14,13 +14,13 @@ from more_itertools import batched
 from PIL import Image
 
 from raydet.data.loader import Sample
-from raydet.evaluation.label_maps import LabelMaps
 from raydet.evaluation.scoring import Detections
 from raydet.inference import map_files
 from raydet.inference.inputs import Input
 from raydet.inference.predictor import Predictor, Threshold
 from raydet.reporting import drawing
 from raydet.store import documents
+from raydet.tasks.label_maps import LabelMaps
 from raydet.utils import paths
 from raydet.utils.errors import InputError, one_line
 
@@ -151,6 +151,5 @@ def _rows(found: Detections, image_id: int, file: str, predictor: Predictor) -> 
             "category_name": predictor.classes[int(label)],
             "bbox": [round(value, 2) for value in box],
             "score": score,
-            **({"segmentation": found.masks[row]} if found.masks else {}),
-            **({"keypoints": found.keypoints[row]} if found.keypoints else {}),
+            **found.shapes_at(row),
         }

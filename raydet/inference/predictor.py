@@ -25,7 +25,7 @@ from raydet.data.images.reading import as_picture, from_values, read_image, upri
 from raydet.data.labels import positions_in
 from raydet.data.loader import Sample
 from raydet.data.transforms.mapper import FastMapper
-from raydet.evaluation.label_maps import LabelMaps, SegmentNames
+from raydet.evaluation.label_maps import SegmentNames
 from raydet.evaluation.scoring import Detections
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import thresholds
@@ -35,6 +35,7 @@ from raydet.model.outputs import completed, score_floors
 from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.model.tiling.tiles import Tiled
 from raydet.reporting.console import Screen
+from raydet.tasks.label_maps import LabelMaps
 from raydet.utils import downloads
 from raydet.utils.errors import InputError, suggest
 

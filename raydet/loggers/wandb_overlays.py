@@ -19,7 +19,8 @@ def evaluation_media(sets: Sequence[Scored], scores: Mapping[str, float], images
     import wandb
 
     media: dict[str, Any] = {}
-    tasks, rows = sets[0].scorer.tasks, []
+    metrics = [task.metric for task in sets[0].scorer.tasks]
+    rows = []
     for scored in sets:
         val = scored.scorer.val
         prefix = f"{val.name}/" if len(sets) > 1 else ""
@@ -28,20 +29,21 @@ def evaluation_media(sets: Sequence[Scored], scores: Mapping[str, float], images
             media[f"{prefix}predictions"] = [_overlaid(scored, image) for image in chosen]
         for name, boxes in zip(val.records.classes, val.records.boxes_per_class().tolist(), strict=True):
             if boxes:
-                rows.append([val.name, name, boxes, *(scores.get(f"{prefix}{task}/AP-{name}") for task in tasks)])
-    return media | {"per_class": wandb.Table(["set", "class", "boxes", *(f"{task}/AP" for task in tasks)], rows)}
+                rows.append([val.name, name, boxes, *(scores.get(f"{prefix}{metric}-{name}") for metric in metrics)])
+    return media | {"per_class": wandb.Table(["set", "class", "boxes", *metrics], rows)}
 
 
 def _overlaid(scored: Scored, image: int) -> Any:
     import wandb
 
-    records, has_masks = scored.scorer.val.records, "segm" in scored.scorer.tasks
+    records = scored.scorer.val.records
+    has_masks = any(task.covers_pixels for task in scored.scorer.tasks)
     picture = picture_of(records, image)
     size = picture.height, picture.width
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     layers = {
         "predictions": drawing.predicted(scored.detections, image),
-        "ground_truth": drawing.true(records, image, has_masks),
+        "ground_truth": drawing.true(records, image),
     }
     boxes = {layer: _boxes(shapes, records.classes, size) for layer, shapes in layers.items()}
     masks = {layer: _mask(shapes, records.classes, size, picture.size) for layer, shapes in layers.items() if has_masks}

@@ -9,32 +9,20 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 from torch import nn
 
-from raydet.model.tasks import LABEL_MAP_TASKS
+from raydet.tasks import BoxTask, MaskTask, label_map_tasks, object_tasks, shape_tasks
 from raydet.utils.errors import InputError
-
-
-def _has_boxes(instances: Instances) -> bool:
-    """Mask2Former fills in boxes of zeros."""
-    if not instances.has("pred_boxes"):
-        return False
-    return not instances.has("pred_masks") or bool(instances.pred_boxes.tensor.any())
 
 
 def tasks_in(output: Any) -> tuple[str, ...] | None:
     """The tasks that one image's output can be scored as, or None if it has too little in it to tell."""
     if not isinstance(output, dict):
         return None
-    tasks = [task for task in LABEL_MAP_TASKS if task in output]
+    names = [task.name for task in label_map_tasks() if task.name in output]
     if (instances := output.get("instances")) is not None:
         if not instances.get_fields() or not len(instances):
-            return (*tasks, "segm") if "panoptic_seg" in tasks else None
-        if _has_boxes(instances):
-            tasks.append("bbox")
-        if instances.has("pred_masks"):
-            tasks.append("segm")
-        if instances.has("pred_keypoints"):
-            tasks.append("keypoints")
-    return tuple(tasks) or None
+            return (*names, "segm") if "panoptic_seg" in names else None
+        names += [task.name for task in object_tasks() if task.is_in(instances)]
+    return tuple(names) or None
 
 
 def completed(instances: Instances) -> Instances:
@@ -46,7 +34,7 @@ def completed(instances: Instances) -> Instances:
             "pred_classes": torch.zeros(0).long(),
         }
         return Instances(instances.image_size, **empty | instances.get_fields())
-    if instances.has("pred_masks") and not _has_boxes(instances):
+    if MaskTask().is_in(instances) and not BoxTask().is_in(instances):
         masks = getattr(instances.pred_masks, "tensor", instances.pred_masks) > 0.5
         boxes = BitMasks(masks).get_bounding_boxes().to(masks.device)
         return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": boxes, "pred_masks": masks})
@@ -75,7 +63,7 @@ def require_fitting_head(instances: Instances, classes: int) -> None:
 
 @contextmanager
 def without_limits(model: nn.Module, most: int, floor: float) -> Iterator[None]:
-    """For the block, the model returns up to `most` boxes of an image, down to `floor`, and no masks or keypoints."""
+    """For the block, the model returns up to `most` boxes of an image, down to `floor`, and no other shapes."""
     changes: list[tuple[nn.Module, str, Any]] = [
         (module, name, min(value, floor)) for module, name, value in score_floors(model)
     ]
@@ -83,7 +71,7 @@ def without_limits(model: nn.Module, most: int, floor: float) -> Iterator[None]:
     for module in model.modules():
         settings = vars(module)
         changes += [(module, name, max(limit, settings[name])) for name, limit in limits.items() if name in settings]
-        changes += [(module, name, False) for name in ("mask_on", "keypoint_on") if name in settings]
+        changes += [(module, task.rcnn_switch, False) for task in shape_tasks() if task.rcnn_switch in settings]
     with ExitStack() as stack:
         for module, name, value in changes:
             stack.callback(setattr, module, name, getattr(module, name))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.images.colours import colour
 from raydet.data.images.reading import picture_of
 from raydet.data.validation import ValSet
 from raydet.evaluation.costs import costs
@@ -20,6 +19,7 @@ from raydet.reporting import crops, drawing
 from raydet.reporting.breakdown import breakdown
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
+from raydet.tasks.colours import colour
 from raydet.utils import paths
 
 _CLASSES_SHOWN = 20

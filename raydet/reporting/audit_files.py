@@ -10,11 +10,11 @@ import numpy as np
 
 from raydet.data.records import Records
 from raydet.evaluation.audit import KINDS, Finding
-from raydet.evaluation.truth import as_text
 from raydet.reporting import crops
 from raydet.reporting.pages import page_of
 from raydet.store import documents
 from raydet.store.outputs import Outputs
+from raydet.tasks.masks import as_text
 from raydet.utils import paths
 
 FORMAT_VERSION = 1  # each finding carries it, since the file is a plain list
@@ -126,10 +126,6 @@ def _labels(records: Records, image: int) -> list[dict[str, Any]]:
     for row in records.rows(image):
         if objects.label[row] >= 0:
             box, mask = objects.box[row].tolist(), records.annotation(row).get("segmentation") or []
-            shape = {
-                "bbox": box,
-                "area": box[2] * box[3],
-                "segmentation": as_text(mask) if isinstance(mask, dict) else mask,
-            }
+            shape = {"bbox": box, "area": box[2] * box[3], "segmentation": as_text(mask)}
             labels.append({"category_id": int(objects.label[row]) + 1, "iscrowd": int(objects.crowd[row])} | shape)
     return labels

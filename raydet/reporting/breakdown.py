@@ -10,6 +10,7 @@ from raydet.job.metrics import (
     SEEN_IMAGES_LEFT_OUT,
     UNSHARED_AP,
 )
+from raydet.tasks import BoxTask, object_tasks
 from raydet.utils.errors import counted
 
 LUCK_OF_TRAINING = "The interval is over the images, and leaves out the luck of training."
@@ -33,7 +34,7 @@ class Part(NamedTuple):
 
 def task_of(scores: Mapping[str, Any]) -> str:
     """The one that has the interval, or else the model's own."""
-    tasks = [task for task in ("bbox", "segm", "keypoints") if f"{task}/AP" in scores] or ["bbox"]
+    tasks = [task.name for task in object_tasks() if task.metric in scores] or [BoxTask.name]
     return next((task for task in tasks if f"{task}/AP/low" in scores), tasks[-1])
 
 

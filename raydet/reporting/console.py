@@ -18,6 +18,7 @@ from raydet.reporting.text import duration, printable, steps_text
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.sweep import SweepResult
+from raydet.tasks import label_map_tasks
 from raydet.utils import paths
 from raydet.utils.errors import some
 
@@ -120,7 +121,7 @@ class Screen:
         if "bbox/F1" in metrics:
             figures = ", ".join(f"{name} {metrics[f'bbox/{name}']:.1f}" for name in ("precision", "recall", "F1"))
             self.say(f"At the thresholds from validation: {figures}.")
-        for name in ("sem_seg/mIoU", "panoptic_seg/PQ"):
+        for name in (task.metric for task in label_map_tasks()):
             if metrics.get(name) is not None:
                 self.say(f"{name} {metrics[name]:.2f}")
         for caution in cautions(metrics):

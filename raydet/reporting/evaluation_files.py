@@ -14,11 +14,11 @@ from raydet.reporting.pages import render
 from raydet.reporting.report import analysis_content
 from raydet.store import documents
 from raydet.store.outputs import unused_name
+from raydet.tasks import label_map_tasks, shape_tasks
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
 
 FORMAT_VERSION = 1
-_HEADLINE = ("bbox/AP", "bbox/AP50", "segm/AP", "keypoints/AP", "sem_seg/mIoU", "panoptic_seg/PQ", "bbox/F1")
 
 
 def write_evaluation(
@@ -42,7 +42,8 @@ def write_evaluation(
     for entry, scored in zip(analysis["sets"], evaluation.sets, strict=True):
         crops.add_crops(entry["examples"], scored.scorer.val.records)
     page = analysis_content(analysis, dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True)))
-    page["headline"] = {name: evaluation.scores[name] for name in _HEADLINE if name in evaluation.scores}
+    headline = ["bbox/AP", "bbox/AP50", *(task.metric for task in (*shape_tasks(), *label_map_tasks())), "bbox/F1"]
+    page["headline"] = {name: evaluation.scores[name] for name in headline if name in evaluation.scores}
     page["cautions"] = cautions(evaluation.scores)
     render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)
     return folder
@@ -60,9 +61,5 @@ def _as_results(scored: Scored, class_ids: Sequence[ClassId]) -> list[dict[str, 
     for row, (image, *box, score, label) in enumerate(detections.rows.tolist()):
         result = images[int(image)] | {"category_id": ids[int(label)], "category_name": records.classes[int(label)]}
         result |= {"bbox": [round(side, 3) for side in box], "score": round(score, 6)}
-        if detections.masks:
-            result["segmentation"] = detections.masks[row]
-        if detections.keypoints:
-            result["keypoints"] = detections.keypoints[row]
-        results.append(result)
+        results.append(result | detections.shapes_at(row))
     return results

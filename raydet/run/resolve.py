@@ -23,7 +23,6 @@ from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.smoke_test import let_everything_through
-from raydet.evaluation.limits import KEYPOINT_LIMIT
 from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
@@ -35,6 +34,7 @@ from raydet.run.earlier import EarlierRun, settled_by
 from raydet.run.metric import check_metric, find_mode
 from raydet.store.folds import read_folds
 from raydet.store.weights import classes_of
+from raydet.tasks import KeypointTask
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
@@ -86,7 +86,7 @@ class ResolvedJob:
     def validation_parts(self) -> dict[str, Any]:
         """Scores compare only while these stay the same."""
         most, needed = self.builder.max_detections, metadata.detections_needed(self.builder.data_metadata.most_objects)
-        if not most and self.builder.needs.keypoints and needed > KEYPOINT_LIMIT:
+        if not most and self.builder.needs.keypoints and needed > KeypointTask.max_detections:
             most = needed  # the scorer's, as the model's own is high enough
         return self.datasets.val_fingerprint | {"max_detections": most}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from raydet.store import documents
+from raydet.tasks import shape_tasks
 from raydet.utils import paths
 
 FORMAT_VERSION = 2  # each part says which state of its inputs it was made from
@@ -24,8 +25,7 @@ def encode_part(rows: Iterable[dict[str, Any]], ids_are_numbers: bool, about: Ca
         "category_name": pa.string(),
         "bbox": pa.list_(pa.float64()),
         "score": pa.float64(),
-        "segmentation": pa.struct({"size": pa.list_(pa.int64()), "counts": pa.string()}),
-        "keypoints": pa.list_(pa.float64()),
+        **{task.key: task.column_type() for task in shape_tasks()},
     }
     rows = [row | {"file_name": row["file_name"].encode(errors="backslashreplace").decode()} for row in rows]
     rows = rows if ids_are_numbers else [row | {"category_id": str(row["category_id"])} for row in rows]

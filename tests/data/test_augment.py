@@ -19,12 +19,12 @@ import raydet
 from raydet import InputError
 from raydet.api.checking import check
 from raydet.data.loader import TrainLoader
-from raydet.data.transforms import geometry
 from raydet.data.transforms.augment import Augmenter, Context
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.job.schema import Augmentation, Tiling
 from raydet.model.tiling import tiles
 from raydet.run.resolve import Resolver
+from raydet.tasks.masks import bit_masks
 from raydet.utils.seeds import seeded
 from tests.support.jobs import ALL_FIVE, differing, tiny_job_file, write_coco
 from tests.support.ranks import train_on_ranks
@@ -71,7 +71,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_objects(entry, seed, as_bits):
     objects = sample["instances"]
     assert objects.image_size == sample["image"].shape[1:]
     for row in range(len(objects)):
-        mask, is_white = geometry.bit_masks(objects).tensor[row], sample["image"][objects.gt_classes[row]] > 127
+        mask, is_white = bit_masks(objects).tensor[row], sample["image"][objects.gt_classes[row]] > 127
         assert is_white[mask].float().mean() > 0.8
         assert objects.gt_boxes.tensor[row].tolist() == pytest.approx(
             BitMasks(mask[None]).get_bounding_boxes().tensor[0].tolist(), abs=2

@@ -9,6 +9,7 @@ from raydet.data import readers
 from raydet.data.validation import ValSet
 from raydet.evaluation.scoring import Detections, Scorer, frequency_groups
 from raydet.job.schema import Dataset
+from raydet.tasks import MaskTask
 from tests.support.jobs import edit_json, shared, write_coco
 
 
@@ -56,7 +57,7 @@ def test_scores_are_cocos_published_ones(task, published):
         for item in results
     ]
     scores = scorer(val, task).score(
-        Detections(np.array(rows), [item["segmentation"] for item in results if task == "segm"])
+        Detections(np.array(rows), {MaskTask(): [item["segmentation"] for item in results if task == "segm"]})
     )
     assert {name: scores[f"{task}/{name}"] / 100 for name in published} == pytest.approx(published, abs=1e-12)
 

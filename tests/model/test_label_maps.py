@@ -14,9 +14,9 @@ from PIL import Image
 import raydet
 from raydet import InputError
 from raydet.api import predicting
-from raydet.evaluation.label_maps import semantic_png
 from raydet.evaluation.segmentation import MapScorer
 from raydet.run.resolve import Resolver
+from raydet.tasks.semantic import semantic_png
 from tests.model.test_families import SMALL
 from tests.support.scenes import NAMES
 

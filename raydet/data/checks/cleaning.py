@@ -9,6 +9,7 @@ from raydet.data.checks.problems import MOST_PICTURES, Problems, Shown
 from raydet.data.checks.shapes import Shapes
 from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.tasks import shape_tasks
 from raydet.utils import paths
 
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
@@ -49,7 +50,7 @@ def mend_boxes(records: Records, name: str, problems: Problems) -> Records:
 
 
 def _repeated(records: Records) -> np.ndarray:
-    """For each object, whether an earlier one has its image, class, box, mask and keypoints."""
+    """For each object, whether an earlier one has its image, class, box and shapes."""
     objects = records.objects
     # A hash finds the few rows that are worth comparing.
     hashes = objects.image.astype(np.uint64)
@@ -61,7 +62,7 @@ def _repeated(records: Records) -> np.ndarray:
         np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]) & (objects.label >= 0)
     ).tolist():
         own = objects.extra.fields(row)
-        shapes = repr([own.get(key) or None for key in ("segmentation", "keypoints", "center_cam")])
+        shapes = repr([own.get(key) or None for key in (*(task.key for task in shape_tasks()), "center_cam")])
         key = (objects.image[row], objects.label[row], objects.crowd[row], objects.box[row].tobytes(), shapes)
         repeated[row] = key in seen
         seen.add(key)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.data import transforms
-from detectron2.structures import BitMasks, Instances, Keypoints
+from detectron2.structures import Instances
 from torchvision.transforms import v2
 
 from raydet.data.records import Records
@@ -18,6 +18,8 @@ from raydet.data.transforms.mirror import Axis, axes_flipped_by
 from raydet.data.transforms.paste_rare import PasteRare
 from raydet.job import targets
 from raydet.job.schema import Augmentation, Target
+from raydet.tasks import label_maps_in, shape_tasks
+from raydet.tasks.masks import bit_masks, has_mask
 from raydet.utils.errors import InputError, suggest
 
 
@@ -78,12 +80,12 @@ class CopyPaste(BuiltIn):
         height, width = sample["image"].shape[-2:]
         donor = geometry.window(others[0], (height, width), context.ignore_label)
         offered = donor["instances"]
-        pasted = offered[(torch.rand(len(offered)) < self._share) & geometry.has_mask(offered)]
+        pasted = offered[(torch.rand(len(offered)) < self._share) & has_mask(offered)]
         if not len(pasted):
             return sample
-        pasted.gt_masks = geometry.bit_masks(pasted)
+        pasted.gt_masks = bit_masks(pasted)
         covered = pasted.gt_masks.tensor.any(0)
-        changed = {key: torch.where(covered, donor[key], sample[key]) for key in {"image", "sem_seg"} & sample.keys()}
+        changed = {key: torch.where(covered, donor[key], sample[key]) for key in ("image", *label_maps_in(sample))}
         return (
             sample | changed | {"instances": geometry.join_objects([_uncovered(sample["instances"], covered), pasted])}
         )
@@ -92,18 +94,12 @@ class CopyPaste(BuiltIn):
 def _uncovered(objects: Instances, covered: torch.Tensor) -> Instances:
     if not len(objects):
         return objects
-    whole = geometry.bit_masks(objects).tensor
-    masks = BitMasks(whole & ~covered)
-    left = Instances(
-        objects.image_size, **objects.get_fields() | {"gt_masks": masks, "gt_boxes": masks.get_bounding_boxes()}
-    )
-    if left.has("gt_keypoints"):
-        points = left.gt_keypoints.tensor.clone()
-        columns = points[..., 0].long().clamp(0, covered.shape[1] - 1)
-        rows = points[..., 1].long().clamp(0, covered.shape[0] - 1)
-        points[covered[rows, columns]] = 0  # detectron2 trains on any point whose visibility is not 0
-        left.gt_keypoints = Keypoints(points)
-    return left[masks.tensor.sum((1, 2)) > geometry.LEAST_VISIBLE * whole.sum((1, 2))]
+    whole = bit_masks(objects)
+    left = Instances(objects.image_size, **objects.get_fields() | {"gt_masks": whole})
+    for task in shape_tasks():
+        if left.has(task.target):
+            task.hide(left, covered)
+    return left[left.gt_masks.tensor.sum((1, 2)) > geometry.LEAST_VISIBLE * whole.tensor.sum((1, 2))]
 
 
 class _FromDetectron2(BuiltIn):
@@ -112,8 +108,8 @@ class _FromDetectron2(BuiltIn):
 
     def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
         boxes = sample["instances"].gt_boxes.tensor.numpy().copy() if "instances" in sample else None
-        labels = geometry.movable_labels(sample["sem_seg"].numpy()) if "sem_seg" in sample else None
-        image = transforms.AugInput(geometry.pixels_of(sample), boxes=boxes, sem_seg=labels)
+        labels = {key: geometry.movable_labels(sample[key].numpy()) for key in label_maps_in(sample)}
+        image = transforms.AugInput(geometry.pixels_of(sample), boxes=boxes, **labels)
         drawn = context.mirror.apply(self.augs, image)
         moved = geometry.transformed(sample, drawn)
         context.mirror.relabel(moved, drawn)

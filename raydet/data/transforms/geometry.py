@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.data import transforms
-from detectron2.data.detection_utils import transform_keypoint_annotations
-from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
+from detectron2.structures import Boxes, Instances
+
+from raydet.tasks import label_maps_in, shape_tasks
 
 Sample = dict[str, Any]
 LEAST_VISIBLE = 0.25  # of an object's box, or it is no longer a training target
 _GREY = 114
 IGNORED_REGIONS = "ignored_regions"  # in a sample that has any: the `Boxes` of its crowds and regions to ignore
-HAS_MASK = "gt_has_mask"  # a field of `instances`, where some have only a box. Such an object's mask is its box.
 
 
 def pixels_of(sample: Sample) -> np.ndarray:
@@ -32,9 +32,9 @@ def transformed(sample: Sample, transform: Any) -> Sample:
     moves = transforms.TransformList([transform])
     pixels = moves.apply_image(pixels_of(sample))
     moved = sample | {"image": torch.from_numpy(pixels.transpose(2, 0, 1).copy())}
-    if "sem_seg" in sample:
-        labels = moves.apply_segmentation(movable_labels(sample["sem_seg"].numpy()))
-        moved["sem_seg"] = torch.from_numpy(labels.astype(np.int64))
+    for key in label_maps_in(sample):
+        labels = moves.apply_segmentation(movable_labels(sample[key].numpy()))
+        moved[key] = torch.from_numpy(labels.astype(np.int64))
     if "instances" in sample:
         moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2])
     if IGNORED_REGIONS in sample:
@@ -49,35 +49,16 @@ def moved_regions(regions: Boxes, moves: Any, size: tuple[int, int]) -> Boxes:
     return moved[moved.nonempty()]
 
 
-def has_mask(objects: Instances) -> torch.Tensor:
-    """For each object, whether its mask is a real one."""
-    return objects.get(HAS_MASK) if objects.has(HAS_MASK) else torch.ones(len(objects), dtype=torch.bool)  # type: ignore[no-any-return]
-
-
 def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int]) -> Instances:
-    fields = dict(objects.get_fields())
     boxes = Boxes(torch.as_tensor(moves.apply_box(objects.gt_boxes.tensor.numpy().copy())))
     whole = boxes.area()
     boxes.clip(size)
     is_visible = boxes.area() >= LEAST_VISIBLE * whole
-    if isinstance(masks := fields.get("gt_masks"), PolygonMasks):
-        polygons = (moves.apply_polygons([part.reshape(-1, 2).copy() for part in own]) for own in masks.polygons)
-        fields["gt_masks"] = PolygonMasks([[part.ravel() for part in own] for own in polygons])
-    elif masks is not None:
-        planes = [moves.apply_segmentation(plane) for plane in masks.tensor.numpy().astype(np.uint8)]
-        fields["gt_masks"] = BitMasks(np.array(planes, bool).reshape(-1, *size))
-    if masks is not None and len(masks):
-        is_visible &= fields["gt_masks"].nonempty()
-        # After a crop or a rotation, the mask shows the object's extent better than its moved box.
-        around = fields["gt_masks"].get_bounding_boxes().tensor
-        boxes = Boxes(
-            torch.cat([boxes.tensor[:, :2].maximum(around[:, :2]), boxes.tensor[:, 2:].minimum(around[:, 2:])], 1)
-        )
-    if "gt_keypoints" in fields:
-        points = objects.gt_keypoints.tensor.numpy()
-        rows = [transform_keypoint_annotations(own, moves, size, range(len(own))) for own in points]
-        fields["gt_keypoints"] = Keypoints(np.array(rows).reshape(points.shape))
-    return Instances(size, **fields | {"gt_boxes": boxes})[is_visible & boxes.nonempty(1)]
+    moved = Instances(size, **objects.get_fields() | {"gt_boxes": boxes})
+    for task in shape_tasks():
+        if moved.has(task.target):
+            task.move(moved, moves)
+    return moved[is_visible & moved.gt_boxes.nonempty(1)]
 
 
 def window(sample: Sample, size: tuple[int, int], ignore_label: int = 255) -> Sample:
@@ -93,12 +74,12 @@ def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int]
     """One sample from several, each given with the top and left of its place. The first lends its other fields."""
     first = parts[0][0]
     joined = first | {"image": first["image"].new_full((len(first["image"]), *size), _GREY)}
-    if "sem_seg" in first:
-        joined["sem_seg"] = first["sem_seg"].new_full(size, ignore_label)
+    for key in label_maps_in(first):
+        joined[key] = first[key].new_full(size, ignore_label)
     objects, regions = [], []
     for part, top, left in parts:
         height, width = part["image"].shape[-2:]
-        for key in {"image", "sem_seg"} & part.keys():
+        for key in ("image", *label_maps_in(part)):
             joined[key][..., top : top + height, left : left + width] = part[key]
         shift = transforms.PadTransform(left, top, size[1] - left - width, size[0] - top - height)
         if IGNORED_REGIONS in part:
@@ -115,13 +96,6 @@ def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int]
 def join_objects(parts: Sequence[Instances]) -> Instances:
     """An image without objects may lack the masks and keypoints that the others have."""
     parts = [part for part in parts if len(part)] or parts[:1]
-    if any(isinstance(part.get_fields().get("gt_masks"), BitMasks) for part in parts):
-        parts = [Instances(part.image_size, **part.get_fields() | {"gt_masks": bit_masks(part)}) for part in parts]
-    if any(part.has(HAS_MASK) for part in parts):
-        parts = [Instances(part.image_size, **part.get_fields() | {HAS_MASK: has_mask(part)}) for part in parts]
+    for task in shape_tasks():
+        parts = task.joinable(parts)
     return Instances.cat(parts)
-
-
-def bit_masks(objects: Instances) -> BitMasks:
-    masks = objects.gt_masks
-    return masks if isinstance(masks, BitMasks) else BitMasks.from_polygon_masks(masks, *objects.image_size)

@@ -13,11 +13,12 @@ from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.label_maps import read_label_map
 from raydet.data.images.reading import read_image
 from raydet.data.records import LABEL_VALUES
-from raydet.data.transforms.geometry import HAS_MASK, IGNORED_REGIONS, join_objects, movable_labels, moved_regions
+from raydet.data.transforms.geometry import IGNORED_REGIONS, join_objects, movable_labels, moved_regions
 from raydet.data.transforms.mirror import Mirror
 from raydet.data.transforms.random_tile import random_tile
 from raydet.data.transforms.resize import fit_inside
 from raydet.job.schema import Tiling
+from raydet.tasks.masks import HAS_MASK
 
 
 class FastMapper(DatasetMapper):

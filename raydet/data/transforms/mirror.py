@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 
 import torch
 from detectron2.data import transforms
-from detectron2.structures import Keypoints
 
 from raydet.data.labels import positions_in
 from raydet.data.records import Records
 from raydet.data.skeletons import Skeleton
 from raydet.data.transforms import mirror_names
 from raydet.data.transforms.mirror_names import Pair
+from raydet.tasks import label_maps_in, shape_tasks
 from raydet.utils.errors import InputError, some, suggest
 
 Axis = Literal["horizontal", "vertical"]
@@ -65,16 +65,13 @@ class Mirror:
         """Swaps the labels of a sample that `applied` has just made."""
         objects = sample.get("instances")
         for flip in (self.flips[axis] for axis in _flipped_axes(applied)):
-            if objects is not None and objects.has("gt_keypoints"):
-                points = objects.gt_keypoints.tensor.clone()
-                for label, swaps in flip.keypoints:
-                    is_its = objects.gt_classes == label
-                    points[is_its] = points[is_its][:, _swapped(torch.arange(points.shape[1]), swaps)]
-                objects.gt_keypoints = Keypoints(points)
             if objects is not None:
+                for task in shape_tasks():
+                    if objects.has(task.target):
+                        task.swap_sides(objects, flip)
                 objects.gt_classes = _swapped(objects.gt_classes, flip.classes)
-            if "sem_seg" in sample:
-                sample["sem_seg"] = _swapped(sample["sem_seg"], flip.stuff_classes)
+            for key in label_maps_in(sample):
+                sample[key] = _swapped(sample[key], flip.stuff_classes)
 
 
 class SafelyFlipped(transforms.Augmentation):

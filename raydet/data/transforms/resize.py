@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
+from detectron2.structures import Boxes, Instances
 from torch.nn import functional
 
 from raydet.data.transforms.geometry import IGNORED_REGIONS
+from raydet.tasks import label_maps_in, shape_tasks
 
 _PADDING_GREY = 114
 
@@ -25,7 +26,7 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
     scale = (inner[1] / width, inner[0] / height)
     padding = (0, size[1] - inner[1], 0, size[0] - inner[0])
 
-    def label_maps(maps: torch.Tensor, fill: int) -> torch.Tensor:
+    def label_maps(maps: torch.Tensor, fill: int = 0) -> torch.Tensor:
         if not len(maps):
             return maps.new_zeros((0, *size))
         scaled = functional.interpolate(maps[None].float(), inner, mode="nearest-exact")[0]
@@ -34,17 +35,15 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
     def follow(field: Any) -> Any:
         if isinstance(field, Boxes):
             return Boxes(field.tensor * torch.tensor(scale * 2))
-        if isinstance(field, Keypoints):
-            return Keypoints(field.tensor * torch.tensor([*scale, 1]))
-        if isinstance(field, PolygonMasks):
-            return PolygonMasks([[(part.reshape(-1, 2) * scale).ravel() for part in mask] for mask in field.polygons])
-        return BitMasks(label_maps(field.tensor, 0)) if isinstance(field, BitMasks) else field
+        for task in shape_tasks():
+            field = task.scaled(field, scale, label_maps)
+        return field
 
     if inner != (height, width):
         image = functional.interpolate(image[None], inner, mode="bilinear", antialias=True)[0]
     resized = sample | {"image": functional.pad(image, padding, value=_PADDING_GREY)}
-    if "sem_seg" in sample:
-        resized["sem_seg"] = label_maps(sample["sem_seg"][None], ignore_label)[0]
+    for key in label_maps_in(sample):
+        resized[key] = label_maps(sample[key][None], ignore_label)[0]
     for key, value in sample.items():
         if isinstance(value, Instances):
             resized[key] = Instances(size, **{name: follow(field) for name, field in value.get_fields().items()})

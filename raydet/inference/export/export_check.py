@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from detectron2.layers import paste_masks_in_image
 from detectron2.structures import Boxes, Instances, pairwise_iou
 from PIL import Image
 
@@ -20,6 +19,7 @@ from raydet.data.validation import ValSet
 from raydet.evaluation.evaluator import of_labelled_classes, scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.inference.predictor import Predictor
+from raydet.tasks import shape_tasks
 from raydet.utils.errors import RaydetError
 
 Runner = Callable[[np.ndarray], dict[str, np.ndarray]]
@@ -50,10 +50,9 @@ def as_instances(outputs: dict[str, np.ndarray], size: tuple[int, ...]) -> Insta
     found = Instances(
         size, pred_boxes=Boxes(tensors["boxes"]), scores=tensors["scores"], pred_classes=tensors["labels"]
     )
-    if "masks" in tensors:
-        found.pred_masks = paste_masks_in_image(tensors["masks"], found.pred_boxes, size)
-    if "keypoints" in tensors:
-        found.pred_keypoints = tensors["keypoints"]
+    for task in shape_tasks():
+        if task.output in tensors:
+            found.set(task.field, task.from_export(tensors[task.output], found))
     return found
 
 

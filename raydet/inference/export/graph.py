@@ -1,5 +1,6 @@
 """A detector as one traceable graph, from an RGB image of any size to detections in its pixels."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -7,20 +8,18 @@ from detectron2.data import transforms
 from detectron2.modeling import GeneralizedRCNN, RetinaNet, StandardROIHeads
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.roi_heads import KRCNNConvDeconvUpsampleHead, MaskRCNNConvUpsampleHead
-from detectron2.structures import Boxes
+from detectron2.structures import Instances
 from PIL import Image
 from torch import nn
 from torch.nn import functional
-from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
-from torchvision.ops import batched_nms, roi_align
+from torchvision.ops import batched_nms
 
 from raydet.config.builder import Builder
 from raydet.model.architectures.aligned import AlignedDetector
-from raydet.model.tasks import object_tasks
+from raydet.tasks import object_tasks, shape_tasks
 from raydet.utils.errors import InputError
 
 Outputs = dict[str, torch.Tensor]
-_MASK_SIDE = 56  # for a model that predicts masks over the whole image
 
 
 class Graph(nn.Module):
@@ -34,8 +33,8 @@ class Graph(nn.Module):
             raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {builder.image_format}.")
         self.model: Any = model
         self._is_bgr, self._resizes = builder.image_format == "BGR", builder.scoring_augmentations()
-        self.names = ["boxes", "scores", "labels"]
-        self.names += ["masks"] * ("segm" in builder.tasks) + ["keypoints"] * ("keypoints" in builder.tasks)
+        self._shapes = shape_tasks(builder.tasks)
+        self.names = ["boxes", "scores", "labels", *(task.output for task in self._shapes)]
         self.eval()
 
     def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -46,8 +45,8 @@ class Graph(nn.Module):
         found = self._detect(pixels[0])
         scale, corner = (size.float() / _size_of(pixels).float()).flip(0), size.flip(0).float().repeat(2)
         boxes = found["boxes"] = torch.minimum((found["boxes"] * scale.repeat(2)).clamp(min=0), corner)
-        if "keypoints" in found:
-            found["keypoints"] = found["keypoints"] * torch.cat([scale, torch.ones(1)])
+        for task in self._shapes:
+            found[task.output] = task.in_image(found[task.output], scale)
         kept = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
         return tuple(found[name].index_select(0, kept) for name in self.names)
 
@@ -140,36 +139,20 @@ def _two_stage(model: Any, image: torch.Tensor) -> Outputs:
     images, heads = model.preprocess_image([{"image": image}]), model.roi_heads
     features = model.backbone(images.tensor)
     proposals, _ = model.proposal_generator(images, features)
-    switches = heads.mask_on, heads.keypoint_on
-    heads.mask_on = heads.keypoint_on = False
-    try:
+    tasks = [task for task in shape_tasks() if getattr(heads, task.rcnn_switch, False)]
+    with ExitStack() as stack:
+        for task in tasks:
+            stack.callback(setattr, heads, task.rcnn_switch, True)
+            setattr(heads, task.rcnn_switch, False)
         found = _fields(heads(images, features, proposals)[0][0])
-    finally:
-        heads.mask_on, heads.keypoint_on = switches
     # One spare box, because onnxruntime cannot run these heads on none.
     boxes = torch.cat([found["boxes"], torch.tensor([[0.0, 0, 8, 8]])])
-    if heads.mask_on:
-        logits = heads.mask_head.layers(
-            heads.mask_pooler([features[name] for name in heads.mask_in_features], [Boxes(boxes)])
-        )
-        labels = torch.cat([found["labels"], torch.zeros(1).long()]) * int(heads.mask_head.predictor.out_channels > 1)
-        found["masks"] = logits[torch.arange(boxes.shape[0]), labels].sigmoid()
-    if heads.keypoint_on:
-        pooled = heads.keypoint_pooler([features[name] for name in heads.keypoint_in_features], [Boxes(boxes)])
-        maps = heads.keypoint_head.layers(pooled)
-        points, peaks = heatmaps_to_keypoints(maps, boxes)
-        chances = 1 / (maps - peaks[:, :, None, None]).exp().sum((2, 3))
-        found["keypoints"] = torch.cat([points[:, :, :2], chances[:, :, None]], 2)
-    return found
+    labels = torch.cat([found["labels"], torch.zeros(1).long()])
+    return found | {task.output: task.traced_head(heads, features, boxes, labels) for task in tasks}
 
 
-def _fields(instances: Any) -> Outputs:
+def _fields(instances: Instances) -> Outputs:
     if not instances.has("pred_boxes"):
         raise InputError("Export needs boxes, and this model predicts masks alone.")
     found = {"boxes": instances.pred_boxes.tensor, "scores": instances.scores, "labels": instances.pred_classes}
-    if instances.has("pred_masks") and instances.pred_masks.ndim == 4:  # within each box
-        found["masks"] = instances.pred_masks[:, 0]
-    elif instances.has("pred_masks"):
-        rois = torch.cat([torch.arange(found["boxes"].shape[0])[:, None].float(), found["boxes"]], 1)
-        found["masks"] = roi_align(instances.pred_masks[:, None].float(), rois, _MASK_SIDE, 1.0, 2, True)[:, 0]
-    return found | ({"keypoints": instances.pred_keypoints} if instances.has("pred_keypoints") else {})
+    return found | {task.output: task.traced(instances) for task in shape_tasks() if task.is_in(instances)}

@@ -6,7 +6,7 @@ import torch
 from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
 from torch import nn
 
-from raydet.data.transforms.geometry import HAS_MASK, has_mask
+from raydet.tasks.masks import HAS_MASK, has_mask
 
 _ROI_HEADS = ("StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads")
 

@@ -13,12 +13,12 @@ from detectron2.structures import Boxes, PolygonMasks, polygons_to_bitmask
 from torch.nn import functional
 
 from raydet.data.loader import Sample
-from raydet.data.transforms.geometry import HAS_MASK, has_mask
 from raydet.model.losses import balanced, matching, unlabelled
 from raydet.model.losses.batch import Batch, to_device
 from raydet.model.losses.boxes import box_loss, pick
 from raydet.model.losses.rpn import Proposals
 from raydet.model.losses.scalars import put_later
+from raydet.tasks.masks import HAS_MASK, has_mask
 
 # The columns of a sampled proposal's row.
 _ROI, _IMAGE, _BOX, _TARGET, _LABEL, _OBJECT, _BOX_LEVEL, _MASK_LEVEL = (

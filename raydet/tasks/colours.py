@@ -1,6 +1,7 @@
 """The colour of each class, in drawings and in the palettes of label maps."""
 
 import colorsys
+import io
 
 import numpy as np
 from PIL import Image
@@ -18,3 +19,10 @@ def tint(picture: Image.Image, labels: np.ndarray) -> Image.Image:
     palette = np.array([colour(label) for label in range(labels.max(initial=0) + 1)])
     pixels[labels >= 0] = 0.6 * pixels[labels >= 0] + 0.4 * palette[labels[labels >= 0]]
     return Image.fromarray(pixels)
+
+
+def as_png(image: Image.Image) -> bytes:
+    """The content of a PNG file."""
+    content = io.BytesIO()
+    image.save(content, "PNG")
+    return content.getvalue()

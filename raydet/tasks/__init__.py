@@ -1,0 +1,45 @@
+"""What a model predicts. Each task is one module here and one entry in `TASKS`, and `base.py` says what it decides.
+
+Every layer may ask a task, so this package imports torch, detectron2 and hotcoco only inside its functions.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from raydet.tasks.base import LabelMapTask, ObjectTask, ShapeTask, Task
+from raydet.tasks.boxes import BoxTask
+from raydet.tasks.keypoints import KeypointTask
+from raydet.tasks.masks import MaskTask
+from raydet.tasks.panoptic import PanopticTask
+from raydet.tasks.semantic import SemanticTask
+
+T = TypeVar("T", bound=Task)
+
+# Of the tasks that a model has, the last in this order is its own.
+TASKS: dict[str, Task] = {
+    task.name: task for task in (SemanticTask(), PanopticTask(), BoxTask(), MaskTask(), KeypointTask())
+}
+
+
+def _of_kind(kind: type[T], names: Iterable[str]) -> list[T]:
+    return [task for name in names if isinstance(task := TASKS[name], kind)]
+
+
+def object_tasks(names: Iterable[str] = TASKS) -> list[ObjectTask]:
+    """Of the tasks with these names, or of all: those that are about `instances`."""
+    return _of_kind(ObjectTask, names)
+
+
+def shape_tasks(names: Iterable[str] = TASKS) -> list[ShapeTask]:
+    """Of the tasks with these names, or of all: those that give an object more than its box."""
+    return _of_kind(ShapeTask, names)
+
+
+def label_map_tasks(names: Iterable[str] = TASKS) -> list[LabelMapTask]:
+    """Of the tasks with these names, or of all: those that give each pixel a class."""
+    return _of_kind(LabelMapTask, names)
+
+
+def label_maps_in(sample: Mapping[str, object]) -> list[str]:
+    """The keys of a mapper's output that hold a label map, which must follow every change to the image."""
+    return [task.target for task in label_map_tasks() if task.target in sample]

@@ -1,0 +1,125 @@
+"""Keypoints, as x, y and a visibility or a score for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raydet.tasks.base import Json, Shape, ShapeTask
+
+if TYPE_CHECKING:
+    from detectron2.data.transforms import Transform
+    from detectron2.modeling import ROIHeads
+    from detectron2.structures import Instances
+    from PIL.ImageDraw import ImageDraw
+    from torch import Tensor
+
+    from raydet.data.records import Records
+    from raydet.data.transforms.mirror import Flip
+    from raydet.evaluation.scoring import Detections
+
+
+class KeypointTask(ShapeTask):
+    name = "keypoints"
+    field = "pred_keypoints"
+    key = "keypoints"
+    target = "gt_keypoints"
+    output = "keypoints"
+    rcnn_switch = "keypoint_on"
+    max_detections = 20
+    region_margin = 1  # COCO lets the points of an ignored object lie one box's side away
+
+    def read(self, annotation: Json, records: Records, row: int) -> None:
+        points = annotation.get(self.key)
+        if points is not None and "bbox_mode" not in annotation:
+            del annotation[self.key]
+            with suppress(TypeError, ValueError):
+                # COCO counts pixels, and detectron2 measures to their centres.
+                annotation[self.key] = [float(value) + 0.5 * (place % 3 != 2) for place, value in enumerate(points)]
+        if records.keypoint_count and records.objects.is_single(row):
+            points = annotation.pop(self.key, None)
+            count = records.keypoints_per_class[records.objects.label[row]]
+            if count and points is not None and len(points) >= 3 * count and len(points) % 3 == 0:
+                annotation[self.key] = [*points[: 3 * count], *[0.0] * (3 * (records.keypoint_count - count))]
+
+    def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
+        return _counting_pixels(shape) if is_from_catalog else shape
+
+    def move(self, objects: Instances, moves: Transform) -> None:
+        from detectron2.data.detection_utils import transform_keypoint_annotations
+        from detectron2.structures import Keypoints
+
+        points = objects.gt_keypoints.tensor.numpy()
+        rows = [transform_keypoint_annotations(row, moves, objects.image_size, range(len(row))) for row in points]
+        objects.gt_keypoints = Keypoints(np.array(rows).reshape(points.shape))
+
+    def scaled(self, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]) -> object:
+        from detectron2.structures import Keypoints
+
+        return Keypoints(field.tensor * field.tensor.new_tensor([*scale, 1])) if isinstance(field, Keypoints) else field
+
+    def swap_sides(self, objects: Instances, flip: Flip) -> None:
+        before = objects.gt_keypoints.tensor
+        objects.gt_keypoints = objects.gt_keypoints.to(before.device, copy=True)
+        for label, swaps in flip.keypoints:
+            is_its = objects.gt_classes == label
+            for one, other in swaps:
+                objects.gt_keypoints.tensor[is_its, one] = before[is_its, other]
+                objects.gt_keypoints.tensor[is_its, other] = before[is_its, one]
+
+    def hide(self, objects: Instances, covered: Tensor) -> None:
+        points = objects.gt_keypoints.tensor.clone()
+        columns = points[..., 0].long().clamp(0, covered.shape[1] - 1)
+        rows = points[..., 1].long().clamp(0, covered.shape[0] - 1)
+        points[covered[rows, columns]] = 0  # detectron2 trains on any point whose visibility is not 0
+        objects.gt_keypoints = type(objects.gt_keypoints)(points)
+
+    def truth(self, shape: Shape | None, records: Records, row: int) -> Json:
+        length = 3 * records.keypoint_count
+        if length and (shape is None or len(shape) != length):
+            shape = [0] * length
+        if shape is None:
+            return {}
+        points = _counting_pixels(shape)
+        return {self.key: points, "num_keypoints": int(np.count_nonzero(points[2::3]))}
+
+    def results(self, detections: Detections) -> list[Json]:
+        pairs = zip(super().results(detections), detections.rows[:, 1:5].tolist(), strict=True)
+        return [result | {"bbox": box} for result, box in pairs]
+
+    def encode(self, predicted: Tensor) -> list[Shape]:
+        return [_counting_pixels(points) for points in predicted.numpy()]
+
+    def as_label(self, shape: Shape, category: Json) -> Shape:
+        """A score becomes COCO's flag for "visible". The head may have more keypoints than this class."""
+        length = 3 * len(category.get(self.key, ()))
+        return [2 if place % 3 == 2 else round(value, 2) for place, value in enumerate(shape[:length])]
+
+    def draw(self, pen: ImageDraw, shape: Shape, scale: float, colour: tuple[int, int, int], width: int) -> None:
+        for x, y, visibility in np.reshape(shape, (-1, 3)):
+            if visibility > 0:
+                pen.circle((x * scale, y * scale), width, colour)
+
+    def traced_head(self, heads: ROIHeads, features: dict[str, Tensor], boxes: Tensor, labels: Tensor) -> Tensor:
+        import torch
+        from detectron2.structures import Boxes
+        from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
+
+        pooled = heads.keypoint_pooler([features[name] for name in heads.keypoint_in_features], [Boxes(boxes)])
+        maps = heads.keypoint_head.layers(pooled)
+        points, peaks = heatmaps_to_keypoints(maps, boxes)
+        chances = 1 / (maps - peaks[:, :, None, None]).exp().sum((2, 3))
+        return torch.cat([points[:, :, :2], chances[:, :, None]], 2)
+
+    def in_image(self, output: Tensor, scale: Tensor) -> Tensor:
+        import torch
+
+        return output * torch.cat([scale, torch.ones(1)])
+
+
+def _counting_pixels(points: Shape) -> list[float]:
+    """COCO's flat list, from points that are measured to the pixels' centres."""
+    return (np.reshape(points, (-1, 3)) - (0.5, 0.5, 0)).ravel().tolist()  # type: ignore[no-any-return]
