@@ -1,8 +1,8 @@
 """Reads all of a job's datasets, once, into one training set and its validation sets."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,14 @@ from raydet.data.checks.label_maps import check_label_maps
 from raydet.data.checks.pictures import with_pictures
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
-from raydet.data.checks.shapes import inspect_shapes, require_some
+from raydet.data.checks.shapes import Shapes, inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.needs import Needs
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet, read_set, set_names
-from raydet.data.skeletons import find_skeletons, keypoint_metadata, with_skeletons
-from raydet.data.splits.partition import partition
+from raydet.data.skeletons import Skeleton, find_skeletons, keypoint_metadata, with_skeletons
+from raydet.data.splits.partition import Partition, partition
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror, find_mirror
@@ -68,116 +68,176 @@ _NOTHING_SETTLED = Settled()
 _ID_MAP = "thing_dataset_id_to_contiguous_id"
 
 
+@dataclass
+class _Part:
+    """One set on its way through `load`, whose steps replace its fields."""
+
+    role: str  # train, fold, val or test. The test sets have no say in what is settled.
+    item: LabelledSet  # in the classes of its own files
+    records: Records  # as far as they have been cleaned
+    shapes: Shapes = field(default_factory=Shapes)
+
+
+def _only(parts: Sequence[_Part], *roles: str) -> list[_Part]:
+    return [part for part in parts if part.role in roles]
+
+
 @without_collection()
 def load(
     data: Data, needs: Needs, thorough: bool = False, settled: Settled = _NOTHING_SETTLED, for_training: bool = True
 ) -> Datasets:
-    """Faults in the images are collected in `problems`, so that the user hears of all of them at once."""
+    """Reads, checks and splits a job's `data`, for a model that `needs` these labels.
+
+    `thorough` decodes every image. `settled` is what an earlier run or the starting weights have fixed. A test set is
+    checked `for_training`, and is scored only when it is named as the validation set. Faults in the images are
+    collected in `problems`, so that the user hears of all of them at once.
+    """
     problems = Problems()
-    roles = ("train", "val", "test")
-    # A test set is checked before training, and is scored only when it is named as the validation set.
     data = data if for_training else data.model_copy(update={"test": ()})
-    read = {role: read_sets(data, role, needs, problems) for role in roles}
-    counts = tuple(_count(item, role) for role in roles for item in read[role])
-    every_set = [item for role in roles for item in read[role]]
+    read = {role: read_sets(data, role, needs, problems) for role in ("train", "val", "test")}
+    every_set = [item for sets in read.values() for item in sets]
     _require_one_numbering(every_set)
     if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
         needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
     split = partition(read, data, settled, for_training, problems)
-    scored = [*split.fold, *split.val]
-    used = len(split.train) + len(scored)  # the test sets come after these, and have no say in what is settled
-    sets = [*split.train, *scored, *split.test]
-    is_training = [place < len(split.train) for place in range(len(sets))]
+    by_role = {"train": split.train, "fold": split.fold, "val": split.val, "test": split.test}
+    parts = [_Part(role, item, item.records) for role, sets in by_role.items() for item in sets]
+    used = _only(parts, "train", "fold", "val")
 
-    deep_files: dict[bool, list[str]] = {True: [], False: []}  # by whether they are trained on
-    for place, item in enumerate(sets):
-        wanted = needs if is_training[place] else replace(needs, skips_bad_images=False)
-        records, deep = check_images(item.records, item.origin, wanted, problems, thorough)
-        if place < used:
-            deep_files[is_training[place]] += deep
-        records = cleaning.mend_boxes(records, item.origin, problems)
-        labels.report_crowds(records, item.origin, problems, is_needed=is_training[place] and needs.filter_empty)
-        sets[place] = replace(item, records=records)
-    scaling = find_scaling(data.pixel_range, deep_files[True], deep_files[False], needs, problems)
-    cleaned = [cleaning.clean_boxes(item.records, item.origin, problems) for item in sets]
-    classes = _classes(data, sets[:used], cleaned[:used], needs, settled)
-    if not classes and not needs.semantic:
-        causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
-        raise InputError(f"{sets[0].origin} has no boxes.{causes}")
+    _check_images_and_boxes(parts, data, needs, thorough, problems)
+    classes = _classes(data, [part.item for part in used], [part.records for part in used], needs, settled)
+    _relabel(parts, classes, split, needs, settled, for_training, problems)
+    skeletons = _check_labels(parts, needs, settled, for_training, problems)
+    train = _training_set(parts, needs, for_training, problems)
 
-    taught = unlabelled.taught_labels(split.train, classes) if for_training else set(range(len(classes)))
-    has_unlabelled = settled.has_unlabelled or any(item.entry.unlabelled for item in sets[:used])
-    if for_training:
-        has_unlabelled |= any(unlabelled.undeclared(item, classes, taught) for item in split.train)
-    as_labelled = []
-    for item, records in zip(sets, cleaned, strict=True):
-        records = labels.relabel(replace(records, scaling=scaling), classes, item.origin, problems)
-        if has_unlabelled:
-            records = unlabelled.mark_unlabelled(records, item, taught, problems)
-        if needs.semantic and not records.label_map_keys:
-            raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
-        as_labelled.append(records)
-    shapes = [inspect_shapes(own, item.origin, needs, problems) for item, own in zip(sets, as_labelled, strict=True)]
-    skeletons = find_skeletons(sets, [found.keypoints_per_class for found in shapes], classes)
-    as_labelled = [with_skeletons(records, skeletons, settled.keypoint_count) for records in as_labelled]
-    trained, validated = slice(len(split.train)), slice(len(split.train), used)
-    if for_training:
-        for side in (trained, validated):
-            require_some(sets[side], as_labelled[side], shapes[side], problems)
-    if needs.semantic:
-        pairs = list(zip(sets, as_labelled, strict=True))
-        check_label_maps(pairs[trained], pairs[validated], pairs[used:], needs, problems)
-    fitted = list(as_labelled)
-    for place, item in enumerate(sets[trained]):
-        is_background = _is_background(item, classes)
-        fitted[place] = cleaning.drop_untrainable_images(
-            fitted[place], item.origin, needs, shapes[place], is_background, problems
-        )
-
-    if for_training and split.train and not needs.semantic:
-        training_set = Records.join(as_labelled[: len(split.train)])
-        for item, records in list(zip(sets, as_labelled, strict=True))[len(split.train) + len(split.fold) :]:
-            report_shifts(training_set, records, item.origin, problems)
-    sets, shapes = sets[:used], shapes[:used]
-    parts, val_parts = fitted[: len(split.train)], fitted[len(split.train) : used]
-    joined = Records.join(parts) if parts else val_parts[0].take(np.arange(0))
-    if parts and not all(item.has_only_label_maps for item in sets):
-        labels.report_gaps(joined, val_parts, problems)
-    file_ids = {label: class_id for item in reversed(sets) for class_id, label in item.labels_by_id(classes).items()}
-    class_ids = tuple(unique_ids([file_ids.get(label) for label in range(len(classes))]))
-    val_sets = tuple(_val_set(item, records, class_ids) for item, records in zip(scored, val_parts, strict=True))
-    if split.fold:  # one set, since a part of a small one may have nothing to score
-        whole_fold = replace(val_sets[0], name="fold", records=Records.join(val_parts[: len(split.fold)]))
-        val_sets = (whole_fold, *val_sets[len(split.fold) :])
-    val_sets, seen = on_unseen_images(val_sets, split, joined if for_training else None, settled, needs, problems)
+    class_ids = _class_ids(used, classes)
+    val_sets = _val_sets(split, _only(parts, "fold", "val"), class_ids)
+    val_sets, seen = on_unseen_images(val_sets, split, train if for_training else None, settled, needs, problems)
     if for_training and any(entry.holdout for entry in data.train):
-        labels.report_unscored(joined, [val.records for val in val_sets], problems)
-    metadata = _metadata(sets[0], classes, class_ids) | keypoint_metadata(skeletons, classes)
-    mirror = find_mirror(data.mirror if parts else (), joined, metadata, skeletons, needs.semantic)
+        labels.report_unscored(train, [val.records for val in val_sets], problems)
+
+    first = used[0].item
+    metadata = _metadata(first, classes, class_ids) | keypoint_metadata(skeletons, classes)
+    mirror = find_mirror(data.mirror if split.train else (), train, metadata, skeletons, needs.semantic)
     if needs.keypoints and (names := metadata.get("keypoint_names")):
         swaps = mirror.flips["horizontal"].shared_keypoints or ()
         metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
     return Datasets(
-        train=joined,
+        train=train,
         val=val_sets,
         class_ids=class_ids,
-        catalog=sets[0].entry.catalog,
+        catalog=first.entry.catalog,
         metadata=metadata,
-        has_rle=any(found.has_rle for found in shapes),
+        has_rle=any(part.shapes.has_rle for part in used),
         problems=tuple(
             with_pictures(problem, every_set) if thorough else problem for problem in dict.fromkeys(problems)
         ),
-        counts=counts,
-        classes_by_id=sets[0].class_order if sets[0].annotations.class_ids else (),
+        counts=tuple(_count(item, role) for role, sets in read.items() for item in sets),
+        classes_by_id=first.class_order if first.annotations.class_ids else (),
         mirror=mirror,
         held_out=split.held_out,
         left_out=split.left_out,
         folds=split.folds,
         seen=seen,
-        train_fingerprint=Fingerprint.of(joined, needs, is_scored=False) if for_training else None,
+        train_fingerprint=Fingerprint.of(train, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
-        embedded_images={image: file for item in sets for image, file in item.annotations.embedded_images.items()},
+        embedded_images={image: file for part in used for image, file in part.item.annotations.embedded_images.items()},
     )
+
+
+def _check_images_and_boxes(parts: list[_Part], data: Data, needs: Needs, thorough: bool, problems: Problems) -> None:
+    """Gives the records their sizes and their pixel range, and mends or drops bad boxes."""
+    deep: dict[str, list[str]] = defaultdict(list)  # files of more than 8 bits, by role
+    for part in parts:
+        origin = part.item.origin
+        is_training = part.role == "train"
+        wanted = needs if is_training else replace(needs, skips_bad_images=False)
+        records, deep_files = check_images(part.records, origin, wanted, problems, thorough)
+        deep[part.role] += deep_files
+        records = cleaning.mend_boxes(records, origin, problems)
+        labels.report_crowds(records, origin, problems, is_needed=is_training and needs.filter_empty)
+        part.item = replace(part.item, records=records)
+    scaling = find_scaling(data.pixel_range, deep["train"], deep["fold"] + deep["val"], needs, problems)
+    for part in parts:
+        part.records = replace(cleaning.clean_boxes(part.item.records, part.item.origin, problems), scaling=scaling)
+
+
+def _relabel(
+    parts: list[_Part],
+    classes: tuple[str, ...],
+    split: Partition,
+    needs: Needs,
+    settled: Settled,
+    for_training: bool,
+    problems: Problems,
+) -> None:
+    """Puts the records in the job's classes, and marks those that each image leaves unlabelled."""
+    if not classes and not needs.semantic:
+        causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
+        raise InputError(f"{parts[0].item.origin} has no boxes.{causes}")
+    taught = unlabelled.taught_labels(split.train, classes) if for_training else set(range(len(classes)))
+    has_unlabelled = settled.has_unlabelled or any(part.item.entry.unlabelled for part in parts if part.role != "test")
+    if for_training:
+        has_unlabelled |= any(unlabelled.undeclared(item, classes, taught) for item in split.train)
+    for part in parts:
+        part.records = labels.relabel(part.records, classes, part.item.origin, problems)
+        if has_unlabelled:
+            part.records = unlabelled.mark_unlabelled(part.records, part.item, taught, problems)
+
+
+def _check_labels(
+    parts: list[_Part], needs: Needs, settled: Settled, for_training: bool, problems: Problems
+) -> tuple[Skeleton, ...]:
+    """Checks the shapes and label maps that the model trains on, and returns each class's skeleton."""
+    for part in parts:
+        part.shapes = inspect_shapes(part.records, part.item.origin, needs, problems)
+    counts = [part.shapes.keypoints_per_class for part in parts]
+    skeletons = find_skeletons([part.item for part in parts], counts, parts[0].records.classes)
+    for part in parts:
+        part.records = with_skeletons(part.records, skeletons, settled.keypoint_count)
+    sides = [_only(parts, "train"), _only(parts, "fold", "val"), _only(parts, "test")]
+    train, val, test = ([(part.item, part.records) for part in side] for side in sides)
+    if for_training:
+        require_some(train, [part.shapes for part in sides[0]], problems)
+        require_some(val, [part.shapes for part in sides[1]], problems)
+    if needs.semantic:
+        check_label_maps(train, val, test, needs, problems)
+    return skeletons
+
+
+def _training_set(parts: list[_Part], needs: Needs, for_training: bool, problems: Problems) -> Records:
+    """The images that can be trained on, as one set. It reports how the other sets differ from it."""
+    training = _only(parts, "train")
+    if not training:
+        return parts[0].records.take(np.arange(0))
+    trainable = [
+        cleaning.drop_untrainable_images(
+            part.records, part.item.origin, needs, part.shapes, _is_background(part), problems
+        )
+        for part in training
+    ]
+    if for_training and not needs.semantic:
+        as_labelled = Records.join([part.records for part in training])
+        for part in _only(parts, "val", "test"):
+            report_shifts(as_labelled, part.records, part.item.origin, problems)
+    joined = Records.join(trainable)
+    if not all(part.item.has_only_label_maps for part in parts if part.role != "test"):
+        labels.report_gaps(joined, [part.records for part in _only(parts, "fold", "val")], problems)
+    return joined
+
+
+def _class_ids(parts: list[_Part], classes: tuple[str, ...]) -> tuple[ClassId, ...]:
+    ids = {label: class_id for part in reversed(parts) for class_id, label in part.item.labels_by_id(classes).items()}
+    return tuple(unique_ids([ids.get(label) for label in range(len(classes))]))
+
+
+def _val_sets(split: Partition, scored: list[_Part], class_ids: Sequence[ClassId]) -> tuple[ValSet, ...]:
+    """A fold is one set, since a part of a small one may have nothing to score."""
+    pairs = zip([*split.fold, *split.val], scored, strict=True)
+    sets = [_val_set(item, part.records, class_ids) for item, part in pairs]
+    if fold := sets[: len(split.fold)]:
+        sets[: len(fold)] = [replace(fold[0], name="fold", records=Records.join([val.records for val in fold]))]
+    return tuple(sets)
 
 
 def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[LabelledSet]:
@@ -235,12 +295,13 @@ def _classes(
     return found
 
 
-def _is_background(item: LabelledSet, classes: tuple[str, ...]) -> np.ndarray:
+def _is_background(part: _Part) -> np.ndarray:
     """For each image: whether its annotations have nothing of the job's classes, not even a crowd or a bad box."""
-    objects = item.records.objects
-    counts = np.array([*(label is not None for label in item.labels_in(classes)), True])  # the last is for IGNORED
+    objects = part.item.records.objects
+    in_job = part.item.labels_in(part.records.classes)
+    counts = np.array([*(label is not None for label in in_job), True])  # the last is for IGNORED
     shown = counts[objects.label] | objects.crowd
-    return np.bincount(objects.image[shown], minlength=len(item.records)) == 0
+    return np.bincount(objects.image[shown], minlength=len(part.records)) == 0
 
 
 def _val_set(item: LabelledSet, records: Records, class_ids: Sequence[ClassId]) -> ValSet:

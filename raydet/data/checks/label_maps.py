@@ -46,6 +46,9 @@ class MapClasses:
 
 def check_label_maps(train: Side, val: Side, test: Side, needs: Needs, problems: Problems) -> None:
     """Refuses maps that cannot be read, do not fit their images, or would teach or score the wrong classes."""
+    for item, records in (*train, *val, *test):
+        if not records.label_map_keys:
+            raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
     first, records = (*train, *val)[0]
     classes = MapClasses.of(first.annotations.metadata, records.classes)
     if not classes.names:

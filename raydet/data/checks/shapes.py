@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raydet.data.checks.label_maps import Side
 from raydet.data.checks.problems import Problems
 from raydet.data.needs import Needs
 from raydet.data.records import Records
-from raydet.data.sets import LabelledSet
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
@@ -60,12 +60,11 @@ def inspect_shapes(records: Records, name: str, needs: Needs, problems: Problems
     return Shapes(lacks, has_rle, tuple(per_class[:-1].tolist()) if needs.keypoints else (), per_image)
 
 
-def require_some(
-    sets: Sequence[LabelledSet], records: Sequence[Records], found: Sequence[Shapes], problems: Problems
-) -> None:
+def require_some(side: Side, found: Sequence[Shapes], problems: Problems) -> None:
     """Refuses sets that have objects, and among them all not one with a shape that the model needs."""
-    objects = sum(int(own.objects.is_single().sum()) for own in records)
+    objects = sum(int(own.objects.is_single().sum()) for _, own in side)
     for shape in found[0].lacks if objects else ():
         if sum(int(own.lacks[shape].sum()) for own in found) == objects:
             message = f"the model needs {shape} labels, and no object has any. Use a model for boxes"
-            problems.add(f"no_{shape}", some([item.origin for item in sets]), message, records[0].classes, fatal=True)
+            origins = some([item.origin for item, _ in side])
+            problems.add(f"no_{shape}", origins, message, side[0][1].classes, fatal=True)
