@@ -17,12 +17,12 @@ from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel, is_job, open_model
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.model.tasks import object_tasks
 from raydet.reporting import logs
 from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
 from raydet.reporting.console import Screen
 from raydet.run.resolve import Resolver
 from raydet.store.outputs import Outputs
+from raydet.tasks.choosing import require_object_task
 from raydet.utils import paths
 from raydet.utils.errors import InputError, counted
 
@@ -99,8 +99,7 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
 
 
 def _require_boxes(builder: Builder) -> None:
-    if not object_tasks(builder.tasks):
-        raise InputError("An audit is of boxes, and this model predicts only label maps.")
+    require_object_task(builder.tasks, "An audit is of boxes, and this model predicts only label maps.")
 
 
 def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:

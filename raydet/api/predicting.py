@@ -13,13 +13,13 @@ from raydet.inference import predict as predicting
 from raydet.inference.inputs import Inputs, find_inputs, require_apart
 from raydet.inference.predictor import Predictor, Threshold, with_limit
 from raydet.inference.sources import open_model
-from raydet.model.tasks import label_map_tasks
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import counting
 from raydet.reporting.text import printable
 from raydet.store.lock import exclusive
 from raydet.store.outputs import Outputs
+from raydet.tasks import label_map_tasks
 from raydet.utils import paths
 from raydet.utils.errors import InputError, counted, some
 
@@ -46,7 +46,7 @@ def predict(
     outputs.require_free(names, [item.file for item in files])
     with logs.quiet(), ExitStack() as stack:
         opened = with_limit(open_model(run, weights, screen.warn), max_detections)
-        map_tasks = label_map_tasks(opened.builder.tasks)
+        map_tasks = [task.name for task in label_map_tasks(opened.builder.tasks)]
         if map_tasks:
             names += map_files.names(files, map_tasks)
             outputs.require_free(names, [item.file for item in files])

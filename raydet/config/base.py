@@ -13,9 +13,10 @@ from torch import nn
 from raydet.config.traits import ModelTraits
 from raydet.data.needs import Needs
 from raydet.job.schema import Job
-from raydet.model.tasks import label_map_tasks, object_tasks
+from raydet.tasks import object_tasks
+from raydet.tasks.base import COCO_LIMIT
+from raydet.tasks.choosing import trained_as
 
-COCO_LIMIT = 100  # detections in an image
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
@@ -80,8 +81,7 @@ class Config(ABC):
         changed.traits = replace(self.traits, tasks=tuple(tasks))
         changed.needs = replace(
             self.needs,
-            masks=has_objects and (self.needs.masks or "segm" in tasks),
-            semantic=bool(label_map_tasks(tasks)),
+            tasks=trained_as(self.needs.tasks, tasks),
             filter_empty=self.needs.filter_empty and has_objects,
         )
         return changed

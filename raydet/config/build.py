@@ -4,13 +4,13 @@ import torch
 from detectron2.modeling.proposal_generator import RPN
 from torch import nn
 
-from raydet.config.base import COCO_LIMIT
 from raydet.config.builder import Builder
 from raydet.job.targets import blame
 from raydet.model import class_prior, state
 from raydet.model.losses import balanced, only_boxes, unlabelled
 from raydet.model.speed import tuning
 from raydet.store.weights import deserialise
+from raydet.tasks.base import COCO_LIMIT
 from raydet.utils import seeds
 from raydet.utils.seeds import Stream
 
@@ -24,7 +24,7 @@ def build_model(builder: Builder, device: torch.device, may_download: bool = Fal
         allow_detections(model, most, len(builder.data_metadata.classes))
     if builder.data_metadata.has_unlabelled:
         unlabelled.mask_losses(model)
-    if builder.needs.masks and not builder.needs.requires_all_masks:
+    if not builder.needs.required_shapes:
         only_boxes.skip_in_mask_loss(model)
     if builder.job.training.class_loss == "balanced":
         balanced.add_to(model, builder.data_metadata.boxes_per_class)

@@ -14,7 +14,7 @@ import torch
 from detectron2.data import DatasetMapper
 from torch import nn
 
-from raydet.config.base import COCO_LIMIT, OPTIMIZERS, Config
+from raydet.config.base import OPTIMIZERS, Config
 from raydet.config.project_sampling import OwnSampling
 from raydet.config.traits import ModelTraits
 from raydet.data.images.deep_images import PixelScaling
@@ -32,8 +32,9 @@ from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule
 from raydet.model.speed import tuning
-from raydet.model.tasks import label_map_tasks
 from raydet.model.tiling.tiles import Tiled
+from raydet.tasks import MaskTask, label_map_tasks
+from raydet.tasks.base import COCO_LIMIT
 from raydet.utils.errors import InputError
 
 
@@ -79,7 +80,7 @@ class Builder(ABC):
     def oks_sigmas(self) -> list[float]:
         """How far off each keypoint may be. None are given where COCO's own, for its 17 human joints, apply."""
         stated, keypoints = self.config.script.oks_sigmas, self.data_metadata.keypoints
-        if self.needs.keypoints and not stated and keypoints != 17:
+        if not stated and keypoints != 17:
             return [0.05] * keypoints
         return list(stated)
 
@@ -165,7 +166,7 @@ class Builder(ABC):
         """What applies the job's `augment`, if it has any."""
         if not self.job.augment:
             return None
-        if not self.needs.masks and any(entry.target == "copy_paste" for entry in self.job.augment):
+        if MaskTask() not in self.needs.shapes and any(entry.target == "copy_paste" for entry in self.job.augment):
             raise InputError("augment: copy_paste needs masks. Use a model that trains on them, or remove it.")
         context = Context(
             self.image_format == "BGR",
@@ -228,9 +229,9 @@ class Builder(ABC):
         records = Records.join([val.records for val in sets])
         if not self.config.script.has_loss_without_objects:
             records = records.take(np.flatnonzero(records.has_objects()))
-        if self.needs.requires_all_masks:
-            without_masks = records.objects.image[records.lacks("segmentation")]
-            records = records.take(np.setdiff1d(np.arange(len(records)), without_masks))
+        for task in self.needs.required_shapes:
+            lacking = records.objects.image[task.lacking(records)]
+            records = records.take(np.setdiff1d(np.arange(len(records)), lacking))
         if not len(records):
             raise InputError(
                 "The model has no loss on any validation image, for lack of labels. Remove validation_loss."

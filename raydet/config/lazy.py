@@ -13,7 +13,6 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 from raydet.config.base import (
-    COCO_LIMIT,
     Config,
     Defaults,
     Loading,
@@ -27,7 +26,8 @@ from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
-from raydet.model.tasks import tasks_of
+from raydet.tasks.base import COCO_LIMIT
+from raydet.tasks.choosing import tasks_of
 from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
@@ -112,11 +112,9 @@ class LazyFile(Config):
             class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = Needs(
-            masks="mask_head" in parts,
+            tasks=tasks_of({target_name(target), *map(str, parts)}),
             supports_box_only=not is_foreign and only_boxes.supports_heads(*map(target_name, heads)),
-            keypoints="keypoint_head" in parts,
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
-            semantic="sem_seg_head" in parts,
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
             project_class_counts=class_counts,
         )
@@ -125,7 +123,7 @@ class LazyFile(Config):
         # raydet's own scores are a plain COCOEvaluator's, and come sooner.
         is_plain = isinstance(evaluator, DictConfig) and target_name(evaluator.get("_target_")) == "COCOEvaluator"
         has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
-        self.traits = ModelTraits(tasks_of(needs, has_boxes), is_foreign, has_evaluator)
+        self.traits = ModelTraits(needs.tasks, is_foreign, has_evaluator)
 
     def unhonoured(self) -> list[str]:
         """Sentences on the keys of `train` that raydet does not follow."""

@@ -23,6 +23,7 @@ from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
+from raydet.tasks import MaskTask
 from raydet.utils.secrets import redact
 
 
@@ -67,7 +68,7 @@ class LazyBuilder(Builder):
             if key.startswith("model."):
                 OmegaConf.update(cfg, key, value, merge=False)
         mapper = cfg.dataloader.train.mapper
-        if "use_instance_mask" in mapper and not self.needs.masks:
+        if "use_instance_mask" in mapper and MaskTask() not in self.needs.shapes:
             mapper.use_instance_mask = mapper.recompute_boxes = False
         if data_metadata.has_rle and mapper.get("use_instance_mask"):
             mapper.instance_mask_format = "bitmask"

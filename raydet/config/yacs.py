@@ -33,7 +33,7 @@ from raydet.model import PRESETS
 from raydet.model.architectures.timm_backbone import PREFIX
 from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
-from raydet.model.tasks import tasks_of
+from raydet.tasks.choosing import tasks_of
 from raydet.utils import yamlio
 from raydet.utils.errors import InputError, suggest
 
@@ -155,12 +155,15 @@ class YacsConfig(Config):
             class_counts = tuple(
                 count for key, count in flatten(cfg).items() if counts_classes(key) and is_count(count)
             )
+        heads = {
+            "mask_head": cfg.MODEL.MASK_ON and has_boxes,
+            "keypoint_head": cfg.MODEL.KEYPOINT_ON,
+            "sem_seg_head": architecture in ("SemanticSegmentor", "PanopticFPN"),
+        }
         needs = Needs(
-            masks=cfg.MODEL.MASK_ON and has_boxes,
+            tasks=tasks_of({architecture, *filter(heads.get, heads)}),
             supports_box_only=not is_foreign and self._has_stock_mask_heads(),
-            keypoints=cfg.MODEL.KEYPOINT_ON,
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
-            semantic=architecture in ("SemanticSegmentor", "PanopticFPN"),
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and has_boxes,
             keeps_background=self._is_ours and "DATALOADER.FILTER_EMPTY_ANNOTATIONS" not in self._stated,
             project_class_counts=class_counts,
@@ -168,7 +171,7 @@ class YacsConfig(Config):
         )
         self.needs = with_the_jobs_needs(needs, self._job, has_boxes, self.project.overrides("build_train_loader"))
         self.traits = ModelTraits(
-            tasks_of(needs, has_boxes),
+            needs.tasks,
             has_foreign_architecture=is_foreign,
             has_evaluator=self.project.overrides("build_evaluator"),
             has_test_augmentation=cfg.TEST.AUG.ENABLED,

@@ -26,6 +26,7 @@ from raydet.data.metadata import TRAIN_NAME, val_name
 from raydet.data.records import Records
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
+from raydet.tasks import TASKS
 from raydet.utils import paths
 from raydet.utils.secrets import redact
 
@@ -69,7 +70,7 @@ class YacsBuilder(Builder):
         """What a key that counts classes should be, and 0 for any other key."""
         things, stuff = len(self.data_metadata.classes), len(self.data_metadata.map_classes)
         if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES":  # Mask2Former's instance models count their classes here
-            return things if self.traits.has_foreign_architecture and not self.needs.semantic else stuff
+            return things if self.traits.has_foreign_architecture and not self.needs.label_maps else stuff
         return things if counts_classes(key) else 0
 
     def _fit_to_data(self, cfg: CfgNode) -> None:
@@ -83,11 +84,8 @@ class YacsBuilder(Builder):
             cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = not self.needs.keeps_background
         if self.mirror.flips["horizontal"].classes or self.mirror.flips["horizontal"].why_not:
             cfg.TEST.AUG.FLIP = False  # it would merge what it finds in the mirror image under the same class
-        if self.needs.semantic:
-            cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = data_metadata.ignore_label
-        if self.needs.keypoints:
-            cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = data_metadata.keypoints
-            cfg.TEST.KEYPOINT_OKS_SIGMAS = list(self.oks_sigmas)
+        for name in self.needs.tasks:
+            TASKS[name].fit_config(cfg, self)
         if "FED_LOSS_NUM_CLASSES" in cfg.MODEL.ROI_BOX_HEAD:
             head = cfg.MODEL.ROI_BOX_HEAD
             head.FED_LOSS_NUM_CLASSES = min(head.FED_LOSS_NUM_CLASSES, len(data_metadata.classes))

@@ -29,6 +29,7 @@ from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror, find_mirror
 from raydet.data.validation import ValSet, on_unseen_images, val_fingerprint
 from raydet.job.schema import Data
+from raydet.tasks import SemanticTask
 from raydet.utils.class_ids import ClassId, unique_ids
 from raydet.utils.errors import InputError, some
 from raydet.utils.imports import without_collection
@@ -62,6 +63,11 @@ class Datasets:
     def all_records(self) -> list[Records]:
         """The training set, if there is one, and each validation set."""
         return [records for records in (self.train, *(val.records for val in self.val)) if len(records)]
+
+    @property
+    def has_only_label_maps(self) -> bool:
+        """Whether there is no object in any set."""
+        return all(records.label_map_keys and not len(records.objects.label) for records in self.all_records)
 
 
 _NOTHING_SETTLED = Settled()
@@ -98,7 +104,7 @@ def load(
     every_set = [item for sets in read.values() for item in sets]
     _require_one_numbering(every_set)
     if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
-        needs = replace(needs, semantic=True, masks=False, keypoints=False, filter_empty=False)
+        needs = replace(needs, tasks=(SemanticTask.name,), filter_empty=False)
     split = partition(read, data, settled, for_training, problems)
     by_role = {"train": split.train, "fold": split.fold, "val": split.val, "test": split.test}
     parts = [_Part(role, item, item.records) for role, sets in by_role.items() for item in sets]
@@ -118,8 +124,8 @@ def load(
 
     first = used[0].item
     metadata = _metadata(first, classes, class_ids) | keypoint_metadata(skeletons, classes)
-    mirror = find_mirror(data.mirror if split.train else (), train, metadata, skeletons, needs.semantic)
-    if needs.keypoints and (names := metadata.get("keypoint_names")):
+    mirror = find_mirror(data.mirror if split.train else (), train, metadata, skeletons, needs.label_maps)
+    if used[0].shapes.keypoints_per_class and (names := metadata.get("keypoint_names")):
         swaps = mirror.flips["horizontal"].shared_keypoints or ()
         metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
     return Datasets(
@@ -172,7 +178,7 @@ def _relabel(
     problems: Problems,
 ) -> None:
     """Puts the records in the job's classes, and marks those that each image leaves unlabelled."""
-    if not classes and not needs.semantic:
+    if not classes and not needs.label_maps:
         causes = "".join(f"\n{problem}" for problem in problems) or " Check that the export includes annotations."
         raise InputError(f"{parts[0].item.origin} has no boxes.{causes}")
     taught = unlabelled.taught_labels(split.train, classes) if for_training else set(range(len(classes)))
@@ -200,7 +206,7 @@ def _check_labels(
     if for_training:
         require_some(train, [part.shapes for part in sides[0]], problems)
         require_some(val, [part.shapes for part in sides[1]], problems)
-    if needs.semantic:
+    if needs.label_maps:
         check_label_maps(train, val, test, needs, problems)
     return skeletons
 
@@ -216,7 +222,7 @@ def _training_set(parts: list[_Part], needs: Needs, for_training: bool, problems
         )
         for part in training
     ]
-    if for_training and not needs.semantic:
+    if for_training and not needs.label_maps:
         as_labelled = Records.join([part.records for part in training])
         for part in _only(parts, "val", "test"):
             report_shifts(as_labelled, part.records, part.item.origin, problems)

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 from raydet.data.checks.omni3d_filter import Omni3dFilter
+from raydet.tasks import BoxTask, ShapeTask, label_map_tasks, shape_tasks
 
 
 @dataclass(frozen=True)
 class Needs:
     """It decides how the files are read, and which objects and images are kept."""
 
-    masks: bool = False
+    tasks: tuple[str, ...] = (BoxTask.name,)  # whose labels the model trains on
     supports_box_only: bool = True  # whether the model can keep an object with only a box out of the mask's loss
-    keypoints: bool = False
     min_keypoints: int = 0
-    semantic: bool = False
     filter_empty: bool = True
     keeps_background: bool = False  # the filter then spares the images that have no objects at all
     # A project's model may number classes by a table of its own. These are the class counts that its config states.
@@ -23,6 +22,17 @@ class Needs:
     skips_bad_images: bool = False
 
     @property
-    def requires_all_masks(self) -> bool:
-        """Whether training can use an image only if all of its objects have masks."""
-        return self.masks and (self.own_mapper or not self.supports_box_only)
+    def shapes(self) -> list[ShapeTask]:
+        """What the model needs of an object beside its box."""
+        return shape_tasks(self.tasks)
+
+    @property
+    def required_shapes(self) -> list[ShapeTask]:
+        """Training can use an image only if all of its objects have these."""
+        is_a_projects = self.own_mapper or not self.supports_box_only
+        return [task for task in self.shapes if is_a_projects and task.is_required_by_projects]
+
+    @property
+    def label_maps(self) -> bool:
+        """Whether the model trains on a class for each pixel."""
+        return bool(label_map_tasks(self.tasks))

@@ -19,9 +19,10 @@ from raydet.data.records import Records
 from raydet.data.transforms.augment import Augmenter
 from raydet.evaluation.evaluator import Evaluator
 from raydet.job.targets import blame
-from raydet.model import outputs, state, tasks
+from raydet.model import outputs, state
 from raydet.model.losses.convert import use_batched_losses
 from raydet.model.losses.scalars import put_pending
+from raydet.tasks import choosing
 from raydet.utils.errors import InputError, is_about_nan, some
 from raydet.utils.memory import in_pieces_that_fit
 from raydet.utils.seeds import seeded
@@ -147,12 +148,12 @@ def _predict(builder: Builder, datasets: Datasets, model: nn.Module) -> tuple[st
         return builder.tasks
     with blame(f"a prediction fails on {records.file(0)}"), torch.no_grad():
         (output,) = builder.for_whole_images(model.eval())(batch)
-    if "instances" in output and not tasks.has_only_label_maps(datasets):
+    if "instances" in output and not datasets.has_only_label_maps:
         outputs.require_fitting_head(outputs.completed(output["instances"]), len(records.classes))
-    if builder.traits.has_foreign_architecture and (seen := outputs.tasks_in(output)):
-        seen, metric = tasks.scorable(seen, datasets), str(builder.job.evaluation.best.metric)
+    if builder.traits.has_foreign_architecture and (seen := choosing.tasks_in(output)):
+        seen, metric = choosing.scorable(seen, datasets), str(builder.job.evaluation.best.metric)
         if any(f"{task}/" in metric for task in set(builder.tasks) - set(seen)):
-            main = tasks.main_score(seen, datasets)
+            main = choosing.main_score(seen, datasets)
             raise InputError(f"The model is scored as {', '.join(seen)}. Set evaluation.best.metric={main}.")
         return seen
     return builder.tasks

@@ -33,8 +33,7 @@ from raydet.job.schema import Target
 from raydet.model import class_prior
 from raydet.model.outputs import completed, require_fitting_head, without_limits
 from raydet.model.speed import tuning
-from raydet.model.tasks import label_map_tasks, object_tasks
-from raydet.tasks import TASKS
+from raydet.tasks import TASKS, BoxTask, label_map_tasks, object_tasks, shape_tasks
 from raydet.utils import distributed
 from raydet.utils.errors import InputError
 from raydet.utils.memory import in_pieces_that_fit
@@ -266,7 +265,7 @@ class Evaluator:
         if (target := builder.job.evaluation.evaluator) or builder.traits.has_evaluator:
             folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
             if self._tasks:
-                publish_truth(val, name, folder, shapes=set(self._tasks) != {"bbox"})
+                publish_truth(val, name, folder, shapes=bool(shape_tasks(builder.tasks)))
             built = _call(target, builder, name, folder) if target else builder.build_evaluator(name, folder)
             evaluators.append(DatasetEvaluators(built) if isinstance(built, list | tuple) else built)
         return evaluators
@@ -274,18 +273,19 @@ class Evaluator:
 
 def main_task(builder: Builder) -> str:
     """The task whose AP gets an interval: that of the best metric, or else the model's own."""
-    tasks, named = object_tasks(builder.tasks) or ["bbox"], str(builder.job.evaluation.best.metric).split("/")
+    tasks = [task.name for task in object_tasks(builder.tasks)] or [BoxTask.name]
+    named = str(builder.job.evaluation.best.metric).split("/")
     return next((task for task in tasks if task in named), tasks[-1])
 
 
 def scorer_for(val: ValSet, builder: Builder) -> Scorer:
     """With the job's limit on detections and its bounds for rare classes."""
-    settings, tasks = builder.job.evaluation, object_tasks(builder.tasks)
+    settings = builder.job.evaluation
     groups = frequency_groups(np.array(builder.data_metadata.images_per_class), settings.frequency_bounds)
     # LVIS limits an image's detections over all classes, so more of them would move even an uncrowded set's scores.
     most_objects = val.records.objects_per_image().max() if val.lvis else builder.data_metadata.most_objects
     needed = metadata.detections_needed(most_objects)
-    return Scorer(val, tasks, groups, builder.oks_sigmas, settings.max_detections, needed)
+    return Scorer(val, builder.tasks, groups, builder.oks_sigmas, settings.max_detections, needed)
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:

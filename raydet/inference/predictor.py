@@ -32,9 +32,9 @@ from raydet.inference import thresholds
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job import jobfile
 from raydet.model.outputs import completed, score_floors
-from raydet.model.tasks import label_map_tasks, object_tasks
 from raydet.model.tiling.tiles import Tiled
 from raydet.reporting.console import Screen
+from raydet.tasks import label_map_tasks, object_tasks
 from raydet.tasks.label_maps import LabelMaps
 from raydet.utils import downloads
 from raydet.utils.errors import InputError, suggest
@@ -67,8 +67,10 @@ class Predictor:
         self.classes = list(data_metadata.classes)
         self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
         self.stuff_classes = data_metadata.map_classes
-        self.segment_names, self.map_tasks = SegmentNames(data_metadata), label_map_tasks(self._builder.tasks)
-        self._has_objects, self._metadata = bool(object_tasks(self._builder.tasks)), data_metadata.catalog_metadata
+        self.segment_names = SegmentNames(data_metadata)
+        self.map_tasks = [task.name for task in label_map_tasks(self._builder.tasks)]
+        self._object_tasks = object_tasks(self._builder.tasks)
+        self._metadata = data_metadata.catalog_metadata
         self.max_detections = self._builder.max_detections or self._builder.config.defaults.max_detections
         self.images_at_the_limit = 0  # so far; in them, more detections may have passed the threshold
         self.on_first_cut: Callable[[], None] = lambda: None
@@ -95,7 +97,7 @@ class Predictor:
         """For each of what `sample` made: its detections, whose masks are RLE, and any label maps."""
         found = {}
         for number, output in self._run(samples, threshold):
-            parts = [Detections.of(output["instances"], 0)] if "instances" in output and self._has_objects else []
+            parts = [Detections.of(output["instances"], 0)] if "instances" in output and self._object_tasks else []
             for start in range(0, len(output.get("unpasted", ())), _MASKS_AT_ONCE):
                 some = {"unpasted": output["unpasted"][start : start + _MASKS_AT_ONCE]}
                 parts.append(Detections.of(_at_full_size(some, samples[number])["instances"], 0))
@@ -132,7 +134,7 @@ class Predictor:
     def _forward(self, samples: list[Sample]) -> list[Output]:
         """An R-CNN's masks stay small, under `unpasted`, until the threshold has been applied."""
         model = self._detect
-        if type(model) is GeneralizedRCNN and "segm" in self._builder.tasks:
+        if type(model) is GeneralizedRCNN and any(task.covers_pixels for task in self._object_tasks):
             return [{"unpasted": found} for found in model.inference(samples, do_postprocess=False)]
         return [dict(output) for output in model(samples)]
 
@@ -157,7 +159,7 @@ class Predictor:
 
     def _above(self, output: Output, least: list[float] | None) -> Output:
         key = next((key for key in ("instances", "unpasted") if key in output), None)
-        if key is None or not self._has_objects:
+        if key is None or not self._object_tasks:
             return output
         found: Instances = completed(output[key]) if key == "instances" else output[key]
         if least and len(found):

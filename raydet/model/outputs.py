@@ -1,4 +1,4 @@
-"""What a model's predictions hold, and so how it is scored."""
+"""What a model's predictions hold, and the settings that limit them."""
 
 import re
 from collections.abc import Iterator
@@ -6,23 +6,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from raydet.tasks import BoxTask, MaskTask, label_map_tasks, object_tasks, shape_tasks
+from raydet.tasks import BoxTask, shape_tasks
 from raydet.utils.errors import InputError
-
-
-def tasks_in(output: Any) -> tuple[str, ...] | None:
-    """The tasks that one image's output can be scored as, or None if it has too little in it to tell."""
-    if not isinstance(output, dict):
-        return None
-    names = [task.name for task in label_map_tasks() if task.name in output]
-    if (instances := output.get("instances")) is not None:
-        if not instances.get_fields() or not len(instances):
-            return (*names, "segm") if "panoptic_seg" in names else None
-        names += [task.name for task in object_tasks() if task.is_in(instances)]
-    return tuple(names) or None
 
 
 def completed(instances: Instances) -> Instances:
@@ -34,10 +22,10 @@ def completed(instances: Instances) -> Instances:
             "pred_classes": torch.zeros(0).long(),
         }
         return Instances(instances.image_size, **empty | instances.get_fields())
-    if MaskTask().is_in(instances) and not BoxTask().is_in(instances):
-        masks = getattr(instances.pred_masks, "tensor", instances.pred_masks) > 0.5
-        boxes = BitMasks(masks).get_bounding_boxes().to(masks.device)
-        return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": boxes, "pred_masks": masks})
+    if not BoxTask().is_in(instances):
+        for task in shape_tasks():
+            if task.is_in(instances):
+                instances = task.with_boxes(instances)
     return instances
 
 

@@ -37,7 +37,7 @@ def check_metric(
     """Refuses a metric that nothing will put. `tried` are the names that a dry run gave, once there has been one."""
     job, known = builder.job, [*_own_scores(builder, datasets), *(tried or ())]
     has_evaluator = job.evaluation.evaluator or builder.traits.has_evaluator or builder.traits.has_test_augmentation
-    if metric in known or builder.needs.semantic:
+    if metric in known or builder.needs.label_maps:
         return
     if not tried and (has_evaluator or job.hooks or not is_score(metric)):
         return

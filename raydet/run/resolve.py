@@ -27,14 +27,13 @@ from raydet.job import jobfile, keys, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
-from raydet.model import tasks
-from raydet.model.outputs import tasks_in
 from raydet.run.ancestry import seen_by
 from raydet.run.earlier import EarlierRun, settled_by
 from raydet.run.metric import check_metric, find_mode
 from raydet.store.folds import read_folds
 from raydet.store.weights import classes_of
-from raydet.tasks import KeypointTask
+from raydet.tasks import choosing, object_tasks
+from raydet.tasks.base import COCO_LIMIT
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
@@ -86,7 +85,8 @@ class ResolvedJob:
     def validation_parts(self) -> dict[str, Any]:
         """Scores compare only while these stay the same."""
         most, needed = self.builder.max_detections, metadata.detections_needed(self.builder.data_metadata.most_objects)
-        if not most and self.builder.needs.keypoints and needed > KeypointTask.max_detections:
+        lower_limits = [task.max_detections for task in self.builder.needs.shapes if task.max_detections < COCO_LIMIT]
+        if not most and needed > min(lower_limits, default=needed):
             most = needed  # the scorer's, as the model's own is high enough
         return self.datasets.val_fingerprint | {"max_detections": most}
 
@@ -202,7 +202,7 @@ def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
     with suppress(Exception), seeded(0), torch.no_grad():
         model = config.model_from(config.cfg, torch.device("cpu")).eval()
         let_everything_through(model)
-        return tasks_in(
+        return choosing.tasks_in(
             model([{"image": torch.randint(256, (3, 256, 256), dtype=torch.uint8), "height": 256, "width": 256}])[0]
         )
     return None
@@ -210,18 +210,10 @@ def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
 
 def _with_scorable_tasks(config: Config, datasets: Datasets) -> Config:
     """A project's model may use label maps in any way. detectron2's own need the labels that they are built for."""
-    if config.traits.has_foreign_architecture:
-        if tasks.has_only_label_maps(datasets):
-            config = config.scored_as(tasks.scorable(config.traits.tasks, datasets))
-    elif tasks.object_tasks(config.traits.tasks) and tasks.has_only_label_maps(datasets):
-        raise InputError(
-            "The data has label maps and no boxes, and this model trains on boxes. Use a semantic model, or for "
-            "Panoptic FPN a set of register_coco_panoptic_separated."
-        )
-    elif config.needs.semantic and any("sem_seg_file_name" not in part.label_map_keys for part in datasets.all_records):
-        raise InputError("The data has no `sem_seg_file_name`, which this model trains on. Add it to the records.")
-    if config.needs.semantic and not datasets.metadata.get("stuff_classes"):
-        raise InputError("The dataset's metadata has no `stuff_classes`. Set them in MetadataCatalog.")
+    is_foreign = config.traits.has_foreign_architecture
+    if is_foreign and datasets.has_only_label_maps:
+        config = config.scored_as(choosing.scorable(config.traits.tasks, datasets))
+    choosing.require_labels(config.traits.tasks, datasets, is_foreign)
     return config
 
 
@@ -274,7 +266,7 @@ def unset_values(job: Job, config: Config, datasets: Datasets | None) -> dict[st
         "checkpoint.every": defaults.checkpoint_every or None,
     }
     if datasets and datasets.val:
-        metric = job.evaluation.best.metric or tasks.main_score(config.traits.tasks, datasets)
+        metric = job.evaluation.best.metric or choosing.main_score(config.traits.tasks, datasets)
         values["evaluation.schedule"] = {"every": defaults.eval_every or steps}
         values["evaluation.best.metric"] = metric
     return _where_unset(job, values)
@@ -342,7 +334,7 @@ def require_objects(datasets: Datasets, builder: Builder, limit: int | None = No
     declared = {counts["name"]: counts["classes"] for counts in datasets.counts if counts["role"] == "val"}
     is_chosen = builder.job.data.classes or not datasets.train_fingerprint  # or they are a trained model's
     known = datasets.classes if is_chosen else labels.used_classes(datasets.train) or datasets.classes
-    for val in datasets.val if tasks.object_tasks(builder.tasks) else ():
+    for val in datasets.val if object_tasks(builder.tasks) else ():
         present = list(declared.get(val.name, ()))
         if present and not any(label is not None for label in labels.positions_in(known, present)):
             raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,12 +10,16 @@ import numpy as np
 
 if TYPE_CHECKING:
     import pyarrow
+    from detectron2.config import CfgNode
     from detectron2.data.transforms import Transform
     from detectron2.modeling import ROIHeads
     from detectron2.structures import Instances
     from PIL.ImageDraw import ImageDraw
     from torch import Tensor
 
+    from raydet.config.builder import Builder
+    from raydet.data.checks.shapes import Shapes
+    from raydet.data.needs import Needs
     from raydet.data.records import Records
     from raydet.data.transforms.mirror import Flip
     from raydet.evaluation.label_maps import SegmentNames
@@ -34,11 +38,19 @@ class Task:
 
     name: ClassVar[str]  # as runs store it, and as its scores start: `segm/AP`
     main_score: ClassVar[str] = "AP"
+    part: ClassVar[str]  # of a model that has it: a head's name in a LazyConfig, or an architecture's
 
     @property
     def metric(self) -> str:
         """The key of its main score."""
         return f"{self.name}/{self.main_score}"
+
+    def is_in_model(self, parts: Collection[str]) -> bool:
+        """Whether a model whose config names these `parts` has it."""
+        return self.part in parts
+
+    def fit_config(self, cfg: CfgNode, builder: Builder) -> None:
+        """Writes what its head must know of the data into a yacs config."""
 
     def misleads_other_evaluators(self, scorer: Scorer) -> bool:
         """Whether only raydet can score it rightly, on this scorer's set and with its tasks."""
@@ -50,6 +62,9 @@ class LabelMapTask(Task):
 
     target: ClassVar[str] = ""  # its key in a mapper's output, where raydet's transforms move one
     suffixes: ClassVar[tuple[str, ...]]  # of an image's files
+
+    def fit_config(self, cfg: CfgNode, builder: Builder) -> None:
+        cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = builder.data_metadata.ignore_label
 
     def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
         """Percentages by their keys, from what each rank has tallied."""
@@ -88,14 +103,23 @@ class ShapeTask(ObjectTask):
     """Gives an object a shape beside its box. Some objects may still have only the box."""
 
     key: ClassVar[str]  # in an annotation, and in a prediction that is written
+    noun: ClassVar[str]  # in messages
     target: ClassVar[str]  # in the `Instances` that a mapper returns
     output: ClassVar[str]  # of an exported model
     rcnn_switch: ClassVar[str] = ""  # the attribute of detectron2's ROI heads that turns its head on, if it has one
+    is_required_by_projects: ClassVar[bool] = False  # whether their mappers and heads fail on an object without it
 
     # Labels
 
     def read(self, annotation: Json, records: Records, row: int) -> None:
         """Puts the stored `annotation` of the object at `row` into detectron2's form, in place."""
+
+    def check(self, shape: Shape, size: list[int]) -> None:
+        """Raises ValueError, TypeError or KeyError if it is malformed, in an image of this height and width."""
+
+    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+        """For each object, whether its entry in `shapes` can be trained on. Whatever else it learns goes in `found`."""
+        return np.fromiter((shape is not None for shape in shapes), bool)
 
     def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
         """A person's shape, from a file or from `DatasetCatalog`, as a COCO file holds it."""
@@ -138,6 +162,10 @@ class ShapeTask(ObjectTask):
         ]
 
     # Predictions
+
+    def with_boxes(self, instances: Instances) -> Instances:
+        """The output of a model that gives no boxes, with those around its shapes."""
+        return instances
 
     def encode(self, predicted: Tensor) -> list[Shape]:
         """Each detection's shape, from this task's `field` on the CPU."""

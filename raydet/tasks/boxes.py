@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from raydet.tasks.base import ObjectTask
@@ -18,6 +19,9 @@ class BoxTask(ObjectTask):
     field = "pred_boxes"
     has_area_of_box = True
     share_in_region = 0.5  # COCO's lowest IoU
+
+    def is_in_model(self, parts: Collection[str]) -> bool:
+        return "SemanticSegmentor" not in parts
 
     def is_in(self, instances: Instances) -> bool:
         """Mask2Former fills in boxes of zeros."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,16 @@ import numpy as np
 from raydet.tasks.base import Json, Shape, ShapeTask
 
 if TYPE_CHECKING:
+    from detectron2.config import CfgNode
     from detectron2.data.transforms import Transform
     from detectron2.modeling import ROIHeads
     from detectron2.structures import Instances
     from PIL.ImageDraw import ImageDraw
     from torch import Tensor
 
+    from raydet.config.builder import Builder
+    from raydet.data.checks.shapes import Shapes
+    from raydet.data.needs import Needs
     from raydet.data.records import Records
     from raydet.data.transforms.mirror import Flip
     from raydet.evaluation.scoring import Detections
@@ -24,13 +28,19 @@ if TYPE_CHECKING:
 
 class KeypointTask(ShapeTask):
     name = "keypoints"
+    part = "keypoint_head"
     field = "pred_keypoints"
     key = "keypoints"
+    noun = "keypoints"
     target = "gt_keypoints"
     output = "keypoints"
     rcnn_switch = "keypoint_on"
     max_detections = 20
     region_margin = 1  # COCO lets the points of an ignored object lie one box's side away
+
+    def fit_config(self, cfg: CfgNode, builder: Builder) -> None:
+        cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = builder.data_metadata.keypoints
+        cfg.TEST.KEYPOINT_OKS_SIGMAS = list(builder.oks_sigmas)
 
     def read(self, annotation: Json, records: Records, row: int) -> None:
         points = annotation.get(self.key)
@@ -44,6 +54,24 @@ class KeypointTask(ShapeTask):
             count = records.keypoints_per_class[records.objects.label[row]]
             if count and points is not None and len(points) >= 3 * count and len(points) % 3 == 0:
                 annotation[self.key] = [*points[: 3 * count], *[0.0] * (3 * (records.keypoint_count - count))]
+
+    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+        """A class has as many keypoints as its longest list. An object whose list is shorter counts as having none."""
+        objects = records.objects
+        is_single = objects.is_single()
+        lengths, visible = np.zeros((2, len(is_single)), int)
+        for row, points in enumerate(shapes):
+            if points is not None and len(points) % 3 == 0:
+                lengths[row] = len(points) // 3
+                visible[row] = np.count_nonzero(points[2::3])
+        per_class = np.zeros(len(records.classes) + 1, int)  # the last is for IGNORED
+        np.maximum.at(per_class, objects.label[is_single], lengths[is_single])
+        found.keypoints_per_class = tuple(per_class[:-1].tolist())
+        is_whole: np.ndarray = (lengths > 0) & (lengths == per_class[objects.label])
+        has_too_few = np.bincount(objects.image, visible * is_whole, len(records)) < needs.min_keypoints
+        has_too_few[objects.image[is_single & ~is_whole]] = False  # such an image is there for its boxes
+        found.unfit.append((f"under {needs.min_keypoints} keypoints", has_too_few, ", as MIN_KEYPOINTS_PER_IMAGE asks"))
+        return is_whole
 
     def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
         return _counting_pixels(shape) if is_from_catalog else shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from detectron2.structures import BitMasks, Instances
     from torch import Tensor
 
+    from raydet.data.checks.shapes import Shapes
+    from raydet.data.needs import Needs
     from raydet.data.records import Records
     from raydet.evaluation.scoring import Scorer
 
@@ -27,18 +29,33 @@ _EXPORTED_SIDE = 56  # for a model that predicts masks over the whole image
 
 class MaskTask(ShapeTask):
     name = "segm"
+    part = "mask_head"
     field = "pred_masks"
     key = "segmentation"
+    noun = "mask"
     target = "gt_masks"
     output = "masks"
     rcnn_switch = "mask_on"
     covers_pixels = True
+    is_required_by_projects = True
 
     def read(self, annotation: Json, records: Records, row: int) -> None:
         stored = annotation.pop(self.key, None)
         with suppress(TypeError, ValueError):  # a shape that has a null or a word in it is no shape
             if mask := _usable(stored):
                 annotation[self.key] = mask
+
+    def check(self, shape: Shape, size: list[int]) -> None:
+        if isinstance(shape, dict):
+            shape["counts"]
+            if list(shape["size"]) != size:
+                raise ValueError(f"its size is {shape['size']} and the image's is {size}")
+
+    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+        kinds = np.array([(shape is not None, isinstance(shape, dict)) for shape in shapes], bool)
+        is_present, is_rle = kinds.reshape(-1, 2).T
+        found.has_rle = bool(is_rle[records.objects.is_single()].any())
+        return is_present  # type: ignore[no-any-return]
 
     def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
         return as_text(shape)
@@ -93,6 +110,13 @@ class MaskTask(ShapeTask):
     def misleads_other_evaluators(self, scorer: Scorer) -> bool:
         """They would take the box of an object that has no mask for its mask."""
         return self in scorer.tasks and bool(scorer.only_boxes[self].lacks.any())
+
+    def with_boxes(self, instances: Instances) -> Instances:
+        from detectron2.structures import BitMasks, Instances
+
+        masks = getattr(instances.pred_masks, "tensor", instances.pred_masks) > 0.5
+        boxes = BitMasks(masks).get_bounding_boxes().to(masks.device)
+        return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": boxes, self.field: masks})
 
     def encode(self, predicted: Tensor) -> list[Shape]:
         return [as_text(rle.encode(np.asfortranarray(mask, np.uint8))) for mask in (predicted > 0.5).numpy()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,6 +25,9 @@ class PanopticTask(LabelMapTask):
     name = "panoptic_seg"
     main_score = "PQ"
     suffixes = (".png", ".json")
+
+    def is_in_model(self, parts: Collection[str]) -> bool:
+        return "sem_seg_head" in parts and "mask_head" in parts
 
     def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
         pairs = {index: pair for tally in tallies for index, pair in tally.panoptic.items()}

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class SemanticTask(LabelMapTask):
     name = "sem_seg"
     main_score = "mIoU"
+    part = "sem_seg_head"
     target = "sem_seg"
     suffixes = (".png",)
 

@@ -68,7 +68,7 @@ def test_a_polygon_of_two_points_stays_for_boxes_and_is_reported_for_masks():
     polygons = [[[2, 2, 12, 12]], [[2, 2, 12, 2, 12, 12]]]
     edit_json(file, lambda content: [item.update(segmentation=polygons.pop()) for item in content["annotations"]])
     assert len(load([file]).train.objects.label) == 2
-    with_masks = load([file], needs=Needs(masks=True))
+    with_masks = load([file], needs=Needs(("bbox", "segm")))
     assert (len(with_masks.train.objects.label), problem(with_masks, "no_mask").count) == (2, 1)
 
 

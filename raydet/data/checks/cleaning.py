@@ -98,18 +98,14 @@ def drop_untrainable_images(
         way_on = " To train on [it|them] as background, set data.background_images: auto"
         reasons.append(("no objects", is_background, f". The config filters empty images.{way_on}"))
         reasons.append(("only crowds or objects that were dropped", ~has_objects, ""))
-    if needs.keypoints:
-        has_too_few = shapes.visible_keypoints < needs.min_keypoints
-        has_too_few[records.objects.image[shapes.lacks["keypoints"]]] = False  # it is there for its boxes
-        reasons.append((f"under {needs.min_keypoints} keypoints", has_too_few, ", as MIN_KEYPOINTS_PER_IMAGE asks"))
-    for reason, unfit, more in reasons:
+    for reason, unfit, more in (*reasons, *shapes.unfit):
         dropped = unfit & keep & ~is_spared
         keep &= ~dropped
         message = f"{{n}} [image has|images have] {reason} and [is|are] left out of training, leaving {keep.sum():,}"
         files = file_names(records, np.flatnonzero(dropped))
         problems.add("empty_image", name, message + more, files, fatal=not keep.any())
-    if needs.requires_all_masks:
-        keep[_images_without_masks(records, name, shapes, problems)] = False
+    for task in needs.required_shapes:
+        keep[_images_without_masks(records, name, shapes.lacks[task], problems)] = False
     is_in_doubt = any(problem.kind == label_files.KIND and problem.severity == "error" for problem in problems)
     if not records.label_map_keys and not is_in_doubt:
         _report_background(records, name, is_background & keep, problems)
@@ -126,9 +122,9 @@ def _report_background(records: Records, name: str, is_background: np.ndarray, p
     problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_background)))
 
 
-def _images_without_masks(records: Records, name: str, shapes: Shapes, problems: Problems) -> list[int]:
+def _images_without_masks(records: Records, name: str, lacks: np.ndarray, problems: Problems) -> list[int]:
     """Those to leave out of training, as one of their objects has only a box. Too many of them are an error."""
-    lacking = np.unique(records.objects.image[shapes.lacks["mask"]])
+    lacking = np.unique(records.objects.image[lacks])
     files = file_names(records, lacking)
     cause = "{n} [image has|images have] an object with no mask, which this model or mapper cannot pass over. "
     if len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records):

@@ -53,14 +53,14 @@ def _fields(records: Records, needs: Needs, is_scored: bool) -> str:
         keys = sorted(fields.keys() - _NUMBERING, key=str) if needs.own_mapper else wanted
         digest.update(encode([_without_folder(fields.get(key)) for key in keys]))
 
-    shapes = [key for key, is_read in (("segmentation", needs.masks), ("keypoints", needs.keypoints)) if is_read]
+    shapes = [task.key for task in needs.shapes]
     if shapes or needs.own_mapper:
         for row in range(len(records.objects.label)):
             add(records.annotation(row), shapes)
     if is_scored:
         digest.update(np.ascontiguousarray(records.objects.difficult))
         digest.update(np.ascontiguousarray(records.objects.area))
-    if is_scored or needs.semantic or needs.own_mapper:
+    if is_scored or needs.label_maps or needs.own_mapper:
         label_maps = []
         for index in range(len(records)):
             fields = records.images.extra.fields(index)

@@ -16,7 +16,8 @@ from torchvision.ops import batched_nms
 
 from raydet.config.builder import Builder
 from raydet.model.architectures.aligned import AlignedDetector
-from raydet.tasks import object_tasks, shape_tasks
+from raydet.tasks import shape_tasks
+from raydet.tasks.choosing import require_object_task
 from raydet.utils.errors import InputError
 
 Outputs = dict[str, torch.Tensor]
@@ -27,8 +28,8 @@ class Graph(nn.Module):
 
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         super().__init__()
-        if not object_tasks(builder.tasks):
-            raise InputError("Export is for boxes, masks and keypoints, and this model segments semantically.")
+        refusal = "Export is for boxes, masks and keypoints, and this model segments semantically."
+        require_object_task(builder.tasks, refusal)
         if builder.image_format not in ("RGB", "BGR"):
             raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {builder.image_format}.")
         self.model: Any = model
