@@ -1,0 +1,92 @@
+"""Outside `raydet/tasks`, code loops over the tasks or asks one, so that a new task needs no edit there."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from raydet.tasks import TASKS, label_map_tasks, shape_tasks
+from tests.support.jobs import ROOT
+
+# Every object has a box, so code may name the box task.
+NAMES = {task.name for task in (*shape_tasks(), *label_map_tasks())}
+NAMES |= {name for task in shape_tasks() for name in (task.field, task.target, task.output)}
+CLASSES = {type(task).__name__ for task in TASKS.values()} - {"BoxTask"}
+ONE_TASK = {*map(repr, NAMES), *CLASSES}
+KINDS = {"object_tasks", "shape_tasks", "label_map_tasks", "label_maps", "map_tasks"}
+
+# The functions that may ask for one task.
+FOR_ONE_TASK = {
+    *("builder.augmenter", "lazy_builder._fitted_cfg"),  # copy_paste and detectron2's mapper have options for masks
+    *("choices.choose", "choices._class_loss", "choices._has_keypoints"),  # `init` chooses a model by the labels
+    *("tiles.merge", "tiled_graph.forward"),  # joining an object's shapes across tiles
+    "mirror._by_kind",  # `data.mirror` names keypoints or classes
+}
+# The functions that may ask whether a model has objects, or label maps. A new task is of one of these kinds.
+FOR_A_KIND = {
+    *("datasets._relabel", "datasets._check_labels", "datasets._training_set", "fingerprint._fields"),
+    *("builder.for_whole_images", "yacs_builder._class_count", "metric.check_metric", "resolve.require_objects"),
+    *("evaluator._evaluate", "predicting.predict", "predictor.detections", "predictor._above", "predictor._floor_at"),
+}
+
+
+def conditions(function):
+    for node in ast.walk(function):
+        if isinstance(node, ast.If | ast.IfExp | ast.While):
+            yield node.test
+        elif isinstance(node, ast.comprehension):
+            yield from node.ifs
+        elif isinstance(node, ast.Compare | ast.BoolOp | ast.MatchValue):
+            yield node
+
+
+def words_in(node):
+    """Its texts and names, less those of what it only loops over."""
+    if isinstance(node, ast.Constant):
+        yield repr(node.value)
+    elif isinstance(node, ast.Name | ast.Attribute):
+        yield (node.id if isinstance(node, ast.Name) else node.attr).lstrip("_")
+    for child in node.ifs if isinstance(node, ast.comprehension) else ast.iter_child_nodes(node):
+        yield from words_in(child)
+
+
+def functions_that_branch_on(words, source):
+    functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
+    return {item.name for item in functions if any(words & {*words_in(test)} for test in conditions(item))}
+
+
+def in_the_package(words):
+    files = [file for file in (ROOT / "raydet").rglob("*.py") if file.parent.name != "tasks"]
+    # A reader knows its format's own words, some of which are a task's too.
+    files = [file for file in files if file.parent.name != "readers"]
+    return {f"{file.stem}.{name}" for file in files for name in functions_that_branch_on(words, file.read_text())}
+
+
+def test_no_other_function_branches_on_one_task():
+    assert in_the_package(ONE_TASK) - FOR_ONE_TASK == set()
+
+
+def test_no_other_function_branches_on_a_kind_of_task():
+    assert in_the_package(KINDS) - FOR_A_KIND == set()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if 'segm' in tasks: pass",
+        "x = 1 if found.has('pred_keypoints') else 2",
+        "x = [task for task in tasks if task == MaskTask()]",
+        "x = name == 'sem_seg'",
+        "if needs.label_maps: pass",
+        "x = self._object_tasks and y",
+    ],
+)
+def test_the_check_finds_a_branch(line):
+    assert functions_that_branch_on(ONE_TASK | KINDS, f"def faulty():\n    {line}") == {"faulty"}
+
+
+def test_the_tasks_are_imported_without_torch():
+    """`raydet report` and Ray Train's controller ask them for their names."""
+    script = "import sys, raydet.tasks.choosing; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
