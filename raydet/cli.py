@@ -282,12 +282,17 @@ def report(
     """Write report.html, one page that opens offline, or a page that puts several runs side by side."""
     from raydet.reporting.comparison import write_comparison
     from raydet.reporting.report import write_report
+    from raydet.store.outputs import require_writable
     from raydet.utils import paths
 
     folders = [paths.join(os.getcwd(), run) for run in runs]
-    print(
-        redact(write_comparison(folders, paths.join(os.getcwd(), out)) if len(runs) > 1 else write_report(folders[0]))
-    )
+    if len(folders) > 1:
+        page = write_comparison(folders, paths.join(os.getcwd(), out))
+    else:
+        if paths.is_folder(folders[0]):
+            require_writable(folders[0], "Copy the folder to another place, and name the copy.")
+        page = write_report(folders[0])
+    print(redact(page))
 
 
 @app.command("runtime-env")

@@ -1,12 +1,17 @@
 """raydet overwrites only files that it wrote, and never an input."""
 
+import errno
 import json
+import os
+import re
 import shutil
+import sys
 import tempfile
 from contextlib import chdir, suppress
 from pathlib import Path
 
 import pytest
+from detectron2.modeling import RetinaNet
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -15,6 +20,7 @@ import raydet
 from raydet import InputError, cli
 from raydet.api import predicting
 from raydet.inference.export.exporting import export
+from raydet.store.outputs import LIST_NAME, Outputs
 from tests.support.drawn import photo, photos, write_set
 from tests.support.jobs import tiny_job_file
 
@@ -139,3 +145,81 @@ def test_the_job_file_of_a_copied_run_acts_on_the_copy(tiny):
         "elsewhere/copy"
     )
     assert [raydet.RunResult.read(folder).step for folder in (original, "elsewhere/copy")] == [1, 2]
+
+
+@pytest.mark.parametrize("content", [b"", b"\0" * 9, b"[]", b'{"version": null}', b'{"version": 1, "commands": [1]}'])
+def test_a_folder_whose_list_is_damaged_can_still_be_written_to(content):
+    Path("out").mkdir()
+    Path("out", LIST_NAME).write_bytes(content)
+    Outputs(str(Path("out").absolute()), "predict").write("new.json", b"{}")
+    assert Outputs(str(Path("out").absolute()), "predict").earlier() == ["new.json"]
+
+
+def test_the_files_of_a_damaged_list_are_never_overwritten():
+    folder = str(Path("out").absolute())
+    Outputs(folder, "predict").write("detections.json", b"[]")
+    Path(folder, LIST_NAME).write_text("")
+    with pytest.raises(InputError, match=r"detections\.json already exists"):
+        Outputs(folder, "predict").write("detections.json", b"[1]")
+
+
+@pytest.mark.parametrize("command", ["eval", "export", "label", "report"])
+def test_a_damaged_run_names_no_flag_that_the_command_lacks(trained, command, capsys):
+    shutil.copytree(trained.folder, "damaged")
+    Path("damaged/run.json").write_text("")
+    with pytest.raises(SystemExit):
+        cli.main([command, "damaged"])
+    assert re.fullmatch(r"error: \S+run\.json is damaged\.[^-]*", capsys.readouterr().err)
+
+
+@pytest.fixture
+def read_only(monkeypatch):
+    """A folder in which no file can be made. Permissions would not stop root."""
+    folder = Path("locked").absolute()
+    folder.mkdir()
+    real_open = os.open
+
+    def refusing(path, flags, *rest, **options):
+        if flags & os.O_ACCMODE and Path(path).is_relative_to(folder) and "mounted" not in Path(path).parts:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", refusing)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "way_on"),
+    [
+        ("audit locked/run", "--out"),
+        ("export locked/run", "--out"),
+        ("predict locked/run mine --out locked/found", "--out"),
+        ("report locked/run", "Copy the folder"),
+        ("report locked/run locked/run --out locked/page.html", "--out"),
+        ("check {job} --sheet locked/sheet.jpg", "--sheet"),
+    ],
+)
+def test_a_read_only_place_is_refused_before_any_model_is_built(
+    trained, shapes, tmp_path, read_only, monkeypatch, capsys, command, way_on
+):
+    shutil.copytree(trained.folder, read_only / "run")
+    write_set("mine", photos([0]))
+    monkeypatch.setattr(RetinaNet, "__init__", lambda *_, **__: pytest.fail("the work has begun"))
+    with pytest.raises(SystemExit):
+        cli.main(command.format(job=tiny_job_file(shapes, tmp_path)).split())
+    assert re.search(f"locked.* cannot be written to .*{way_on}", capsys.readouterr().err)
+
+
+def test_scoring_a_read_only_run_says_first_that_nothing_is_kept(trained, read_only, monkeypatch, capsys):
+    shutil.copytree(trained.folder, read_only / "run")
+    monkeypatch.setattr("raydet.api.evaluating.evaluation_of", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        raydet.evaluate(read_only / "run")
+    assert "score a copy" in " ".join(capsys.readouterr().err.split())
+
+
+def test_earlier_results_stay_inside_the_only_folder_that_can_be_written_to(read_only):
+    outputs = Outputs(str(read_only / "mounted"), "predict")
+    Path(outputs.folder).mkdir()
+    outputs.write("detections.json", b"[]")
+    assert Path(outputs.set_earlier_aside()).parent == read_only / "mounted"

@@ -35,6 +35,7 @@ def evaluate(
     overrides = jobfile.as_mapping(overrides)
     with logs.quiet(), looking_at_scored_images(run, overrides, screen):
         opened = open_model(run, weights, screen.warn, overrides, for_scoring=True, on_test=test)
+        keeps_record = _can_keep_record(opened, screen)
         evaluation, least = evaluation_of(opened, screen), None
         if test and evaluation.sets:
             least = thresholds.from_validation(run, weights, opened, overrides)
@@ -42,7 +43,7 @@ def evaluate(
             evaluation = replace(evaluation, scores=evaluation.scores | scores_at(evaluation.sets, least))
         if test and least is None:
             least = {}  # a test set never chooses its own thresholds
-        if opened.run and paths.is_folder(opened.run.place):
+        if keeps_record:
             _keep(opened, evaluation, "test" if test else "val", least, screen)
     return evaluation.scores
 
@@ -76,6 +77,18 @@ def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     return pickle.loads(outcome).on(datasets.val, builder)  # type: ignore[no-any-return]
 
 
+def _can_keep_record(opened: OpenedModel, screen: Screen) -> bool:
+    """Someone else's folder can still be scored, and the user hears before the work that nothing will be kept."""
+    if not opened.run or not paths.is_folder(opened.run.place):
+        return False
+    if fault := paths.write_fault(paths.join(opened.run.place, "evaluations")):
+        screen.warn(
+            f"{opened.run.place} cannot be written to ({fault}), so the scores are only shown. "
+            "To keep them, with the detections and a report, score a copy of the folder."
+        )
+    return not fault
+
+
 def _keep(
     opened: OpenedModel, evaluation: Evaluation, split: str, least: dict[str, float] | None, screen: Screen
 ) -> None:
@@ -86,7 +99,7 @@ def _keep(
     about = {"split": split, "step": opened.about["step"], "data": job["data"]["val"], "evaluation": job["evaluation"]}
     try:
         folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least)
-    except OSError as error:  # someone else's folder can still be scored
+    except OSError as error:  # a full disk must not cost the scores
         screen.warn(f"The scores could not be kept in {opened.run.place}: {error}")
     else:
         screen.say(f"Wrote {paths.join(folder, 'report.html')}, with the scores and the detections beside it.")

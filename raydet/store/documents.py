@@ -44,8 +44,8 @@ def read(path: str, version: int, migrate: Migration = lambda content: content) 
 
 def opened(content: Any, path: str, version: int, migrate: Migration = lambda content: content) -> dict[str, Any]:
     """As `read`, for a document that has been parsed already."""
-    if not isinstance(content, dict) or "version" not in content:
-        raise Damaged(f"{path} is damaged. Restore it from a copy, or start over with --fresh.")
+    if not isinstance(content, dict) or not isinstance(content.get("version"), int):
+        raise Damaged(f"{path} is damaged. Restore it from a copy, or move its folder away and start over.")
     found = content.pop("version")
     require_version(path, found, version)
     return content if found == version else migrate(content)

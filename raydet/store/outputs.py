@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
+import msgspec
+
 from raydet.store import documents
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -23,7 +25,9 @@ class Outputs:
     """One command's files in a folder. Names are relative to it. `flag` is how the user names another place."""
 
     def __init__(self, folder: str, command: str, flag: str = "--out") -> None:
-        self.folder, self._command, self._flag = folder, command, flag
+        self.folder = folder
+        self._command = command
+        self._flag = flag
         self._listed = _read_list(folder).get(command, {})
 
     def path(self, name: str) -> str:
@@ -46,8 +50,9 @@ class Outputs:
     def require_free(self, names: Iterable[str], inputs: Iterable[str] = ()) -> None:
         """Refuses, before any work, if one of `names` cannot be written, or if an input would be moved or replaced."""
         names = list(names)
-        for folder in {*map(os.path.dirname, names), ""}:
-            self._require_folder(self.path(folder))
+        subfolders = () if paths.is_remote(self.folder) else map(os.path.dirname, names)  # a bucket has none
+        for folder in sorted({"", *subfolders}):
+            require_writable(self.path(folder), f"Name another place with {self._flag}.")
         present = [name for name in {*names, *self._listed} if paths.exists(self.path(name))]
         by_identity = {_identity(self.path(name)): name for name in present}
         if by_identity and (read := [file for file in inputs if _identity(file) in by_identity]):
@@ -57,12 +62,6 @@ class Outputs:
                 f"{some(taken)} already exists, and raydet did not write it as it is now. "
                 f"Move it, or name another place with {self._flag}."
             )
-
-    def _require_folder(self, folder: str) -> None:
-        while not paths.is_remote(folder) and not os.path.lexists(folder):
-            folder = paths.parent(folder)
-        if paths.exists(folder) and not paths.is_folder(folder):
-            raise InputError(f"{folder} is a file, and not a folder. Name another place with {self._flag}.")
 
     @contextmanager
     def writing(self, names: Iterable[str]) -> Iterator[None]:
@@ -93,15 +92,17 @@ class Outputs:
         self._forget(names)
 
     def set_earlier_aside(self) -> str | None:
-        """Moves it to a folder of its own, and returns that: beside this one, or inside it if it has other files."""
+        """Moves it to a folder of its own, and returns that.
+
+        It is beside this one, unless this one has other files too, or is the only place that can be written to.
+        """
         if not (names := self.earlier()):
             return None
         is_shared = self.folder == os.getcwd() or bool(set(paths.visible_files(self.folder)) - set(names))
-        stem = (
-            self.path("earlier")
-            if is_shared
-            else paths.join(paths.parent(self.folder), f"{paths.name(self.folder)}.old")
-        )
+        if is_shared or paths.write_fault(paths.parent(self.folder)):
+            stem = self.path("earlier")
+        else:
+            stem = paths.join(paths.parent(self.folder), f"{paths.name(self.folder)}.old")
         aside = Outputs(unused_name(stem, time.strftime("-%Y%m%d-%H%M%S")), self._command)
         with aside.writing(names):
             for name in names:
@@ -126,6 +127,14 @@ class Outputs:
             paths.remove(self.path(LIST_NAME))
 
 
+def require_writable(folder: str, way_on: str) -> None:
+    """Refuses a folder in which no file can be made. `way_on` is the sentence that tells the user what to do."""
+    if paths.is_file(folder):
+        raise InputError(f"{folder} is a file, and not a folder. {way_on}")
+    if fault := paths.write_fault(folder):
+        raise InputError(f"{folder} cannot be written to ({fault}). {way_on}")
+
+
 def one_file(path: str, command: str, flag: str = "--out") -> tuple[Outputs, str]:
     """For a command that writes a single file: its folder, and its name there."""
     return Outputs(paths.parent(path), command, flag), paths.name(path)
@@ -147,15 +156,20 @@ def written_below(folder: str, subfolders: Iterable[str]) -> set[str]:
     return written
 
 
-def unused_name(path: str, suffix: str = "", extension: str = "") -> str:
+def unused_name(path: str, suffix: str = "") -> str:
     """`path` with the suffix on its name, and a number too if that is taken."""
     stem = paths.name(path) + suffix
-    names = (f"{stem}-{number}{extension}" if number > 1 else f"{stem}{extension}" for number in count(1))
+    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
     return next(place for name in names if not paths.exists(place := paths.join(paths.parent(path), name)))
 
 
 def _read_list(folder: str) -> dict[str, dict[str, str]]:
-    commands = (documents.read(paths.join(folder, LIST_NAME), FORMAT_VERSION) or {}).get("commands", {})
+    """A damaged list counts as empty, so the files that it named are the user's from then on."""
+    try:
+        content = documents.read(paths.join(folder, LIST_NAME), FORMAT_VERSION) or {}
+        commands = msgspec.convert(content.get("commands", {}), dict[str, dict[str, str]])
+    except (documents.Damaged, msgspec.ValidationError):
+        return {}
     # The list may have come with someone else's folder, and must not reach outside it.
     return {
         command: {name: checksum for name, checksum in listed.items() if not {"", ".."} & set(name.split("/"))}

@@ -8,9 +8,11 @@ import os
 import posixpath
 import shutil
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
@@ -292,6 +294,28 @@ def write_bytes(path: str, content: bytes | memoryview) -> None:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_fault(folder: str) -> str | None:
+    """Why no file can be written into a folder, which need not exist yet. None if one can.
+
+    It tries, since permissions say nothing of a read-only mount or of a bucket's policy.
+    """
+    try:
+        if is_remote(folder):
+            probe = join(folder, f".{uuid.uuid4().hex[:12]}.partial")
+            _write_remote(probe, b"")
+            with suppress(OSError):  # a policy may allow writing alone
+                remove(probe)
+            return None
+        while not os.path.lexists(folder):
+            folder = parent(folder)
+        tempfile.TemporaryFile(dir=folder).close()
+    except StorageError:
+        raise
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
 
 
 @_retried
