@@ -2,7 +2,7 @@ import gc
 import os
 import signal
 import tempfile
-from contextlib import chdir
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,11 +33,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that share the cluster go first, one after another, in one of xdist's processes."""
+    """The tests that share the cluster go first, one after another, in one of xdist's processes.
+
+    A module's tests that share a run also stay in one process, or each process would make the run again.
+    """
     items.sort(key=lambda item: "cluster" not in item.fixturenames)
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif "workspace" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.hookimpl(trylast=True)
@@ -60,14 +65,15 @@ def pytest_runtest_setup(item):
             pytest.skip("there is no CUDA device")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """One local Ray with three CPUs, for all the tests that take this. It ends after the last of them."""
     from raydet.cluster import connect
 
     ray = connect.import_ray()
     if not ray.is_initialized():
-        with chdir(tmp_path_factory.mktemp("ray")):
+        with pytest.MonkeyPatch.context() as patch:
+            _work_in(tmp_path_factory.mktemp("ray"), patch)
             ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=300 * 2**20)
     return ray
 
@@ -78,18 +84,26 @@ def gpus(request):
     return request.param
 
 
+def _work_in(folder, patch):
+    patch.chdir(folder)
+    patch.setenv("RAYDET_CACHE", str(folder / ".cache"))
+
+
+def _leave_out_charts(patch):
+    """Drawing them is about half of a tiny training's time. The rest of the report is still written."""
+    for name in ("curves", "against_frequency", "confusion", "bars", "effect"):
+        patch.setattr(f"raydet.reporting.charts.{name}", lambda *given, **options: "")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RAYDET_CACHE", str(tmp_path / ".cache"))
+    _work_in(tmp_path, monkeypatch)
 
 
 @pytest.fixture(autouse=True)
 def _no_charts_unless_marked(request, monkeypatch):
-    """Drawing them is about half of a tiny training's time. The rest of the report is still written."""
     if not request.node.get_closest_marker("charts"):
-        for name in ("curves", "against_frequency", "confusion", "bars", "effect"):
-            monkeypatch.setattr(f"raydet.reporting.charts.{name}", lambda *given, **options: "")
+        _leave_out_charts(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -112,6 +126,26 @@ def tiny(shapes, tmp_path):
 def toy(tiny):
     """As `tiny`, with a model of three weights. It is for tests of folders and resuming, which need no detector."""
     return lambda overrides=None: tiny(jobs.TOY | (overrides or {}))
+
+
+@pytest.fixture(scope="session")
+def workspace(shapes, tmp_path_factory):
+    """For a module's fixture that makes one costly run, of which several tests each check one thing.
+
+    Inside `with workspace() as tiny:` all is as in a test, with a working folder and a cache of its own.
+    `folder` goes back into an earlier workspace, and `charts` has the report's charts drawn.
+    """
+
+    @contextmanager
+    def enter(folder=None, charts=False):
+        folder = folder or tmp_path_factory.mktemp("workspace")
+        with pytest.MonkeyPatch.context() as patch:
+            _work_in(folder, patch)
+            if not charts:
+                _leave_out_charts(patch)
+            yield lambda overrides=None: jobs.tiny_job(shapes, folder, overrides or {})
+
+    return enter
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,23 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+import pytest
 
 import raydet
 from raydet.job import jobfile
 from raydet.store.checkpoints import Checkpoints
-from tests.support.jobs import hook, rows
+from tests.support.jobs import TOY, hook, rows
+
+TRAIN = [sys.executable, "-m", "raydet", "train", "run.yaml"]
+ENDLESS = TOY | {
+    "training": {"steps": 1000, "batch_size": 2, "log_every": 1},
+    "scaling.workers": 1,
+    "checkpoint.every": 5,
+    "hooks": [hook("Dawdle")],
+}
 
 
 def name_if_alive(process):
@@ -23,63 +33,100 @@ def name_if_alive(process):
         return process.name() if process.status() != psutil.STATUS_ZOMBIE else None
 
 
-def test_a_command_survives_a_rival_ctrl_c_sigterm_and_sigkill(toy, capsys):
-    training = {"steps": 1000, "batch_size": 2, "log_every": 1}
-    job = toy({"training": training, "scaling.workers": 1, "checkpoint.every": 5, "hooks": [hook("Dawdle")]})
+def start_training(job):
+    """Returns the command's process, once it has saved a checkpoint."""
     Path("run.yaml").write_text(jobfile.dump_job(job))
-    command = [sys.executable, "-m", "raydet", "train", "run.yaml"]
-    checkpoints = Checkpoints(job.folder)
+    process = subprocess.Popen(
+        TRAIN, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
+    while not Checkpoints(job.folder).newest_step():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.02)
+    return process
 
-    def start_and_wait_for_a_checkpoint():
-        saved = checkpoints.newest_step()
-        process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-        )
-        while checkpoints.newest_step() == saved:
-            assert process.poll() is None, process.stdout.read()
-            time.sleep(0.02)
-        return process
 
-    first = start_and_wait_for_a_checkpoint()
-    family = [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]
-    listening = {
-        link.laddr.ip for member in family for link in member.net_connections("tcp") if link.status == "LISTEN"
-    }
-    os.killpg(first.pid, signal.SIGINT)  # as a terminal sends it
-    assert "Saved. The same command resumes." in first.communicate()[0]
-    assert first.returncode == 130
-    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+def family_of(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
 
-    ended, saved = start_and_wait_for_a_checkpoint(), checkpoints.newest_step()
-    family = psutil.Process(ended.pid).children(recursive=True)
-    for member in [ended, *family]:  # as systemd and SLURM send it
+
+def send_to_all(processes, number):
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            member.send_signal(signal.SIGTERM)
-    assert "Saved. The same command resumes." in (said := ended.communicate()[0]) and "failed" not in said
-    assert (ended.returncode, checkpoints.newest_step() > saved) == (130, True)
+            process.send_signal(number)
 
-    second = start_and_wait_for_a_checkpoint()
-    family = psutil.Process(second.pid).children(recursive=True)
-    for member in [second, *family]:  # or it could finish while the rival is still starting
-        member.send_signal(signal.SIGSTOP)
-    rival = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (rival.returncode, "Another command is writing" in rival.stderr) == (2, True)
-    second.kill()
-    second.wait()
-    for member in family:
-        with suppress(psutil.NoSuchProcess):
-            member.resume()
 
-    while any(name and "Agent" not in name for name in map(name_if_alive, family)):
-        time.sleep(0.2)  # until the test's own timeout, if Ray's processes outlive the command
-    for agent in filter(name_if_alive, family):  # these linger for a while
-        with suppress(psutil.NoSuchProcess):
-            agent.kill()
-    steps = checkpoints.newest_step() + 5
-    in_this_process = {"scaling.workers": 0, "hooks": [], "training.steps": steps}
-    raydet.train(jobfile.override(job, in_this_process))
-    assert "Resuming from step" in capsys.readouterr().out
-    assert [row["step"] for row in rows(job.folder)] == list(range(1, steps + 1))
+def check_that_it_resumes(job, capsys):
+    saved = Checkpoints(job.folder).newest_step()
+    raydet.train(jobfile.override(job, {"scaling.workers": 0, "hooks": [], "training.steps": saved + 5}))
+    assert f"Resuming from step {saved}" in capsys.readouterr().out
+    assert [row["step"] for row in rows(job.folder)] == list(range(1, saved + 6))
+
+
+def ctrl_c_as_a_terminal_sends_it(process):
+    os.killpg(process.pid, signal.SIGINT)
+
+
+def sigterm_as_systemd_and_slurm_send_it(process):
+    send_to_all(family_of(process), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("interrupt", [ctrl_c_as_a_terminal_sends_it, sigterm_as_systemd_and_slurm_send_it])
+def test_an_interrupted_command_saves_and_can_be_resumed(tiny, interrupt, capsys):
+    job = tiny(ENDLESS)
+    process = start_training(job)
+    saved_before = Checkpoints(job.folder).newest_step()
+    interrupt(process)
+    printed, _ = process.communicate()
+    assert process.returncode == 130
+    assert "Saved. The same command resumes." in printed and "failed" not in printed
+    assert Checkpoints(job.folder).newest_step() > saved_before
+    check_that_it_resumes(job, capsys)
+
+
+@pytest.fixture(scope="module")
+def killed(workspace):
+    """A command that trains, meets a second one for the same run, and then gets SIGKILL."""
+    with workspace() as tiny:
+        job = tiny(ENDLESS)
+        process = start_training(job)
+        family = family_of(process)
+        links = [link for member in family for link in member.net_connections("tcp")]
+        send_to_all(family, signal.SIGSTOP)  # or it could finish while the rival is still starting
+        rival = subprocess.run(TRAIN, capture_output=True, text=True, check=False)
+        process.kill()
+        process.wait()
+        send_to_all(family, signal.SIGCONT)
+
+    def survivors():
+        """But for Ray's agents, which linger for a while."""
+        return [name for name in map(name_if_alive, family) if name and "Agent" not in name]
+
+    deadline = time.monotonic() + 600
+    while survivors() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    listening = {link.laddr.ip for link in links if link.status == "LISTEN"}
+    found = SimpleNamespace(job=job, listening=listening, rival=rival, survivors=survivors())
+    send_to_all(family, signal.SIGKILL)
+    return found
+
+
+def test_a_local_ray_listens_on_loopback_only(killed):
+    assert killed.listening
+    assert killed.listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_second_command_for_the_same_run_is_refused(killed):
+    assert killed.rival.returncode == 2
+    assert "Another command is writing" in killed.rival.stderr
+
+
+def test_rays_processes_end_with_a_killed_command(killed):
+    assert killed.survivors == []
+
+
+def test_a_killed_command_can_be_resumed(killed, capsys):
+    check_that_it_resumes(killed.job, capsys)
 
 
 def without_rays_settings():

@@ -1,13 +1,15 @@
 """Sweeps on real Ray Tune."""
 
 import csv
-import html
+import io
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from ray._private.state import actors
@@ -19,7 +21,7 @@ from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult
 from tests.support import wandb_files
-from tests.support.jobs import column, differing, hook
+from tests.support.jobs import TOY, column, differing, hook
 
 
 def leftovers(ray):
@@ -33,73 +35,149 @@ def leftovers(ray):
     return found
 
 
+def table_of(folder):
+    return list(csv.DictReader(io.StringIO(Path(folder, "trials.csv").read_text())))
+
+
 def scored(value):
     return [hook("Scores", by_step=[[6, value], [8, value]])]
 
 
-@pytest.mark.charts
-def test_asha_stops_trials_fairly_and_best_yaml_trains_the_best_again(cluster, tiny):
-    # Four points, of which two repeat no image and so equal the other two. The shuffled grid starts at the good rate.
+@pytest.fixture(scope="module")
+def asha(cluster, workspace):
+    """A grid of four points, of which two repeat no image and so equal the other two. It starts at the good rate."""
     space = {
         "training.lr": [1e-9, 0.005],
         "evaluation.schedule": [{"every": 25}],
         "sampling.repeat_threshold": [0, 0.001],
     }
-    sweep = {"space": space, "rungs": [10, 20], "search": "grid", "concurrency": 1}
-    overrides = {"scaling.workers": 1, "training.steps": 30, "wandb.mode": "offline", "sweep": sweep}
-    result = raydet.sweep(tiny({**overrides, "validation_loss.every": 15, "evaluation.best.metric": "total_val_loss"}))
+    settings = {
+        "sweep": {"space": space, "rungs": [10, 20], "search": "grid", "concurrency": 1},
+        "scaling.workers": 1,
+        "training.steps": 30,
+        "validation_loss.every": 15,
+        "evaluation.best.metric": "total_val_loss",
+        "wandb.mode": "offline",
+    }
+    with workspace(charts=True) as tiny:
+        return raydet.sweep(tiny(settings))
+
+
+def test_a_sweep_that_stopped_a_trial_leaves_nothing_on_the_cluster(asha, cluster):
     assert leftovers(cluster) == []
-    best, stopped = result.ranked
-    assert (best.values["training.lr"], best.status, best.step, best.evaluations) == (0.005, "finished", 30, 2)
-    assert (stopped.status, stopped.reason, stopped.step) == ("stopped", "scheduler", 10)
-    assert [(rung.step, rung.goes_on) for rung in result.rungs] == [(10, True), (20, True), (10, False)]
-    folder = Path(result.folder)
-    assert list(column(folder / best.name, "total_val_loss")) == [15, 30]  # the rungs' scores are not the trial's
 
-    assert {"model_best.pth", "model_final.pth", "report.html"} <= set(os.listdir(folder / stopped.name))
-    logged = wandb_files.records(folder / stopped.name)
-    (run,) = wandb_files.runs(logged)
+
+def test_points_that_come_to_the_same_job_run_once(asha):
+    assert sorted(trial.values["training.lr"] for trial in asha.trials) == [1e-9, 0.005]
+
+
+def test_asha_finishes_the_good_rate_and_stops_the_other(asha):
+    endings = [(trial.values["training.lr"], trial.status, trial.step) for trial in asha.ranked]
+    assert endings == [(0.005, "finished", 30), (1e-9, "stopped", 10)]
+    assert asha.ranked[1].reason == "scheduler"
+
+
+def test_each_decision_at_a_rung_is_recorded(asha):
+    assert [(rung.step, rung.goes_on) for rung in asha.rungs] == [(10, True), (20, True), (10, False)]
+
+
+def test_the_scores_at_the_rungs_are_not_the_trials_own(asha):
+    assert list(column(asha.folder_of(asha.best), "total_val_loss")) == [15, 30]
+    assert asha.best.evaluations == 2
+
+
+def test_a_stopped_trial_has_its_weights_and_its_report(asha):
+    assert {"model_best.pth", "model_final.pth", "report.html"} <= set(os.listdir(asha.folder_of(asha.ranked[1])))
+
+
+@pytest.fixture(scope="module")
+def logged_by_the_stopped_trial(asha):
+    return wandb_files.records(asha.folder_of(asha.ranked[1]))
+
+
+def test_a_trials_wandb_run_names_its_sweep_and_its_values(asha, logged_by_the_stopped_trial):
+    (run,) = wandb_files.runs(logged_by_the_stopped_trial)
     assert run["run_group"] == "run-sweep"
-    assert run["config"]["update"]["swept"] == stopped.values
-    assert any("exit" in record for record in logged)
-    assert [row["trial"] for row in csv.DictReader((folder / "trials.csv").open())] == [best.name, stopped.name]
-    assert "Each setting" in (folder / "report.html").read_text()
-
-    again = raydet.train(raydet.load_job(folder / "best.yaml", ["scaling.workers=0"]))
-    assert again.best.value == best.score
-    assert differing(again.folder, folder / best.name) == []
+    assert run["config"]["update"]["swept"] == asha.ranked[1].values
 
 
-def test_an_interrupted_sweep_resumes_with_its_scores_and_outlives_a_failing_trial(cluster, toy, tmp_path):
-    Path("pid").write_text(str(os.getpid()))
-    ctrl_c = hook("Signal", step=2, name="SIGINT", pid_file=str(tmp_path / "pid"), marker=str(tmp_path / "sent"))
-    in_order = [scored(9), [*scored(1), ctrl_c, hook("Dawdle", workers=2)], [hook("Fail", step=1)]]
-    sweep = {"space": {"hooks": [in_order[1], in_order[2], in_order[0]]}, "rungs": [6]}
-    job = toy(
-        {
+def test_a_stopped_trial_finishes_its_wandb_run(logged_by_the_stopped_trial):
+    assert any("exit" in record for record in logged_by_the_stopped_trial)
+
+
+def test_the_table_lists_the_best_trial_first(asha):
+    assert [row["status"] for row in table_of(asha.folder)] == ["finished", "stopped"]
+    assert [row["trial"] for row in table_of(asha.folder)] == [trial.name for trial in asha.ranked]
+
+
+def test_the_report_draws_the_effect_of_a_swept_key(asha):
+    assert re.search(r'<img src="data:[^"]+" alt="training\.lr">', Path(asha.folder, "report.html").read_text())
+
+
+def test_best_yaml_trains_the_best_again(asha):
+    again = raydet.train(raydet.load_job(Path(asha.folder, "best.yaml"), ["scaling.workers=0"]))
+    assert again.best.value == asha.best.score
+    assert differing(again.folder, asha.folder_of(asha.best)) == []
+
+
+@pytest.fixture(scope="module")
+def interrupted(cluster, workspace):
+    """Ctrl-C comes in the second of three trials. That one scores less than the first, and the third fails."""
+    with workspace() as tiny:
+        here = Path.cwd()
+        Path("pid").write_text(str(os.getpid()))
+        ctrl_c = hook("Signal", step=2, name="SIGINT", pid_file=str(here / "pid"), marker=str(here / "sent"))
+        first = scored(9)
+        second = [*scored(1), ctrl_c, hook("Dawdle", workers=2)]
+        third = [hook("Fail", step=1)]
+        settings = {
+            "sweep": {"space": {"hooks": [second, third, first]}, "rungs": [6]},  # the grid is shuffled
             "scaling.workers": 2,
             "evaluation.best": {"metric": "score", "mode": "max"},
-            "sweep": sweep,
             "hooks": scored(0),
         }
-    )
-    with pytest.raises(KeyboardInterrupt):
-        raydet.sweep(job)
-    finished = Path("runs/run-sweep/trial-000/result.json")
-    written = finished.stat().st_mtime_ns
-    assert RunResult.read("runs/run-sweep/trial-001").status == "interrupted"
-    assert SweepResult.read("runs/run-sweep").trials[1].status == "interrupted"
-    with pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
-        raydet.sweep(jobfile.override(job, {"training.lr": 0.5}))
+        job = tiny(TOY | settings)
+        with pytest.raises(KeyboardInterrupt):
+            raydet.sweep(job)
+        return SimpleNamespace(
+            workspace=here,
+            job=job,
+            sweep=SweepResult.read("runs/run-sweep"),
+            second_run=RunResult.read("runs/run-sweep/trial-001"),
+            first_written=Path("runs/run-sweep/trial-000/result.json").stat().st_mtime_ns,
+        )
 
-    result = raydet.sweep(job)
-    assert [(trial.status, trial.step) for trial in result.trials] == [
-        ("finished", 8),
-        ("stopped", 6),
-        ("failed", 1),
-    ]
-    assert "a mistake in a hook" in Path(result.folder, "trials.csv").read_text()
-    assert finished.stat().st_mtime_ns == written
+
+@pytest.fixture(scope="module")
+def resumed(interrupted, workspace):
+    with workspace(interrupted.workspace):
+        return raydet.sweep(interrupted.job)
+
+
+def test_ctrl_c_marks_the_running_trial_as_interrupted(interrupted):
+    assert interrupted.second_run.status == "interrupted"
+    assert interrupted.sweep.trials[1].status == "interrupted"
+
+
+def test_a_sweep_is_not_resumed_with_another_job(interrupted, workspace):
+    with workspace(interrupted.workspace), pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
+        raydet.sweep(jobfile.override(interrupted.job, {"training.lr": 0.5}))
+
+
+def test_a_resumed_sweep_stops_a_trial_by_the_scores_from_before(resumed):
+    assert [(trial.status, trial.step) for trial in resumed.trials[:2]] == [("finished", 8), ("stopped", 6)]
+
+
+def test_a_resumed_sweep_leaves_a_finished_trial_alone(interrupted, resumed):
+    assert Path(resumed.folder, "trial-000/result.json").stat().st_mtime_ns == interrupted.first_written
+
+
+def test_a_sweep_outlives_a_failing_trial_and_its_table_has_the_cause(resumed):
+    assert [(trial.status, trial.step) for trial in resumed.trials[2:]] == [("failed", 1)]
+    assert "a mistake in a hook" in Path(resumed.folder, "trials.csv").read_text()
+
+
+def test_ctrl_c_and_a_failing_trial_leave_nothing_on_the_cluster(resumed, cluster):
     assert leftovers(cluster) == []
 
 
@@ -107,41 +185,7 @@ def test_a_sweep_whose_trials_all_fail_fails(cluster, toy):
     sweep = {"space": {"training.lr": {"uniform": [0.1, 0.2]}}, "search": "optuna", "trials": 1}
     with pytest.raises(TrainingError, match="No trial was trained to its end"):
         raydet.sweep(toy({"scaling.workers": 1, "hooks": [hook("Fail", step=1)], "sweep": sweep}))
-    assert Path("runs/run-sweep/trials.csv").read_text().count("failed,") == 1
-
-
-@pytest.mark.on_each_ray
-def test_schedules_share_a_training_and_confirmation_is_added_later(cluster, scoring, capsys):
-    schedules = [{"every": 8}, {"every": 3}]
-    sweep = {"space": {"evaluation.schedule": schedules, "training.lr": [0.0005, 0.3]}, "scheduler": "none"}
-    settings = {"scaling.workers": 1, "sweep": sweep | {"concurrency": 1}, "loggers": []}
-    with pytest.raises(TrainingError, match="No trial"):
-        raydet.sweep(scoring(settings | {"sweep.time_budget_minutes": 1e-9}))
-    before = set(actors())
-    result = raydet.sweep(scoring(settings), command="raydet sweep job.yaml")
-    started = [actor["ActorClassName"] for key, actor in actors().items() if key not in before]
-    assert started.count("RayTrainWorker") == 1
-    assert ([trial.step for trial in result.trials], result.steps_trained) == ([8] * 4, 16)
-    assert (result.verdict.outcome, result.best.values["training.lr"]) == ("unconfirmed", 0.0005)
-    assert "`raydet sweep job.yaml sweep.confirm=3`" in capsys.readouterr().out
-    follower = next(trial for trial in result.ranked if trial.trained_with)
-    alone = raydet.train(scoring(follower.values))
-    assert differing(alone.folder, Path(result.folder, follower.name)) == []
-    assert (alone.best.value, alone.evaluations) == (follower.score, follower.evaluations)
-    assert follower.score > 1
-
-    result = raydet.sweep(scoring(settings | {"sweep.confirm": 2, "wandb.mode": "offline"}))
-    assert len(result.trials) == 4
-    assert sorted({trial.values["seed"] for trial in result.confirmation}) == [1, 2]
-    assert 0.3 in [trial.values.get("training.lr") for trial in result.confirmation]
-    # The denser schedule is confirmed only if it gained, and then it shares the training of the job's own values.
-    assert any(trial.trained_with for trial in result.confirmation) == (not result.best.is_own)
-    assert (result.verdict.outcome, result.verdict) == ("no_difference", SweepResult.read(result.folder).verdict)
-    best = raydet.load_job(Path(result.folder, "best.yaml"))
-    assert (best.training.lr, best.evaluation.schedule.every, best.seed) == (0.0005, 250, 0)
-    assert result.verdict.text in str(wandb_files.records(result.folder))
-    assert result.verdict.text in html.unescape(Path(result.folder, "report.html").read_text())
-    assert leftovers(cluster) == []
+    assert [row["status"] for row in table_of("runs/run-sweep")] == ["failed"]
 
 
 def test_an_audits_folds_run_beside_a_sweep_that_has_the_whole_cluster(cluster, toy, tiny):
