@@ -25,7 +25,7 @@ from raydet.store.result import RunResult
 from raydet.utils import downloads, paths
 from tests.support import faults
 from tests.support.hooks import images_by_step
-from tests.support.jobs import ROOT, column, differing, hook, tiny_job_file
+from tests.support.jobs import ROOT, TOY, column, differing, hook, tiny_job_file
 from tests.support.ranks import train_on_ranks
 
 FAULTS = "tests.support.faults"
@@ -123,26 +123,41 @@ def with_cut_images(shapes, *names):
     return {"data.train": [{"path": "data/studio_train.json"}], "data.on_bad_image": "skip"}
 
 
-def test_a_cut_image_names_both_ways_on_and_is_replaced_alike_on_any_workers(toy, shapes, capsys):
+def test_a_cut_image_names_both_ways_on_and_the_run_resumes_once_it_is_skipped(toy, shapes):
     settings = with_cut_images(shapes, "studio_train_007.png")
     with pytest.raises(InputError, match=r"studio_train_007\.png.*Replace it\. Or set data\.on_bad_image: skip"):
         raydet.train(toy(settings | {"data.on_bad_image": "fail"}))
     resumed = raydet.train(toy(settings))
-    assert [Path(file).name for file in resumed.skipped_images] == ["studio_train_007.png"]
-    assert "studio_train_007.png" in capsys.readouterr().out
-    assert "studio_train_007.png" in Path(resumed.folder, "report.html").read_text()
-    alone = raydet.train(toy(settings | {"name": "alone", "hooks": [hook("Watch", folder="one")]}))
-    assert differing(alone.folder, resumed.folder) == []
+    assert differing(resumed.folder, raydet.train(toy(settings | {"name": "whole"})).folder) == []
 
-    whole = train_on_ranks(
-        toy(settings | {"name": "two", "hooks": [hook("Watch", folder=str(Path("two").absolute()))]}), 2
-    )
-    assert images_by_step("one") == images_by_step("two")
-    marker = str(Path("killed").absolute())
-    job = toy(settings | {"name": "killed", "checkpoint.every": 2, "hooks": [hook("Signal", step=6, marker=marker)]})
+
+def test_a_skipped_image_is_named_in_the_result_at_the_terminal_and_in_the_report(toy, shapes, capsys):
+    result = raydet.train(toy(with_cut_images(shapes, "studio_train_007.png")))
+    assert [Path(file).name for file in result.skipped_images] == ["studio_train_007.png"]
+    assert "studio_train_007.png" in capsys.readouterr().out
+    assert "studio_train_007.png" in Path(result.folder, "report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def skipped_on_two_ranks(workspace, shapes):
+    """The workspace of a run with one cut image. `seen` has the images of each step."""
+    with workspace() as tiny:
+        settings = with_cut_images(shapes, "studio_train_007.png")
+        train_on_ranks(tiny(TOY | settings | {"hooks": [hook("Watch", folder=os.path.abspath("seen"))]}), 2)
+        return Path.cwd()
+
+
+def test_a_skipped_image_is_replaced_alike_on_any_workers(skipped_on_two_ranks, toy, shapes):
+    raydet.train(toy(with_cut_images(shapes, "studio_train_007.png") | {"hooks": [hook("Watch", folder="seen")]}))
+    assert images_by_step("seen") == images_by_step(skipped_on_two_ranks / "seen")
+
+
+def test_a_skipped_image_is_replaced_alike_after_a_kill(skipped_on_two_ranks, toy, shapes):
+    kill = hook("Signal", step=6, marker=os.path.abspath("killed"))
+    job = toy(with_cut_images(shapes, "studio_train_007.png") | {"checkpoint.every": 2, "hooks": [kill]})
     with pytest.raises(BrokenProcessPool):
         train_on_ranks(job, 2)
-    assert differing(whole, train_on_ranks(job, 2)) == []
+    assert differing(skipped_on_two_ranks / "runs/run", train_on_ranks(job, 2)) == []
 
 
 def test_too_many_bad_images_end_the_run_anyway(toy, shapes):

@@ -14,6 +14,7 @@ import raydet
 from raydet import InputError, TrainingError
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
+from tests.support.hooks import images_by_step
 from tests.support.jobs import column, differing, edit_json, hook, rows, weights
 from tests.support.ranks import train_on_ranks
 
@@ -31,29 +32,42 @@ def scored_by(*pairs, **best):
     }
 
 
-def test_the_run_folder_holds_what_the_manual_says(trained):
-    folder = Path(trained.folder)
-    result = json.loads((folder / "result.json").read_text())
-    assert (result["version"], result["status"], result["step"]) == (1, "finished", 60)
-    assert (
-        result["classes"]
-        == torch.load(folder / "model_best.pth")["raydet"]["classes"]
-        == ["circle", "square", "triangle", "cross"]
-    )
-    assert result["best"]["value"] == max(column(folder, "bbox/AP").values()) > 5
-    assert {"data", "compute", "validation", "evaluation", "checkpoints"} <= set(result["seconds"])
-    last = rows(folder)[-1]
-    assert {
-        "total_loss",
-        "lr",
-        "size",
-        "images_per_second",
-        "total_val_loss",
-        "val_loss_cls",
-        "bbox/AP50",
-        "bbox/AP-circle",
-    } <= set(last)
+@pytest.fixture
+def result_json(trained):
+    return json.loads(Path(trained.folder, "result.json").read_text())
+
+
+def test_the_result_says_how_the_run_ended(result_json):
+    assert (result_json["version"], result_json["status"], result_json["step"]) == (1, "finished", 60)
+
+
+def test_the_result_and_the_weights_name_the_classes(trained, result_json):
+    classes = ["circle", "square", "triangle", "cross"]
+    assert result_json["classes"] == classes
+    assert torch.load(Path(trained.folder, "model_best.pth"))["raydet"]["classes"] == classes
+
+
+def test_the_results_best_is_the_highest_score(trained, result_json):
+    assert result_json["best"]["value"] == max(column(trained.folder, "bbox/AP").values()) > 5
+
+
+def test_the_result_says_where_the_time_went(result_json):
+    assert {"data", "compute", "validation", "evaluation", "checkpoints"} <= set(result_json["seconds"])
+
+
+def test_the_metrics_have_the_names_that_the_manual_gives(trained):
+    of_training = {"total_loss", "lr", "size", "images_per_second"}
+    of_validation = {"total_val_loss", "val_loss_cls", "bbox/AP50", "bbox/AP-circle"}
+    assert of_training | of_validation <= set(rows(trained.folder)[-1])
+
+
+def test_the_score_is_the_mean_over_the_validation_sets(trained):
+    last = rows(trained.folder)[-1]
     assert last["bbox/AP"] == pytest.approx((last["studio/bbox/AP"] + last["field/bbox/AP"]) / 2)
+
+
+def test_the_total_validation_loss_is_the_sum_of_its_parts(trained):
+    last = rows(trained.folder)[-1]
     assert last["total_val_loss"] == pytest.approx(last["val_loss_cls"] + last["val_loss_box_reg"])
 
 
@@ -64,16 +78,26 @@ def test_the_stored_job_trains_the_same_weights_again(tiny):
     assert differing(first.folder, again.folder) == []
 
 
-def test_a_finished_run_is_left_alone_extended_or_set_aside(toy, capsys):
+def test_a_finished_run_is_left_alone(toy, capsys):
     first = raydet.train(toy())
+    written = Path(first.folder, "model_final.pth").stat().st_mtime_ns
     assert raydet.train(toy()) == first
+    assert Path(first.folder, "model_final.pth").stat().st_mtime_ns == written
     assert "already finished" in capsys.readouterr().out
-    longer = raydet.train(toy({"training.steps": 12}))
-    assert "Resuming from step 8" in capsys.readouterr().out
+
+
+def test_more_steps_extend_a_finished_run(toy):
+    raydet.train(toy())
+    longer = raydet.train(toy({"training.steps": 12, "hooks": [hook("Watch", folder="seen")]}))
+    assert list(images_by_step("seen")) == [9, 10, 11, 12]
     assert [row["step"] for row in rows(longer.folder)] == [2, 4, 6, 8, 10, 12]
-    assert raydet.train(toy({"training.lr": 0.01}), fresh=True).step == 8
+
+
+def test_fresh_sets_a_finished_run_aside(toy):
+    raydet.train(toy())
+    assert raydet.train(toy({"training.lr": 0.01, "training.steps": 2}), fresh=True).step == 2
     (old,) = Path("runs").glob("run.old-*")
-    assert RunResult.read(str(old)).step == 12
+    assert RunResult.read(str(old)).step == 8
 
 
 @pytest.mark.parametrize(
@@ -99,6 +123,7 @@ def test_a_folder_of_someone_elses_files_is_not_written_to(toy):
     Path("runs/run/config.yaml").write_text("mine")
     with pytest.raises(InputError, match="raydet did not write"):
         raydet.train(toy())
+    assert {file.name: file.read_text() for file in Path("runs/run").iterdir()} == {"config.yaml": "mine"}
 
 
 def test_the_best_survives_a_resume_and_zero_is_a_score_and_nan_is_not(toy):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -96,34 +97,71 @@ def test_no_detections_are_no_findings():
     assert findings(val_of(good_case()[0]), []) == []
 
 
-def test_a_runs_audit_uses_its_kept_detections_and_writes_files_that_open(trained, shapes, tmp_path, monkeypatch):
+def test_a_runs_audit_uses_its_kept_detections(trained, tmp_path, monkeypatch):
     run = shutil.copytree(trained.folder, tmp_path / "run")
-    with monkeypatch.context() as patched:
-        patched.setattr(auditing, "evaluation_of", None)
-        assert raydet.audit(run) == str(run / "audit")
+    monkeypatch.setattr(auditing, "evaluation_of", None)
+    assert raydet.audit(run) == str(run / "audit")
 
-    lost = shutil.copy(shapes / "studio_train.json", "lost.json")
-    edit_json(lost, lambda content: content.update(annotations=content["annotations"][3:]))
-    removed, before = json.loads((shapes / "studio_train.json").read_text())["annotations"][:3], Path(lost).read_bytes()
-    test = {"path": lost, "images": str(shapes)}
-    folder = Path(raydet.audit(run, {"data.train": [test], "data.test": [test]}, out="doubts"))
+
+@pytest.fixture(scope="module")
+def audited(workspace, trained, shapes):
+    """A run's audit of a set that has lost three labels."""
+    with workspace():
+        run = shutil.copytree(trained.folder, Path("run").absolute())
+        content = json.loads((shapes / "studio_train.json").read_text())
+        removed = content["annotations"][:3]
+        text = json.dumps(content | {"annotations": content["annotations"][3:]})
+        labels = Path("lost.json").absolute()
+        labels.write_text(text)
+        lost = {"path": str(labels), "images": str(shapes)}
+        folder = Path(raydet.audit(run, {"data.train": [lost], "data.test": [lost]}, out="doubts")).absolute()
     found = json.loads((folder / "findings.json").read_text())
-    assert [finding["score"] for finding in found] == sorted((finding["score"] for finding in found), reverse=True)
-    assert {"kind", "file_name", "bbox", "score", "labelled_as", "suggested"} <= found[0].keys()
-    missing = [finding["bbox"] for finding in found if finding["kind"] == "missing"]
-    assert any(np.allclose(ours, item["bbox"], atol=12) for ours in missing for item in removed)
-    assert Path(lost).read_bytes() == before
+    return SimpleNamespace(run=run, folder=folder, findings=found, removed=removed, labels=labels, labels_before=text)
 
-    review = COCO(folder / "review.json")
-    for item in review.anns.values():
-        assert review.cats[item["category_id"]]["name"].startswith("model-labelled: ") == ("model_labelled" in item)
+
+def test_an_audit_lists_the_likeliest_error_first(audited):
+    scores = [finding["score"] for finding in audited.findings]
+    assert scores == sorted(scores, reverse=True)
+    assert scores[0] > scores[-1]
+
+
+def test_a_finding_has_the_keys_that_the_manual_lists(audited):
+    keys = {"kind", "file_name", "bbox", "score", "labelled_as", "suggested", "suggested_bbox", "set", "source"}
+    assert keys <= audited.findings[0].keys()
+
+
+def test_an_audit_finds_a_label_that_was_removed(audited):
+    missing = [finding["bbox"] for finding in audited.findings if finding["kind"] == "missing"]
+    assert any(np.allclose(ours, item["bbox"], atol=12) for ours in missing for item in audited.removed)
+
+
+def test_an_audit_leaves_the_labels_alone(audited):
+    assert audited.labels.read_text() == audited.labels_before
+
+
+def test_only_the_models_suggestions_are_in_classes_of_their_own_in_the_review(audited):
+    review = COCO(audited.folder / "review.json")
+    kinds = {
+        ("model_labelled" in item, review.cats[item["category_id"]]["name"].startswith("model-labelled: "))
+        for item in review.anns.values()
+    }
+    assert kinds == {(True, True), (False, False)}
+
+
+def test_the_review_opens_as_a_dataset_with_its_images(audited):
+    review = COCO(audited.folder / "review.json")
     images = review.dataset["info"]["images"]
+    records = readers.read(Dataset(path=str(audited.folder / "review.json"), images=images), "review").records
+    assert len(records) == len(review.imgs) > 0
     assert all(Path(images, image["file_name"]).exists() for image in review.imgs.values())
-    assert len(readers.read(Dataset(path=str(folder / "review.json"), images=images), "review").records)
 
-    (folder / "review.json").write_text("corrected by a person")
-    with pytest.raises(InputError, match="raydet did not write it as it is now"):
-        raydet.audit(run, out="doubts")
+
+def test_a_review_that_a_person_has_corrected_is_not_overwritten(audited):
+    review = shutil.copytree(audited.folder, Path("doubts")) / "review.json"
+    review.write_text("corrected by a person")
+    with pytest.raises(InputError, match=r"review\.json.*raydet did not write it as it is now"):
+        raydet.audit(audited.run, out="doubts")
+    assert review.read_text() == "corrected by a person"
 
 
 def test_folds_are_refused_before_any_trains_if_the_starting_weights_saw_their_images(scoring):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pycocotools.coco import COCO
@@ -23,37 +24,62 @@ from tests.support.jobs import differing, edit_json, rows
 from tests.support.scored import val_of
 
 
-def test_a_test_set_is_scored_only_when_asked_and_with_the_thresholds_from_validation(scoring, tmp_path):
-    draw_dataset(tmp_path, {("studio", "known"): 30, ("studio", "test"): 4})  # it starts with the same pictures
-    test = tmp_path / "studio_test.json"
-    result = raydet.train(scoring({"data.test": [{"path": str(test)}], "training.steps": 2}))
-    without = raydet.train(scoring({"name": "without", "training.steps": 2}))
-    assert differing(result.folder, without.folder) == []
-    assert rows(result.folder)[-1].keys() == rows(without.folder)[-1].keys()
-    assert result.best == without.best
-    with pytest.raises(InputError, match=r"has no data\.test"):
-        raydet.evaluate(without.folder, test=True)
+@pytest.fixture(scope="module")
+def tested(workspace, trained):
+    """A run that has a test set, and is then scored on it."""
+    with workspace() as tiny:
+        draw_dataset(Path.cwd(), {("studio", "known"): 30, ("studio", "test"): 4})  # it starts with the same pictures
+        labels = Path("studio_test.json").absolute()
+        settings = {"model.weights": trained.folder, "training.lr": 0.0005, "training.steps": 2}
+        run = raydet.train(tiny(settings | {"data.test": [{"path": str(labels)}]}))
+        scores = raydet.evaluate(run.folder, test=True)
+    (folder,) = Path(run.folder, "evaluations").iterdir()
+    record = json.loads((folder / "scores.json").read_text())
+    return SimpleNamespace(run=run, labels=labels, scores=scores, folder=folder, record=record)
 
-    scores = raydet.evaluate(result.folder, test=True)
-    (folder,) = Path(result.folder, "evaluations").iterdir()
-    record, from_validation = json.loads((folder / "scores.json").read_text()), raydet.load_model(result.folder)
-    assert (record["split"], record["scores"], record["thresholds"]) == (
-        "test",
-        scores,
-        from_validation.best_thresholds(),
-    )
-    truth = COCO(test)
+
+def test_a_test_set_changes_nothing_in_training(tested, scoring):
+    without = raydet.train(scoring({"training.steps": 2}))
+    assert differing(tested.run.folder, without.folder) == []
+    assert rows(tested.run.folder)[-1].keys() == rows(without.folder)[-1].keys()
+    assert tested.run.best == without.best
+
+
+def test_a_run_with_no_test_set_cannot_be_scored_on_one(trained):
+    with pytest.raises(InputError, match=r"has no data\.test"):
+        raydet.evaluate(trained.folder, test=True)
+
+
+def test_the_scores_on_a_test_set_are_recorded(tested):
+    assert tested.record["split"] == "test"
+    assert tested.record["scores"] == tested.scores
+
+
+def test_a_test_set_is_scored_with_the_thresholds_from_validation(tested):
+    assert tested.record["thresholds"] == raydet.load_model(tested.run.folder).best_thresholds()
+    assert "bbox/F1" in tested.scores
+    assert "threshold from validation" in (tested.folder / "report.html").read_text()
+
+
+def test_pycocotools_gives_the_same_ap_for_the_recorded_detections(tested):
+    truth = COCO(tested.labels)
     for item in truth.anns.values():
         item.setdefault("iscrowd", 0)
-    evaluation = COCOeval(truth, truth.loadRes(str(folder / "detections.json")), "bbox")
+    evaluation = COCOeval(truth, truth.loadRes(str(tested.folder / "detections.json")), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    assert 0 < scores["bbox/AP"] == pytest.approx(100 * evaluation.stats[0], abs=0.01)
-    assert scores["bbox/AP/low"] < scores["bbox/AP"] < scores["bbox/AP/high"] and "bbox/F1" in scores
-    assert "threshold from validation" in (folder / "report.html").read_text()
-    raydet.evaluate(result.folder)
-    assert len(list(Path(result.folder, "evaluations").iterdir())) == 2
+    assert 0 < tested.scores["bbox/AP"] == pytest.approx(100 * evaluation.stats[0], abs=0.01)
+
+
+def test_a_test_score_has_an_interval(tested):
+    assert tested.scores["bbox/AP/low"] < tested.scores["bbox/AP"] < tested.scores["bbox/AP/high"]
+
+
+def test_a_later_evaluation_keeps_the_record_of_the_earlier_one(tested):
+    raydet.evaluate(tested.run.folder)
+    assert len(list(tested.folder.parent.iterdir())) == 2
+    assert json.loads((tested.folder / "scores.json").read_text()) == tested.record
 
 
 def test_thresholds_are_fitted_with_the_settings_that_the_test_set_is_scored_with(trained, shapes):

@@ -44,24 +44,52 @@ def test_pq_equals_a_hand_calculation(scene_job, kind, floor):
     assert {name: scores[name] / 100 for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.charts
-def test_a_panoptic_project_is_trained_scored_reported_and_predicts_label_maps(scene_job):
-    result = raydet.train(scene_job("PanopticNet", "panoptic", {"validation_loss.every": 2}))
-    assert (result.best.metric, result.best.value, result.metrics["sem_seg/mIoU"]) == ("panoptic_seg/PQ", 100, 100)
-    assert raydet.evaluate(result.folder)["panoptic_seg/PQ"] == 100
-    page = Path(result.folder, "report.html").read_text()
-    assert "Label maps of val_panoptic" in page and page.count('alt="prediction"') == 6
+@pytest.fixture(scope="module")
+def panoptic(workspace, scene_job):
+    """The run of a project's model, which returns the labels."""
+    with workspace(charts=True):
+        return raydet.train(scene_job("PanopticNet", "panoptic", {"validation_loss.every": 2}))
 
-    for _ in range(2):  # the second call sets the first one's maps aside
-        predicting.predict(result.folder, [str(scene_job.folder / "val/img")], "out", 0.5, True, None, 0)
-    assert len(list(Path().glob("out*/sem_seg/*.png"))) == 16
-    truth = np.array(Image.open(scene_job.folder / "val/sem/1.png"))
-    assert np.array_equal(Image.open("out/sem_seg/1.png"), truth)
-    assert json.loads(Path("out/label_maps.json").read_text())["classes"] == NAMES
-    ids = np.array(Image.open("out/panoptic_seg/1.png"), int) @ (1, 256, 256**2)
-    segments = json.loads(Path("out/panoptic_seg/1.json").read_text())["segments_info"]
+
+@pytest.fixture(scope="module")
+def predicted(workspace, scene_job, panoptic):
+    """The folder of the second of two predictions on the eight validation images."""
+    with workspace():
+        for _ in range(2):
+            predicting.predict(panoptic.folder, [str(scene_job.folder / "val/img")], "out", 0.5, True, None, 0)
+        return Path("out").absolute()
+
+
+def test_a_panoptic_project_is_chosen_by_pq_and_also_gets_miou(panoptic):
+    assert (panoptic.best.metric, panoptic.best.value) == ("panoptic_seg/PQ", 100)
+    assert panoptic.metrics["sem_seg/mIoU"] == 100
+
+
+def test_a_panoptic_run_is_scored_again_later(panoptic):
+    assert raydet.evaluate(panoptic.folder)["panoptic_seg/PQ"] == 100
+
+
+def test_the_report_shows_label_maps(panoptic):
+    page = Path(panoptic.folder, "report.html").read_text()
+    assert "Label maps of val_panoptic" in page
+    assert page.count('alt="prediction"') == 6
+
+
+def test_a_second_prediction_sets_the_first_ones_maps_aside(predicted):
+    assert len(list(predicted.parent.glob("out*/sem_seg/*.png"))) == 2 * 8
+
+
+def test_a_predicted_semantic_map_is_numbered_as_the_labels_are(predicted, scene_job):
+    assert np.array_equal(Image.open(predicted / "sem_seg/1.png"), Image.open(scene_job.folder / "val/sem/1.png"))
+    assert json.loads((predicted / "label_maps.json").read_text())["classes"] == NAMES
+
+
+def test_a_predicted_panoptic_map_is_in_cocos_format(predicted, scene_job):
+    is_apple = np.array(Image.open(scene_job.folder / "val/sem/1.png")) == 1
+    ids = np.array(Image.open(predicted / "panoptic_seg/1.png"), int) @ (1, 256, 256**2)
+    segments = json.loads((predicted / "panoptic_seg/1.json").read_text())["segments_info"]
     assert [(item["category_name"], item["isthing"]) for item in segments] == [("apple", True), ("floor", False)]
-    assert np.array_equal(ids == segments[0]["id"], truth == 1)
+    assert np.array_equal(ids == segments[0]["id"], is_apple)
 
 
 def test_a_panoptic_model_on_a_semantic_set_is_chosen_by_miou(scene_job):

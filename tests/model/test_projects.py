@@ -1,6 +1,9 @@
 """What a project's own train_net.py would do is done, or is named before the first step."""
 
+import io
+from contextlib import redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,24 +29,62 @@ AS_STOCK = {"training.channels_last": False, "training.batched_losses": False}
 MASKS_ONLY = PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "MasksOnly"}
 
 
-def test_each_part_that_a_trainer_class_overrides_is_used_and_the_rest_is_named(tiny, shapes, capsys):
+@pytest.fixture(scope="module")
+def by_class(workspace):
+    """A run with the project's trainer class, and with two settings that only its own script would heed."""
     unused = {"model.overrides.MODEL_EMA.ENABLED": True, "model.overrides.INPUT.CUSTOM_AUG": "crop"}
-    result = raydet.train(tiny(WITH_TRAINER | unused))
-    assert "built_by_the_project" in weights(result.folder)
-    (state,) = Path(result.folder).glob("checkpoints/*/state.pt")
-    assert "square_avg" in torch.load(state)["optimizer"]["state"][0]
-    assert list(column(result.folder, "lr").values()) == [0.003] * 3 + [0.0015] * 3 + [0.00075] * 2
-    assert (result.metrics["size"], result.metrics["mine/width"]) == ([64, 64], 32)
-    said = capsys.readouterr().out.partition("Training on")[0]
-    assert "build_hooks, which is not run (it reads MODEL_EMA.ENABLED). In its place use hooks" in said
-    assert "build_train_loader chooses 8 of the 16 images" in said
-    (unread,) = (line for line in said.splitlines() if "nothing reads" in line)
-    assert "MODEL_EMA.ENABLED" in unread and "INPUT.CUSTOM_AUG" in unread and "OUT_CHANNELS" not in unread
-    assert raydet.evaluate(result.folder)["mine/width"] == 32
-    predictor, seen = raydet.load_model(result.folder), []
-    predictor.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]["image"].shape[-1]))
+    with workspace() as tiny, redirect_stdout(io.StringIO()) as printed:
+        result = raydet.train(tiny(WITH_TRAINER | unused))
+    said_first = printed.getvalue().partition("Training on")[0]
+    return SimpleNamespace(folder=result.folder, metrics=result.metrics, said_first=said_first)
+
+
+def test_a_trainer_class_builds_the_model(by_class):
+    assert "built_by_the_project" in weights(by_class.folder)
+
+
+def test_a_trainer_class_builds_the_optimizer(by_class):
+    (state,) = Path(by_class.folder).glob("checkpoints/*/state.pt")
+    assert "square_avg" in torch.load(state)["optimizer"]["state"][0]  # which is RMSprop's
+
+
+def test_a_trainer_class_builds_the_schedule(by_class):
+    assert list(column(by_class.folder, "lr").values()) == [0.003] * 3 + [0.0015] * 3 + [0.00075] * 2
+
+
+def test_the_train_loader_of_a_trainer_class_gives_the_mapper(by_class):
+    assert by_class.metrics["size"] == [64, 64]
+
+
+def test_the_test_loader_and_evaluator_of_a_trainer_class_score_in_training_and_later(by_class):
+    assert by_class.metrics["mine/width"] == 32
+    assert raydet.evaluate(by_class.folder)["mine/width"] == 32
+
+
+def test_the_test_loader_of_a_trainer_class_sizes_the_images_of_a_loaded_model(by_class, shapes):
+    predictor = raydet.load_model(by_class.folder)
+    widths = []
+    predictor.model.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0][0]["image"].shape[-1]))
     predictor(shapes / "images/field_val_000.png")
-    assert seen == [32]
+    assert widths == [32]
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "build_hooks, which is not run (it reads MODEL_EMA.ENABLED). In its place use hooks",
+        "build_train_loader chooses 8 of the 16 images",
+    ],
+    ids=["hooks", "sampler"],
+)
+def test_what_is_not_taken_from_a_trainer_class_is_named_before_training(by_class, warning):
+    assert warning in by_class.said_first
+
+
+def test_only_the_settings_that_nothing_reads_are_named_as_such(by_class):
+    (unread,) = (line for line in by_class.said_first.splitlines() if "nothing reads" in line)
+    assert "MODEL_EMA.ENABLED" in unread and "INPUT.CUSTOM_AUG" in unread
+    assert "OUT_CHANNELS" not in unread
 
 
 def test_a_key_of_the_job_wins_over_the_class_and_a_train_mapper_never_scores(tiny):

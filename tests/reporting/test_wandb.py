@@ -2,6 +2,7 @@ import json
 import socket
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from tests.support.jobs import column, hook
 from tests.support.ranks import train_on_ranks
 
 
-def test_the_offline_files_hold_one_run_with_its_scalars_and_each_image_once(tiny):
+@pytest.fixture(scope="module")
+def logged(workspace):
+    """What wandb's offline files hold after a Mask R-CNN has trained on two ranks."""
     overrides = {
         "model.config": "raydet/mask_rcnn_r18",
         "wandb": {"mode": "offline", "project": "cells", "tags": ["a"], "images": 2, "log_model": True},
@@ -25,35 +28,67 @@ def test_the_offline_files_hold_one_run_with_its_scalars_and_each_image_once(tin
         "evaluation.schedule.every": 5,
         "validation_loss.every": 4,
     }
-    folder = train_on_ranks(tiny(overrides), 2)
-    found = wandb_files.records(folder)
-    (run,) = wandb_files.runs(found)
-    assert (run["project"], run["tags"], run["display_name"]) == ("cells", ["a"], "run")
-    assert run["config"]["update"]["training"]["lr"] == 0.002
-    history = wandb_files.history(found)
-    for name in ("total_loss", "total_val_loss", "segm/AP", "score"):
-        assert [(row["step"], row[name]) for row in history if name in row] == list(column(folder, name).items())
-    assert column(folder, "score") == {3: 0.5}
-
-    def pictures(key):
-        (row,) = (row for row in history if f"{key}.filenames" in row)
-        colours = [Image.open(wandb_files.media(folder, name)).getpixel((0, 0)) for name in row[f"{key}.filenames"]]
-        return row["step"], row[f"{key}.captions"], colours
-
-    assert pictures("samples") == (3, ["blue.jpg", "image_1"], [(0, 0, 255), (255, 0, 0)])
-    assert pictures("green") == (5, ["green"], [(0, 255, 0)])
+    with workspace() as tiny:
+        folder = train_on_ranks(tiny(overrides), 2)
+    records = wandb_files.records(folder)
+    history = wandb_files.history(records)
     overlays = [row for row in history if "predictions.filenames" in row]
-    assert [(row["step"], row["predictions.captions"]) for row in overlays] == [
-        (step, ["studio_val_000.png", "studio_val_002.png"]) for step in (5, 8)
-    ]
-    assert (
-        set(overlays[0]["predictions.all_boxes"][0])
-        == set(overlays[0]["predictions.all_masks"][0])
-        == {"predictions", "ground_truth"}
-    )
-    table = json.loads(wandb_files.media(folder, overlays[-1]["per_class.path"]).read_text())
+    return SimpleNamespace(folder=folder, records=records, history=history, overlays=overlays)
+
+
+def test_two_ranks_log_one_run_with_the_jobs_names(logged):
+    (run,) = wandb_files.runs(logged.records)
+    assert (run["project"], run["tags"], run["display_name"]) == ("cells", ["a"], "run")
+
+
+def test_the_runs_config_has_the_values_that_the_job_left_to_the_preset(logged):
+    (run,) = wandb_files.runs(logged.records)
+    assert run["config"]["update"]["training"]["lr"] == 0.002
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("total_loss", [2, 4, 5, 6, 8]), ("total_val_loss", [4, 8]), ("segm/AP", [5, 8]), ("score", [3])],
+)
+def test_each_scalar_is_logged_once_at_its_step(logged, name, steps):
+    in_the_folder = column(logged.folder, name)
+    found = [(row["step"], row[name]) for row in logged.history if name in row]
+    assert found == [(step, in_the_folder[step]) for step in steps]
+
+
+def test_a_hooks_scalar_keeps_its_value(logged):
+    assert [row["score"] for row in logged.history if "score" in row] == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("key", "step", "captions", "colours"),
+    [("samples", 3, ["blue.jpg", "image_1"], [(0, 0, 255), (255, 0, 0)]), ("green", 5, ["green"], [(0, 255, 0)])],
+    ids=["put_images", "detectron2's put_image"],
+)
+def test_a_hooks_images_are_logged_once_in_their_colours(logged, key, step, captions, colours):
+    (row,) = (row for row in logged.history if f"{key}.filenames" in row)
+    files = [wandb_files.media(logged.folder, name) for name in row[f"{key}.filenames"]]
+    assert (row["step"], row[f"{key}.captions"]) == (step, captions)
+    assert [Image.open(file).getpixel((0, 0)) for file in files] == colours
+
+
+def test_each_evaluation_logs_the_same_images(logged):
+    images = ["studio_val_000.png", "studio_val_002.png"]
+    assert [(row["step"], row["predictions.captions"]) for row in logged.overlays] == [(5, images), (8, images)]
+
+
+@pytest.mark.parametrize("kind", ["boxes", "masks"])
+def test_an_overlay_has_the_predictions_and_the_labels(logged, kind):
+    assert set(logged.overlays[0][f"predictions.all_{kind}"][0]) == {"predictions", "ground_truth"}
+
+
+def test_the_table_of_classes_has_a_score_for_each_task(logged):
+    table = json.loads(wandb_files.media(logged.folder, logged.overlays[-1]["per_class.path"]).read_text())
     assert table["columns"] == ["set", "class", "boxes", "bbox/AP", "segm/AP"]
-    assert "model" in [record["artifact"]["type"] for record in found if "artifact" in record]
+
+
+def test_log_model_logs_an_artifact(logged):
+    assert "model" in [record["artifact"]["type"] for record in logged.records if "artifact" in record]
 
 
 def test_images_and_metadata_of_different_lengths_are_an_error():
