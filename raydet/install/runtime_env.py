@@ -90,7 +90,8 @@ def _as_pattern(path: str) -> str:
 
 def _raydet_wheel() -> Wheel:
     """Its version names its content. With the plain version, pip would keep any raydet that a node has already."""
-    installed, files = metadata.distribution("raydet"), dict(files_of("raydet"))
+    installed = metadata.distribution("raydet")
+    files = dict(files_of("raydet"))
     version = f"{Version(installed.version).public}+g{hashlib.sha256(b''.join(files.values())).hexdigest()[:8]}"
     described = installed.read_text("METADATA") or installed.read_text("PKG-INFO") or ""
     about = {"METADATA": re.sub(r"(?m)^Version: .*", f"Version: {version}", described, count=1)}

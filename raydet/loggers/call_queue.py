@@ -14,7 +14,8 @@ class CallQueue:
     """Makes the calls in order. Only its first trouble goes to `warn`, under the logger's `name`."""
 
     def __init__(self, name: str, warn: Callable[[str], None]) -> None:
-        self._name, self._warn = name, warn
+        self._name = name
+        self._warn = warn
         self._has_warned = False
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name=f"raydet-{name}", daemon=True)

@@ -23,7 +23,8 @@ class TensorBoardLogger(Logger):
                     paths.remove(paths.join(folder, name))
         self._scalars = _writer(self._local)
         self._images: Any = None
-        self._step, self._uploaded_at = run.step, time.monotonic()
+        self._step = run.step
+        self._uploaded_at = time.monotonic()
         self._written = run.history.get(run.step, {})  # after a failure, that step may be finished again
         for step, scalars in run.history.items():
             for name, value in scalars.items():

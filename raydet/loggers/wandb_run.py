@@ -88,7 +88,11 @@ class WandbRun(Logger):
     def __init__(
         self, settings: Wandb, folder: str, name: str | None, run_id: str | None, config: Mapping[str, Any]
     ) -> None:
-        self._settings, self._folder, self._name, self._id, self._config = settings, folder, name, run_id, config
+        self._settings = settings
+        self._folder = folder
+        self._name = name
+        self._id = run_id
+        self._config = config
         self._local = paths.cache_path(folder)
         self._calls = CallQueue("wandb", self._say_without_the_key)
         self._mode = "disabled"

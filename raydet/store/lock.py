@@ -45,9 +45,11 @@ class Lease:
     """A lock for stores that have none. Its holder keeps rewriting a file; no two clocks are ever compared."""
 
     def __init__(self, path: str, renew_seconds: float = RENEW_SECONDS) -> None:
-        self._path, self._period = path, renew_seconds
+        self._path = path
+        self._period = renew_seconds
         self._owner = f"{socket.gethostname()} {uuid.uuid4().hex}".encode()
-        self._released, self._lost = threading.Event(), False
+        self._released = threading.Event()
+        self._lost = False
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
     def _read(self) -> bytes:

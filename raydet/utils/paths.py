@@ -187,7 +187,8 @@ def visible_files(folder: str) -> list[str]:
     """The sorted relative paths of the files below `folder`, less hidden ones and those in hidden folders."""
     if is_remote(folder):
         return [file for file in listing(folder, recursive=True) if not any(map(is_hidden, file.split("/")))]
-    files, seen = [], set()
+    files = []
+    seen = set()
     for place, folders, names in os.walk(folder, followlinks=True):
         is_new = (real := os.path.realpath(place)) not in seen or not os.path.realpath(parent(place)).startswith(real)
         seen.add(real)

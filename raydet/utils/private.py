@@ -29,7 +29,8 @@ def as_the_world(group: Any) -> Iterator[None]:
 
     detectron2's `NaiveSyncBatchNorm` still counts the real ranks, or it would take a path that needs less memory.
     """
-    world, ranks = torch.distributed.group.WORLD, comm.get_world_size()
+    world = torch.distributed.group.WORLD
+    ranks = comm.get_world_size()
     with mock.patch("detectron2.layers.batch_norm.comm", SimpleNamespace(get_world_size=lambda: ranks)):
         torch.distributed.group.WORLD = group
         try:

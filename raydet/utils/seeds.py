@@ -40,7 +40,8 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seeds the global generators for a block, and leaves them as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[device] if device is not None and device.type == "cuda" else []):
         seed_all(seed, device)
         try:

@@ -26,12 +26,15 @@ def progress(activity: str | None = None) -> None:
 @contextmanager
 def watching(rank: int, timeout: float, warn: Callable[[str], None], give_up: Callable[[str], None]) -> Iterator[None]:
     """Watches the calling thread. It warns after five minutes or half the timeout, and gives up at the timeout."""
-    ended, watched, patience = threading.Event(), threading.get_ident(), min(WARN_SECONDS, timeout / 2)
+    ended = threading.Event()
+    watched = threading.get_ident()
+    patience = min(WARN_SECONDS, timeout / 2)
 
     def watch() -> None:
         warned_of = None
         while not ended.wait(patience / 10):
-            (since, activity), stack = _latest, traceback.extract_stack(sys._current_frames().get(watched))
+            (since, activity) = _latest
+            stack = traceback.extract_stack(sys._current_frames().get(watched))
             if any(frame.filename.endswith(("bdb.py", "pydevd.py")) for frame in stack):  # at a debugger's prompt
                 progress()
             elif (waited := time.monotonic() - since) > patience:

@@ -36,7 +36,8 @@ def _yaml() -> YAML:
 
 def parse(text: str, origin: str) -> Any:
     if odd := _ODD_SPACE.search(text):
-        line, name = text.count("\n", 0, odd.end()) + 1, unicodedata.name(odd[1]).lower()
+        line = text.count("\n", 0, odd.end()) + 1
+        name = unicodedata.name(odd[1]).lower()
         raise InputError(f"{origin}, line {line}: there is a {name}, as pasted text has. Type a plain space there.")
     try:
         require_few_values(text, origin)
@@ -96,7 +97,8 @@ def _count_values(events: Iterable[Any], origin: str) -> None:
 
 def line_of(text: str, keys: Sequence[str | int]) -> int | None:
     """The line of the deepest of `keys` that the document has."""
-    node, line = _yaml().compose(text), None
+    node = _yaml().compose(text)
+    line = None
     for key in keys:
         if isinstance(node, MappingNode):
             entries = {name.value: (name, value) for name, value in node.value if isinstance(name.value, str)}

@@ -4,9 +4,9 @@ import io
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -17,7 +17,6 @@ from raydet.data.records import Records
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError
 
-T = TypeVar("T")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".pgm")
 # Labelling tools also take these, which a folder's listing passes over.
 SKIPPED_SUFFIXES = (".gif", ".heic", ".heif", ".avif", ".jp2", ".dcm", ".dng", ".mpo", ".pfm", ".npy", ".exr")
@@ -84,13 +83,13 @@ def header_of(stream: BinaryIO) -> Header:
 
 def read_header(file: str) -> Header:
     """Reads only the start of the file, also in a bucket."""
+
+    def read() -> Header:
+        with paths.open_input(file) as stream:
+            return header_of(stream)
+
     with named_faults(file):
-        return paths.with_retries(file, lambda: _closing(paths.open_input(file), header_of))
-
-
-def _closing(stream: BinaryIO, read: Callable[[BinaryIO], T]) -> T:
-    with stream:
-        return read(stream)
+        return paths.with_retries(file, read)
 
 
 def upright_size(file: str) -> tuple[int, int]:

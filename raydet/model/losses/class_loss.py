@@ -15,7 +15,7 @@ from torch.nn import functional
 
 _MOST_PIECES = 16
 SMALLEST_PIECE = 2**20  # logits
-_IMPOSSIBLE = -1e4  # a logit whose loss and gradient, towards 0, are exactly 0
+IMPOSSIBLE = -1e4  # a logit whose probability, loss and gradient are exactly 0, also in fp16
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,13 @@ class _Anchors:
         """Slices of the logits, as new fp32 tensors, in which the pairs whose target is not 0 are impossible."""
         count = self._logits.shape[1]
         pieces = min(math.ceil(self._logits.numel() / SMALLEST_PIECE), _MOST_PIECES)
-        replacement = self.own_logits.masked_fill(self.is_positive, _IMPOSSIBLE)
+        replacement = self.own_logits.masked_fill(self.is_positive, IMPOSSIBLE)
         for start in range(0, count, step := math.ceil(count / pieces)):
             rows = slice(start, start + step)
             piece = self._logits[:, rows].to(torch.float32, copy=True)
             piece.scatter_(2, self.classes[:, rows], replacement[:, rows])
             if self._unlabelled is not None:
-                piece.masked_fill_(self._is_background[:, rows] & self._unlabelled[:, None], _IMPOSSIBLE)
+                piece.masked_fill_(self._is_background[:, rows] & self._unlabelled[:, None], IMPOSSIBLE)
             yield rows, piece
 
 

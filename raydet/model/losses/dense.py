@@ -33,11 +33,13 @@ class Assignment:
 
     @classmethod
     def of(
-        cls, batch: Batch, anchors: torch.Tensor, matched: torch.Tensor, verdicts: torch.Tensor, classes: int
+        cls, batch: Batch, anchors: torch.Tensor, matched: torch.Tensor, match_labels: torch.Tensor, classes: int
     ) -> "Assignment":
-        """From each anchor's object and verdict. A negative on an ignored region gets no label."""
-        verdicts = matching.outside_ignored_regions(batch, anchors, verdicts)
-        return cls(matching.class_labels(batch, matched, verdicts, classes), pick(batch.boxes, matched), verdicts == 1)
+        """From each anchor's object and match label. A negative on an ignored region gets no label."""
+        match_labels = matching.outside_ignored_regions(batch, anchors, match_labels)
+        return cls(
+            matching.class_labels(batch, matched, match_labels, classes), pick(batch.boxes, matched), match_labels == 1
+        )
 
 
 class DenseDetector(BatchedDetector):
@@ -83,8 +85,8 @@ class BatchedRetinaNet(DenseDetector, RetinaNet):
     def batch_losses(self, batch: Batch, outputs: Any, samples: list[Sample]) -> dict[str, torch.Tensor]:
         features, (logits, deltas) = outputs
         anchors = torch.cat([level.tensor for level in self.anchor_generator(features)])
-        matched, verdicts = matching.match_by_iou(self.anchor_matcher, anchors, batch)
-        assigned = Assignment.of(batch, anchors, matched, verdicts, self.num_classes)
+        matched, match_labels = matching.match_by_iou(self.anchor_matcher, anchors, batch)
+        assigned = Assignment.of(batch, anchors, matched, match_labels, self.num_classes)
         normalizer = self.normalizer(assigned.is_positive.sum(), len(samples), 100)
         return {
             "loss_cls": self.focal_loss(logits, assigned, batch) / normalizer,

@@ -53,33 +53,33 @@ def match_by_iou(matcher: Any, candidates: torch.Tensor, batch: Batch) -> tuple[
         return quality
 
     best, matched = best_objects(batch, count, overlaps)
-    verdicts = torch.full_like(matched, matcher.labels[0])
+    match_labels = torch.full_like(matched, matcher.labels[0])
     for threshold, label in zip(matcher.thresholds[1:-1], matcher.labels[1:], strict=True):
-        verdicts.masked_fill_(best >= threshold, label)
-    return matched, verdicts.masked_fill_(is_closest, 1)
+        match_labels.masked_fill_(best >= threshold, label)
+    return matched, match_labels.masked_fill_(is_closest, 1)
 
 
 @torch.no_grad()
-def outside_ignored_regions(batch: Batch, candidates: torch.Tensor, verdicts: torch.Tensor) -> torch.Tensor:
-    """The verdicts, with -1 for each negative that has its centre in an ignored region, or fits one best.
+def outside_ignored_regions(batch: Batch, candidates: torch.Tensor, match_labels: torch.Tensor) -> torch.Tensor:
+    """The match labels, with -1 for each negative that has its centre in an ignored region, or fits one best.
 
     Those include all that would be positives if the region were an object.
     """
     if batch.ignored is None:
-        return verdicts
+        return match_labels
     x, y = centres(candidates).unsqueeze(-3).unbind(-1)
-    is_on_one = torch.zeros_like(verdicts, dtype=torch.bool)
-    for regions in batch.ignored.split(max(FEWEST_PAIRS // verdicts.numel(), 1), 1):
+    is_on_one = torch.zeros_like(match_labels, dtype=torch.bool)
+    for regions in batch.ignored.split(max(FEWEST_PAIRS // match_labels.numel(), 1), 1):
         left, top, right, bottom = regions[:, :, None].unbind(-1)
         is_inside = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
         overlap = iou(regions[:, :, None], candidates.unsqueeze(-3))
         is_on_one |= ((is_inside | (overlap == overlap.amax(2, keepdim=True))) & (overlap > 0)).any(1)
-    return verdicts.masked_fill(is_on_one & (verdicts == 0), -1)
+    return match_labels.masked_fill(is_on_one & (match_labels == 0), -1)
 
 
-def class_labels(batch: Batch, matched: torch.Tensor, verdicts: torch.Tensor, classes: int) -> torch.Tensor:
+def class_labels(batch: Batch, matched: torch.Tensor, match_labels: torch.Tensor, classes: int) -> torch.Tensor:
     """A positive's class, `classes` for the background, and -1 to ignore."""
-    return pick(batch.classes, matched).masked_fill_(verdicts == 0, classes).masked_fill_(verdicts < 0, -1)
+    return pick(batch.classes, matched).masked_fill_(match_labels == 0, classes).masked_fill_(match_labels < 0, -1)
 
 
 def draw_priorities(like: torch.Tensor) -> torch.Tensor:
@@ -87,13 +87,13 @@ def draw_priorities(like: torch.Tensor) -> torch.Tensor:
     return torch.rand(like.shape, device=like.device)
 
 
-def sample(verdicts: torch.Tensor, count: int, positive_fraction: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `subsample_labels`: the indices of each image's sample, and their verdicts. -1 marks a slot left empty."""
-    priorities, available = draw_priorities(verdicts), verdicts.shape[1]
+def sample(match_labels: torch.Tensor, count: int, positive_fraction: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `subsample_labels`: the indices of each image's sample, and their match labels. -1 marks a slot left empty."""
+    priorities, available = draw_priorities(match_labels), match_labels.shape[1]
     most_positives = min(int(count * positive_fraction), available)
-    drawn, positives = priorities.masked_fill(verdicts != 1, -1).topk(most_positives)
+    drawn, positives = priorities.masked_fill(match_labels != 1, -1).topk(most_positives)
     is_positive = drawn >= 0
-    drawn, negatives = priorities.masked_fill(verdicts != 0, -1).topk(min(count, available))
+    drawn, negatives = priorities.masked_fill(match_labels != 0, -1).topk(min(count, available))
     has_room = torch.arange(drawn.shape[1], device=drawn.device) < count - is_positive.sum(1, keepdim=True)
     is_negative = (drawn >= 0) & has_room
     return torch.cat([positives, negatives], 1), torch.cat([2 * is_positive - 1, is_negative.long() - 1], 1)

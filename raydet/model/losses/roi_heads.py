@@ -21,16 +21,14 @@ from raydet.model.losses.scalars import put_later
 from raydet.tasks.masks import HAS_MASK, has_mask
 
 # The columns of a sampled proposal's row.
-_ROI, _IMAGE, _BOX, _TARGET, _LABEL, _OBJECT, _BOX_LEVEL, _MASK_LEVEL = (
-    slice(5),
-    0,
-    slice(1, 5),
-    slice(5, 9),
-    9,
-    10,
-    11,
-    12,
-)
+_ROI = slice(5)
+_IMAGE = 0
+_BOX = slice(1, 5)
+_TARGET = slice(5, 9)
+_LABEL = 9
+_OBJECT = 10
+_BOX_LEVEL = 11
+_MASK_LEVEL = 12
 
 
 @dataclass(frozen=True)
@@ -64,19 +62,19 @@ def _sample(heads: Any, proposals: Proposals, batch: Batch) -> torch.Tensor:
     boxes, is_real = proposals.boxes, proposals.logits > -torch.inf
     if heads.proposal_append_gt:
         boxes, is_real = torch.cat([boxes, batch.boxes], 1), torch.cat([is_real, batch.classes >= 0], 1)
-    matched, verdicts = matching.match_by_iou(heads.proposal_matcher, boxes, batch)
-    verdicts.masked_fill_(~is_real, -1)
-    chosen, verdicts = matching.sample(verdicts, heads.batch_size_per_image, heads.positive_fraction)
+    matched, match_labels = matching.match_by_iou(heads.proposal_matcher, boxes, batch)
+    match_labels.masked_fill_(~is_real, -1)
+    chosen, match_labels = matching.sample(match_labels, heads.batch_size_per_image, heads.positive_fraction)
     boxes, matched, count = pick(boxes, chosen), pick(matched, chosen), len(boxes)
     put_later(
         {
-            "roi_head/num_fg_samples": (verdicts == 1).sum() / count,
-            "roi_head/num_bg_samples": (verdicts == 0).sum() / count,
+            "roi_head/num_fg_samples": (match_labels == 1).sum() / count,
+            "roi_head/num_bg_samples": (match_labels == 0).sum() / count,
         }
     )
     images = torch.arange(count, device=boxes.device)[:, None].expand_as(matched)
     columns = [images, boxes, pick(batch.boxes, matched)]
-    columns += [matching.class_labels(batch, matched, verdicts, heads.num_classes), matched]
+    columns += [matching.class_labels(batch, matched, match_labels, heads.num_classes), matched]
     for pooler in [heads.box_pooler, heads.mask_pooler] if heads.mask_on else [heads.box_pooler]:
         pyramid = (pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level)
         columns.append(assign_boxes_to_levels([Boxes(boxes.flatten(0, 1))], *pyramid))

@@ -28,26 +28,26 @@ def rpn_losses(
     rpn: Any, anchors: torch.Tensor, logits: torch.Tensor, deltas: torch.Tensor, batch: Batch
 ) -> dict[str, torch.Tensor]:
     """`logits` and `deltas` cover the anchors of all levels."""
-    matched, verdicts = matching.match_by_iou(rpn.anchor_matcher, anchors, batch)
-    verdicts = matching.outside_ignored_regions(batch, anchors, verdicts)
+    matched, match_labels = matching.match_by_iou(rpn.anchor_matcher, anchors, batch)
+    match_labels = matching.outside_ignored_regions(batch, anchors, match_labels)
     if (margin := rpn.anchor_boundary_thresh) >= 0:
         is_inside = (anchors[:, :2] >= -margin) & (anchors[:, 2:] < batch.sizes.flip(1)[:, None] + margin)
-        verdicts.masked_fill_(~is_inside.all(2), -1)
-    chosen, verdicts = matching.sample(verdicts, rpn.batch_size_per_image, rpn.positive_fraction)
+        match_labels.masked_fill_(~is_inside.all(2), -1)
+    chosen, match_labels = matching.sample(match_labels, rpn.batch_size_per_image, rpn.positive_fraction)
     is_finite = logits.isfinite().all() & deltas.isfinite().all()
     anchors, boxes, logits = anchors[chosen], pick(batch.boxes, pick(matched, chosen)), pick(logits, chosen).float()
     if batch.unlabelled is not None:
-        is_doubtful = unlabelled.doubtful_negatives(logits, verdicts, iou(anchors, boxes))
-        verdicts = verdicts.masked_fill(is_doubtful & batch.unlabelled.any(1, keepdim=True), -1)
+        is_doubtful = unlabelled.doubtful_negatives(logits, match_labels, iou(anchors, boxes))
+        match_labels = match_labels.masked_fill(is_doubtful & batch.unlabelled.any(1, keepdim=True), -1)
 
-    images, is_positive = len(logits), verdicts == 1
+    images, is_positive = len(logits), match_labels == 1
     put_later(
-        {"rpn/num_pos_anchors": is_positive.sum() / images, "rpn/num_neg_anchors": (verdicts == 0).sum() / images}
+        {"rpn/num_pos_anchors": is_positive.sum() / images, "rpn/num_neg_anchors": (match_labels == 0).sum() / images}
     )
     objectness = functional.binary_cross_entropy_with_logits(logits, is_positive.float(), reduction="none")
     losses = {
         # detectron2 raises on a prediction that is not finite. Here the loss says so, and stops the run.
-        "loss_rpn_cls": torch.where(is_finite, (objectness * (verdicts >= 0)).sum(), torch.nan),
+        "loss_rpn_cls": torch.where(is_finite, (objectness * (match_labels >= 0)).sum(), torch.nan),
         "loss_rpn_loc": box_loss(rpn, pick(deltas, chosen), anchors, boxes, is_positive),
     }
     count = rpn.batch_size_per_image * images

@@ -17,10 +17,10 @@ from detectron2.structures import Boxes
 from detectron2.structures.boxes import matched_pairwise_iou
 from torch import nn
 
+from raydet.model.losses.class_loss import IMPOSSIBLE
 from raydet.utils.errors import InputError
 
 KEY = "unlabelled_classes"  # in each sample: a bool for each class
-_IMPOSSIBLE = -1e4  # a logit whose probability, loss and gradient are exactly 0, also in fp16
 _NEAR_IOU = 0.1
 
 
@@ -70,7 +70,7 @@ def _dense_losses(model: Any, marks: _Marks, stock: Any, anchors: Any, logits: A
         is_background = torch.stack(labels) == model.num_classes
         by_level = is_background.split([level.shape[1] for level in logits], 1)
         logits = [
-            level.masked_fill(background[:, :, None] & marks.current[:, None, :], _IMPOSSIBLE)
+            level.masked_fill(background[:, :, None] & marks.current[:, None, :], IMPOSSIBLE)
             for level, background in zip(logits, by_level, strict=True)
         ]
     return stock(anchors, logits, labels, *rest)
@@ -83,7 +83,7 @@ def _box_losses(predictor: Any, marks: _Marks, stock: Any, predictions: Any, pro
     is_background = torch.cat([own.gt_classes for own in proposals]) == scores.shape[1] - 1
     by_proposal = torch.cat([marks.current[image].expand(len(own), -1) for image, own in enumerate(proposals)])
     if getattr(predictor, "use_sigmoid_ce", False):
-        classes = scores[:, :-1].masked_fill(by_proposal & is_background[:, None], _IMPOSSIBLE)
+        classes = scores[:, :-1].masked_fill(by_proposal & is_background[:, None], IMPOSSIBLE)
         return stock((torch.cat([classes, scores[:, -1:]], 1), deltas), proposals)
     return stock((with_merged_background(scores, by_proposal, is_background), deltas), proposals)
 
@@ -91,8 +91,8 @@ def _box_losses(predictor: Any, marks: _Marks, stock: Any, predictions: Any, pro
 def with_merged_background(scores: torch.Tensor, unlabelled: torch.Tensor, is_background: torch.Tensor) -> torch.Tensor:
     """A background proposal may be background or any unlabelled class, so their probabilities count together."""
     allowed, classes, background = unlabelled & is_background[:, None], scores[:, :-1], scores[:, -1:]
-    background = torch.cat([classes.masked_fill(~allowed, _IMPOSSIBLE), background], 1).logsumexp(1, keepdim=True)
-    return torch.cat([classes.masked_fill(allowed, _IMPOSSIBLE), background], 1)
+    background = torch.cat([classes.masked_fill(~allowed, IMPOSSIBLE), background], 1).logsumexp(1, keepdim=True)
+    return torch.cat([classes.masked_fill(allowed, IMPOSSIBLE), background], 1)
 
 
 def _rpn_losses(
@@ -100,17 +100,17 @@ def _rpn_losses(
 ) -> Any:
     if marks.current is None:
         return stock(anchors, logits, labels, deltas, boxes)
-    verdicts = torch.stack(labels)
+    match_labels = torch.stack(labels)
     overlaps = torch.stack([matched_pairwise_iou(Boxes.cat(anchors), Boxes(own)) for own in boxes])
-    is_doubtful = doubtful_negatives(torch.cat(logits, 1), verdicts, overlaps) & marks.current.any(1, keepdim=True)
-    return stock(anchors, logits, list(verdicts.masked_fill(is_doubtful, -1)), deltas, boxes)
+    is_doubtful = doubtful_negatives(torch.cat(logits, 1), match_labels, overlaps) & marks.current.any(1, keepdim=True)
+    return stock(anchors, logits, list(match_labels.masked_fill(is_doubtful, -1)), deltas, boxes)
 
 
-def doubtful_negatives(logits: torch.Tensor, verdicts: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
+def doubtful_negatives(logits: torch.Tensor, match_labels: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
     """Any of the RPN's negatives may be on an unlabelled object, so only two kinds are kept.
 
     Those that partly cover a labelled object teach what a bad fit is, and the least object-like half teach background.
     """
-    is_negative, objectness = verdicts == 0, logits.detach().float()
+    is_negative, objectness = match_labels == 0, logits.detach().float()
     median = objectness.masked_fill(~is_negative, torch.nan).nanmedian(1, keepdim=True).values
     return is_negative & ~(overlaps >= _NEAR_IOU) & (objectness > median)

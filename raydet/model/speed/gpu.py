@@ -20,11 +20,10 @@ _REINSTALL = "Install the CUDA builds, as docs/install.md says; in a clone, `rm 
 
 def machine_has_gpu() -> bool:
     """Asked of the driver's device files, as a CPU build of torch sees no GPU."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
     under_wsl = Path("/dev/dxg").exists() and Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-    return (under_wsl or any(Path("/dev").glob("nvidia[0-9]*"))) and os.environ.get("CUDA_VISIBLE_DEVICES") not in (
-        "",
-        "-1",
-    )
+    return under_wsl or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
