@@ -132,25 +132,41 @@ def test_eval_of_a_moved_run_gives_the_scores_in_its_result(command, trained, sh
     assert command("report", "moved")[1].strip() == str(Path("moved/report.html").absolute())
 
 
-def test_predict_writes_named_detections_and_pictures_and_names_what_it_cannot_read(command, trained, shapes):
+@pytest.fixture
+def predict(command, trained, shapes):
+    """Predicts on a folder that has two images of one name. Returns the status, stderr and the detections."""
     Path("photos/more").mkdir(parents=True)
     for place in ("photos/a.png", "photos/more/a.png"):
         shutil.copy(shapes / "images/studio_train_000.png", place)
-    assert command("predict", trained.folder, "photos", "--threshold", "0.2")[0] == 0
-    found = json.loads(Path("predictions/detections.json").read_text())
-    assert {(item["category_id"], item["category_name"]) for item in found} <= {
-        (1, "circle"),
-        (2, "square"),
-        (3, "triangle"),
-        (4, "cross"),
-    }
-    assert {item["image_id"] for item in found} == {0, 1}
+
+    def run():
+        status, _, error = command("predict", trained.folder, "photos", "--threshold", "0.2")
+        return status, error, json.loads(Path("predictions/detections.json").read_text())
+
+    return run
+
+
+def test_predict_writes_the_detections_above_the_threshold_with_their_class_names(predict):
+    status, _, found = predict()
+    names = {1: "circle", 2: "square", 3: "triangle", 4: "cross"}
+    assert status == 0
+    assert [item["category_name"] for item in found] == [names[item["category_id"]] for item in found]
     assert min(item["score"] for item in found) >= 0.2
+
+
+def test_predict_keeps_two_images_of_one_name_apart(predict):
+    _, _, found = predict()
+    assert {item["image_id"] for item in found} == {0, 1}
     assert len(list(Path("predictions/images").rglob("*.jpg"))) == 2
+
+
+def test_predict_names_what_it_cannot_read_and_still_writes_the_rest(predict):
+    _, _, before = predict()
     Path("photos/broken.jpg").write_text("no image")
-    status, _, error = command("predict", trained.folder, "photos", "--threshold", "0.2")
-    assert (status, "broken.jpg" in error) == (2, True)
-    assert len(json.loads(Path("predictions/detections.json").read_text())) == len(found)
+    status, error, found = predict()
+    assert status == 2
+    assert "broken.jpg" in error
+    assert [item["bbox"] for item in found] == [item["bbox"] for item in before]
 
 
 def test_a_loaded_model_takes_a_path_a_pil_image_or_a_bgr_array(trained, shapes):

@@ -1,8 +1,10 @@
 """Runs on real Ray workers."""
 
 import json
+import os
 from itertools import chain, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,16 +39,37 @@ def test_a_run_whose_worker_is_killed_ends_as_an_unbroken_one(tiny, tmp_path):
     assert len({run["run_id"] for run in wandb_files.runs(wandb_files.records(result.folder))}) == 1
 
 
-def test_a_users_project_moves_in_unchanged_and_is_scored_alike_on_other_workers(tmp_path, monkeypatch):
-    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
+@pytest.fixture(scope="module")
+def area_head(cluster, workspace):
+    """A run of the example project, which has a head, a hook and an evaluator of its own."""
     overrides = ["training.steps=30", "training.batch_size=4", "data.limit=8", "wandb.mode=disabled"]
-    result = raydet.train(raydet.load_job(ROOT / "examples/area_head/job.yaml", overrides))
-    assert result.hardware["workers"] == 2
-    assert list(column(result.folder, "fill_bias")) == list(range(3, 31, 3))
-    assert result.metrics["loss_fill"] > 0
-    assert "Average Precision" in Path(result.folder, "log.txt").read_text()  # from the project's own COCOEvaluator
-    assert raydet.evaluate(result.folder, ["scaling.workers=1"])["bbox/AP"] == result.best.value > 0
-    assert raydet.load_model(result.folder)(tmp_path / "demo/images/studio_val_000.png")["instances"].has("pred_fill")
+    with workspace(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DETECTRON2_DATASETS", os.getcwd())
+        result = raydet.train(raydet.load_job(ROOT / "examples/area_head/job.yaml", overrides))
+        scores = raydet.evaluate(result.folder, ["scaling.workers=1"])
+        found = raydet.load_model(result.folder)("demo/images/studio_val_000.png")["instances"]
+    return SimpleNamespace(result=result, scores_on_one_worker=scores, found=found)
+
+
+def test_a_projects_head_trains_on_two_workers(area_head):
+    assert area_head.result.hardware["workers"] == 2
+    assert area_head.result.metrics["loss_fill"] > 0
+
+
+def test_a_projects_hook_runs_on_the_workers(area_head):
+    assert list(column(area_head.result.folder, "fill_bias")) == list(range(3, 31, 3))
+
+
+def test_what_a_projects_evaluator_prints_is_in_the_log(area_head):
+    assert "Average Precision" in Path(area_head.result.folder, "log.txt").read_text()
+
+
+def test_a_project_is_scored_alike_on_other_workers(area_head):
+    assert area_head.scores_on_one_worker["bbox/AP"] == area_head.result.best.value > 0
+
+
+def test_a_loaded_project_returns_its_own_fields(area_head):
+    assert area_head.found.has("pred_fill")
 
 
 def test_an_error_that_would_repeat_is_not_retried_and_a_worker_uses_its_cpus(toy, tmp_path):

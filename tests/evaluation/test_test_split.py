@@ -114,21 +114,42 @@ def test_a_test_set_is_checked_before_training(tiny, shapes):
         Resolver()(tiny({"data.test": [test]}))
 
 
-def test_the_report_names_the_classes_that_got_worse_and_compares_runs_on_one_set(scoring, trained, shapes):
-    ruined = raydet.train(scoring({"training.lr": 0.05, "name": "ruined"}))
-    before = raydet.evaluate(trained.folder, {"data.val": [{"path": str(shapes / "studio_val.json")}]})
-    assert ruined.starting_scores["circle"] == pytest.approx(before["bbox/AP-circle"], abs=0.01)
-    assert ruined.metrics["bbox/AP-circle"] < ruined.starting_scores["circle"]
-    section = (
-        Path(ruined.folder, "report.html").read_text().partition("Classes that got worse")[2].partition("</table>")[0]
-    )
-    assert "<td>circle</td>" in section
+@pytest.fixture(scope="module")
+def fine_tuned(workspace, trained):
+    """Two runs that start from `trained`: one with a ruinous rate, and one that hardly changes it."""
+    with workspace() as tiny:
+        start = {"model.weights": trained.folder}
+        ruined = raydet.train(tiny(start | {"name": "ruined", "training.lr": 0.05}))
+        kept = raydet.train(tiny(start | {"name": "kept", "training.lr": 0.0005, "training.steps": 1}))
+    return SimpleNamespace(ruined=ruined, kept=kept)
 
-    kept = raydet.train(scoring({"name": "kept", "training.steps": 1}))
-    page = Path(write_comparison([kept.folder, ruined.folder], str(Path("same.html").absolute()))).read_text()
-    assert f"{ruined.best.value - kept.best.value:+.2f}" in page and "different data" not in page
-    page = Path(write_comparison([kept.folder, trained.folder], str(Path("other.html").absolute()))).read_text()
-    assert "scored on different data" in page and "95% interval" not in page
+
+def comparison_of(*runs):
+    return Path(write_comparison([run.folder for run in runs], str(Path("page.html").absolute()))).read_text()
+
+
+def test_the_starting_scores_are_those_of_the_starting_weights(fine_tuned, trained, shapes):
+    before = raydet.evaluate(trained.folder, {"data.val": [{"path": str(shapes / "studio_val.json")}]})
+    assert fine_tuned.ruined.starting_scores["circle"] == pytest.approx(before["bbox/AP-circle"], abs=0.01)
+
+
+def test_the_report_names_the_classes_that_got_worse(fine_tuned):
+    ruined = fine_tuned.ruined
+    assert ruined.metrics["bbox/AP-circle"] < ruined.starting_scores["circle"]
+    page = Path(ruined.folder, "report.html").read_text()
+    assert "<td>circle</td>" in page.partition("Classes that got worse")[2].partition("</table>")[0]
+
+
+def test_runs_on_one_set_are_compared_by_their_difference(fine_tuned):
+    page = comparison_of(fine_tuned.kept, fine_tuned.ruined)
+    assert f"{fine_tuned.ruined.best.value - fine_tuned.kept.best.value:+.2f}" in page
+    assert "different data" not in page
+
+
+def test_runs_on_different_sets_get_no_interval(fine_tuned, trained):
+    page = comparison_of(fine_tuned.kept, trained)
+    assert "scored on different data" in page
+    assert "95% interval" not in page
 
 
 CAT, DOG, SMALL = (0, [0, 0, 100, 100]), (1, [0, 0, 100, 100]), (0, [0, 0, 20, 20])

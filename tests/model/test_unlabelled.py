@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,9 +32,8 @@ from tests.support.ranks import train_on_ranks
 BOX = (2, 2, 10, 10)
 
 
-@pytest.fixture
-def split(shapes):
-    """The studio's images label no squares, and the field's no circles."""
+def write_split(shapes):
+    """Writes sets in which the studio's images label no squares, and the field's no circles. Returns their keys."""
 
     def without(name, category):
         file = shutil.copy(shapes / f"{name}.json", f"{name}.json")
@@ -44,6 +44,11 @@ def split(shapes):
 
     train = [without("studio_train", 2), without("field_train", 1) | {"unlabelled": ["circle"]}]
     return {"data.train": train, "data.val": [without("studio_val", 2), without("field_val", 1)]}
+
+
+@pytest.fixture
+def split(shapes):
+    return write_split(shapes)
 
 
 def model_with_marks(tiny, split, preset, marks):
@@ -174,29 +179,59 @@ def test_init_offers_the_key_and_check_names_it():
     assert [dataset.unlabelled for dataset in raydet.load_job("job.yaml").data.train] == [("owl",), None]
 
 
-def test_each_class_counts_once_and_label_fills_in_only_what_is_missing(tiny, shapes, split):
-    # So small a model finds circles only on the background that it learnt them on.
-    shutil.copy(shapes / "studio_train.json", "field_train.json")
-    edit_json(
-        "field_train.json", lambda own: own.update(annotations=[a for a in own["annotations"] if a["category_id"] != 1])
-    )
-    result = raydet.train(tiny(split | {"training.steps": 60, "training.lr": 0.005, "data.train.0.holdout": 0.2}))
-    by_class = [value for name, value in result.metrics.items() if name.startswith("bbox/AP-")]
-    assert result.metrics["bbox/AP"] == pytest.approx(np.mean(by_class))
-    assert "unlabelled</td>" in Path(result.folder, "report.html").read_text()
-
-    second = raydet.load_job(label(result.folder, Path("labelled"), None, print), {"training.steps": 2})
-    before, after = (
-        json.loads(Path("field_train.json").read_text()),
-        json.loads(Path(second.data.train[1].path).read_text()),
-    )
-    names = {category["id"]: category["name"] for category in after["categories"]}
+@pytest.fixture(scope="module")
+def filled_in(workspace, shapes):
+    """A run on such sets, and what `label` then makes of the one that lacks circles."""
+    with workspace() as tiny:
+        sets = write_split(shapes)
+        # So small a model finds circles only on the background that it learnt them on.
+        before = json.loads((shapes / "studio_train.json").read_text())
+        before["annotations"] = [item for item in before["annotations"] if item["category_id"] != 1]
+        Path("field_train.json").write_text(json.dumps(before))
+        run = raydet.train(tiny(sets | {"training.steps": 60, "training.lr": 0.005, "data.train.0.holdout": 0.2}))
+        out = Path("labelled").absolute()
+        next_job = raydet.load_job(label(run.folder, out, None, print), {"training.steps": 2})
+    after = json.loads(Path(next_job.data.train[1].path).read_text())
     added = [item for item in after["annotations"] if item.get("model_labelled")]
-    peoples = [(item["bbox"], item["segmentation"]) for item in after["annotations"] if item not in added]
-    assert peoples == [(item["bbox"], item["segmentation"]) for item in before["annotations"]]
-    assert {names[item["category_id"]] for item in added} == {"circle"}
-    assert min(item["score"] for item in added) >= raydet.load_model(result.folder).best_thresholds()["circle"]
-    assert 'model_labelled": true' not in Path(second.data.val[-1].path).read_text()
-    assert raydet.train(second).classes == result.classes
+    return SimpleNamespace(run=run, out=out, next_job=next_job, before=before, after=after, added=added)
+
+
+def test_each_class_counts_once_in_the_score_however_many_sets_label_it(filled_in):
+    by_class = [value for name, value in filled_in.run.metrics.items() if name.startswith("bbox/AP-")]
+    assert filled_in.run.metrics["bbox/AP"] == pytest.approx(np.mean(by_class))
+
+
+def test_the_report_marks_a_class_that_a_set_does_not_label(filled_in):
+    assert "unlabelled</td>" in Path(filled_in.run.folder, "report.html").read_text()
+
+
+def test_label_keeps_what_people_marked(filled_in):
+    kept = [item for item in filled_in.after["annotations"] if item not in filled_in.added]
+    marked = filled_in.before["annotations"]
+    for key in ("bbox", "segmentation"):
+        assert [item[key] for item in kept] == [item[key] for item in marked]
+
+
+def test_label_adds_only_the_class_that_is_missing(filled_in):
+    names = {category["id"]: category["name"] for category in filled_in.after["categories"]}
+    assert {names[item["category_id"]] for item in filled_in.added} == {"circle"}
+
+
+def test_label_adds_nothing_below_the_best_threshold(filled_in):
+    threshold = raydet.load_model(filled_in.run.folder).best_thresholds()["circle"]
+    assert min(item["score"] for item in filled_in.added) >= threshold
+
+
+def test_label_adds_nothing_to_the_validation_images(filled_in):
+    annotations = json.loads(Path(filled_in.next_job.data.val[-1].path).read_text())["annotations"]
+    assert annotations
+    assert [item for item in annotations if item.get("model_labelled")] == []
+
+
+def test_the_job_that_label_writes_trains_the_same_classes(filled_in):
+    assert raydet.train(filled_in.next_job).classes == filled_in.run.classes
+
+
+def test_label_refuses_a_folder_that_is_not_empty(filled_in):
     with pytest.raises(InputError, match="is not empty"):
-        label(result.folder, Path("labelled"), None, print)
+        label(filled_in.run.folder, filled_in.out, None, print)
