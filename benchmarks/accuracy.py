@@ -17,7 +17,6 @@ import numpy as np
 from PIL import Image
 
 import raydet
-from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.job import jobfile
 from raydet.run.resolve import Resolver
@@ -102,7 +101,7 @@ def yolo_row(seed, seconds):
     rows = np.reshape(found["rows"], (-1, 7))
     rows[:, 1:5] *= np.tile(sizes[rows[:, 0].astype(int)], 2)
     rows[:, 3:5] -= rows[:, 1:3]
-    scores = scorer_for(val, resolved.builder).score(Detections(rows))
+    scores = resolved.scoring_rules.scorer(val).score(Detections(rows))
     return found["seconds"], scores["bbox/AP"], scores["bbox/AP50"]
 
 

@@ -6,8 +6,8 @@ import common
 import torch
 
 from raydet.engine import session
-from raydet.run.prepare import open_run, prepare_run
 from raydet.run.resolve import Resolver
+from raydet.run.start import start_run
 from raydet.store.result import RunResult
 
 # The workers and their passes, for a step of 8 images. One worker's 8 passes are what 8 workers would see unshared.
@@ -37,7 +37,7 @@ def main():
                 settings | {"training": {"steps": options.steps, "batch_size": 8, "accumulate": passes}},
             )
             resolved = Resolver()(job)
-            spec = open_run(prepare_run(resolved))
+            spec = start_run(resolved)
             common.on_ranks(workers, train, spec, resolved.datasets)
             scores.append(RunResult.read(job.folder).best.value)
         print(f"| {name} | {8 // (workers * passes)} | {common.mean_and_range(scores)} |", flush=True)

@@ -11,7 +11,6 @@ from common import bccd_job, hardware
 from detectron2.utils.events import EventStorage
 from live_bytes import NewTensors
 
-from raydet.config.build import build_model
 from raydet.data.loader import Request, load_batches
 from raydet.model.losses import matching
 from raydet.model.losses.batch import collate
@@ -23,7 +22,7 @@ from raydet.run.resolve import Resolver
 def models_and_batch(classes, images, side):
     overrides = {"model.overrides.MODEL.RETINANET.NUM_CLASSES": classes}
     resolved = Resolver()(bccd_job("COCO-Detection/retinanet_R_50_FPN_1x.yaml", overrides, side))
-    stock, ours = (build_model(resolved.builder, torch.device("cpu")).train() for _ in range(2))
+    stock, ours = (resolved.builder.build_model(torch.device("cpu")).train() for _ in range(2))
     ours.__class__ = batched_class(ours)
     (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [Request(*[range(images)] * 2)])
     return stock, ours, batch

@@ -30,9 +30,11 @@ class Count(HookBase):
 def count(device, job):
     common.use_fork()
     resolved = Resolver()(job)
-    running = session.Session([RunSpec(resolved.builder, None)], resolved.datasets, device, common.NoLink())
+    running = session.Session(
+        [RunSpec(resolved.job, resolved.builder, resolved.traits)], resolved.datasets, device, common.NoLink()
+    )
     running.trainer.register_hooks([Count()])
-    running.run()
+    running.train()
     calls, values = Counter(), Counter()
     for event in Count.profile.events():
         if event.name.startswith(("gloo:", "nccl:")):

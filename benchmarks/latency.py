@@ -75,7 +75,9 @@ def bare_engine(device, job):
     torch.set_num_threads(1)
     tuning.keep_freed_memory()
     resolved = Resolver()(job)
-    trainer, _, _ = assembly.build_trainer(RunSpec(resolved.builder, None), resolved.datasets, device)
+    trainer, _ = assembly.build_trainer(
+        RunSpec(resolved.job, resolved.builder, resolved.traits), resolved.datasets, device
+    )
     trainer.register_hooks([*assembly.loader_hooks(job, trainer), Clock(f"{job.storage}/clock")])
     trainer.train(0, resolved.steps)
 

@@ -27,11 +27,11 @@ from pyarrow import parquet
 from pycocotools import mask as rle
 
 import raydet
-from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
-from raydet.evaluation.truth import as_text, coco_annotations
+from raydet.evaluation.truth import coco_annotations
 from raydet.inference.export.exporting import _onnx_runner, export
 from raydet.inference.sources import open_model
+from raydet.tasks.masks import MaskTask, as_text
 
 RUN_SNIPPET = """
 import glob, pickle
@@ -90,8 +90,10 @@ def snippet(run, options):
         corner, extent = own["boxes"][:, :2], own["boxes"][:, 2:] - own["boxes"][:, :2]
         planes = (np.unpackbits(bits, count=size[0] * size[1]).reshape(size) for bits in own["pasted"])
         rows = np.column_stack([np.full(len(corner), index), corner, extent, own["scores"], own["labels"]])
-        parts.append(Detections(rows, [as_text(rle.encode(np.asfortranarray(plane))) for plane in planes]))
-    theirs, ours = scorer_for(val, opened.builder).score(Detections.join(parts)), raydet.evaluate(run, overrides)
+        parts.append(
+            Detections(rows, {MaskTask(): [as_text(rle.encode(np.asfortranarray(plane))) for plane in planes]})
+        )
+    theirs, ours = opened.scoring_rules.scorer(val).score(Detections.join(parts)), raydet.evaluate(run, overrides)
     for name in (name for name in ours if name.endswith("/AP")):
         print(f"{name}: snippet {theirs[name]:.2f}, raydet eval {ours[name]:.2f}")
 

@@ -17,10 +17,9 @@ import torch
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
-from raydet.config.build import build_model, ready_model
 from raydet.data import metadata
 from raydet.data.loader import TrainLoader
-from raydet.evaluation.evaluator import Evaluator
+from raydet.engine.assembly import build_evaluator
 from raydet.evaluation.truth_file import publish_truth
 from raydet.inference.saved_run import SavedRun
 from raydet.model import state
@@ -35,16 +34,16 @@ def evaluate(device, folder, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
     run = SavedRun.open(folder)
-    builder, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
+    job, builder, datasets = run.for_scoring({"evaluation.precision": "fp32" if kind == "stock" else kind})
     (weights, _), (val,) = run.read_weights(None), datasets.val
     metadata.register(builder.data_metadata, datasets)
     if kind != "stock":
         tuning.keep_freed_memory()
-        model = ready_model(builder, bytes(serialise(weights)), device, "fp32")
+        model = builder.ready_model(bytes(serialise(weights)), device, "fp32")
         start = time.perf_counter()
-        ap = Evaluator(builder, datasets.val)(model).scores.get("bbox/AP")
+        ap = build_evaluator(job, builder, builder.config.traits, datasets.val)(model).scores.get("bbox/AP")
         return time.perf_counter() - start, ap
-    model, name = build_model(builder, device), metadata.val_name(val.name)
+    model, name = builder.build_model(device), metadata.val_name(val.name)
     state.load_weights(model, weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         publish_truth(val, name, scratch, shapes=False)

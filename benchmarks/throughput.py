@@ -20,7 +20,6 @@ from detectron2.engine import AMPTrainer, CallbackHook, SimpleTrainer
 from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet.config.build import build_model
 from raydet.data import datasets
 from raydet.data.needs import Needs
 from raydet.engine import assembly
@@ -48,13 +47,13 @@ VARIANTS = {
 }
 
 
-def stock_optimizer(builder, model):
+def stock_optimizer(job, cfg, model):
     """The same algorithm as ours, as a user of train_net.py would build it."""
     from detectron2.solver import build_optimizer, get_default_optimizer_params
 
-    if builder.job.training.optimizer.target == "sgd":
-        return build_optimizer(builder.cfg, model)
-    optimizer = torch.optim.AdamW(get_default_optimizer_params(model, weight_decay_norm=0), builder.job.training.lr)
+    if job.training.optimizer.target == "sgd":
+        return build_optimizer(cfg, model)
+    optimizer = torch.optim.AdamW(get_default_optimizer_params(model, weight_decay_norm=0), job.training.lr)
     optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(model.parameters(), 5) and None)
     return optimizer
 
@@ -74,15 +73,17 @@ def measure(device, job, kind):
 
     if kind.startswith("raydet"):
         tuning.keep_freed_memory()
-        trainer, _, _ = assembly.build_trainer(RunSpec(builder, None), resolved.datasets, device)
+        trainer, _ = assembly.build_trainer(
+            RunSpec(resolved.job, resolved.builder, resolved.traits), resolved.datasets, device
+        )
         trainer.register_hooks([LossHook(job.training.log_every, lambda step: False)])
     else:
-        model = build_model(builder, device).train()
+        model = builder.build_model(device).train()
         loader = build_detection_train_loader(builder.cfg)
         if kind == "stock":
             shared = DistributedDataParallel(model, broadcast_buffers=False)
             trainer = (AMPTrainer if device.type == "cuda" else SimpleTrainer)(
-                shared, loader, stock_optimizer(builder, model)
+                shared, loader, stock_optimizer(resolved.job, builder.cfg, model)
             )
     if kind == "bare":
         batch = next(iter(loader))

@@ -67,7 +67,6 @@ def count_step(model, batch):
 def main():
     from common import bccd_job
 
-    from raydet.config.build import build_model, ready_model
     from raydet.data.loader import Request, load_batches
     from raydet.job import jobfile
     from raydet.model.losses.convert import use_batched_losses
@@ -79,8 +78,8 @@ def main():
         job = bccd_job(f"COCO-Detection/{name}", {"training.channels_last": False}, side=160)
         resolved = Resolver()(jobfile.override(job, {"model.overrides": fcos}) if "fcos" in name else job)
         builder, device = resolved.builder, torch.device("cpu")
-        stock, ours = build_model(builder, device).train(), ready_model(builder, None, device, "fp32").train()
-        use_batched_losses(ours, builder.job.training.batched_losses)
+        stock, ours = builder.build_model(device).train(), builder.ready_model(None, device, "fp32").train()
+        use_batched_losses(ours, job.training.batched_losses)
         (batch,) = load_batches(resolved.datasets.train, builder.mapper(True), [Request(range(16), range(16))])
         count_step(ours, batch[:1])
         for images in (2, 16):

@@ -15,6 +15,7 @@ _HOMES = {
     "RaydetError": "utils.errors",
     "Reader": "data.readers.user_reader",
     "RunResult": "store.result",
+    "Step": "engine.step",
     "SweepResult": "store.sweep",
     "TrainingError": "utils.errors",
     "audit": "api.auditing",
@@ -33,6 +34,7 @@ __all__ = [
     "RaydetError",
     "Reader",
     "RunResult",
+    "Step",
     "SweepResult",
     "TrainingError",
     "audit",
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from raydet.cluster.train.train_loop import train_loop
     from raydet.cluster.tune.trainable import trainable
     from raydet.data.readers.user_reader import Reader
+    from raydet.engine.step import Step
     from raydet.inference.predictor import load_model
     from raydet.job.jobfile import load_job
     from raydet.job.schema import Job

@@ -184,7 +184,7 @@ def test_starting_weights_are_not_run(tiny, name):
     content = {"model": {}, "__author__": MakesAFolder()}
     Path(name).write_bytes(pickle.dumps(content)) if name.endswith("pkl") else torch.save(content, name)
     with pytest.raises(InputError, match=name):
-        dry_run(Resolver()(tiny({"model.weights": name})), print)
+        dry_run(Resolver()(tiny({"model.weights": name})))
     assert not Path("ran").exists()
 
 

@@ -1,16 +1,15 @@
 """`raydet audit`."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
 from raydet.api.evaluating import evaluation_of, looking_at_scored_images
 from raydet.api.folds import train_folds, without_validation
 from raydet.cluster.first_look import looking_at_images
-from raydet.config.builder import Builder
 from raydet.data.validation import val_fingerprint
 from raydet.evaluation.audit import find_label_errors
-from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections
 from raydet.inference.saved_run import SavedRun
@@ -81,7 +80,7 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
     with logs.quiet(), looking_at_scored_images(place, overrides, screen):
         opened = open_model(place, None, screen.warn, overrides, for_scoring=True, on_test=on_test)
         assert opened.datasets
-        _require_boxes(opened.builder)
+        _require_boxes(opened.traits.tasks)
         found = None if overrides else _kept_rows(opened)
         if found is None:
             found = [scored.detections.rows for scored in evaluation_of(opened, screen).sets]
@@ -93,13 +92,13 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
         if val.leakage.left_out:
             images = counted(val.leakage.left_out, "image")
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
-        matches = scorer_for(val, opened.builder).matches(Detections(rows), "bbox")
+        matches = opened.scoring_rules.scorer(val).matches(Detections(rows), "bbox")
         sets.append(Audited(val.name, val.records, rows, find_label_errors(val.records, rows, matches)))
     return sets
 
 
-def _require_boxes(builder: Builder) -> None:
-    require_object_task(builder.tasks, "An audit is of boxes, and this model predicts only label maps.")
+def _require_boxes(tasks: Sequence[str]) -> None:
+    require_object_task(tasks, "An audit is of boxes, and this model predicts only label maps.")
 
 
 def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
@@ -119,6 +118,6 @@ def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -
     job = without_validation(job)
     with logs.quiet(), looking_at_images(job, screen):
         whole = Resolver()(job)
-    _require_boxes(whole.builder)
+    _require_boxes(whole.traits.tasks)
     job = jobfile.override(job, {"data.classes": list(whole.datasets.classes)})
     return train_folds(job, folds, folder, fresh, screen)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from raydet.data.checks.problems import Problem
-from raydet.data.loader import TrainLoader
 from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
+from raydet.engine.assembly import train_loader
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import drawing
@@ -50,9 +50,8 @@ def check(
     written = None
     if all(problem.severity != "error" for problem in problems):
         try:
-            notes: list[str] = []
             weights = str(resolved.job.model.weights)
-            dry_run(resolved, notes.append, with_weights="://" not in weights and weights != "zoo")
+            notes = dry_run(resolved, with_weights="://" not in weights and weights != "zoo").notes
             problems += [Problem("model", "warning", "", 1, note) for note in notes]
             written = _write_sheet(resolved, outputs, sheet_name)
         except InputError as error:
@@ -112,18 +111,9 @@ def _free_name(outputs: Outputs, stem: str, suffix: str) -> str:
 
 def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
     """Images just as the model will get them."""
-    job, builder = resolved.job, resolved.builder
-    loader = TrainLoader(
-        resolved.datasets.train,
-        builder.mapper(is_train=True),
-        1,
-        repeat_threshold=job.sampling.repeat_threshold or 0,
-        repeat_by=job.sampling.repeat_by,
-        balance=job.sampling.balance or False,
-        seed=job.seed,
-    )
-    loader.augmenter = builder.augmenter()
-    loader.skipped = {} if job.data.on_bad_image == "skip" else None
+    builder = resolved.builder
+    job = resolved.job.model_copy(update={"training": resolved.job.training.model_copy(update={"batch_size": 1})})
+    loader = train_loader(job, builder, resolved.datasets.train, resolved.image_factors)
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
     samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]

@@ -67,14 +67,12 @@ def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     assert opened.datasets
     for problem in opened.datasets.problems:
         screen.warn(str(problem))
-    datasets, builder = opened.datasets, opened.builder
-    job = jobfile.override(builder.job, {"training.batch_size": None})  # any number of workers can score
+    job = jobfile.override(opened.job, {"training.batch_size": None})  # any number of workers can score
     with capacity_for(job) as capacity:
-        placed = place(job, capacity)
-        builder = replace(builder, job=builder.job.model_copy(update={"scaling": placed.scaling}))
-        progress = RunProgress(screen, 0, None)
-        outcome, _ = launch("evaluate", RunSpec(builder, opened.weights), datasets, progress, lambda: None)
-    return pickle.loads(outcome).on(datasets.val, builder)  # type: ignore[no-any-return]
+        placed = opened.with_job(opened.job.model_copy(update={"scaling": place(job, capacity).scaling}))
+        spec = RunSpec(placed.job, placed.builder, placed.traits, placed.weights)
+        outcome, _ = launch("evaluate", spec, opened.datasets, RunProgress(screen, 0, None), lambda: None)
+    return pickle.loads(outcome).on(opened.datasets.val, opened.scoring_rules)  # type: ignore[no-any-return]
 
 
 def _can_keep_record(opened: OpenedModel, screen: Screen) -> bool:
@@ -95,7 +93,7 @@ def _keep(
     from raydet.reporting.evaluation_files import write_evaluation  # matplotlib is slow to import
 
     assert opened.run
-    job = opened.builder.job.without_secrets()
+    job = opened.job.without_secrets()
     about = {"split": split, "step": opened.about["step"], "data": job["data"]["val"], "evaluation": job["evaluation"]}
     try:
         folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least)

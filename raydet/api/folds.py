@@ -3,7 +3,7 @@
 from typing import Any
 
 from raydet.api.training import train
-from raydet.cluster.first_look import looking_at_images
+from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.tune.driver import run_all
 from raydet.job import jobfile
 from raydet.job.schema import MAX_STEPS, Job
@@ -11,7 +11,7 @@ from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.run.earlier import EarlierRun
 from raydet.run.resolve import Resolver
-from raydet.run.run_folder import require_same_run
+from raydet.run.resume import require_same_run
 from raydet.store.folds import Folds, write_folds
 from raydet.store.sweep import SweepResult
 from raydet.utils import paths
@@ -39,7 +39,7 @@ def train_folds(job: Job, count: int, folder: str, fresh: bool, screen: Screen) 
     earlier = [] if fresh else map(EarlierRun.read, runs)
     begun = {run.job.data.fold.number: run for run in earlier if run and run.job.data.fold}
 
-    with logs.quiet(), looking_at_images(job, screen):
+    with logs.quiet(), reading_to_train(job, screen):
         job = jobfile.override(job, {"data.folds_file": _dealt(job, count, folder, begun)})
         jobs = [
             jobfile.override(job, {"name": name, "data.fold": fold}) for name, fold in zip(names, each, strict=True)

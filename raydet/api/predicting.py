@@ -46,7 +46,7 @@ def predict(
     outputs.require_free(names, [item.file for item in files])
     with logs.quiet(), ExitStack() as stack:
         opened = with_limit(open_model(run, weights, screen.warn), max_detections)
-        map_tasks = [task.name for task in label_map_tasks(opened.builder.tasks)]
+        map_tasks = [task.name for task in label_map_tasks(opened.traits.tasks)]
         if map_tasks:
             names += map_files.names(files, map_tasks)
             outputs.require_free(names, [item.file for item in files])

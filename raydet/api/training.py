@@ -8,19 +8,19 @@ from typing import Any
 from raydet.api.placing import capacity_for
 from raydet.cluster import connect
 from raydet.cluster.capacity import idle_gpu_notes, place
-from raydet.cluster.first_look import looking_at_images
+from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.train.launch import launch
 from raydet.cluster.tune.driver import TuneParts, run_sweep
 from raydet.job import jobfile
-from raydet.job.schema import Job
+from raydet.job.schema import Job, Scaling
 from raydet.model.speed import gpu
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import RunProgress, live
-from raydet.run import prepare, run_folder
-from raydet.store.lock import LeaseLost, exclusive
+from raydet.run.end import conclude, recording_failure
+from raydet.run.start import resolve_job, start_run
+from raydet.store.lock import exclusive
 from raydet.store.result import RunResult
-from raydet.store.run import set_aside
 from raydet.store.sweep import SweepResult
 from raydet.utils.errors import InputError, Interrupted
 
@@ -33,40 +33,35 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
     """
     if callbacks and job.scaling.workers == 0:
         raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
-    job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": None}), Screen()
-    connect.require_lasting_storage(job)
+    job = jobfile.make_absolute(job).model_copy(update={"sweep": None})
+    screen = Screen()
     in_process = job.scaling.workers == 0
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
-        with looking_at_images(job, screen):
-            resolved = prepare.resolve_job(job, fresh)
+        with reading_to_train(job, screen):
+            resolved = resolve_job(job, fresh)
         check = stack.enter_context(exclusive(job.folder))
-        if not fresh and (result := run_folder.finished_result(resolved, screen.warn)):
-            screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
-            screen.result(result)
-            return result
-        notes = _check_this_machine(job)
-        run = prepare.prepare_run(resolved, fresh)
-        capacity = stack.enter_context(capacity_for(resolved.job))
-        run = prepare.placed(run, place(resolved.job, capacity).scaling)
-        notes += idle_gpu_notes(job, run.resolved.job, capacity)
 
-        run_folder.describe(run.resolved, screen, [*notes, *run.notes])
-        if fresh and (old := set_aside(job.folder, "run.json")):
-            screen.say(f"The old run is now {old}")
-        spec = prepare.open_run(run, screen.warn)
+        def place_workers(complete: Job) -> Scaling:
+            notes = _check_this_machine(job)
+            capacity = stack.enter_context(capacity_for(complete))
+            placed = place(complete, capacity)
+            for note in [*notes, *idle_gpu_notes(job, placed, capacity)]:
+                screen.warn(note)
+            return placed.scaling
+
+        started = start_run(resolved, place_workers, screen=screen, fresh=fresh)
+        if isinstance(started, RunResult):
+            screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
+            screen.result(started)
+            return started
         stack.enter_context(logs.log_to(job.folder))
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
-        try:
-            with live(screen, progress.render, wanted=not in_process) as progress.redraws:
-                status, ray_result = launch("train", spec, resolved.datasets, progress, check, callbacks)
-                if status == "interrupted":
-                    screen.say("Saved. The same command resumes.")
-                    raise Interrupted
-        except BaseException as error:
-            if not isinstance(error, LeaseLost):
-                run_folder.record_failure(job.folder, error)
-            raise
-        result = replace(run_folder.conclude(job.folder), ray_result=ray_result)
+        with recording_failure(job.folder), live(screen, progress.render, wanted=not in_process) as progress.redraws:
+            status, ray_result = launch("train", started, resolved.datasets, progress, check, callbacks)
+            if status == "interrupted":
+                screen.say("Saved. The same command resumes.")
+                raise Interrupted
+        result = replace(conclude(job.folder), ray_result=ray_result)
     screen.result(result)
     return result
 

@@ -174,3 +174,11 @@ def _code_and_file_states(items: Sequence[Arguments]) -> Any:
     """What two machines must agree on, for the answers of one to hold on the other."""
     files = [file for item in items for file in item if isinstance(file, str) and not paths.is_remote(file)]
     return code_checksums()["raydet"], [paths.state_of(file)[:2] for file in files]
+
+
+@contextmanager
+def reading_to_train(job: Job, screen: Screen, may_start_ray: bool = True) -> Iterator[None]:
+    """For the block that resolves a job to train or to sweep. It refuses storage that would not outlast the job."""
+    connect.require_lasting_storage(job)
+    with looking_at_images(job, screen, may_start_ray=may_start_ray):
+        yield

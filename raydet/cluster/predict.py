@@ -21,8 +21,9 @@ from raydet.inference.inputs import Input
 from raydet.inference.predict import GROUP, Outcome, Settings, detect
 from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel
-from raydet.job import jobfile, targets
+from raydet.job import jobfile, roles, targets
 from raydet.job.schema import Job
+from raydet.run.describe import describe_model
 from raydet.store import documents
 from raydet.store.predictions import PredictionParts, encode_part
 from raydet.store.weights import deserialise
@@ -61,24 +62,11 @@ class PartedPrediction:
     def __init__(self, opened: OpenedModel, files: list[Input], settings: Settings) -> None:
         self._opened, self._settings, self._store = opened, settings, PredictionParts(settings.out)
         self._parts = [files[start : start + PART] for start in range(0, len(files), PART)]
-        builder = opened.builder
-        model = [
-            builder.files(),
-            builder.config.settings,
-            builder.data_metadata,
-            builder.job.tiling,
-            builder.max_detections,
-        ]
-        model += [
-            builder.job.evaluation.class_prior,
-            builder.job.model.overrides,
-            builder.job.data.mapper,
-            builder.job.data.test_mapper,
-        ]
+        model = describe_model(opened.job, opened.builder, opened.traits.tasks)
         identity = {
             "inputs": hashlib.sha256(b"\0".join(os.fsencode(paths.address(item.file)) for item in files)).hexdigest(),
             "weights": _checksum(opened.weights),
-            "model settings": hashlib.sha256(repr(model).encode(errors="replace")).hexdigest(),
+            "model settings": model.key(roles.changes_scores),
             "thresholds": settings.threshold,
             "--draw": settings.draw,
             "part sizes": PART,
@@ -145,7 +133,7 @@ def _predicted(opened: OpenedModel, parts: dict[int, list[Input]], settings: Set
     import ray.data
 
     wanted = {"scaling": {"workers": workers}, "training.batch_size": None}
-    job = place(jobfile.override(opened.builder.job, wanted), Capacity.of_the_cluster(), key="--workers")
+    job = place(jobfile.override(opened.job, wanted), Capacity.of_the_cluster(), key="--workers")
     ray.data.DataContext.get_current().enable_progress_bars = False
     items = [{"part": number, "files": pickle.dumps(files), "stamp": _stamp(files)} for number, files in parts.items()]
     predicted = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(

@@ -1,12 +1,8 @@
 """A config that is fitted to a job and its data: all that the engine needs from it."""
 
-import copy
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +11,8 @@ from detectron2.data import DatasetMapper
 from torch import nn
 
 from raydet.config.base import OPTIMIZERS, Config
+from raydet.config.own_mapper import own_mapper
 from raydet.config.project_sampling import OwnSampling
-from raydet.config.traits import ModelTraits
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata, detections_needed
@@ -30,43 +26,50 @@ from raydet.data.transforms.mirror import Axis, Flip, Mirror, SafelyFlipped, axe
 from raydet.data.validation import ValSet
 from raydet.job import targets
 from raydet.job.schema import Job, Target
-from raydet.model import schedule
+from raydet.model import schedule, state
+from raydet.model.limits import allow_detections
+from raydet.model.losses import balanced, only_boxes, unlabelled
 from raydet.model.speed import tuning
 from raydet.model.tiling.tiles import Tiled
+from raydet.store.weights import deserialise
 from raydet.tasks import MaskTask, label_map_tasks
 from raydet.tasks.base import COCO_LIMIT
+from raydet.utils import seeds
 from raydet.utils.errors import InputError
+from raydet.utils.seeds import Stream
 
 
-@dataclass(frozen=True, eq=False)
 class Builder(ABC):
     """Builds the model and all that goes with it. It is made on the driver, and then sent to the workers.
 
-    `cfg` is a copy of the config with the job and the data's classes written into it. For other values, `replace`
-    makes another builder.
+    Args:
+        config: As it was opened. `cfg` is a copy of it with the job and the data's classes written in.
+        job: With nothing left unset.
+        data_metadata: What the model needs to know of the data.
+        stored_values: Config keys that keep their value, whatever the data would give. By default, the counts of
+            classes that the job sets.
+        mirror: What a flip does to the labels.
     """
 
-    config: Config
-    job: Job
-    data_metadata: DataMetadata
-    traits: ModelTraits
-    stored_values: Mapping[str, Any]  # config keys that keep their value, whatever the data would give
-    mirror: Mirror = field(default_factory=Mirror)
-    image_factors: np.ndarray | None = None  # how often the project's own loader draws each training image
-    cfg: Any = field(init=False)
+    def __init__(
+        self,
+        config: Config,
+        job: Job,
+        data_metadata: DataMetadata,
+        stored_values: Mapping[str, Any] | None = None,
+        mirror: Mirror | None = None,
+    ) -> None:
+        self.config = config
+        self._job = job
+        self.data_metadata = data_metadata
+        self.stored_values = config.chosen_counts if stored_values is None else stored_values
+        self._mirror = mirror or Mirror()
+        self.cfg = self._fitted_cfg()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "cfg", self._fitted_cfg())
-
-    def with_traits(self, traits: ModelTraits) -> Self:
-        """Unlike `replace`, it keeps the very same `cfg`, whose reads may be being recorded."""
-        changed = copy.copy(self)
-        object.__setattr__(changed, "traits", traits)
-        return changed
-
-    @property
-    def tasks(self) -> tuple[str, ...]:
-        return self.traits.tasks
+    def refitted(self, job: Job | None = None, data_metadata: DataMetadata | None = None) -> Self:
+        """Another builder of the same config, for another job or other data."""
+        data_metadata = data_metadata or self.data_metadata
+        return type(self)(self.config, job or self._job, data_metadata, self.stored_values, self._mirror)
 
     @property
     def needs(self) -> Needs:
@@ -87,8 +90,8 @@ class Builder(ABC):
     @property
     def max_detections(self) -> int | None:
         """The most detections that the model gives for an image. None leaves it the config's own limit."""
-        if self.job.evaluation.max_detections:
-            return self.job.evaluation.max_detections
+        if self._job.evaluation.max_detections:
+            return self._job.evaluation.max_detections
         limit = self.config.defaults.max_detections
         needed = detections_needed(self.data_metadata.most_objects)
         if needed <= min(limit, COCO_LIMIT):
@@ -97,9 +100,14 @@ class Builder(ABC):
             return limit if limit > COCO_LIMIT else None
         return max(needed, limit)
 
+    @property
+    def detection_limit(self) -> int:
+        """`max_detections`, or else the config's own limit."""
+        return self.max_detections or self.config.defaults.max_detections
+
     def precision(self, model: nn.Module, device: torch.device) -> str:
         """What `training.precision` comes to for this model on this device."""
-        wanted = self.job.training.precision
+        wanted = self._job.training.precision
         if wanted == "auto":
             is_foreign = bool(tuning.foreign_layers(model))
             if self.config.script.amp is False or (is_foreign and not self.config.script.amp):
@@ -110,24 +118,46 @@ class Builder(ABC):
 
     def scoring_batch_size(self, model: nn.Module) -> int:
         """A project's model has only ever been scored one image at a time, and may count on that."""
-        is_chosen = "batch_size" in self.job.evaluation.model_fields_set
-        return self.job.evaluation.batch_size if is_chosen or not tuning.foreign_layers(model) else 1
+        is_chosen = "batch_size" in self._job.evaluation.model_fields_set
+        return self._job.evaluation.batch_size if is_chosen or not tuning.foreign_layers(model) else 1
 
     def build_model(self, device: torch.device, may_download: bool = False) -> nn.Module:
-        """With `may_download`, a backbone that fetches its own pretrained weights does so."""
-        return self.config.model_from(self.cfg, device, may_download)
+        """The model with random weights, which depend on the job's seed alone.
+
+        With `may_download`, a backbone that fetches its own pretrained weights does so.
+        """
+        (seed,) = seeds.derive(self._job.seed, Stream.WEIGHTS)
+        with seeds.seeded(seed, device), targets.blame(f"the model of {self._job.model.config} cannot be built"):
+            model = self.config.model_from(self.cfg, device, may_download)
+        if most := self.max_detections:
+            allow_detections(model, most, len(self.data_metadata.classes))
+        if self.data_metadata.has_unlabelled:
+            unlabelled.mask_losses(model)
+        if not self.needs.required_shapes:
+            only_boxes.skip_in_mask_loss(model)
+        if self._job.training.class_loss == "balanced":
+            balanced.add_to(model, self.data_metadata.boxes_per_class)
+        return model
+
+    def ready_model(self, weights: bytes | None, device: torch.device, precision: str | None = None) -> nn.Module:
+        """The model with serialised `weights` in it, tuned for `device` and for `precision`, by default training's."""
+        model = self.build_model(device)
+        if weights:
+            state.load_weights(model, deserialise(weights))
+        tuning.tune(model, device, precision or self.precision(model, device), self._job.training.channels_last)
+        return model
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        target = self.job.training.optimizer
+        target = self._job.training.optimizer
         if target is None or target.target in OPTIMIZERS:
             return self._optimizer(model, target)
         optimizer: torch.optim.Optimizer = targets.call(target, self.cfg, model)
         return optimizer
 
     def build_schedule(self, optimizer: torch.optim.Optimizer) -> Any:
-        target = self.job.training.scheduler
+        target = self._job.training.scheduler
         scheduler = targets.call(target, self.cfg, optimizer) if target else self._schedule(optimizer)
-        return schedule.checked(scheduler, optimizer, self.job.training.steps or 1)
+        return schedule.checked(scheduler, optimizer, self._job.training.steps or 1)
 
     def schedule_name(self, scheduler: Any) -> str:
         """What the user knows it by."""
@@ -142,71 +172,57 @@ class Builder(ABC):
     def mapper(self, is_train: bool) -> Mapper:
         mapper = self._chosen_mapper(is_train)
         if isinstance(mapper, FastMapper):
-            mapper.scaling, mapper.tiling = self.scaling, self.job.tiling
+            mapper.scaling, mapper.tiling = self.scaling, self._job.tiling
             if is_train:
-                mapper.swap_labels_by(self.mirror, self.data_metadata.keypoints)
-        elif is_train and any(flip.why_not for flip in self.mirror.for_foreign_mapper().flips.values()):
+                mapper.swap_labels_by(self._mirror, self.data_metadata.keypoints)
+        elif is_train and any(flip.why_not for flip in self._mirror.for_foreign_mapper().flips.values()):
             return with_augmentations(mapper, self._safely_flipped)
         return mapper
 
     def _safely_flipped(self, listed: list[Any]) -> list[Any]:
         """A list with no flip stays as it is, as its mapper may pick entries out of it."""
-        return [SafelyFlipped(listed, self.mirror.for_foreign_mapper())] if axes_flipped_by(listed) else listed
+        return [SafelyFlipped(listed, self._mirror.for_foreign_mapper())] if axes_flipped_by(listed) else listed
 
     def flips(self) -> list[tuple[Axis, Flip]]:
         """Those that the mapper and `augment` ask for, each with what is done about it."""
         mapper, augmenter = self._chosen_mapper(is_train=True), self.augmenter()
-        mirror = self.mirror if isinstance(mapper, FastMapper) else self.mirror.for_foreign_mapper()
+        mirror = self._mirror if isinstance(mapper, FastMapper) else self._mirror.for_foreign_mapper()
         in_mapper = axes_flipped_by(augmentations_of(mapper))
         flips = [(axis, mirror.flips[axis]) for axis in sorted(in_mapper)]
-        flips += [(axis, self.mirror.flips[axis]) for axis in sorted(augmenter.flipped_axes() if augmenter else ())]
+        flips += [(axis, self._mirror.flips[axis]) for axis in sorted(augmenter.flipped_axes() if augmenter else ())]
         return list(dict.fromkeys(flips))
 
     def augmenter(self) -> Augmenter | None:
         """What applies the job's `augment`, if it has any."""
-        if not self.job.augment:
+        if not self._job.augment:
             return None
-        if MaskTask() not in self.needs.shapes and any(entry.target == "copy_paste" for entry in self.job.augment):
+        if MaskTask() not in self.needs.shapes and any(entry.target == "copy_paste" for entry in self._job.augment):
             raise InputError("augment: copy_paste needs masks. Use a model that trains on them, or remove it.")
         context = Context(
             self.image_format == "BGR",
             self.data_metadata.ignore_label,
-            self.mirror,
+            self._mirror,
             tuple(self.data_metadata.boxes_per_class),
         )
-        return Augmenter(self.job.augment, self.job.training.steps or 1, context)
+        return Augmenter(self._job.augment, self._job.training.steps or 1, context)
 
     def for_whole_images(self, model: nn.Module) -> nn.Module:
         """The model that takes what the scoring mapper gives. With `tiling`, that is an image at its full size."""
-        if not self.job.tiling:
+        if not self._job.tiling:
             return model
-        if label_map_tasks(self.tasks) or any(type(self.mapper(side)) is not FastMapper for side in (True, False)):
+        if label_map_tasks(self.config.traits.tasks) or any(
+            type(self.mapper(side)) is not FastMapper for side in (True, False)
+        ):
             raise InputError(
                 "tiling works for boxes, masks and keypoints, with raydet's own mapper. Remove one of them."
             )
-        most, batch_size = self.max_detections or self.config.defaults.max_detections, self.scoring_batch_size(model)
-        return Tiled(model, self.job.tiling, self.scoring_augmentations(), most, batch_size)
+        augmentations = self.scoring_augmentations()
+        return Tiled(model, self._job.tiling, augmentations, self.detection_limit, self.scoring_batch_size(model))
 
     def _chosen_mapper(self, is_train: bool) -> Mapper:
-        """The job's mapper for this side, else the one for both sides, else the trainer class's or the config's."""
-        data = self.job.data
-        one_sided = data.train_mapper if is_train else data.test_mapper
-        if not (target := one_sided or data.mapper):
-            return self._mapper(is_train)
-        may_score = is_train or bool(one_sided)
-        maker = targets.find(target)
-        parameters = inspect.signature(maker).parameters
-        if inspect.isfunction(maker) and not {"cfg", "config"} & {*parameters}:
-            # It is the mapper itself. It cannot be told when it is scoring, so it is for training alone.
-            return partial(maker, **target.arguments) if may_score else self._mapper(is_train)
-        # detectron2 calls the flag `is_train`, and other projects have their own names for it.
-        flags = [name for name in ("is_train", "is_training", "training", "train") if name in parameters]
-        flags += ["is_train" for parameter in parameters.values() if parameter.kind == parameter.VAR_KEYWORD]
-        if not flags and not may_score:
-            return self._mapper(is_train)
-        with targets.blame(f"'{target.target}' failed"):
-            mapper: Mapper = maker(self.cfg, **dict.fromkeys(flags[:1], is_train) | target.arguments)
-        return mapper
+        """The job's own, else the trainer class's or the config's."""
+        mapper = own_mapper(self._job.data, self.cfg, is_train)
+        return self._mapper(is_train) if mapper is None else mapper
 
     def scoring_augmentations(self) -> list[Any]:
         """Those of the mapper that scores, where it shows them, and otherwise the config's."""
@@ -218,10 +234,10 @@ class Builder(ABC):
     def validation_mapper(self) -> Mapper:
         """Keeps the labels, as in training, but with validation's augmentations: by default a plain resize."""
         mapper = self.mapper(is_train=True)
-        listed = self.job.validation_loss.augmentations if self.job.validation_loss else None
+        listed = self._job.validation_loss.augmentations if self._job.validation_loss else None
         chosen = self.scoring_augmentations() if listed is None else [_augmentation(target) for target in listed]
         if not isinstance(mapper, FastMapper) and listed:
-            chosen = [SafelyFlipped(chosen, self.mirror.for_foreign_mapper())]
+            chosen = [SafelyFlipped(chosen, self._mirror.for_foreign_mapper())]
         return with_augmentations(without_crops(mapper), lambda _: chosen)
 
     def for_validation_loss(self, sets: Sequence[ValSet]) -> Records:
@@ -260,6 +276,11 @@ class Builder(ABC):
 
     @abstractmethod
     def _schedule(self, optimizer: torch.optim.Optimizer) -> Any: ...
+
+    @property
+    def config_file(self) -> str:
+        """The one of `files` that opens the model."""
+        return next(iter(self.files()))
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:

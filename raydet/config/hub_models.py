@@ -3,7 +3,6 @@
 The config holds the model's and the image processor's settings, so a run folder opens without the hub.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -75,13 +74,12 @@ class TransformersConfig(YacsConfig):
         return cfg
 
 
-@dataclass(frozen=True, eq=False)
 class TransformersBuilder(YacsBuilder):
     """Images are resized by the model's own processor."""
 
     def precision(self, model: nn.Module, device: torch.device) -> str:
         """bf16 on a GPU that has it. These models' matching and attention are known to overflow in fp16."""
-        if self.job.training.precision == "auto" and self.config.script.amp is None and device.type == "cuda":
+        if self._job.training.precision == "auto" and self.config.script.amp is None and device.type == "cuda":
             return "bf16" if tuning.choose_precision("auto", device) == "bf16" else "fp32"
         return super().precision(model, device)
 

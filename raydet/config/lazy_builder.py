@@ -2,7 +2,6 @@
 
 import copy
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ from raydet.tasks import MaskTask
 from raydet.utils.secrets import redact
 
 
-@dataclass(frozen=True, eq=False)
 class LazyBuilder(Builder):
     """Each part is instantiated from a copy of its section."""
 
@@ -47,8 +45,8 @@ class LazyBuilder(Builder):
     def _fitted_cfg(self) -> DictConfig:
         # `lr_multiplier` is a function of the share of the run that is done, so it scales by itself.
         cfg = copy.deepcopy(self.config.cfg)
-        training, data_metadata = self.job.training, self.data_metadata
-        cfg.train.max_iter, cfg.train.output_dir = training.steps, self.job.folder
+        training, data_metadata = self._job.training, self.data_metadata
+        cfg.train.max_iter, cfg.train.output_dir = training.steps, self._job.folder
         cfg.optimizer.lr, cfg.dataloader.train.total_batch_size = training.lr, training.batch_size
         for path, node in nodes_in(cfg.model):
             semantic = "sem_seg_head" in path
@@ -92,7 +90,7 @@ class LazyBuilder(Builder):
 
     def _schedule(self, optimizer: torch.optim.Optimizer) -> Any:
         settings, steps = copy.deepcopy(self.cfg).lr_multiplier, self.cfg.train.max_iter
-        is_chosen = "lr_multiplier.warmup_length" in flatten(self.job.model.overrides)
+        is_chosen = "lr_multiplier.warmup_length" in flatten(self._job.model.overrides)
         if settings.get("warmup_length") and not is_chosen:
             least = shortest_warm_up(settings.warmup_length * self.config.defaults.steps, steps) / steps
             settings.warmup_length = max(settings.warmup_length, least)

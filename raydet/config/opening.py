@@ -44,9 +44,8 @@ def builder_for(
     stored_values: Mapping[str, Any] | None = None,
     mirror: Mirror | None = None,
 ) -> Builder:
-    """`stored_values` are those of a run that has begun."""
-    kept = config.chosen_counts if stored_values is None else stored_values
-    return _BUILDERS[type(config)](config, job, data_metadata, config.traits, kept, mirror or Mirror())
+    """The builder for this kind of config. `Builder` explains the arguments."""
+    return _BUILDERS[type(config)](config, job, data_metadata, stored_values, mirror)
 
 
 def find_config(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -31,7 +30,6 @@ from raydet.utils import paths
 from raydet.utils.secrets import redact
 
 
-@dataclass(frozen=True, eq=False)
 class YacsBuilder(Builder):
     """Where the job names a trainer class, the parts that it overrides are its own."""
 
@@ -55,7 +53,7 @@ class YacsBuilder(Builder):
         return cfg
 
     def _fit_to_job(self, cfg: CfgNode) -> None:
-        job, data_metadata = self.job, self.data_metadata
+        job, data_metadata = self._job, self.data_metadata
         self._scale_schedule(cfg.SOLVER, job.training.steps or cfg.SOLVER.MAX_ITER)
         cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = job.training.batch_size, job.training.lr
         cfg.SOLVER.REFERENCE_WORLD_SIZE = 0
@@ -70,7 +68,7 @@ class YacsBuilder(Builder):
         """What a key that counts classes should be, and 0 for any other key."""
         things, stuff = len(self.data_metadata.classes), len(self.data_metadata.map_classes)
         if key == "MODEL.SEM_SEG_HEAD.NUM_CLASSES":  # Mask2Former's instance models count their classes here
-            return things if self.traits.has_foreign_architecture and not self.needs.label_maps else stuff
+            return things if self.config.traits.has_foreign_architecture and not self.needs.label_maps else stuff
         return things if counts_classes(key) else 0
 
     def _fit_to_data(self, cfg: CfgNode) -> None:
@@ -80,9 +78,9 @@ class YacsBuilder(Builder):
                 _put(cfg, key, count)
         for key in self.stored_values.keys() & flatten(cfg).keys():
             _put(cfg, key, self.stored_values[key])
-        if self.needs.keeps_background or self.job.data.background_images:
+        if self.needs.keeps_background or self._job.data.background_images:
             cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = not self.needs.keeps_background
-        if self.mirror.flips["horizontal"].classes or self.mirror.flips["horizontal"].why_not:
+        if self._mirror.flips["horizontal"].classes or self._mirror.flips["horizontal"].why_not:
             cfg.TEST.AUG.FLIP = False  # it would merge what it finds in the mirror image under the same class
         for name in self.needs.tasks:
             TASKS[name].fit_config(cfg, self)
@@ -129,7 +127,7 @@ class YacsBuilder(Builder):
         return build_lr_scheduler(self.cfg, optimizer)
 
     def schedule_name(self, scheduler: Any) -> str:
-        return super().schedule_name(scheduler) if self.job.training.scheduler else self.cfg.SOLVER.LR_SCHEDULER_NAME
+        return super().schedule_name(scheduler) if self._job.training.scheduler else self.cfg.SOLVER.LR_SCHEDULER_NAME
 
     def _mapper(self, is_train: bool) -> Mapper:
         return self.config.project.mapper(self.cfg, is_train) or FastMapper(self.cfg, is_train)
@@ -153,11 +151,12 @@ class YacsBuilder(Builder):
 
     def _as_trained(self) -> CfgNode:
         """With the settings that raydet's own loop applies in the config's place."""
-        cfg, job = self.cfg.clone(), self.job
+        cfg, job = self.cfg.clone(), self._job
         cfg.SEED = job.seed
         if self.config.clips_whole_model and job.training.clip_norm:
             cfg.SOLVER.CLIP_GRADIENTS.ENABLED, cfg.SOLVER.CLIP_GRADIENTS.CLIP_VALUE = True, job.training.clip_norm
-        if (job.sampling.repeat_threshold or 0) != self.config.defaults.repeat_threshold and self.image_factors is None:
+        has_own_loader = self.config.project.overrides("build_train_loader")
+        if (job.sampling.repeat_threshold or 0) != self.config.defaults.repeat_threshold and not has_own_loader:
             cfg.DATALOADER.REPEAT_THRESHOLD = float(job.sampling.repeat_threshold or 0)
             cfg.DATALOADER.SAMPLER_TRAIN = SAMPLERS[bool(job.sampling.repeat_threshold)]
         return cfg

@@ -206,7 +206,7 @@ class TrainLoader:
         self._sizes: np.ndarray | None = None
         self._interval = 1
         self.limit_forward_pass(batch_size)
-        self._records = records
+        self.records = records
         self._weights = weights
         self._cumulative_weights: dict[int, np.ndarray] = {}  # of the other images, by entry of `augment`
         self.augmenter: Augmenter | None = None
@@ -240,7 +240,7 @@ class TrainLoader:
         for entry, needed in plan:
             if entry not in self._cumulative_weights:
                 self._cumulative_weights[entry] = augmenter.weights_of_others(
-                    entry, self._records, self._weights
+                    entry, self.records, self._weights
                 ).cumsum()
             cumulative = self._cumulative_weights[entry]
             others += cumulative.searchsorted(draws.random(needed) * cumulative[-1], "right").tolist()
@@ -250,19 +250,23 @@ class TrainLoader:
         requests, settings = map(self.request, steps), (self._processes, self._ignore_label)
         return load_batches(self._dataset, self._mapper, requests, *settings, self._replace, self.augmenter)
 
+    def load_here(self, request: Request) -> list[Sample]:
+        """One batch, loaded in this process. An image that cannot be read raises `BadImage`."""
+        return next(load_batches(self._dataset, self._mapper, [request], 0, self._ignore_label, None, self.augmenter))
+
     def _replace(self, error: BadImage, place: int, request: Request) -> Sample:
         """Another image, drawn by the sampler's weights from the place's own seed: the same on any workers."""
         if self.skipped is None:
-            raise BadImage(f"{error} Or set data.on_bad_image: skip. Either way, the same command then resumes.")
+            failure = BadImage(f"{error} Or set data.on_bad_image: skip. Either way, the same command then resumes.")
+            failure.image = self.records.file(request.images[place])
+            raise failure
         index, seed = request.images[place], request.seeds[place]
         chances = self._weights / self._weights.sum()
         for spare in np.random.default_rng(seed).choice(len(chances), _MOST_REPLACEMENTS, p=chances).tolist():
             dataset = self._dataset
             self.skipped[dataset.file(index) if isinstance(dataset, Records) else str(index)] = str(error)
             try:
-                return next(
-                    load_batches(dataset, self._mapper, [Request([spare], [seed], request.size)], 0, self._ignore_label)
-                )[0]
+                return self.load_here(Request([spare], [seed], request.size))[0]
             except BadImage as another:
                 error, index = another, spare
         raise BadImage(f"{error} So were the {_MOST_REPLACEMENTS} images that were drawn before it.")

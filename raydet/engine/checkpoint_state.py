@@ -1,25 +1,37 @@
-"""Everything that a trainer needs to go on exactly as it would have."""
+"""Everything that a trainer and a run's hooks need to go on exactly as they would have."""
 
 import pickle
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import torch
-from detectron2.engine import HookBase
 from detectron2.utils import comm
 
+from raydet.engine.hook_list import HookList
 from raydet.engine.trainer import Trainer
 from raydet.model import state
 from raydet.store.weights import deserialise, serialise
 from raydet.utils import distributed
 from raydet.utils.errors import TrainingError
 
+Snapshot = dict[str, Any]
 
-def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None:
-    """Every rank calls this; rank 0 gets the snapshot. After a failure, it says which hooks had finished the step."""
-    model = state.unwrapped(trainer.model)
+
+class Stateful(Protocol):
+    """A hook or a step."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...
+
+
+def take(trainer: Trainer, hooks: HookList, is_cut_short: bool = False) -> Snapshot | None:
+    """Every rank calls this; rank 0 gets the snapshot. If the hooks were cut short, it says which had finished."""
+    model = trainer.bare_model
+    parts = _named([*_of_the_trainer(trainer), *hooks.hooks])
     changed = state.changed_since(trainer.attributes_as_built, model)
-    ranks = distributed.to_rank_zero({"model": changed, "hooks": hook_states(trainer, shared=False)})
+    ranks = distributed.to_rank_zero({"model": changed, "hooks": _states_of_this_rank(parts)})
     if not comm.is_main_process():
         return None
     shared = {
@@ -28,92 +40,111 @@ def take(trainer: Trainer, after_failure: bool = False) -> dict[str, Any] | None
         "optimizer": trainer.optimizer.state_dict(),
         "scaler": trainer.grad_scaler.state_dict(),
         "opens_own_fp16": trainer.opens_own_fp16,
-        "seconds": dict(trainer.seconds),
+        "seconds": hooks.total_seconds(),
+        "hooks": {name: saved for name, part in parts.items() if _is_shared(part) and (saved := part.state_dict())},
     }
-    if after_failure:
-        latest, hints = trainer.storage.latest().items(), trainer.storage.smoothing_hints()
-        shared["hooks_done"] = [
-            name for name, hook in _named_hooks(trainer).items() if hook not in trainer.hooks_to_run
-        ]
+    if is_cut_short:
+        hints = trainer.storage.smoothing_hints()
+        latest = trainer.storage.latest().items()
+        shared["hooks_done"] = [name for name, hook in _named(hooks.hooks).items() if hook not in hooks.unfinished]
         shared["put_so_far"] = {
             name: (float(value), hints[name]) for name, (value, at) in latest if at == trainer.step - 1
         }
-    return {**state.cpu_copy(shared), "hooks": hook_states(trainer, shared=True), "ranks": ranks}
+    return {**state.cpu_copy(shared), "ranks": ranks}
 
 
-def restore(trainer: Trainer, snapshot: dict[str, Any]) -> None:
+def require_savable(trainer: Trainer, hooks: HookList) -> None:
+    """Raises if the state of the step or of a hook could not be read back from a checkpoint."""
+    _states_of_this_rank(_named([*_of_the_trainer(trainer), *hooks.hooks]))
+
+
+def restore_trainer(trainer: Trainer, snapshot: Snapshot) -> None:
     """A rank that the snapshot's run did not have starts as a copy of rank 0."""
-    model = state.unwrapped(trainer.model)
     trainer.step = snapshot["step"]
-    state.load_weights(model, snapshot["model"])
-    state.load_rank_state(model, _of_this_rank(snapshot)["model"])
+    state.load_weights(trainer.bare_model, snapshot["model"])
+    state.load_rank_state(trainer.bare_model, _of_this_rank(snapshot)["model"])
     trainer.schedule.move_to(max(trainer.step - 1, 0))
-    # Today's schedule decides the rate, as the run may have been made longer. A trial that took over another's
-    # checkpoint keeps all of its own settings.
-    settings = [
-        dict(group) if snapshot.get("is_taken_over") else {"lr": group["lr"]}
-        for group in trainer.optimizer.param_groups
-    ]
-    trainer.optimizer.load_state_dict(snapshot["optimizer"])
-    for group, today in zip(trainer.optimizer.param_groups, settings, strict=True):
-        group.update(today)
-    # A fused optimizer walks a parameter and its moments through memory together, whatever their strides say.
-    for parameter, moments in trainer.optimizer.state.items():
-        for name, moment in moments.items():
-            if isinstance(moment, torch.Tensor) and moment.ndim > 1 and moment.shape == parameter.shape:
-                moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+    _restore_optimizer(trainer.optimizer, snapshot)
     if snapshot.get("opens_own_fp16"):
         trainer.opens_own_fp16 = True
         trainer.scale_gradients()
     if snapshot["scaler"]:
         trainer.grad_scaler.load_state_dict(snapshot["scaler"])
-    restore_hooks(trainer, snapshot)
+    _load_states(_of_the_trainer(trainer), snapshot)
 
 
-def _of_this_rank(snapshot: dict[str, Any]) -> dict[str, Any]:
-    ranks, rank = snapshot["ranks"], comm.get_rank()
+def _restore_optimizer(optimizer: torch.optim.Optimizer, snapshot: Snapshot) -> None:
+    # Today's schedule decides the rate, as the run may have been made longer. A trial that took over another's
+    # checkpoint keeps all of its own settings.
+    settings = [
+        dict(group) if snapshot.get("is_taken_over") else {"lr": group["lr"]} for group in optimizer.param_groups
+    ]
+    optimizer.load_state_dict(snapshot["optimizer"])
+    for group, today in zip(optimizer.param_groups, settings, strict=True):
+        group.update(today)
+    # A fused optimizer walks a parameter and its moments through memory together, whatever their strides say.
+    for parameter, moments in optimizer.state.items():
+        for name, moment in moments.items():
+            if isinstance(moment, torch.Tensor) and moment.ndim > 1 and moment.shape == parameter.shape:
+                moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+
+
+def restore_hooks(hooks: HookList, snapshot: Snapshot) -> None:
+    """Those of one run. It leaves the trainer alone."""
+    hooks.restore_seconds(snapshot["seconds"])
+    _load_states(hooks.hooks, snapshot)
+    if "hooks_done" in snapshot:
+        hooks.unfinished = [hook for name, hook in _named(hooks.hooks).items() if name not in snapshot["hooks_done"]]
+        hooks.put_so_far = snapshot["put_so_far"]
+
+
+def _of_the_trainer(trainer: Trainer) -> list[Stateful]:
+    """Those that keep a state. The others would only take the numbers of a run's hooks of the same class."""
+    return [trainer.training_step, *filter(_is_shared, trainer.hooks)]
+
+
+def _is_shared(part: Stateful) -> bool:
+    """Whether its state is saved once, from rank 0, and not for each rank."""
+    return getattr(part, "state_is_shared", False)
+
+
+def _of_this_rank(snapshot: Snapshot) -> dict[str, Any]:
+    ranks = snapshot["ranks"]
+    rank = comm.get_rank()
     return ranks[rank if rank < len(ranks) else 0]  # type: ignore[no-any-return]
 
 
-def restore_hooks(trainer: Trainer, snapshot: dict[str, Any]) -> None:
-    """The part of `restore` that leaves the model and the optimizer alone."""
-    trainer.seconds.update(snapshot["seconds"])
-    saved = snapshot["hooks"] | _of_this_rank(snapshot)["hooks"]
-    for name, hook in _named_hooks(trainer).items():
-        if name in saved:
-            hook.load_state_dict(saved[name])
-    if "hooks_done" in snapshot:
-        trainer.hooks_to_run = [
-            hook for name, hook in _named_hooks(trainer).items() if name not in snapshot["hooks_done"]
-        ]
-        trainer.put_so_far = snapshot["put_so_far"]
-
-
-def _named_hooks(trainer: Trainer) -> dict[str, HookBase]:
-    """Two hooks of one class are told apart by their order."""
+def _named(parts: Iterable[Stateful]) -> dict[str, Stateful]:
+    """Two of one class are told apart by their order."""
     seen: Counter[str] = Counter()
     named = {}
-    for hook in trainer.hooks:
-        kind = type(hook).__qualname__
+    for part in parts:
+        kind = type(part).__qualname__
         seen[kind] += 1
-        named[f"{kind}#{seen[kind]}"] = hook
+        named[f"{kind}#{seen[kind]}"] = part
     return named
 
 
-def hook_states(trainer: Trainer, shared: bool) -> dict[str, Any]:
-    """Those that are saved once, from rank 0, or those that are saved for each rank."""
+def _load_states(parts: Iterable[Stateful], snapshot: Snapshot) -> None:
+    saved = snapshot["hooks"] | _of_this_rank(snapshot)["hooks"]
+    for name, part in _named(parts).items():
+        if name in saved:
+            part.load_state_dict(saved[name])
+
+
+def _states_of_this_rank(parts: dict[str, Stateful]) -> dict[str, Any]:
     states = {}
-    for name, hook in _named_hooks(trainer).items():
-        if getattr(hook, "state_is_shared", False) == shared and (saved := hook.state_dict()):
-            states[name] = state.cpu_copy(saved) if shared else _loadable(name, saved)
+    for name, part in parts.items():
+        if not _is_shared(part) and (saved := part.state_dict()):
+            states[name] = _loadable(name, saved)
     return states
 
 
-def _loadable(name: str, saved: Any) -> Any:
+def _loadable(name: str, saved: dict[str, Any]) -> dict[str, Any]:
     try:
-        return deserialise(serialise(saved))
+        return deserialise(serialise(saved))  # type: ignore[no-any-return]
     except (pickle.PickleError, TypeError, AttributeError):
         raise TrainingError(
-            f"The state_dict of the hook {name} could not be loaded without running pickled code. "
+            f"The state_dict of {name} could not be loaded without running pickled code. "
             "Use tensors, Python numbers, strings, lists and dicts in it."
         ) from None

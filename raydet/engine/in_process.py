@@ -45,7 +45,7 @@ def run_in_this_process(
     kind: Kind, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
 ) -> Any:
     """Returns the run's status, or the scores of an evaluation."""
-    scaling, threads = spec.builder.job.scaling, torch.get_num_threads()
+    scaling, threads = spec.job.scaling, torch.get_num_threads()
     device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
     torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
@@ -61,7 +61,7 @@ def run_in_this_process(
 
 def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Status:
     """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
-    scaling, thread = spec.builder.job.scaling, threading.get_ident()
+    scaling, thread = spec.job.scaling, threading.get_ident()
     stalls: list[str] = []
 
     def warn(text: str) -> None:
@@ -85,4 +85,4 @@ def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device
         except watchdog.Stalled:
             raise AttemptFailed("Training stalled", f"{stalls[-1]}, which is scaling.timeout_minutes") from None
 
-    return with_restarts(attempt, Checkpoints(spec.builder.job.folder).newest_step, scaling.max_failures, warn)
+    return with_restarts(attempt, Checkpoints(spec.job.folder).newest_step, scaling.max_failures, warn)

@@ -1,5 +1,6 @@
 """How many images go through the model at once: `training.accumulate`. The global batch never depends on it."""
 
+import copy
 import math
 from collections.abc import Callable
 from itertools import product
@@ -9,11 +10,11 @@ import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
-from raydet.config.builder import Builder
 from raydet.data.images.reading import BadImage
-from raydet.data.loader import Augmenting, Request, Sample, load_batches
-from raydet.data.records import Records
+from raydet.data.loader import Augmenting, Request, Sample
+from raydet.engine.step import backward_pass
 from raydet.engine.trainer import Trainer
+from raydet.job.schema import Job
 from raydet.model import state
 from raydet.model.architectures import shared_norm
 from raydet.model.losses.detector import BatchedDetector
@@ -32,13 +33,23 @@ class NeedsSmallerMicroBatches(RuntimeError):
 
 
 class MicroBatches:
-    """Sets the trainer's pieces: as the job says, or with `auto` on a GPU as large as fits."""
+    """Sets the trainer's micro-batches: as the job says, or with `auto` on a GPU as large as fits.
 
-    def __init__(self, trainer: Trainer, builder: Builder) -> None:
-        self._trainer, self._builder, self._job = trainer, builder, builder.job
-        self._model, self._batch_size = state.unwrapped(trainer.model), trainer.data_loader.plan.batch_size
+    Args:
+        trainer: Whose loader is told of them.
+        job: For its `training`, `scaling` and `random_size` sections, and its folder.
+        shares_batch_norm: Whether small micro-batches share their statistics among the ranks.
+        groups_by_aspect: Whether a batch has only wide or only tall images.
+    """
+
+    def __init__(self, trainer: Trainer, job: Job, shares_batch_norm: bool, groups_by_aspect: bool) -> None:
+        self._trainer = trainer
+        self._job = job
+        self._groups_by_aspect = groups_by_aspect
+        self._model = trainer.bare_model
+        self._batch_size = trainer.data_loader.plan.batch_size
         self._share = math.ceil(self._batch_size / comm.get_world_size())
-        self._has_own_norms = builder.config.script.shares_batch_norm and bool(shared_norm.live_norms(self._model))
+        self._has_own_norms = shares_batch_norm and bool(shared_norm.live_norms(self._model))
         self.is_measured = self._job.training.accumulate == "auto" and trainer.device.type == "cuda"
         self.use(self._share if self.is_measured else self._as_the_job_says())
 
@@ -65,11 +76,11 @@ class MicroBatches:
             cuda_graphs = self._trainer.device.type == "cuda" and len(loader.pieces) == 1 and not shares_norms
             self._model.compile_network("inductor" if backend is True else backend, cuda_graphs)
 
-    def measure(self, records: Records, say: Callable[[str], None]) -> None:
+    def measure(self, say: Callable[[str], None]) -> None:
         """Before the first step. Every rank calls this together. It leaves no trace on training."""
         fit = distributed.from_rank_zero(Fit.read(self._job.folder) if comm.is_main_process() else None)
         if fit is None or (fit.images < self._share and not fit.is_the_most):
-            images = self._most_that_fit(self._largest_samples(records))
+            images = self._most_that_fit(self._largest_samples())
             fit = Fit(images, is_the_most=images < self._share)
             if comm.is_main_process():
                 fit.write(self._job.folder)
@@ -89,8 +100,10 @@ class MicroBatches:
         say(news)
         self.use(images)
 
-    def _largest_samples(self, records: Records) -> list[Sample]:
+    def _largest_samples(self) -> list[Sample]:
         """The largest input, then the one with the most objects, and those that make the most padding."""
+        loader = self._trainer.data_loader
+        records = loader.records
         height, width = records.images.size.T.astype(float)
         extremes = [height * width, records.objects_per_image(), width / height, height / width]
         images = np.repeat(np.unique([values.argmax() for values in extremes]), _DRAWS).tolist()
@@ -98,16 +111,15 @@ class MicroBatches:
         if random_size := self._job.random_size:
             high, (base_height, base_width) = random_size.ratio_range[1], random_size.base
             size = max(32 * high, base_height), max(32 * (high * base_width // base_height), base_width)
-        samples, mapper, augmenter = [], self._builder.mapper(is_train=True), self._builder.augmenter()
+        samples = []
         ways = [Augmenting()]  # `augment` may also crop, so the plain image can be the larger one
-        if augmenter:
-            entries, others = augmenter.everything()
+        if loader.augmenter:
+            entries, others = loader.augmenter.everything()
             ways.append(Augmenting(entries, [int(records.objects_per_image().argmax())] * others))
-        ignore_label = self._builder.data_metadata.ignore_label
         for (seed, image), way in product(enumerate(images), ways):
             request = Request([image], [seed], size, [way])
             try:
-                samples += next(load_batches(records, mapper, [request], 0, ignore_label, augmenter=augmenter))
+                samples += loader.load_here(request)
             except BadImage:  # training says so when it comes to that image
                 continue
         if not samples:
@@ -116,7 +128,7 @@ class MicroBatches:
         objects = np.array([len(sample.get("instances", ())) for sample in samples])
         largest = int(shapes.prod(1).argmax())
         may_join = np.ones(len(samples), bool)
-        if self._builder.config.loading.aspect_ratio_grouping:
+        if self._groups_by_aspect:
             is_wide = shapes[:, 1] > shapes[:, 0]
             may_join = is_wide == is_wide[largest]
         chosen = [largest, *((values * may_join).argmax() for values in (objects, *shapes.T))]
@@ -144,7 +156,9 @@ class MicroBatches:
 
     def _failure_with(self, batch: list[Sample], spare_bytes: int) -> str | None:
         """How memory ran out, or None if the batch fits with so much to spare."""
-        trainer, before = self._trainer, state.rank_state(self._model)
+        trainer = self._trainer
+        before = state.rank_state(self._model)
+        step_before = copy.deepcopy(trainer.training_step.state_dict())
         failure = None
         try:
             with seeded(0, trainer.device), EventStorage(), torch.jit.optimized_execution(False), trainer.kernels():
@@ -157,6 +171,7 @@ class MicroBatches:
         self._model.zero_grad()
         memory.release()
         state.load_rank_state(self._model, before, exactly=True)
+        trainer.training_step.load_state_dict(step_before)
         return failure
 
     def _try_pass(self, batch: list[Sample], spare_bytes: int) -> None:
@@ -166,9 +181,7 @@ class MicroBatches:
         moments = 0 if trainer.optimizer.state else 1 if isinstance(trainer.optimizer, torch.optim.SGD) else 2
         ballast = torch.empty((1 + moments) * trained + spare_bytes, dtype=torch.uint8, device=trainer.device)
         with tuning.autocast(trainer.precision, trainer.device):
-            losses = self._model(batch)
-        total = losses if isinstance(losses, torch.Tensor) else sum(losses.values())
-        total.backward()
+            trainer.training_step.forward_backward(self._model, batch, backward_pass)
         del ballast
 
 

@@ -2,16 +2,18 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from raydet.data.validation import ValSet
 from raydet.evaluation.evaluator import Evaluation
 from raydet.job.schema import Job
+from raydet.reporting import analysis
 from raydet.store import weights
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.metrics import MetricsLog
-from raydet.store.result import BestScore, RunResult
+from raydet.store.result import BestScore, RunResult, Status
 from raydet.store.writer import BackgroundWriter
 from raydet.utils import paths
 
@@ -31,7 +33,10 @@ class RunWriter:
     """It keeps the files that are written only once, to make the folder whole again if it is deleted or moved."""
 
     def __init__(self, job: Job, classes: list[str], step: int, say: Callable[[str], None]) -> None:
-        self._folder, self._keep, self._classes, self._say = job.folder, job.checkpoint.keep, classes, say
+        self._folder = job.folder
+        self._keep = job.checkpoint.keep
+        self._classes = classes
+        self._say = say
         self._writer = BackgroundWriter(job.folder)
         self._metrics_written = time.monotonic()
         self.metrics = MetricsLog(job.folder, step)
@@ -105,13 +110,35 @@ class RunWriter:
 
         self._submit("model_best.pth", write)
 
-    def save_analysis(self, analyse: Callable[[], None]) -> None:
+    def save_analysis(self, evaluation: Evaluation, step: int) -> None:
+        """What the report shows of the `evaluation` of this `step`."""
+        if evaluation.sets or evaluation.maps:
+            self._write_analysis(lambda: analysis.write_analysis(self._folder, evaluation, step))
+
+    def save_pictures(self, sets: Sequence[ValSet]) -> None:
+        """Adds crops of the validation `sets` to the analysis, and waits until all is written."""
+        self.wait()
+        self._write_analysis(lambda: analysis.add_pictures(self._folder, sets))
+        self.wait()
+
+    def _write_analysis(self, analyse: Callable[[], None]) -> None:
         def write() -> None:
             analyse()
             self._remember("analysis.json")
             self._remember("validation.npz")
 
         self._submit("analysis.json", write)
+
+    def update(self, **changes: Any) -> None:
+        """Sets fields of result.json, for the next time that it is written."""
+        self.result = replace(self.result, **changes)
+
+    def save_status(self, status: Status, reason: str | None) -> None:
+        """After all else, and waits until it is written."""
+        self.wait()
+        self.update(status=status, reason=reason)
+        self._submit("result.json", self.result.write)
+        self.wait()
 
     def stored_best(self, basis: str) -> BestScore | None:
         """The file is the truth: it may be newer than the checkpoint that the run resumes from.
@@ -130,10 +157,10 @@ class RunWriter:
             self._submit("result.json", self.result.write)
         return best
 
-    def save(self, snapshot: dict[str, Any] | None, then: Callable[[], None], **changes: Any) -> None:
+    def save(self, snapshot: dict[str, Any] | None, then: Callable[[], None]) -> None:
         """The metrics go first and the result last, so that neither promises more than the checkpoint holds."""
         latest = {name: value for name, value in self.metrics.latest.items() if name != "step"}
-        result = self.result = replace(self.result, metrics=latest, **changes)
+        result = self.result = replace(self.result, metrics=latest)
         content = self.metrics.content()
 
         def write() -> None:

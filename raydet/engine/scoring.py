@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from detectron2.engine import HookBase
@@ -17,7 +16,6 @@ from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluation, Evaluator
 from raydet.job.metrics import is_put_by_raydet, is_validation_loss
-from raydet.model import state
 from raydet.store.result import BestScore
 
 
@@ -30,12 +28,13 @@ class SharedEvaluator:
     evaluation: Evaluation = Evaluation()  # noqa: RUF009 (it is frozen)
     seconds: float = 0
 
-    def evaluate(self, trainer: Trainer, activity: str) -> Evaluation:
+    def evaluate(self, trainer: Trainer, charge: Callable[[float], None]) -> Evaluation:
+        """`charge` gets the seconds that it took, if another run has spent them."""
         if self.step == trainer.step:
-            trainer.seconds[activity] += self.seconds
+            charge(self.seconds)
         else:
             start, is_final = time.perf_counter(), trainer.step == trainer.max_iter
-            self.evaluation = self.evaluator(state.unwrapped(trainer.model), is_final)
+            self.evaluation = self.evaluator(trainer.bare_model, is_final)
             self.step, self.seconds = trainer.step, time.perf_counter() - start
         return self.evaluation
 
@@ -52,10 +51,14 @@ class Scoring:
         datasets: Datasets,
         trainer: Trainer,
         evaluators: Evaluators,
-        weights: Weights = nullcontext,
+        seconds: dict[str, float],
+        weights: Weights,
     ) -> None:
-        self._spec, self._datasets, self._trainer = spec, datasets, trainer
-        job = spec.builder.job
+        self._spec = spec
+        self._datasets = datasets
+        self._trainer = trainer
+        self._seconds = seconds  # the run's own, by activity
+        job = spec.job
         self.latest = Evaluation()
         self.evaluation: EvaluationHook | None = None
         self.validation: ValidationLossHook | None = None
@@ -66,21 +69,41 @@ class Scoring:
         if not datasets.val:
             return
         assert job.evaluation.schedule
-        self._processes = assembly.loader_processes(spec.builder, trainer.device, scoring=True)
+        self._processes = assembly.loader_processes(job, spec.builder.config.loading, trainer.device, scoring=True)
         settings = job.evaluation.model_dump_json(exclude={"schedule", "best"})
         if settings not in evaluators:
-            evaluators[settings] = SharedEvaluator(Evaluator(spec.builder, datasets.val, self._processes))
+            evaluators[settings] = SharedEvaluator(self._build_evaluator())
         self._evaluator = evaluators[settings]
         epoch_steps = job.epoch_steps(len(datasets.train))
         self.evaluation = EvaluationHook(
             job.evaluation.schedule, self._evaluate, epoch_steps=epoch_steps, weights=weights
         )
-        self.validation = assembly.validation_hook(spec.builder, datasets, self._processes, weights)
+        if job.validation_loss:
+            self.validation = assembly.validation_hook(
+                job.validation_loss, spec.builder, datasets.val, self._processes, weights
+            )
+
+    def _build_evaluator(self, only_ours: bool = False) -> Evaluator:
+        spec = self._spec
+        return assembly.build_evaluator(
+            spec.job, spec.builder, spec.traits, self._datasets.val, self._processes, only_ours
+        )
 
     def _evaluate(self) -> dict[str, float]:
-        activity = "evaluation" if self.is_due(self._trainer.step) else "rungs"
-        self.latest = self._evaluator.evaluate(self._trainer, activity)
+        self.latest = self._evaluator.evaluate(self._trainer, self._charge)
         return self.latest.scores
+
+    def _charge(self, seconds: float) -> None:
+        self._seconds["evaluation" if self.is_due(self._trainer.step) else "rungs"] += seconds
+
+    def recover_latest(self) -> None:
+        """A run that ends where it was resumed scores that step again, since its last files need the detections."""
+        if self.evaluation and self.evaluation.count and not self.measured_at:
+            self.evaluation.measure()
+
+    def scheduled_at(self, step: int) -> Evaluation | None:
+        """This step's evaluation, if the run's own schedule asked for it."""
+        return self.current if self.is_due(step) else None
 
     def is_due(self, step: int) -> bool:
         """Whether the run's own schedule evaluates at this step."""
@@ -108,7 +131,7 @@ class Scoring:
         self, save_best: Callable[[BestScore], None], ask: Callable[[int, dict[str, float]], bool]
     ) -> list[HookBase]:
         """Makes those that act on scores. `ask` gets a scheduler's verdict at a rung."""
-        best = self._spec.builder.job.evaluation.best
+        best = self._spec.job.evaluation.best
         if not best.metric:
             return []
         assert best.mode
@@ -133,5 +156,5 @@ class Scoring:
         """For a run that starts from another run's weights. `keep` gets their AP for each class."""
         if not (self._spec.inherited_classes and self.evaluation):
             return []
-        evaluator = Evaluator(self._spec.builder, self._datasets.val, self._processes, only_ours=True)
+        evaluator = self._build_evaluator(only_ours=True)
         return [StartingScoresHook(evaluator, self._spec.inherited_classes, keep)]

@@ -1,178 +1,178 @@
-"""One worker's part of a training: builds the trainer, runs its loop, and deals with how that ends."""
+"""One worker's part of a training: one trainer, and the runs that watch it."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from detectron2.engine import CallbackHook
+from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from raydet.config.build import ready_model
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly
 from raydet.engine.control import Link
 from raydet.engine.hooks import StopTraining
-from raydet.engine.run import Run
-from raydet.engine.scoring import Evaluators
-from raydet.engine.sharing import FinishedStep, FollowerLink, Shadow
+from raydet.engine.hooks.control import ControlHook
+from raydet.engine.hooks.ema import EmaHook
+from raydet.engine.run import Run, Training
 from raydet.engine.smoke_test import smoke_test
 from raydet.engine.spec import RunSpec
-from raydet.engine.trainer import Trainer
 from raydet.reporting.events import Event
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.lock import LeaseLost
 from raydet.store.result import Status
 from raydet.store.writer import WriteFailed
-from raydet.utils import distributed
-
-_CAUGHT_UP = "caught up"  # with another run that shares this training, and was saved at a later step
+from raydet.utils import distributed, private
 
 
 def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> Status:
-    """Every rank calls this. `running` means that the run is saved and wants other workers.
-
-    The spec's companions share its training. Those that were saved at an earlier step first catch up with the others.
-    """
+    """Trains the run and its companions. Every rank calls this. `running` means that they want other workers."""
     metadata.register(spec.builder.data_metadata, datasets)
     distributed.prepare_agreement()
     waiting = [_tried_out(item, datasets, device, link) for item in (spec, *spec.companions)]
     while True:
-        steps = _saved_steps(waiting)
-        behind = [item for item, step in zip(waiting, steps, strict=True) if step == min(steps)]
-        session = Session(behind, datasets, device, link, min(set(steps) - {min(steps)}, default=None))
-        reason = session.run()
-        over = [run.job.name for run in session.runs if run.status in ("finished", "stopped")]
-        waiting = [item for item in waiting if item.builder.job.name not in over]
-        if not waiting or reason in ("interrupted", "regroup"):
-            return session.runs[0].status
+        session = Session(waiting, datasets, device, link)
+        status = session.train()
+        waiting = session.unreached
+        if not waiting or status in ("interrupted", "running"):
+            return status
 
 
 def _tried_out(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> RunSpec:
-    if not spec.builder.traits.needs_workers:
+    if not spec.traits.needs_workers:
         return spec
-    found = smoke_test(spec.builder, datasets, ready_model(spec.builder, spec.weights, device))
+    model = spec.builder.ready_model(spec.weights, device)
+    found = smoke_test(spec.job, spec.builder, spec.traits, datasets, model, spec.image_factors)
     for note in found.notes:
         link.send(Event.note(note))
-    return replace(spec, builder=spec.builder.with_traits(found.traits))
+    return replace(spec, traits=found.traits)
 
 
-def _saved_steps(specs: Sequence[RunSpec]) -> list[int]:
-    """All that matters is how they differ, so one run alone need not look."""
-    if len(specs) == 1:
-        return [0]
-    names = []
-    if comm.is_main_process():
-        names = [Checkpoints(spec.builder.job.folder).newest_sound(lambda warning: None) for spec in specs]
-    return [step_of(name) if name else 0 for name in distributed.from_rank_zero(names)]
+class _Waiting(NamedTuple):
+    """A run, and the checkpoint that it resumes from."""
+
+    step: int
+    checkpoint: str | None
+    spec: RunSpec
 
 
-class Session:
-    """One trainer. The first spec's run leads, and the others follow it until it ends or reaches `pause_at`."""
+class Session(HookBase):
+    """One training, which goes on for as long as one of its runs does.
 
-    def __init__(
-        self,
-        specs: Sequence[RunSpec],
-        datasets: Datasets,
-        device: torch.device,
-        link: Link,
-        pause_at: int | None = None,
-    ) -> None:
-        self._datasets, self._link, self._pause_at = datasets, link, pause_at
-        self.trainer, self._pieces, self._hardware = assembly.build_trainer(specs[0], datasets, device)
-        self.trainer.register_hooks(assembly.loader_hooks(specs[0].builder.job, self.trainer))
-        if len(specs) > 1:
-            self.trainer.register_hooks([CallbackHook(after_step=self._note_the_step)])
-        evaluators: Evaluators = {}
-        self._leader = Run(specs[0], datasets, self.trainer, link, self._hardware, evaluators)
-        self._reason: str | None = None
-        self._seconds_before: dict[str, float] | None = None  # until a step is under way
-        self._step: FinishedStep | None = None
-        quiet = FollowerLink(link, is_stopped=lambda: self._reason == "scheduler")
-        self._followers = [
-            Run(spec, datasets, Shadow(self.trainer), quiet, self._hardware, evaluators) for spec in specs[1:]
-        ]
-        self.runs = [self._leader, *self._followers]
-        if self._followers or pause_at:
-            following = {"before_step": self._before_step, "after_step": self._after_step}
-            self.trainer.register_hooks([CallbackHook(before_train=self._before_train, **following)])
+    It begins at the earliest of their checkpoints. A run that was saved later joins when the training gets there.
+    """
 
-    def run(self) -> str | None:
-        """Trains, and leaves each run saved. Returns why the leader ended early, if it did."""
-        trainer, steps = self.trainer, self._leader.job.training.steps
+    def __init__(self, specs: Sequence[RunSpec], datasets: Datasets, device: torch.device, link: Link) -> None:
+        self._link = link
+        self._waiting = sorted(map(self._with_checkpoint, specs), key=lambda waiting: waiting.step)
+        self._runs: list[Run] = []
+        self._closing = ExitStack()
+        self._has_failed = True  # until it has ended
+        first = self._waiting[0].spec
+        trainer, self._micro_batches = assembly.build_trainer(first, datasets, device)
+        control = ControlHook(
+            link,
+            must_save=lambda: any(run.must_save for run in self._runs),
+            has_saved=lambda: any(run.has_unreported for run in self._runs),
+        )
+        decay = first.job.training.ema
+        ema = EmaHook(trainer.bare_model, decay) if decay else None
+        self._training = Training(trainer, datasets, link, control, ema)
+        trainer.register_hooks([*assembly.loader_hooks(first.job, trainer), control, ema, self])
+
+    @property
+    def unreached(self) -> list[RunSpec]:
+        """The runs whose checkpoints lie beyond the last step that this session began."""
+        return [waiting.spec for waiting in self._waiting]
+
+    def _with_checkpoint(self, spec: RunSpec) -> _Waiting:
+        newest = Checkpoints(spec.job.folder).newest_sound(self._say) if comm.is_main_process() else None
+        name = distributed.from_rank_zero(newest)
+        return _Waiting(step_of(name) if name else 0, name, spec)
+
+    def _say(self, text: str) -> None:
+        self._link.send(Event.note(text))
+
+    def train(self) -> Status:
+        """Leaves each of its runs saved, and returns the status of the last to end."""
+        trainer = self._training.trainer
+        first = self._waiting[0]
+        steps = first.spec.job.training.steps
         assert steps
-        for run in self.runs:
-            run.resume()
-        if self._pieces.is_measured and trainer.step < steps:
-            self._pieces.measure(self._datasets.train, self._leader.say)
-            trainer.on_out_of_memory = self._make_room
-        self._link.send(Event("start", trainer.step, self._hardware))
-        failed = True
-        with ExitStack() as stack:
-            for run in self.runs:
-                stack.callback(lambda run=run: run.close(failed))  # type: ignore[misc]
-            self._reason = self._train(steps)
-            self._finish()
-            failed = False
-        return self._reason
+        with self._closing:
+            self._join(first.step)
+            if self._micro_batches.is_measured and trainer.step < steps:
+                self._micro_batches.measure(self._say)
+                trainer.on_out_of_memory = self._make_room
+            self._link.send(Event("start", trainer.step, trainer.hardware))
+            reason = self._run_the_loop(steps)
+            statuses = [run.finish(reason) for run in self._runs]
+            self._has_failed = False
+        return statuses[-1]
 
-    def _train(self, steps: int) -> str | None:
+    def _join(self, step: int) -> list[Run]:
+        """Resumes the runs that were saved at `step`. The very first brings the weights."""
+        joined = []
+        while self._waiting and self._waiting[0].step == step:
+            _, checkpoint, spec = self._waiting.pop(0)
+            run = Run(spec, self._training, checkpoint, is_first=not self._runs)
+            self._closing.callback(lambda run=run: run.close(self._has_failed))  # type: ignore[misc]
+            self._runs.append(run)
+            run.resume()
+            joined.append(run)
+        return joined
+
+    def _run_the_loop(self, steps: int) -> str | None:
+        """Returns why it ended early, if it did."""
+        trainer = self._training.trainer
         try:
-            self.trainer.train(self.trainer.step, steps)
+            trainer.train(trainer.step, steps)
         except StopTraining as stop:
             return stop.reason
         except Exception as error:
-            self.trainer.storage.iter = self.trainer.step - 1
             is_shared = comm.get_world_size() == 1 or distributed.failed_together(error)
-            if is_shared and self.trainer.is_between_steps and not isinstance(error, WriteFailed | LeaseLost):
-                self._leader.save_after_failure()
+            if is_shared and trainer.is_between_steps and not isinstance(error, WriteFailed | LeaseLost):
+                self._runs[0].save_after_failure()
             if isinstance(error, FloatingPointError | AssertionError | ValueError):
-                self._leader.losses.raise_if_diverged(error)
+                self._runs[0].losses.raise_if_diverged(error)
             raise
         return None
 
-    def _finish(self) -> None:
-        """The end, an order and a scheduler's verdict hold for all the runs. After any other, the followers pause."""
-        if self._reason == "scheduler":
-            self._let_followers_decide()
-        for follower in self._followers:
-            follower.finish(self._reason if self._reason in (None, "interrupted") else "regroup")
-        self._leader.finish("regroup" if self._reason == _CAUGHT_UP else self._reason)
-
     def _make_room(self) -> None:
         """A step has run out of memory. One worker alone can save the step before it, and take it again."""
-        self._pieces.halve(self._leader.say)
-        if self._leader.has_unsaved_steps:
-            self.trainer.storage.iter = self.trainer.step - 1
-            self._leader.save()
-            self.trainer.storage.iter = self.trainer.step
+        self._micro_batches.halve(self._say)
+        for run in self._runs:
+            run.save_last_step()
 
-    def _before_train(self, trainer: Trainer) -> None:
-        for follower in self._followers:
-            follower.trainer.before_train()
+    def before_train(self) -> None:
+        for run in self._runs:
+            run.before_train()
 
-    def _before_step(self, trainer: Trainer) -> None:
-        self._let_followers_decide()
-        if trainer.step == self._pause_at:
-            raise StopTraining(_CAUGHT_UP)
-        self._seconds_before = dict(trainer.seconds)
-
-    def _let_followers_decide(self) -> None:
-        for follower in list(self._followers):
+    def before_step(self) -> None:
+        for run in self._join(self.trainer.step):
+            run.before_train()
+        for run in list(self._runs):
             try:
-                follower.trainer.before_step()
+                run.hooks.before_step()
             except StopTraining as stop:
-                follower.finish(stop.reason)
-                self._followers.remove(follower)
+                if len(self._runs) == 1:
+                    raise
+                run.finish(stop.reason)
+                self._runs.remove(run)
 
-    def _note_the_step(self, trainer: Trainer) -> None:
-        if self._seconds_before is not None:
-            self._step = FinishedStep(trainer, self._seconds_before)
+    def after_backward(self) -> None:
+        for run in self._runs:
+            run.hooks.call("after_backward")
 
-    def _after_step(self, trainer: Trainer) -> None:
-        if self._step is None:  # the leader is finishing the hooks of the step that it resumed from
-            return
-        for follower in self._followers:
-            assert isinstance(follower.trainer, Shadow)
-            follower.trainer.follow(self._step)
+    def after_step(self) -> None:
+        for run in self._runs:  # before any hook has added to them
+            run.hooks.take_the_models_scalars()
+        for run in self._runs:
+            run.after_step()
+        private.take_images(self.trainer.storage)  # or they would pile up where no logger takes them
+
+    def after_train(self) -> None:
+        for run in self._runs:
+            run.hooks.call("after_train")

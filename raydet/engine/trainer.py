@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from detectron2.engine import CallbackHook, HookBase, TrainerBase
+from detectron2.engine import HookBase, TrainerBase
 from detectron2.utils import comm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
-from raydet.engine.hooks.base import StepHook
+from raydet.engine.step import Losses, Step, backward_pass
 from raydet.model import state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.schedule import Schedule
@@ -23,11 +23,23 @@ from raydet.utils import distributed, memory, seeds, watchdog
 from raydet.utils.errors import is_out_of_memory
 from raydet.utils.seeds import Stream
 
-_OUR_HOOKS = (StepHook, CallbackHook)
-
 
 class Trainer(TrainerBase):
-    """`step` counts the finished updates. The losses of each stay on the device, in `losses`, for a hook to take."""
+    """`step` counts the finished updates. The losses of each stay on the device, in `losses`, for a hook to take.
+
+    Args:
+        model: On its device. With several ranks, `self.model` is DDP around it, and `bare_model` is itself.
+        optimizer: Of the model's parameters.
+        scheduler: Whatever `Schedule` takes.
+        data_loader: It also says how a batch is cut into micro-batches.
+        training_step: How a micro-batch becomes gradients.
+        seed: Each step's seeds are derived from it.
+        precision: `fp32`, `bf16` or `fp16`.
+        clip_norm: For the gradients of the whole model, or 0 for none.
+        clip_norm_type: The p of that norm.
+        cfg: For the user's hooks to read.
+        reduces_after_backward: Whether gradients are averaged once all passes are done, and not by DDP.
+    """
 
     def __init__(
         self,
@@ -36,6 +48,7 @@ class Trainer(TrainerBase):
         scheduler: Any,
         data_loader: TrainLoader,
         *,
+        training_step: Step,
         seed: int = 0,
         precision: str = "fp32",
         clip_norm: float = 0,
@@ -46,27 +59,31 @@ class Trainer(TrainerBase):
         super().__init__()
         self.device = state.device_of(model)
         self.model = _distributed(model.train())
-        self.optimizer, self.scheduler, self.data_loader, self.cfg = optimizer, scheduler, data_loader, cfg
+        self.bare_model = model
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.data_loader = data_loader
+        self.training_step = training_step
+        self.cfg = cfg
         self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=False)
         if precision == "fp16":
             self.scale_gradients()
         self.opens_own_fp16 = False  # whether the model was seen to open an fp16 autocast itself
         self._may_open_fp16 = precision != "fp16" and bool(tuning.foreign_layers(model))
         self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext  # settings for the two passes
-        self.on_out_of_memory: Callable[[], None] | None = None  # it makes the pieces smaller, or raises
+        self.on_out_of_memory: Callable[[], None] | None = None  # it makes micro-batches smaller, or raises
         self.schedule = Schedule(scheduler, optimizer)
         self.attributes_as_built = state.attributes(model)
-        # DDP overlaps its all-reduce with the backward pass, which reentrant gradient checkpoints do not allow.
         self._reduces_after_backward = reduces_after_backward and comm.get_world_size() > 1
         self.step = 0
-        self.hooks_to_run: list[HookBase] = []  # those whose `after_step` has yet to finish for `step`
-        self.put_so_far: dict[str, tuple[float, bool]] = {}  # by the others before a resume, with smoothing hints
         self.is_between_steps = True  # whether the model and the optimizer are as `step` left them
         self._undo = state.Undo(model) if comm.get_world_size() == 1 else None
         self.losses: dict[str, torch.Tensor] = {}
         self.input_size = (0, 0)
         self.seconds: dict[str, float] = defaultdict(float)
-        self._seed, self.precision, self._clip_norm = seed, precision, clip_norm
+        self._seed = seed
+        self.precision = precision
+        self._clip_norm = clip_norm
         self._clip_norm_type = clip_norm_type
         self._parameters = list(model.parameters())  # the frozen ones too, as a hook may unfreeze them
         copies_images = self.device.type == "cuda" and not isinstance(model, BatchedDetector)  # which copies its own
@@ -76,6 +93,16 @@ class Trainer(TrainerBase):
     @property
     def hooks(self) -> list[HookBase]:
         return list(self._hooks)
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        """What it runs on, for result.json."""
+        return {
+            "workers": comm.get_world_size(),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+        }
 
     def scale_gradients(self) -> None:
         """From now on, so that small ones do not vanish in fp16."""
@@ -88,15 +115,6 @@ class Trainer(TrainerBase):
         with torch.jit.optimized_execution(False):
             super().train(start_iter, max_iter)
 
-    def before_train(self) -> None:
-        super().before_train()
-        if self.hooks_to_run:
-            self.iter = self.storage.iter = self.step - 1
-            for name, (value, hint) in self.put_so_far.items():
-                self.storage.put_scalar(name, value, smoothing_hint=hint)
-            self._run_after_step()
-            self.iter = self.storage.iter = self.step
-
     def start_loading(self) -> None:
         self._batches = self.data_loader.batches(range(self.step + 1, self.max_iter + 1))
 
@@ -105,22 +123,20 @@ class Trainer(TrainerBase):
         super().after_train()
 
     @contextmanager
-    def timed(self, activity: str) -> Iterator[None]:
+    def timed(self, activity: str, seconds: dict[str, float] | None = None) -> Iterator[None]:
+        """Adds the block's time to `seconds`, by default the trainer's own."""
+        seconds = self.seconds if seconds is None else seconds
         watchdog.progress(activity)
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.seconds[activity] += time.perf_counter() - start
+            seconds[activity] += time.perf_counter() - start
 
     def before_step(self) -> None:
         self._seed_the_step()
         self.schedule.move_to(self.iter)
-        with self.timed("hooks"):
-            self.storage.iter = self.iter
-            for hook in self._hooks:
-                with nullcontext() if isinstance(hook, _OUR_HOOKS) else distributed.together():
-                    hook.before_step()
+        super().before_step()
 
     def _seed_the_step(self) -> None:
         (seed,) = seeds.derive(self._seed, Stream.STEP, self.iter + 1, comm.get_rank())
@@ -151,7 +167,7 @@ class Trainer(TrainerBase):
         self.step, self.is_between_steps = self.iter + 1, True
 
     def _gradients_of(self, batch: list[Sample]) -> bool:
-        """False if memory ran out, and smaller pieces may help."""
+        """False if memory ran out, and smaller micro-batches may help."""
         try:
             with self._undo or nullcontext(), self.kernels():
                 self._accumulate(self._on_device(batch))
@@ -160,19 +176,6 @@ class Trainer(TrainerBase):
                 raise
             return False
         return True
-
-    def after_step(self) -> None:
-        self.hooks_to_run = self.hooks
-        self._run_after_step()
-
-    def _run_after_step(self) -> None:
-        """Wherever a hook could fail on one rank alone, the ranks agree on it, so that they can still save the step."""
-        while self.hooks_to_run:
-            hook = self.hooks_to_run[0]
-            may_fail = not isinstance(hook, _OUR_HOOKS) or (isinstance(hook, StepHook) and hook.is_due(self.step))
-            with self.timed(getattr(hook, "activity", "hooks")), distributed.together() if may_fail else nullcontext():
-                hook.after_step()
-            del self.hooks_to_run[0]
 
     def _on_device(self, batch: list[Sample]) -> list[Sample]:
         """On a stream of their own, the copies overlap with the last step's backward pass."""
@@ -192,11 +195,8 @@ class Trainer(TrainerBase):
         shared_divisor = self._shared_divisor(batch)
         for piece in pieces:
             samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
-            with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward):
-                with tuning.autocast(self.precision, self.device), self._watching_for_fp16(), shared_divisor():
-                    losses = self.model(samples)
-                losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
-                self.grad_scaler.scale(sum(losses.values()) * piece.weight).backward()
+            with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward), shared_divisor():
+                losses = self._forward_backward(samples, piece.weight)
             for name, loss in losses.items():
                 self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * piece.weight
         if self._reduces_after_backward:
@@ -205,10 +205,19 @@ class Trainer(TrainerBase):
             if hasattr(hook, "after_backward"):  # not in 0.6
                 hook.after_backward()
 
+    def _forward_backward(self, samples: list[Sample], weight: float) -> Losses:
+        def backward(loss: torch.Tensor) -> None:
+            if self.opens_own_fp16:
+                self.scale_gradients()
+            backward_pass(self.grad_scaler.scale(loss * weight))
+
+        model = self.bare_model if self._reduces_after_backward else self.model
+        with tuning.autocast(self.precision, self.device), self._watching_for_fp16():
+            return self.training_step.forward_backward(model, samples, backward)
+
     def _shared_divisor(self, batch: list[Sample]) -> Callable[[], AbstractContextManager[None]]:
         """For a model that divides by its count of objects: that of the global batch, however it is cut up."""
-        model = state.unwrapped(self.model)
-        if not (dividing_by := getattr(model, "dividing_by", None)):
+        if not (dividing_by := getattr(self.bare_model, "dividing_by", None)):
             return nullcontext
         is_filler = [not piece.weight for piece in self.data_loader.pieces for _ in piece.places]
         objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
@@ -217,7 +226,7 @@ class Trainer(TrainerBase):
 
     @contextmanager
     def _watching_for_fp16(self) -> Iterator[None]:
-        """Only the first forward pass is watched. It ends before the first backward pass, which is then scaled."""
+        """Only the first micro-batch is watched. Its backward pass is already scaled."""
         if not self._may_open_fp16:
             yield
             return
@@ -229,8 +238,6 @@ class Trainer(TrainerBase):
         with nn.modules.module.register_module_forward_pre_hook(watch):
             yield
         self._may_open_fp16 = False
-        if self.opens_own_fp16:
-            self.scale_gradients()
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager[Any]:
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not wanted else nullcontext()

@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -17,25 +17,22 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import nn
 
-from raydet.config.builder import Builder
 from raydet.data import metadata
-from raydet.data.loader import Request, Sample, load_batches
+from raydet.data.loader import Mapper, Request, Sample, load_batches
 from raydet.data.validation import ValSet
 from raydet.evaluation.intervals import Interval, ap_interval
 from raydet.evaluation.marks import marks_by_set
-from raydet.evaluation.scoring import Detections, Scored, Scorer, frequency_groups
+from raydet.evaluation.rules import ScoringRules
+from raydet.evaluation.scoring import Detections, Scored, Scorer
 from raydet.evaluation.segmentation import MapScorer, ScoredMaps
 from raydet.evaluation.thresholds import Thresholds, class_thresholds
 from raydet.evaluation.truth_file import publish_truth
-from raydet.job import targets
 from raydet.job.metrics import SEEN_IMAGES_LEFT_OUT
-from raydet.job.schema import Target
 from raydet.model import class_prior
 from raydet.model.outputs import completed, require_fitting_head, without_limits
 from raydet.model.speed import tuning
-from raydet.tasks import TASKS, BoxTask, label_map_tasks, object_tasks, shape_tasks
+from raydet.tasks import TASKS, label_map_tasks, object_tasks, shape_tasks
 from raydet.utils import distributed
-from raydet.utils.errors import InputError
 from raydet.utils.memory import in_pieces_that_fit
 
 _FIXED_PER_CLASS, _FIXED_PER_IMAGE, _FIXED_FLOOR = 10_000, 1000, 0.001
@@ -77,10 +74,10 @@ class Outcome:
         detections = tuple(scored.detections for scored in evaluation.sets)
         return cls(evaluation.scores, detections, evaluation.maps, evaluation.class_prior)
 
-    def on(self, sets: Sequence[ValSet], builder: Builder) -> Evaluation:
+    def on(self, sets: Sequence[ValSet], rules: ScoringRules) -> Evaluation:
         """The evaluation again, given what it was of."""
         pairs = zip(sets, self.detections, strict=False)
-        scored = tuple(Scored(scorer_for(val, builder), detections, main_task(builder)) for val, detections in pairs)
+        scored = tuple(Scored(rules.scorer(val), detections, rules.main_task) for val, detections in pairs)
         return Evaluation(self.scores, scored, self.maps, self.class_prior)
 
 
@@ -92,16 +89,42 @@ def counts_by_class(sets: Sequence[Scored]) -> bool:
 class Evaluator:
     """Batches are fixed before they are shared out, so scores do not depend on the number of ranks.
 
-    With `only_ours`, the evaluators of the job and of its project are not run.
+    Args:
+        sets: The validation sets.
+        rules: What they are scored by.
+        mapper: Makes the model's input of a record.
+        batch_size_for: How many images a model takes at once.
+        max_detections: The model's limit for an image, where that is not the config's own.
+        tiled: Wraps a model so that it takes whole images in tiles, where the job has `tiling`.
+        test_augmented: Wraps a model as TEST.AUG asks, where that is on.
+        other_evaluator: Makes the job's or the project's own evaluator, given a set's name and a folder to write to.
+        loader_processes: For loading the images.
     """
 
     def __init__(
-        self, builder: Builder, sets: tuple[ValSet, ...], loader_processes: int = 0, only_ours: bool = False
+        self,
+        sets: Sequence[ValSet],
+        rules: ScoringRules,
+        mapper: Mapper,
+        *,
+        batch_size_for: Callable[[nn.Module], int],
+        max_detections: int | None = None,
+        tiled: Callable[[nn.Module], nn.Module] | None = None,
+        test_augmented: Callable[[nn.Module], nn.Module] | None = None,
+        other_evaluator: Callable[[str, str], DatasetEvaluator] | None = None,
+        loader_processes: int = 0,
     ) -> None:
-        self._builder, self._sets, self._processes, self._only_ours = builder, sets, loader_processes, only_ours
-        self._mapper = builder.mapper(is_train=False)
-        self._tasks = object_tasks(builder.tasks)
-        self._main_task = main_task(builder)
+        self._sets = sets
+        self._rules = rules
+        self._mapper = mapper
+        self._batch_size_for = batch_size_for
+        self._max_detections = max_detections
+        self._tiled = tiled
+        self._test_augmented = test_augmented
+        self._other_evaluator = other_evaluator
+        self._processes = loader_processes
+        self._tasks = object_tasks(rules.tasks)
+        self._main_task = rules.main_task
         self._scorers: dict[str, Scorer] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
 
@@ -116,11 +139,11 @@ class Evaluator:
         if not is_final:
             return found
         scores = dict(found.scores)
-        with class_prior.corrected(model, self._builder.data_metadata.images_per_class, found.class_prior):
-            if self._builder.traits.has_test_augmentation:
-                augmented = self._evaluation(self._builder.with_test_augmentation(model).eval(), 1).scores
+        with class_prior.corrected(model, self._rules.data_metadata.images_per_class, found.class_prior):
+            if self._test_augmented:
+                augmented = self._evaluation(self._test_augmented(model).eval(), 1).scores
                 scores = {_TASK_NAME.sub(r"\1_TTA/", name, count=1): augmented[name] for name in augmented} | scores
-            if self._builder.job.evaluation.class_prior and not self._builder.job.tiling:
+            if self._rules.settings.class_prior and not self._tiled:
                 scores |= self._fixed_ap(model)
         # An evaluator of the user's may have put its own AP in the place of ours.
         name = f"{self._main_task}/AP"
@@ -131,10 +154,11 @@ class Evaluator:
 
     def _with_class_prior(self, model: nn.Module) -> Evaluation:
         """For `auto`, the strength with the highest AP."""
-        wanted, batch_size = self._builder.job.evaluation.class_prior, self._builder.scoring_batch_size(model)
+        wanted = self._rules.settings.class_prior
+        batch_size = self._batch_size_for(model)
         best, best_ap = Evaluation(), -math.inf
         for strength in class_prior.STRENGTHS if wanted == "auto" else (wanted,):
-            with class_prior.corrected(model, self._builder.data_metadata.images_per_class, strength):
+            with class_prior.corrected(model, self._rules.data_metadata.images_per_class, strength):
                 found = replace(self._evaluation(model, batch_size), class_prior=strength)
             if wanted != "auto":
                 return found
@@ -146,7 +170,7 @@ class Evaluator:
         return replace(best, scores=best.scores | {"class_prior": best.class_prior})
 
     def _evaluation(self, model: nn.Module, batch_size: int) -> Evaluation:
-        model = self._builder.for_whole_images(model)
+        model = self._tiled(model) if self._tiled else model
         parts = [self._evaluate(model, val, batch_size) for val in self._sets]
         sets = tuple(scored for part in parts for scored in part.sets)
         by_set = {val.name: part.scores for val, part in zip(self._sets, parts, strict=True)}
@@ -170,8 +194,8 @@ class Evaluator:
 
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> Evaluation:
         with distributed.together():
-            maps = MapScorer(val, self._builder.data_metadata) if label_map_tasks(self._builder.tasks) else None
-            others = [] if self._only_ours else self._other_evaluators(val)
+            maps = MapScorer(val, self._rules.data_metadata) if label_map_tasks(self._rules.tasks) else None
+            others = self._other_evaluators(val)
             for evaluator in others:
                 evaluator.reset()
         detections = self._detect(model, val, batch_size, maps, others)
@@ -210,7 +234,7 @@ class Evaluator:
         found = {}
         with distributed.together(), torch.no_grad():
             for request, batch in self._batches(val, batch_size):
-                with tuning.inferring_in(self._builder.job.evaluation.precision, model):
+                with tuning.inferring_in(self._rules.settings.precision, model):
                     outputs = in_pieces_that_fit(model, batch)
                 outputs = [self._checked(output) for output in outputs]
                 for index, output in zip(request.images, outputs, strict=True):
@@ -226,14 +250,14 @@ class Evaluator:
     def _fixed_ap(self, model: nn.Module) -> dict[str, float]:
         """Box AP with a limit for each class over the set, and not for each image (Dave et al., arXiv 2102.01066)."""
         with without_limits(model, _FIXED_PER_IMAGE, _FIXED_FLOOR):
-            found = [self._detect(model, val, self._builder.scoring_batch_size(model)) for val in self._sets]
+            found = [self._detect(model, val, self._batch_size_for(model)) for val in self._sets]
         if not comm.is_main_process():
             return {}
         by_set = []
         for val, detections in zip(self._sets, found, strict=True):
             rows = detections.rows[np.lexsort((-detections.rows[:, 5], detections.rows[:, 6]))]
             rank_in_class = np.arange(len(rows)) - np.searchsorted(rows[:, 6], rows[:, 6])
-            most = max(_FIXED_PER_IMAGE, self._builder.max_detections or 0)
+            most = max(_FIXED_PER_IMAGE, self._max_detections or 0)
             scorer = Scorer(val, ["bbox"], self._scorer(val).groups.tolist(), most=most)
             by_set.append(scorer.score(Detections(rows[rank_in_class < _FIXED_PER_CLASS]))["bbox/AP"])
         return {"bbox/AP_fixed": fmean(by_set)}
@@ -241,7 +265,7 @@ class Evaluator:
     def _checked(self, output: Any) -> Any:
         if not self._tasks:
             return output
-        instances, classes = completed(output["instances"]), len(self._builder.data_metadata.classes)
+        instances, classes = completed(output["instances"]), len(self._rules.data_metadata.classes)
         require_fitting_head(instances, classes)
         return output | {"instances": instances}
 
@@ -256,36 +280,18 @@ class Evaluator:
 
     def _scorer(self, val: ValSet) -> Scorer:
         if val.name not in self._scorers:
-            self._scorers[val.name] = scorer_for(val, self._builder)
+            self._scorers[val.name] = self._rules.scorer(val)
         return self._scorers[val.name]
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
-        builder, name = self._builder, metadata.val_name(val.name)
-        evaluators = []
-        if (target := builder.job.evaluation.evaluator) or builder.traits.has_evaluator:
-            folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
-            if self._tasks:
-                publish_truth(val, name, folder, shapes=bool(shape_tasks(builder.tasks)))
-            built = _call(target, builder, name, folder) if target else builder.build_evaluator(name, folder)
-            evaluators.append(DatasetEvaluators(built) if isinstance(built, list | tuple) else built)
-        return evaluators
-
-
-def main_task(builder: Builder) -> str:
-    """The task whose AP gets an interval: that of the best metric, or else the model's own."""
-    tasks = [task.name for task in object_tasks(builder.tasks)] or [BoxTask.name]
-    named = str(builder.job.evaluation.best.metric).split("/")
-    return next((task for task in tasks if task in named), tasks[-1])
-
-
-def scorer_for(val: ValSet, builder: Builder) -> Scorer:
-    """With the job's limit on detections and its bounds for rare classes."""
-    settings = builder.job.evaluation
-    groups = frequency_groups(np.array(builder.data_metadata.images_per_class), settings.frequency_bounds)
-    # LVIS limits an image's detections over all classes, so more of them would move even an uncrowded set's scores.
-    most_objects = val.records.objects_per_image().max() if val.lvis else builder.data_metadata.most_objects
-    needed = metadata.detections_needed(most_objects)
-    return Scorer(val, builder.tasks, groups, builder.oks_sigmas, settings.max_detections, needed)
+        if not self._other_evaluator:
+            return []
+        name = metadata.val_name(val.name)
+        folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
+        if self._tasks:
+            publish_truth(val, name, folder, shapes=bool(shape_tasks(self._rules.tasks)))
+        built = self._other_evaluator(name, folder)
+        return [DatasetEvaluators(built) if isinstance(built, list | tuple) else built]
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
@@ -294,10 +300,3 @@ def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:
         return detections
     images, labels = detections.rows[:, [0, 6]].astype(int).T
     return detections[~val.records.unlabelled()[images, labels]]
-
-
-def _call(target: Target, builder: Builder, dataset_name: str, folder: str) -> Any:
-    try:
-        return targets.call(target, builder.cfg, dataset_name, output_folder=folder, output_dir=folder)
-    except InputError as error:
-        raise InputError(f"evaluation.evaluator is called as f(cfg, dataset_name), and {error}") from error

@@ -7,7 +7,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal, overload
 
@@ -20,7 +19,6 @@ from detectron2.structures import Instances
 from more_itertools import batched
 from PIL import Image
 
-from raydet.config.build import correct_for_class_prior, ready_model
 from raydet.data.images.reading import as_picture, from_values, read_image, upright_size
 from raydet.data.labels import positions_in
 from raydet.data.loader import Sample
@@ -51,27 +49,26 @@ class Predictor:
     """Call it as detectron2's `DefaultPredictor`: with a BGR array, a path or a PIL image, or with a list of them."""
 
     def __init__(self, opened: OpenedModel, device: torch.device, best: Callable[[], dict[str, float]] = dict) -> None:
-        self._builder, data_metadata = opened.builder, opened.builder.data_metadata
-        self._mapper: Any = self._builder.mapper(is_train=False)
-        self.is_tiled = bool(self._builder.job.tiling)
-        self._augmentations = transforms.AugmentationList(
-            [] if self.is_tiled else self._builder.scoring_augmentations()
-        )
+        builder = opened.builder
+        data_metadata = builder.data_metadata
+        self._image_format = builder.image_format
+        self._mapper: Any = builder.mapper(is_train=False)
+        self.is_tiled = bool(opened.job.tiling)
+        self._augmentations = transforms.AugmentationList([] if self.is_tiled else builder.scoring_augmentations())
         self.best_thresholds = cache(best)
-        self.scaling = self._builder.scaling
-        self.model = ready_model(self._builder, opened.weights, device, "fp32").eval()
-        correct_for_class_prior(self.model, self._builder)
-        self._detect = self._builder.for_whole_images(self.model)
+        self.scaling = builder.scaling
+        self.model = opened.for_prediction(device)
+        self._detect = builder.for_whole_images(self.model)
         self._lock = threading.Lock()  # a call sets the model's score floor
-        self.batch_size = self._builder.scoring_batch_size(self.model)
+        self.batch_size = builder.scoring_batch_size(self.model)
         self.classes = list(data_metadata.classes)
         self.class_ids = list(data_metadata.class_ids)  # as the training data's file numbers them
         self.stuff_classes = data_metadata.map_classes
         self.segment_names = SegmentNames(data_metadata)
-        self.map_tasks = [task.name for task in label_map_tasks(self._builder.tasks)]
-        self._object_tasks = object_tasks(self._builder.tasks)
+        self.map_tasks = [task.name for task in label_map_tasks(opened.traits.tasks)]
+        self._object_tasks = object_tasks(opened.traits.tasks)
         self._metadata = data_metadata.catalog_metadata
-        self.max_detections = self._builder.max_detections or self._builder.config.defaults.max_detections
+        self.max_detections = builder.detection_limit
         self.images_at_the_limit = 0  # so far; in them, more detections may have passed the threshold
         self.on_first_cut: Callable[[], None] = lambda: None
 
@@ -192,7 +189,7 @@ class Predictor:
         return {"image": pixels, "height": picture.height, "width": picture.width}
 
     def _resized(self, picture: Image.Image) -> torch.Tensor:
-        pixels = transforms.AugInput(convert_PIL_to_numpy(picture, self._builder.image_format))
+        pixels = transforms.AugInput(convert_PIL_to_numpy(picture, self._image_format))
         self._augmentations(pixels)
         return torch.from_numpy(pixels.image.transpose(2, 0, 1).copy())
 
@@ -221,8 +218,7 @@ def _at_full_size(output: Output, sample: Sample) -> Output:
 def with_limit(opened: OpenedModel, max_detections: int | None) -> OpenedModel:
     """The model with another limit on an image's detections."""
     if max_detections:
-        job = jobfile.override(opened.builder.job, {"evaluation.max_detections": max_detections})
-        return replace(opened, builder=replace(opened.builder, job=job))
+        return opened.with_job(jobfile.override(opened.job, {"evaluation.max_detections": max_detections}))
     return opened
 
 

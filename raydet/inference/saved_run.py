@@ -23,10 +23,9 @@ from raydet.job.schema import Job, flatten
 from raydet.run.ancestry import seen_by
 from raydet.run.earlier import settled_by
 from raydet.run.resolve import require_objects
-from raydet.store import documents, weights
-from raydet.store import run as run_files
+from raydet.store import weights
 from raydet.store.image_record import ImageRecord
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
 
@@ -36,7 +35,7 @@ class SavedRun:
     place: str  # its folder, or the weights file
     job: Job  # with the run's own copy of the config
     data_metadata: DataMetadata
-    record: RunRecord
+    record: ResolvedRun
     images: ImageRecord | None
     weights_file: str | None = None  # where one was named
 
@@ -47,7 +46,7 @@ class SavedRun:
 
     @classmethod
     def _of_folder(cls, folder: str) -> Self:
-        record = RunRecord.read(folder)
+        record = ResolvedRun.read(folder)
         if record is None:
             hint = "Name one of its trials." if paths.is_file(paths.join(folder, "sweep.json")) else "Check the path."
             raise InputError(f"{folder} is not a run folder: it has no run.json. {hint}")
@@ -62,11 +61,11 @@ class SavedRun:
     def _of_weights(cls, file: str) -> Self:
         _, about = weights.read_weights(file)
         if "run" not in about:
-            if RunRecord.read(paths.parent(file)) is None:
+            if ResolvedRun.read(paths.parent(file)) is None:
                 raise InputError(f"An earlier release wrote {file}, and it needs the rest of its run folder beside it.")
             return replace(cls._of_folder(paths.parent(file)), weights_file=file)
         stored = json.loads(about["run"])
-        record = RunRecord(**documents.opened(stored["run.json"], file, run_files.FORMAT_VERSION))
+        record = ResolvedRun.in_weights(stored["run.json"], file)
         images = ImageRecord.in_weights(stored, file)
         job = Job(**secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"])
         config = _cached_config(stored["config.yaml"]) if stored["config.yaml"] else _lazy_config_here(job, file)
@@ -94,8 +93,8 @@ class SavedRun:
             )
         return weights.read_weights(self.weights_file or weights.weights_file(self.place, which))
 
-    def for_scoring(self, overrides: jobfile.Overrides, on_test: bool = False) -> tuple[Builder, Datasets]:
-        """The run's model, and the data that `overrides` names or else its own validation or test sets."""
+    def for_scoring(self, overrides: jobfile.Overrides, on_test: bool = False) -> tuple[Job, Builder, Datasets]:
+        """The run's job and model, and the data that `overrides` names or else its own validation or test sets."""
         # The run's workers may not exist here, and any number of them can score.
         scaling = {"workers": 0} if self.job.scaling.workers == 0 else {}
         job = jobfile.override(self.job, {"scaling": scaling, "training.batch_size": None})
@@ -113,16 +112,17 @@ class SavedRun:
         if data.pixel_range == "auto" and self.data_metadata.pixel_range:
             data = data.model_copy(update={"pixel_range": tuple(self.data_metadata.pixel_range)})
         training = job.training.model_copy(update={"batch_size": self.job.training.batch_size})
-        builder = replace(self, job=job.model_copy(update={"training": training})).builder()
+        job = job.model_copy(update={"training": training})
+        builder = replace(self, job=job).builder()
         settled = self._settled(seen_by(self.place, builder.needs))
         settled = replace(settled, scores_test=on_test, train_sets=train_sets, val_sets=val_sets)
         datasets = loading.load(data, builder.needs, settled=settled, for_training=False)
         raise_fatal(datasets.problems)
-        require_objects(datasets, builder)
+        require_objects(datasets, builder.config.traits.tasks, are_chosen=True)
         found = DataMetadata.of(datasets)
         most_objects = max(found.most_objects, self.data_metadata.most_objects)
         scored = replace(self.data_metadata, val_names=found.val_names, pixel_range=found.pixel_range)
-        return replace(builder, data_metadata=replace(scored, most_objects=most_objects)), datasets
+        return job, builder.refitted(data_metadata=replace(scored, most_objects=most_objects)), datasets
 
 
 def with_test_as_val(job: Job, place: str) -> Job:

@@ -3,26 +3,30 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from detectron2.data import MetadataCatalog
+from torch import nn
 
 from raydet.config import zoo
-from raydet.config.build import build_model, ready_model
 from raydet.config.builder import Builder
 from raydet.config.opening import builder_for, open_config
+from raydet.config.traits import ModelTraits
 from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.data.labels import positions_in
 from raydet.data.metadata import DataMetadata
+from raydet.engine.assembly import scoring_rules
 from raydet.engine.smoke_test import smoke_test
+from raydet.evaluation.rules import ScoringRules
 from raydet.inference.saved_run import SavedRun, with_test_as_val
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job
-from raydet.model import state
+from raydet.model import class_prior, state
+from raydet.model.speed import tuning
 from raydet.run.resolve import Resolver, unset_values
-from raydet.store.weights import serialise
+from raydet.store.weights import deserialise, serialise
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.weights.starting import Loaded, load_starting_weights
@@ -32,13 +36,35 @@ Source = str | os.PathLike[str] | Job
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """A builder with serialised weights, and its data where that was read."""
+    """A model's job and serialised weights, and its data where that was read."""
 
+    job: Job
     builder: Builder
+    traits: ModelTraits
     weights: bytes
     datasets: Datasets | None = None
     run: SavedRun | None = None  # unless it is a job's starting weights
     about: dict[str, Any] = field(default_factory=dict)  # what the run wrote beside the weights
+
+    @property
+    def scoring_rules(self) -> ScoringRules:
+        """What its detections are scored by."""
+        return scoring_rules(self.job, self.builder, self.traits)
+
+    def with_job(self, job: Job) -> Self:
+        """The same weights, run with other settings."""
+        return replace(self, job=job, builder=self.builder.refitted(job))
+
+    def for_prediction(self, device: torch.device, is_tuned: bool = True) -> nn.Module:
+        """The model in fp32, with the class prior in its biases. An export's runtime has its own ways to be fast."""
+        model = self.builder.build_model(device)
+        state.load_weights(model, deserialise(self.weights))
+        if is_tuned:
+            tuning.tune(model, device, "fp32", self.job.training.channels_last)
+        strength = self.job.evaluation.class_prior
+        if strength != "auto":  # which was never fitted
+            class_prior.correct(model, self.builder.data_metadata.images_per_class, strength)
+        return model.eval()
 
 
 def is_job(source: Source) -> bool:
@@ -65,32 +91,33 @@ def open_model(
         opened = _from_job(with_test_as_val(job, "The job") if on_test else job, for_scoring, on_test, say)
     else:
         run = SavedRun.open(source)
-        builder, datasets = run.for_scoring(overrides, on_test) if for_scoring else (run.builder(), None)
+        job, builder, datasets = run.for_scoring(overrides, on_test) if for_scoring else (run.job, run.builder(), None)
         weights, about = run.read_weights(which)
-        opened = OpenedModel(builder, bytes(serialise(weights)), datasets, run, about)
+        opened = OpenedModel(job, builder, builder.config.traits, bytes(serialise(weights)), datasets, run, about)
     opened = _with_fitted_prior(opened, on_test)
     builder, datasets = opened.builder, opened.datasets
-    if for_scoring and datasets and (builder.traits.has_evaluator or builder.traits.has_test_augmentation):
+    if for_scoring and datasets and (opened.traits.has_evaluator or opened.traits.has_test_augmentation):
         metadata.register(builder.data_metadata, datasets)
         without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
-        model = ready_model(builder, opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        found = smoke_test(builder, without_training, model)
+        model = builder.ready_model(opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        found = smoke_test(opened.job, builder, opened.traits, without_training, model)
         for note in found.notes:
             say(note)
-        return replace(opened, builder=builder.with_traits(found.traits))
+        return replace(opened, traits=found.traits)
     return opened
 
 
 def _with_fitted_prior(opened: OpenedModel, on_test: bool) -> OpenedModel:
     """`class_prior: auto` becomes the strength that was fitted for these weights. A test set never fits it."""
-    job, fitted = opened.builder.job, opened.about.get("class_prior")
+    job = opened.job
+    fitted = opened.about.get("class_prior")
     if job.evaluation.class_prior != "auto":
         return opened
     was_fitted = opened.run is not None and opened.run.job.evaluation.class_prior == "auto" and fitted is not None
     if not was_fitted and opened.datasets and not on_test:
         return opened
     evaluation = job.evaluation.model_copy(update={"class_prior": fitted or 0})
-    return replace(opened, builder=replace(opened.builder, job=job.model_copy(update={"evaluation": evaluation})))
+    return opened.with_job(job.model_copy(update={"evaluation": evaluation}))
 
 
 def _from_job(job: Job, for_scoring: bool, on_test: bool, say: Callable[[str], None]) -> OpenedModel:
@@ -108,15 +135,16 @@ def _from_job(job: Job, for_scoring: bool, on_test: bool, say: Callable[[str], N
     return opened
 
 
-def _load(builder: Builder, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
-    model = build_model(builder, torch.device("cpu"))
-    loaded = load_starting_weights(model, builder, datasets.classes_by_id if datasets else ())
-    return OpenedModel(builder, bytes(serialise(state.cpu_copy(model.state_dict()))), datasets), loaded
+def _load(job: Job, builder: Builder, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
+    model = builder.build_model(torch.device("cpu"))
+    loaded = load_starting_weights(model, job, builder, datasets.classes_by_id if datasets else ())
+    weights = bytes(serialise(state.cpu_copy(model.state_dict())))
+    return OpenedModel(job, builder, builder.config.traits, weights, datasets), loaded
 
 
 def _with_data(job: Job, for_scoring: bool, on_test: bool) -> tuple[OpenedModel, Loaded]:
     resolved = Resolver(for_training=False, scored="test" if on_test else "val" if for_scoring else None)(job)
-    opened, loaded = _load(resolved.builder, resolved.datasets)
+    opened, loaded = _load(resolved.job, resolved.builder, resolved.datasets)
     classes, head = resolved.datasets.classes, loaded.head_classes or []
     if (
         for_scoring
@@ -149,9 +177,10 @@ def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
         described = {key: known[key] for key in metadata.STORED_METADATA if key in known}
         pixel_range = None if job.data.pixel_range == "auto" else list(job.data.pixel_range)
         data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described, pixel_range)
-        builder = builder_for(config, jobfile.override(job, unset_values(job, config, None)), data_metadata)
+        complete = jobfile.override(job, unset_values(job, config, None))
+        builder = builder_for(config, complete, data_metadata)
         metadata.register(data_metadata)
-        return _load(builder, None)
+        return _load(complete, builder, None)
 
     _, first = load(["unknown"])
     return load(list(job.data.classes or first.head_classes or map(str, range(first.head_size or 1))))

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from raydet.config.build import ready_model
 from raydet.data import metadata
-from raydet.evaluation.evaluator import Evaluator
+from raydet.engine.assembly import build_evaluator
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job import keys
 from raydet.job.roles import Effect
@@ -35,7 +34,7 @@ def from_validation(
     """
     if not any(map(_may_change_scores, overrides)) and (stored := stored_thresholds(opened)) is not None:
         return stored
-    prior = {"evaluation.class_prior": opened.builder.job.evaluation.class_prior}  # `auto` is settled by now
+    prior = {"evaluation.class_prior": opened.job.evaluation.class_prior}  # `auto` is settled by now
     try:
         validating = open_model(source, which, lambda note: None, {**overrides, **prior}, for_scoring=True)
     except InputError:
@@ -51,9 +50,9 @@ def _may_change_scores(key: str) -> bool:
 def _measured(opened: OpenedModel) -> dict[str, float]:
     assert opened.datasets
     metadata.register(opened.builder.data_metadata, opened.datasets)
-    evaluator = Evaluator(opened.builder, opened.datasets.val)
+    evaluator = build_evaluator(opened.job, opened.builder, opened.traits, opened.datasets.val)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    found = evaluator(ready_model(opened.builder, opened.weights, device))
+    found = evaluator(opened.builder.ready_model(opened.weights, device))
     return {name: best["threshold"] for name, best in found.thresholds.items()}
 
 

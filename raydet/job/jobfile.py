@@ -23,6 +23,18 @@ _OPEN_MAPS = re.compile(
 _ALTERNATIVES = {"training.steps": "epochs", "training.epochs": "steps"}
 
 
+class BadValue(InputError):
+    """A key that the job cannot have as it is: the `problem`, and the `origin` where it was written."""
+
+    def __init__(self, origin: str, problem: str) -> None:
+        super().__init__(f"{origin}: {problem}")
+        self.origin = origin
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return BadValue, (self.origin, self.problem)
+
+
 def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
     """Reads and checks a job file. `overrides` holds `KEY=VALUE` strings, or maps dotted keys to values."""
     path = os.fspath(path)
@@ -175,16 +187,16 @@ def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, t
     elif line := yamlio.line_of(text, place):
         origin = f"{origin}, line {line}"
     if error["type"] == "extra_forbidden":
-        raise InputError(f"{origin}: unknown key '{key}'. {_suggest_key(place)}")
+        raise BadValue(origin, f"unknown key '{key}'. {_suggest_key(place)}")
     if error["type"] == "missing":
-        raise InputError(f"{origin}: {'model.config' if key == 'model' else key} is missing. Add it.")
+        raise BadValue(origin, f"{'model.config' if key == 'model' else key} is missing. Add it.")
     if error["type"] == "value_error":
         message = error["msg"].removeprefix("Value error, ")
     else:
         expected = {"model_type": "expected a section of keys", "tuple_type": "expected a list"}
         message = f"{expected.get(error['type'], error['msg'].replace('Input should', 'it should'))}"
         message += f", not {secrets.redact(repr(error['input'])):.80}"
-    raise InputError(f"{origin}: {key}: {message}." if key else f"{origin}: {message}.")
+    raise BadValue(origin, f"{key}: {message}." if key else f"{origin}: {message}.")
 
 
 def _suggest_key(place: tuple[int | str, ...]) -> str:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from raydet.job.roles import TRAINING, OnResume, Role
+from raydet.job.roles import TRAINING, Role, blocks_resume
 from raydet.job.schema import Job
 
 
@@ -63,13 +64,28 @@ def decides_data(key: str) -> bool:
 
 def fixed_settings(job: Job) -> dict[str, Any]:
     """The values that a resumed run may not change, by key, without secrets."""
-    settings, fixed = job.without_secrets(), {}
-    for key in keys_that(lambda role: role.on_resume == OnResume.FIXED):
-        section, _, name = key.rpartition(".")
-        fixed[key] = (settings[section] if section else settings).get(name)
-    return fixed
+    return _values(job.without_secrets(), keys_that(blocks_resume))
 
 
+def free_settings(job: Job) -> dict[str, Any]:
+    """The other values that can make another run. The scored sets count by their checksums, and are not among them."""
+    free = keys_that(lambda role: not blocks_resume(role) and (role.can_be_swept or role.only_watches))
+    with_defaults = Job(**job.without_secrets()).model_dump(mode="json")
+    return _values(with_defaults, [key for key in free if not f"{key}.".startswith(("data.val.", "data.test."))])
+
+
+def _values(tree: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """Less the keys of a list's entries, which the list itself holds."""
+    values = {}
+    for key in keys:
+        *sections, name = key.split(".")
+        section = reduce(getitem, sections, tree)
+        if isinstance(section, dict):
+            values[key] = section.get(name)
+    return values
+
+
+@cache
 def fixed_defaults() -> dict[str, Any]:
     """What a run had for such a key, if it was stored before the key existed."""
     return fixed_settings(Job.model_validate({"model": {"config": ""}}))

@@ -34,6 +34,7 @@ class Role:
     decides_data: bool = False  # the classes, or which images are in which set
     only_watches: bool = False  # trials that differ in such keys alone share one training
     is_in_weights_file: bool = True
+    compared_by_effect: bool = False  # two values make the same trial if they draw or score alike
 
     @property
     def changes_weights(self) -> bool:
@@ -43,6 +44,7 @@ class Role:
 TRAINING = Role(Effect.WEIGHTS, OnResume.FIXED)
 MUTABLE = replace(TRAINING, can_mutate=True)
 DRAWING = replace(MUTABLE, needs_dry_run=False)
+WEIGHTING = replace(DRAWING, compared_by_effect=True)
 LENGTH = Role(Effect.WEIGHTS, OnResume.FREE, needs_dry_run=False)
 METHOD = Role(Effect.WEIGHTS, OnResume.FREE)  # how the same step is computed, or what is done when it cannot be
 DATA = Role(Effect.WEIGHTS, OnResume.SAME_MEANING, decides_data=True)
@@ -53,3 +55,35 @@ HARDWARE = Role(Effect.ROUNDING, OnResume.FREE, needs_dry_run=False)
 WATCHING = Role(Effect.SCORES, OnResume.FREE, only_watches=True)
 RECORDING = Role(Effect.NOTHING, OnResume.FREE, only_watches=True, is_in_weights_file=False)
 OF_THE_SWEEP = Role(Effect.NOTHING, OnResume.FREE, can_be_swept=False)  # its trials must share it
+VALIDATION_CHECKSUM = Role(Effect.SCORES, OnResume.FREE)
+# What the keys that are `compared_by_effect` come to.
+EFFECTS = {
+    "image weights": Role(Effect.WEIGHTS, OnResume.SAME_MEANING),
+    "evaluation steps": replace(WATCHING, on_resume=OnResume.SAME_MEANING),
+}
+
+
+# The ways in which two runs can be the same. Each chooses the values that `store.run.differences` compares.
+def blocks_resume(role: Role) -> bool:
+    """With another value, the steps so far would not be this job's."""
+    return role.on_resume == OnResume.FIXED
+
+
+def changes_scores(role: Role) -> bool:
+    """With another value, scores and detections do not compare. Files may move, and the hardware may change."""
+    return role.effect in (Effect.WEIGHTS, Effect.SCORES) and role.on_resume != OnResume.SAME_MEANING
+
+
+def changes_validation(role: Role) -> bool:
+    """With another value, the scores are of other images or labels."""
+    return role is VALIDATION_CHECKSUM
+
+
+def changes_trial(role: Role) -> bool:
+    """With another value, a sweep has another trial."""
+    return not role.compared_by_effect
+
+
+def changes_training(role: Role) -> bool:
+    """With another value, a trial needs a training of its own."""
+    return changes_trial(role) and not role.only_watches

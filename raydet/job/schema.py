@@ -279,7 +279,7 @@ class Data(Section):
     train_mapper: Annotated[Target | None, roles.TRAINING] = None
     test_mapper: Annotated[Target | None, roles.SCORED_DATA] = None
     pixel_range: Annotated[_Ends, roles.DATA] = "auto"
-    on_bad_image: Annotated[Literal["fail", "skip"], roles.METHOD] = "fail"
+    on_bad_image: Annotated[Literal["fail", "skip"], replace(roles.METHOD, effect=roles.Effect.ROUNDING)] = "fail"
     background_images: Annotated[Literal["auto", "keep", "with_label_file", "drop"] | None, roles.DATA] = None
     mirror: Annotated[_Pairs | None, roles.TRAINING] = None
     limit: Annotated[Count | None, roles.DATA] = None
@@ -306,9 +306,9 @@ _Balance = Annotated[Balance, _expects("false, true, equal, or a share above 0 f
 
 
 class Sampling(Section):
-    repeat_threshold: Annotated[_Threshold | None, roles.DRAWING] = None
-    repeat_by: Annotated[RepeatBy, roles.DRAWING] = "images"
-    balance: Annotated[_Balance | None, roles.DRAWING] = None
+    repeat_threshold: Annotated[_Threshold | None, roles.WEIGHTING] = None
+    repeat_by: Annotated[RepeatBy, roles.WEIGHTING] = "images"
+    balance: Annotated[_Balance | None, roles.WEIGHTING] = None
     sampler: Annotated[Target | None, roles.MUTABLE] = None
 
 
@@ -386,7 +386,7 @@ _Strength = Annotated[Auto | _Threshold, _expects("auto, or a number from 0 to 1
 
 
 class Evaluation(Section):
-    schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_dry_run=False)] = None
+    schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_dry_run=False, compared_by_effect=True)] = None
     best: Annotated[Best, roles.WATCHING] = Best()
     evaluator: Annotated[Target | None, roles.WATCHING] = None
     batch_size: Annotated[Count, roles.WATCHING] = 4

@@ -10,7 +10,7 @@ from raydet.reporting import charts
 from raydet.reporting.pages import points_of, render, require_room_for_a_page
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 
@@ -59,7 +59,7 @@ def _have_same_data(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _read(folder: str) -> dict[str, Any]:
-    result, record = RunResult.read(folder), RunRecord.read(folder)
+    result, record = RunResult.read(folder), ResolvedRun.read(folder)
     if not result or not record:
         raise InputError(f"{folder} is not a run folder: it has no result.json. For a sweep, name its trials.")
     rows, job = read_metrics(folder), paths.join(folder, "job.yaml")

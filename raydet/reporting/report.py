@@ -12,7 +12,7 @@ from raydet.reporting.text import printable
 from raydet.store import documents
 from raydet.store.metrics import Row, read_metrics
 from raydet.store.result import ANALYSIS_VERSION, RunResult
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.store.sweep import SweepResult
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -25,14 +25,14 @@ def write_report(folder: str) -> str:
     require_room_for_a_page(paths.join(folder, "report.html"))
     if sweep := SweepResult.read(folder):
         template, content = "sweep.html", sweep_content(sweep)
-    elif (result := RunResult.read(folder)) and (record := RunRecord.read(folder)):
+    elif (result := RunResult.read(folder)) and (record := ResolvedRun.read(folder)):
         template, content = "run.html", _run(result, record)
     else:
         raise InputError(f"{folder} is not the folder of a run or a sweep: it has no result.json or sweep.json.")
     return render(template, paths.join(folder, "report.html"), paths.name(folder), content)
 
 
-def _run(result: RunResult, record: RunRecord) -> dict[str, Any]:
+def _run(result: RunResult, record: ResolvedRun) -> dict[str, Any]:
     rows, best = read_metrics(result.folder), result.best
     figures = {}
     if losses := points_of(rows, "total_loss"):

@@ -18,7 +18,7 @@ from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.store import documents, seen, weights
 from raydet.store.image_record import ImageRecord
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 from raydet.weights.starting import is_stored
@@ -67,9 +67,9 @@ def _with_local_data(job: Job) -> Job:
     return job.model_copy(update={"data": job.data.model_copy(update=local)})
 
 
-def _run_in(folder: str) -> RunRecord | None:
+def _run_in(folder: str) -> ResolvedRun | None:
     with suppress(InputError, OSError, LookupError, TypeError):  # it may be another program's run.json
-        return RunRecord.read(folder)
+        return ResolvedRun.read(folder)
     return None
 
 
@@ -93,7 +93,7 @@ def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
     if trained or validated:
         relations = Relations.of([*trained, *validated], [], Seen(), False, Problems())
         is_training = relations.marked(item.records for item in trained)
-        if len(checksums) and not (images and images.saw_left_out):  # the set may have grown since
+        if len(checksums):  # the set may have grown since
             is_training &= np.isin(relations.photos.entries["checksum"], checksums)
         is_validated = relations.marked(item.records for item in validated)
         found = relations.as_seen(TRAINED * is_training + (VALIDATED | SCORED) * is_validated)
@@ -112,10 +112,7 @@ def _parts_of_the_data(job: Job, images: ImageRecord | None, needs: Needs) -> It
             item = item if item.entry.holdout else item.first(data.limit)
             is_held = split.holds_out(item)
             yield item.take(is_held).first(data.limit), False
-            item = item.take(~is_held).first(data.limit)
-            if images and not images.saw_left_out:
-                item = item.without(split.left_out.get(item.name, ()))
-            yield item, True
+            yield item.take(~is_held).first(data.limit).without(split.left_out.get(item.name, ())), True
     with suppress(InputError, OSError):
         for item in read_sets(data, "val", needs, Problems()):
             yield item.first(data.limit), False

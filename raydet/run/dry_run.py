@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from raydet.config.build import build_model
 from raydet.config.builder import Builder
 from raydet.config.hub_models import TransformersBuilder
 from raydet.config.traits import ModelTraits
 from raydet.data import metadata
-from raydet.data.datasets import Datasets
 from raydet.data.records import Records
 from raydet.data.transforms.geometry import IGNORED_REGIONS
 from raydet.data.transforms.mapper import FastMapper
-from raydet.engine.smoke_test import Findings, needs_workers, smoke_test
+from raydet.engine.smoke_test import smoke_test_on_the_driver
 from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
 from raydet.job.schema import Job
@@ -38,57 +36,59 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class DryRun:
-    """What trying a job out gave."""
+    """What a dry run gave."""
 
     traits: ModelTraits
     weights: bytes | None  # the starting ones, if they were asked for
+    notes: tuple[str, ...]  # what the user should know
 
 
-def dry_run(
-    resolved: ResolvedJob, say: Callable[[str], None], with_weights: bool = True, skip_if_stock: bool = False
-) -> DryRun:
-    """Builds every part, takes a step and predicts. `say` hears what the user should know.
+def dry_run(resolved: ResolvedJob, with_weights: bool = True, was_tried: bool = False) -> DryRun:
+    """Builds every part, takes a step and predicts.
 
-    With `skip_if_stock`, a model that has no layers of the user's own is only built.
+    Args:
+        resolved: The job and its data.
+        with_weights: Whether to load the starting weights, which a resumed run does not need.
+        was_tried: Whether a sweep has tried these settings. A model with no parts of the user's is then only built.
     """
-    job, builder, datasets = resolved.job, resolved.builder, resolved.datasets
+    job = resolved.job
+    builder = resolved.builder
+    datasets = resolved.datasets
+    notes: list[str] = []
     metadata.register(builder.data_metadata, datasets)
     _check_hooks_and_loggers(job)
     with builder.recording_reads():
-        model = starting_model(builder, say) if with_weights else build_model(builder, _CPU)
+        model = starting_model(job, builder, notes.append) if with_weights else builder.build_model(_CPU)
     weights = None
     if with_weights:
-        for note in load_starting_weights(model, builder, datasets.classes_by_id).notes:
-            say(note)
+        notes += load_starting_weights(model, job, builder, datasets.classes_by_id).notes
         weights = bytes(serialise(state.cpu_copy(model.state_dict())))
-    builder = builder.with_traits(replace(builder.traits, needs_gpu=bool(gpu.deformable_layers(model))))
-    if builder.traits.needs_gpu and not private.detectron2_is_compiled():
+    traits = replace(resolved.traits, needs_gpu=bool(gpu.deformable_layers(model)))
+    if traits.needs_gpu and not private.detectron2_is_compiled():
         raise InputError(f"{job.model.config} has deformable convolutions. {HOW_TO_GET_IT}")
-    if skip_if_stock and not tuning.foreign_layers(model):
-        return DryRun(builder.traits, weights)
+    if was_tried and not (traits.has_evaluator or traits.has_test_augmentation or tuning.foreign_layers(model)):
+        return DryRun(traits, weights, tuple(notes))
     if job.evaluation.class_prior:
         class_prior.class_layers(model)
-    _explain_precision(builder, model, say)
+    _explain_precision(job, builder, model, notes.append)
     with builder.recording_reads():
-        found = _dry_run_here(builder, datasets, model)
+        found = smoke_test_on_the_driver(job, builder, traits, datasets, model, resolved.image_factors)
     _check_compile(job, model)
-    _explain_loop(builder, model, say)
-    _explain_ignored_regions(builder, datasets.train, model, say)
-    for note in [*found.notes, *builder.unhonoured()]:
-        say(note)
+    _explain_loop(job, builder, model, notes.append)
+    _explain_ignored_regions(builder, datasets.train, model, notes.append)
     if job.evaluation.best.metric and not found.traits.needs_workers:
-        check_metric(job.evaluation.best.metric, builder.with_traits(found.traits), datasets, found.scalars)
-    return DryRun(found.traits, weights)
+        check_metric(job.evaluation.best.metric, job, found.traits, datasets, found.scalars)
+    return DryRun(found.traits, weights, (*notes, *found.notes, *builder.unhonoured()))
 
 
-def starting_model(builder: Builder, say: Callable[[str], None]) -> nn.Module:
+def starting_model(job: Job, builder: Builder, say: Callable[[str], None]) -> nn.Module:
     """Where the config names no weights, its backbone may fetch its own, as it would under the project's script."""
-    if builder.job.model.weights != "none" or builder.config.defaults.weights:
-        return build_model(builder, _CPU)
+    if job.model.weights != "none" or builder.config.defaults.weights:
+        return builder.build_model(_CPU)
     try:
-        return build_model(builder, _CPU, may_download=True)
+        return builder.build_model(_CPU, may_download=True)
     except InputError as error:
-        model = build_model(builder, _CPU)
+        model = builder.build_model(_CPU)
         say(f"The backbone could not fetch its own pretrained weights, so it starts from random ones: {error}")
         return model
 
@@ -113,9 +113,9 @@ def _check_compile(job: Job, model: nn.Module) -> None:
         )
 
 
-def _explain_precision(builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
+def _explain_precision(job: Job, builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
     foreign = tuning.foreign_layers(model)
-    if foreign and builder.job.training.precision == "auto" and not isinstance(builder, TransformersBuilder):
+    if foreign and job.training.precision == "auto" and not isinstance(builder, TransformersBuilder):
         choice = "on: mixed precision, where the hardware has it" if builder.config.script.amp else "off: fp32"
         say(
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
@@ -123,11 +123,10 @@ def _explain_precision(builder: Builder, model: nn.Module, say: Callable[[str], 
         )
 
 
-def _explain_loop(builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
+def _explain_loop(job: Job, builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
     """With no trainer class to look into, raydet cannot know what the project's script does differently."""
-    job = builder.job
     has_own_layers = bool(tuning.foreign_layers(model)) and bool(job.imports or job.model.setups)
-    if job.model.trainer or not (builder.traits.has_foreign_architecture or has_own_layers):
+    if job.model.trainer or not (builder.config.traits.has_foreign_architecture or has_own_layers):
         return
     built = builder.build_optimizer(model)
     optimizer, schedule = type(built).__name__, builder.schedule_name(builder.build_schedule(built))
@@ -153,17 +152,3 @@ def _explain_ignored_regions(builder: Builder, train: Records, model: nn.Module,
     else:
         return
     say(f"Training takes crowds and ignored regions ({count:,}) for background, as detectron2 does, since {cause}.")
-
-
-def _dry_run_here(builder: Builder, datasets: Datasets, model: nn.Module) -> Findings:
-    """The traits say if the model needs what only the workers have."""
-    tuning.tune(model, _CPU, "fp32", builder.job.training.channels_last)
-    try:
-        return smoke_test(builder, datasets, model)
-    except InputError as error:
-        if not needs_workers(error):
-            raise
-    with blame("the optimizer or its schedule cannot be built"):
-        builder.build_schedule(builder.build_optimizer(model))
-    builder.mapper(is_train=True)  # so that the keys which it reads are known
-    return Findings(replace(builder.traits, needs_workers=True))

@@ -1,10 +1,12 @@
 """Fills in what a job leaves unset, and checks it against its config and its data. Needs no Ray."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ import torch
 from raydet.config.base import Config
 from raydet.config.builder import Builder
 from raydet.config.opening import builder_for, open_config
+from raydet.config.traits import ModelTraits
 from raydet.data import datasets as loading
 from raydet.data import labels, metadata
 from raydet.data.checks.problems import Problem, Problems, raise_fatal
@@ -22,18 +25,21 @@ from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
 from raydet.data.transforms.mirror import Mirror
+from raydet.engine.assembly import scoring_rules
 from raydet.engine.smoke_test import let_everything_through
-from raydet.job import jobfile, keys, targets
+from raydet.evaluation.rules import ScoringRules
+from raydet.job import jobfile, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
 from raydet.run.ancestry import seen_by
+from raydet.run.describe import describe_model, with_data
 from raydet.run.earlier import EarlierRun, settled_by
 from raydet.run.metric import check_metric, find_mode
 from raydet.store.folds import read_folds
+from raydet.store.run import ResolvedRun
 from raydet.store.weights import classes_of
 from raydet.tasks import choosing, object_tasks
-from raydet.tasks.base import COCO_LIMIT
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
@@ -47,14 +53,28 @@ _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", 
 class ResolvedJob:
     """A job with nothing left unset, its data, and the builder of its model."""
 
+    job: Job
     builder: Builder
+    traits: ModelTraits
     datasets: Datasets
     image_weights: np.ndarray  # how often each training image is drawn
-    earlier: EarlierRun | None  # whose classes, split and stored values it has taken over
+    image_factors: np.ndarray | None  # the part of that which is the project's own loader's
+    job_values: dict[str, Any]  # those that an earlier start of the run has stored
+
+    def with_job(self, job: Job) -> Self:
+        """For a job that differs in nothing that decides its data."""
+        return replace(self, job=job, builder=self.builder.refitted(job))
 
     @property
-    def job(self) -> Job:
-        return self.builder.job
+    def scoring_rules(self) -> ScoringRules:
+        """What its detections are scored by."""
+        return scoring_rules(self.job, self.builder, self.traits)
+
+    @cached_property
+    def run(self) -> ResolvedRun:
+        """All that can change the result, as plain data."""
+        model = replace(describe_model(self.job, self.builder, self.traits.tasks), job_values=self.job_values)
+        return with_data(model, self.builder, self.datasets, self.image_weights, self.eval_steps)
 
     @property
     def steps(self) -> int:
@@ -70,25 +90,6 @@ class ResolvedJob:
         if (count := sum(map(len, stretches))) > _MOST_EVALUATIONS:
             raise InputError(f"evaluation.schedule comes to {count:,} evaluations. Raise its `every`.")
         return [*chain.from_iterable(stretches), self.steps]
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What a resumed run may not change, because the steps so far would no longer be this job's."""
-        return keys.fixed_settings(self.job) | {
-            "model.weights": paths.name(str(self.job.model.weights)),
-            "data.pixel_range": self.builder.data_metadata.pixel_range,
-            "the classes": list(self.datasets.classes),
-            **self.builder.config.settings,
-        }
-
-    @property
-    def validation_parts(self) -> dict[str, Any]:
-        """Scores compare only while these stay the same."""
-        most, needed = self.builder.max_detections, metadata.detections_needed(self.builder.data_metadata.most_objects)
-        lower_limits = [task.max_detections for task in self.builder.needs.shapes if task.max_detections < COCO_LIMIT]
-        if not most and needed > min(lower_limits, default=needed):
-            most = needed  # the scorer's, as the model's own is high enough
-        return self.datasets.val_fingerprint | {"max_detections": most}
 
 
 class Resolver:
@@ -110,8 +111,9 @@ class Resolver:
         return resolved
 
     def despite_problems(self, job: Job, earlier: EarlierRun | None = None) -> ResolvedJob:
-        if earlier:
-            job = jobfile.override(job, _where_unset(job, earlier.record.job_values))
+        job_values = earlier.resolved.job_values if earlier else {}
+        if job_values:
+            job = jobfile.override(job, _where_unset(job, job_values))
         targets.import_project(job)
         config = self._open(job)
         if not job.data.train and self._for_training:
@@ -122,22 +124,29 @@ class Resolver:
         config = _with_scorable_tasks(config, datasets)
         complete = jobfile.override(job, unset_values(job, config, datasets))
         complete = _without_held_out_sources(complete, datasets)
-        stored_values = earlier.record.config_values if earlier else None
+        stored_values = earlier.resolved.config_values if earlier else None
         builder = builder_for(config, complete, DataMetadata.of(datasets), stored_values, datasets.mirror)
         metadata.register(builder.data_metadata, datasets)
-        _check_scoring(complete, builder, datasets)
+        _check_scoring(complete, config.traits, datasets)
         builder.augmenter()
-        problems = _crowded_images(builder, datasets)
+        problems = _crowded_images(datasets, builder.detection_limit)
+        factors = None
         if self._for_training and all(problem.severity != "error" for problem in datasets.problems):
-            builder = _with_own_sampling(builder, job, datasets, earlier)
-            problems += _flips(builder, datasets)
-            builder = self._with_mode(builder, datasets, earlier)
+            if sampling := builder.own_sampling(datasets.train):
+                factors = sampling.factors
+                # A trainer class's own repeat factors replace the config's threshold. The job's comes on top.
+                if sampling.has_own_repeats and job.sampling.repeat_threshold is None:
+                    stored = earlier.job.sampling.repeat_threshold if earlier else None
+                    complete = jobfile.override(complete, {"sampling.repeat_threshold": stored or 0})
+            problems += _flips(builder, datasets, is_chosen=job.data.mirror is not None)
+            complete = self._with_mode(complete, builder, datasets, earlier)
+            builder = builder.refitted(complete)
         if problems:
             datasets = replace(datasets, problems=(*datasets.problems, *problems))
         weights = np.ones(0)
         if self._for_training:
-            weights = image_weights.image_weights(datasets.train, builder.job.sampling, builder.image_factors)
-        return ResolvedJob(builder, datasets, weights, earlier)
+            weights = image_weights.image_weights(datasets.train, complete.sampling, factors)
+        return ResolvedJob(complete, builder, config.traits, datasets, weights, factors, job_values)
 
     def _open(self, job: Job) -> Config:
         """A project's model is asked what it returns, since that decides what it needs of the data."""
@@ -151,8 +160,8 @@ class Resolver:
     def _load(self, job: Job, config: Config, earlier: EarlierRun | None) -> Datasets:
         data = job.data
         if earlier:
-            settled = settled_by(earlier.job, earlier.record, earlier.images, self._seen_by(earlier.folder, config))
-            if data.pixel_range == "auto" and (stored := earlier.record.facts.get("pixel_range")):
+            settled = settled_by(earlier.job, earlier.resolved, earlier.images, self._seen_by(earlier.folder, config))
+            if data.pixel_range == "auto" and (stored := earlier.resolved.facts.get("pixel_range")):
                 data = data.model_copy(update={"pixel_range": tuple(stored)})
         else:
             source = job.model.weights or config.defaults.weights
@@ -173,14 +182,13 @@ class Resolver:
             self._seen[source] = seen_by(source, config.needs)
         return self._seen[source]
 
-    def _with_mode(self, builder: Builder, datasets: Datasets, earlier: EarlierRun | None) -> Builder:
-        job = builder.job
+    def _with_mode(self, job: Job, builder: Builder, datasets: Datasets, earlier: EarlierRun | None) -> Job:
         metric = job.evaluation.best.metric
         if not metric or job.evaluation.best.mode:
-            return builder
+            return job
         key = repr((metric, job.model, job.hooks, job.validation_loss, job.evaluation.evaluator))
         if key not in self._modes:
-            self._modes[key] = find_mode(metric, builder, datasets)
+            self._modes[key] = find_mode(metric, job, builder, datasets)
         mode = self._modes[key]
         if not mode and earlier and earlier.job.evaluation.best.metric == metric:
             mode = earlier.job.evaluation.best.mode
@@ -189,7 +197,7 @@ class Resolver:
                 f"evaluation.best.metric is '{metric}', and raydet cannot tell whether more or less of it is better. "
                 "Set evaluation.best.mode to max or min."
             )
-        return replace(builder, job=jobfile.override(job, {"evaluation.best.mode": mode}))
+        return jobfile.override(job, {"evaluation.best.mode": mode})
 
 
 def inherited_classes(weights: str) -> tuple[str, ...]:
@@ -215,18 +223,6 @@ def _with_scorable_tasks(config: Config, datasets: Datasets) -> Config:
         config = config.scored_as(choosing.scorable(config.traits.tasks, datasets))
     choosing.require_labels(config.traits.tasks, datasets, is_foreign)
     return config
-
-
-def _with_own_sampling(builder: Builder, as_given: Job, datasets: Datasets, earlier: EarlierRun | None) -> Builder:
-    """A trainer class's own repeat factors replace the config's threshold. One that the job sets comes on top."""
-    sampling = builder.own_sampling(datasets.train)
-    if not sampling:
-        return builder
-    job = builder.job
-    if sampling.has_own_repeats and as_given.sampling.repeat_threshold is None:
-        stored = earlier.job.sampling.repeat_threshold if earlier else None
-        job = jobfile.override(job, {"sampling.repeat_threshold": stored or 0})
-    return replace(builder, job=job, image_factors=sampling.factors)
 
 
 def _without_held_out_sources(job: Job, datasets: Datasets) -> Job:
@@ -279,11 +275,10 @@ def _where_unset(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _crowded_images(builder: Builder, datasets: Datasets) -> Problems:
+def _crowded_images(datasets: Datasets, most: int) -> Problems:
     """Objects beyond a limit that the job has chosen count as missed, however good the model is."""
     problems = Problems()
     for val in datasets.val:
-        most = builder.max_detections or builder.config.defaults.max_detections
         counts = val.records.objects_per_image()
         problems.add(
             "too_many_objects",
@@ -295,8 +290,8 @@ def _crowded_images(builder: Builder, datasets: Datasets) -> Problems:
     return problems
 
 
-def _flips(builder: Builder, datasets: Datasets) -> Problems:
-    """Says which flips are off, and which classes the others swap."""
+def _flips(builder: Builder, datasets: Datasets, is_chosen: bool) -> Problems:
+    """Says which flips are off, and which classes the others swap, unless that `is_chosen` in `data.mirror`."""
     problems = Problems()
     if datasets.mirror == Mirror():
         return problems
@@ -305,14 +300,14 @@ def _flips(builder: Builder, datasets: Datasets) -> Problems:
     for axis, flip in flips:
         if flip.why_not:
             problems.append(Problem("no_flip", "warning", "", 1, f"There is no {axis} flip, as {flip.why_not}."))
-        elif builder.job.data.mirror is None:
+        elif not is_chosen:
             pairs = [f"{datasets.classes[one]} and {datasets.classes[other]}" for one, other in flip.classes]
             message = f"A {axis} flip swaps {{n}} [pair|pairs] of classes. If that is wrong, set data.mirror"
             problems.add("mirrored_classes", "", message, pairs)
     return problems
 
 
-def _check_scoring(job: Job, builder: Builder, datasets: Datasets) -> None:
+def _check_scoring(job: Job, traits: ModelTraits, datasets: Datasets) -> None:
     best = job.evaluation.best
     if not datasets.val:
         is_scored = bool(best.metric) and (is_score(str(best.metric)) or is_validation_loss(str(best.metric)))
@@ -323,18 +318,18 @@ def _check_scoring(job: Job, builder: Builder, datasets: Datasets) -> None:
         if section := next((name for name, value in asked.items() if value), None):
             raise InputError(f"{section} needs validation data. Add data.val, or `holdout: 0.2` to a training set.")
         return
-    require_objects(datasets, builder, job.data.limit)
+    require_objects(datasets, traits.tasks, bool(job.data.classes), job.data.limit)
     if best.metric == "total_val_loss" and not job.validation_loss:
         raise InputError("evaluation.best.metric is total_val_loss, so add a `validation_loss` section.")
-    check_metric(str(best.metric), builder, datasets)
+    check_metric(str(best.metric), job, traits, datasets)
 
 
-def require_objects(datasets: Datasets, builder: Builder, limit: int | None = None) -> None:
-    """Refuses a validation set on which nothing could be scored."""
+def require_objects(datasets: Datasets, scored: Sequence[str], are_chosen: bool, limit: int | None = None) -> None:
+    """Refuses a validation set on which none of the `scored` tasks could be. `are_chosen` is said of the classes."""
     declared = {counts["name"]: counts["classes"] for counts in datasets.counts if counts["role"] == "val"}
-    is_chosen = builder.job.data.classes or not datasets.train_fingerprint  # or they are a trained model's
+    is_chosen = are_chosen or not datasets.train_fingerprint  # or they are a trained model's
     known = datasets.classes if is_chosen else labels.used_classes(datasets.train) or datasets.classes
-    for val in datasets.val if object_tasks(builder.tasks) else ():
+    for val in datasets.val if object_tasks(scored) else ():
         present = list(declared.get(val.name, ()))
         if present and not any(label is not None for label in labels.positions_in(known, present)):
             raise InputError(

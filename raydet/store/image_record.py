@@ -17,7 +17,6 @@ class ImageRecord:
     held_out: dict[str, list[str]]  # by training set
     left_out: dict[str, dict[str, str]]  # by training set and image: the scored image that it is too like
     checksums: np.ndarray  # in the order of the training set; 0 for an image that could not be read
-    saw_left_out: bool = False  # of a run without seen.json: whether its first steps trained on those images
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
@@ -27,8 +26,11 @@ class ImageRecord:
     @classmethod
     def of(cls, content: dict[str, Any]) -> Self:
         """From the document, without its version."""
-        content.pop("trained_on", None)
-        return cls(**content | {"checksums": np.frombuffer(base64.b64decode(content["checksums"]), "<u8")})
+        checksums = np.frombuffer(base64.b64decode(content["checksums"]), "<u8")
+        # A run that began in format 1 or 2 of run.json had trained on the images that its resume left out.
+        if content.get("saw_left_out") and any(content["left_out"].values()):
+            return cls(content["held_out"], {}, np.zeros(0, np.uint64))
+        return cls(content["held_out"], content["left_out"], checksums)
 
     @classmethod
     def in_weights(cls, parts: dict[str, Any], file: str) -> Self:

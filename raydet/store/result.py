@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from typing import Any, Literal, Self
@@ -37,6 +38,7 @@ class RunResult:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
+    failed_on: str | None = None  # the image that could not be read, if that is why it failed
     fair_score: float | None = None  # the best score, less the luck of being the best of several
     starting_scores: dict[str, float] = field(default_factory=dict)  # by class: the AP of another run's weights
     ray_result: Any = field(default=None, compare=False, repr=False)  # Ray Train's, from the call that trained it
@@ -49,10 +51,24 @@ class RunResult:
         known = {item.name: content[item.name] for item in fields(cls) if item.name in content}
         return cls(**known | {"folder": folder, "best": content["best"] and BestScore(**content["best"])})
 
+    @property
+    def bad_images(self) -> set[str]:
+        """The files that training has found to be damaged."""
+        return {file for file in (*self.skipped_images, self.failed_on) if file}
+
     def write(self) -> None:
         content = asdict(replace(self, ray_result=None))
         del content["ray_result"]
         documents.write(paths.join(content.pop("folder"), "result.json"), FORMAT_VERSION, content)
+
+
+def record_failure(folder: str, error: BaseException) -> None:
+    """Marks a run that is still `running` as failed, or after Ctrl-C as interrupted."""
+    status: Status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+    with suppress(OSError):  # the storage may be what failed, and the first error says so
+        result = RunResult.read(folder)
+        if result and result.status == "running":
+            replace(result, status=status, reason=str(error) or None, failed_on=getattr(error, "image", None)).write()
 
 
 def library_versions() -> dict[str, str]:

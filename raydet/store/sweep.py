@@ -17,7 +17,7 @@ from raydet.store.result import BestScore, RunResult
 from raydet.utils import paths
 from raydet.utils.secrets import redact
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds", "fair_score", "trained_with")
 
 
@@ -106,7 +106,7 @@ class SweepResult:
     folder: str = field(repr=False)  # a URI may hold a password
     metric: str
     mode: str
-    identity: dict[str, Any] = field(repr=False)
+    identity: dict[str, Any] = field(repr=False)  # the swept keys and the rungs; each trial's run.json has the rest
     status: str = "running"
     seconds: float = 0
     trials: list[Trial] = field(default_factory=list)

@@ -8,7 +8,7 @@ from typing import Any
 
 from raydet.job.keys import keys_that
 from raydet.store import documents, seen
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError, one_line
 
@@ -60,7 +60,7 @@ def describe_run(folder: str) -> str:
     is_yacs = record["config"] == "config.yaml"  # a LazyConfig is code, which has no place in a file of weights
     return json.dumps(
         {
-            "run.json": record | {"identity": {}, "sampling": {}, "checksums": {}},
+            "run.json": record | {"identity": {}, "settings": {}, "sampling": {}, "checksums": {}},
             seen.NAME: {key: images[key] for key in ("version", "rows")},
             "job.yaml": {key: value for key, value in job.items() if key not in left_out},
             "config.yaml": paths.read_text(paths.join(folder, "config.yaml")) if is_yacs else None,
@@ -70,7 +70,7 @@ def describe_run(folder: str) -> str:
 
 def classes_of(source: str) -> list[str]:
     """The classes of a run folder or of one of its weights files. Other weights name none."""
-    if record := RunRecord.read(source) if paths.is_folder(source) else None:
+    if record := ResolvedRun.read(source) if paths.is_folder(source) else None:
         return list(record.facts["classes"])
     return list(about_weights(source).get("classes", ()))
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from raydet.config.build import build_model
 from raydet.config.builder import Builder
 from raydet.data import metadata
 from raydet.utils.errors import InputError
@@ -51,12 +50,12 @@ def class_axes(builder: Builder, model: nn.Module) -> dict[str, ClassAxis]:
     """By parameter name. They are found by building the model again with one class more, so any head will do."""
     known = builder.data_metadata
     more = replace(known, classes=[*known.classes, "one more"], images_per_class=[*known.images_per_class, 1])
-    larger = replace(builder, data_metadata=more)
+    larger = builder.refitted(data_metadata=more)
     try:
         with metadata.described_as(more):
             shapes = {
                 name: value.shape
-                for name, value in build_model(larger, torch.device("cpu")).named_parameters(remove_duplicate=False)
+                for name, value in larger.build_model(torch.device("cpu")).named_parameters(remove_duplicate=False)
             }
     except InputError:  # the model ties its classes to something else, such as a file of text embeddings
         return {}

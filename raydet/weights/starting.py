@@ -17,6 +17,7 @@ from raydet.config import hub_models, zoo
 from raydet.config.builder import Builder
 from raydet.config.opening import find_config
 from raydet.data import labels
+from raydet.job.schema import Job
 from raydet.job.targets import blame
 from raydet.model.architectures.timm_backbone import TimmBackbone, create_features
 from raydet.store.weights import weights_file
@@ -53,14 +54,14 @@ class Loaded:
     is_whole: bool = False  # whether every parameter of the model was in it
 
 
-def load_starting_weights(model: nn.Module, builder: Builder, classes_by_id: Sequence[str] = ()) -> Loaded:
+def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_by_id: Sequence[str] = ()) -> Loaded:
     """Loads `model.weights`. Each class gets the head's rows of its own name, wherever those can be told.
 
     `classes_by_id` are those of the annotation file, in the order that a head trained on it by detectron2 has.
     """
-    source = str(builder.job.model.weights)
+    source = str(job.model.weights)
     if source == "zoo":
-        source = zoo.checkpoint_url(find_config(builder.job.model.config))
+        source = zoo.checkpoint_url(find_config(job.model.config))
     if source == "none":
         return Loaded()
     if source.startswith(_TIMM):
@@ -135,7 +136,7 @@ def _presumed_classes(count: int, builder: Builder, by_id: Sequence[str]) -> tup
         (by_id, "the annotation file's classes in the order of their ids, as detectron2 does"),
         (used, "your classes in the order of their ids in the annotation file, as detectron2 does"),
         (
-            classes if any(builder.data_metadata.images_per_class) or builder.job.data.val else (),
+            classes if any(builder.data_metadata.images_per_class) or builder.data_metadata.val_names else (),
             "your classes in order",
         ),
         (zoo.classes_of_set(config_set) or (), f"the classes of the config's {config_set}"),

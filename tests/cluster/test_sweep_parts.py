@@ -10,9 +10,10 @@ from raydet import InputError
 from raydet.cluster import private
 from raydet.cluster.tune import scheduler as schedulers
 from raydet.cluster.tune import space
-from raydet.cluster.tune.plan import SweepPlan, job_key
+from raydet.cluster.tune.plan import SweepPlan
 from raydet.cluster.tune.searcher import make_proposer
 from raydet.data import datasets
+from raydet.job.roles import changes_trial
 from raydet.store.sweep import Rung
 from tests.support.jobs import hook
 
@@ -94,7 +95,7 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
         }
     )
     plan = SweepPlan(job, {}, None, False)
-    assert len({job_key(plan.resolve(values)) for values in space.grid(plan.space)}) == 2 * 2
+    assert len({plan.resolve(values).run.key(changes_trial) for values in space.grid(plan.space)}) == 2 * 2
     assert (len(reads), plan.rungs) == (1, (2, 4))
 
 

@@ -72,8 +72,8 @@ def test_a_model_whose_loss_is_out_of_reach_is_refused_until_the_job_decides(tin
     sets = [write_set("a", photos([0]), ["car"]), write_set("b", photos([1]), ["sign"])]
     toy = {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy", "data.val": []}
     with pytest.raises(InputError, match=r"`unlabelled: \[\]`"):
-        dry_run(Resolver()(tiny(toy | {"data.train": sets})), print)
-    dry_run(Resolver()(tiny(toy | {"data.train": [entry | {"unlabelled": []} for entry in sets]})), print)
+        dry_run(Resolver()(tiny(toy | {"data.train": sets})))
+    dry_run(Resolver()(tiny(toy | {"data.train": [entry | {"unlabelled": []} for entry in sets]})))
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,21 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 from raydet.engine import assembly, micro_batches
-from raydet.run.prepare import open_run, prepare_run, resolve_job
+from raydet.run.start import resolve_job, start_run
 from tests.support.ranks import on_ranks
 
 
 def measuring(job, before_the_backbone):
     """What each rank calls. It returns the images that the rank then takes at once."""
-    run = prepare_run(resolve_job(job))
-    spec, datasets = open_run(run), run.resolved.datasets
+    resolved = resolve_job(job)
+    spec = start_run(resolved)
+    datasets = resolved.datasets
 
     def measure():
-        trainer, found, _ = assembly.build_trainer(spec, datasets, torch.device("cpu"))
+        trainer, found = assembly.build_trainer(spec, datasets, torch.device("cpu"))
         model = getattr(trainer.model, "module", trainer.model)
         model.backbone.register_forward_pre_hook(lambda module, inputs: before_the_backbone(inputs[0]))
-        found.measure(datasets.train, print)
+        found.measure(print)
         return found.largest
 
     return measure

@@ -10,7 +10,7 @@ import raydet
 from raydet.engine import session
 from raydet.engine.trainer import Trainer
 from raydet.job import jobfile
-from raydet.run.prepare import open_run, prepare_run, resolve_job
+from raydet.run.start import resolve_job, start_run
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
 from tests.support.jobs import differing, rows, weights
@@ -35,9 +35,9 @@ def jobs_in(scoring, storage):
 
 
 def shared_training(jobs, rungs=()):
-    runs = [prepare_run(resolve_job(job)) for job in jobs]
-    specs = [replace(open_run(run), rungs=rungs) for run in runs]
-    spec, datasets = replace(specs[0], companions=tuple(specs[1:])), runs[0].resolved.datasets
+    runs = [resolve_job(job) for job in jobs]
+    specs = [replace(start_run(run), rungs=rungs) for run in runs]
+    spec, datasets = replace(specs[0], companions=tuple(specs[1:])), runs[0].datasets
     return lambda link: session.train(spec, datasets, torch.device("cpu"), link)
 
 
@@ -71,7 +71,7 @@ def test_each_run_ends_as_it_would_have_alone_also_after_a_kill(scoring, monkeyp
     shared_training(jobs)(Link())
     assert steps == list(range(1, 11))
     for result, job in zip(alone, jobs, strict=True):
-        assert_alike(result.folder, job.folder, may_have_more_rows=True)
+        assert_alike(result.folder, job.folder)
 
     def dies_at_ten(trainer):
         if trainer.iter == 9:

@@ -12,15 +12,14 @@ from detectron2.modeling.roi_heads import fast_rcnn
 
 import raydet
 from raydet import InputError
-from raydet.config.build import allow_detections, build_model
-from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.inference.label import label
+from raydet.model.limits import allow_detections
 from raydet.model.losses.convert import use_batched_losses
 from raydet.model.losses.detector import BatchedDetector
 from raydet.run.earlier import EarlierRun
 from raydet.run.resolve import Resolver
-from raydet.run.run_folder import finished_result
+from raydet.run.resume import finished_result
 from tests.model.test_batched import FCOS
 from tests.model.test_families import zoo_job
 from tests.support.drawn import BOX, photo, photos, scene, write_set
@@ -42,8 +41,8 @@ def test_perfect_detections_in_a_crowded_image_score_100(tiny, count, is_lvis):
     resolved = Resolver()(tiny({"data.train": [write_set("train", photos([0]))], "data.val": [val]}))
     (val,) = resolved.datasets.val
     rows = [[0, *box, 1 - row / 1000, 0] for row, box in enumerate(val.records.objects.box)]
-    assert scorer_for(val, resolved.builder).score(Detections(np.array(rows)))["bbox/AP"] == pytest.approx(100)
-    assert build_model(resolved.builder, CPU).max_detections_per_image == 2 * count
+    assert resolved.scoring_rules.scorer(val).score(Detections(np.array(rows)))["bbox/AP"] == pytest.approx(100)
+    assert resolved.builder.build_model(CPU).max_detections_per_image == 2 * count
 
 
 def test_eval_raises_the_limit_for_a_more_crowded_set(trained):
@@ -163,7 +162,7 @@ def test_the_batched_losses_stand_down_for_a_patch(tiny, monkeypatch, preset, ow
 
     def is_batched(wanted):
         builder = Resolver()(tiny({"model.config": f"raydet/{preset}", "training.batched_losses": wanted})).builder
-        use_batched_losses(model := build_model(builder, CPU), builder.job.training.batched_losses)
+        use_batched_losses(model := builder.build_model(CPU), wanted)
         return isinstance(model, BatchedDetector)
 
     assert is_batched("auto")

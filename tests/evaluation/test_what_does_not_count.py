@@ -9,7 +9,6 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import raydet
-from raydet.evaluation.evaluator import scorer_for
 from raydet.evaluation.scoring import Detections
 from raydet.run.dry_run import dry_run
 from raydet.run.resolve import Resolver
@@ -67,7 +66,7 @@ def test_the_limit_leaves_room_for_a_false_alarm_beside_each_object(tiny, count)
     resolved = Resolver()(tiny({"data": {"train": [entry], "val": [entry]}}))
     rows = np.array([[0, 60, 60, 4, 4, 0.9, 0]] * count + [[0, *box, 0.8, 0] for box in boxes], float)
     rows = rows[: resolved.builder.max_detections or 100]
-    assert scorer_for(resolved.datasets.val[0], resolved.builder).score(Detections(rows))["bbox/AP"] == pytest.approx(
+    assert resolved.scoring_rules.scorer(resolved.datasets.val[0]).score(Detections(rows))["bbox/AP"] == pytest.approx(
         50
     )
 
@@ -84,8 +83,7 @@ def test_a_job_that_takes_crowds_for_background_says_so(tiny, overrides, cause):
     entry = write_set(
         "set", photos([0]), objects=[[("bolt", (8, 8, 24, 16)), ("bolt", (40, 0, 24, 64), {"ignore": 1})]]
     )
-    notes = []
-    dry_run(Resolver()(tiny({"data": {"train": [entry]}} | overrides)), notes.append)
+    notes = dry_run(Resolver()(tiny({"data": {"train": [entry]}} | overrides))).notes
     assert [cause in note for note in notes if "for background" in note] == ([True] if cause else [])
 
 

@@ -86,7 +86,6 @@ def test_the_graphs_resize_is_pillows():
     ids=lambda value: Path(value).stem if isinstance(value, str) else "",
 )
 def test_each_family_exports_with_and_without_detections(tiny, config, settings, kind):
-    from raydet.config.build import build_model
     from raydet.engine.smoke_test import let_everything_through
     from raydet.inference.predictor import Predictor
     from raydet.inference.sources import open_model
@@ -96,7 +95,7 @@ def test_each_family_exports_with_and_without_detections(tiny, config, settings,
     if "keypoint" in config:
         job = zoo_job(tiny, config, settings, data={"val": [{"path": str(shared("keypoints_animals/zebra"))}]})
     opened = open_model(job, None, print, for_scoring=True)
-    model, predictor = build_model(opened.builder, torch.device("cpu")), Predictor(opened, torch.device("cpu"))
+    model, predictor = opened.builder.build_model(torch.device("cpu")), Predictor(opened, torch.device("cpu"))
     for name, weight in model.named_parameters():
         if re.search(r"(cls_score|objectness_logits|predictor)\.weight", name):  # or all scores would be tied
             weight.data *= 10
@@ -105,7 +104,13 @@ def test_each_family_exports_with_and_without_detections(tiny, config, settings,
 
     def exported():
         with private.traceable_heads():
-            content = _trace(traced := Graph(model, opened.builder), images[0], kind)
+            content = _trace(
+                traced := Graph(
+                    model, opened.traits.tasks, opened.builder.image_format, opened.builder.scoring_augmentations()
+                ),
+                images[0],
+                kind,
+            )
         return _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, traced.names)
 
     for module in model.modules():

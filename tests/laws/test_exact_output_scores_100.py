@@ -10,9 +10,8 @@ from hypothesis import example, given, settings
 from pycocotools import mask as rle
 from torch import nn
 
-from raydet.config.build import build_model
+from raydet.engine.assembly import build_evaluator
 from raydet.engine.smoke_test import let_everything_through
-from raydet.evaluation.evaluator import Evaluator
 from tests.laws.formats import TASKS_AND_FORMATS, segment_ids, segments
 from tests.laws.made_up import CLASSES, CROWDED, PLANS, SIDE, Plan, made_up_job
 
@@ -78,7 +77,9 @@ class Oracle(nn.Module):
 def scores_of(resolved, marks, task):
     builder = resolved.builder
     oracle = Oracle(marks, resolved.datasets.classes, task, builder.max_detections or 100)
-    scores = Evaluator(builder, resolved.datasets.val)(oracle, is_final=True).scores
+    scores = build_evaluator(resolved.job, builder, resolved.traits, resolved.datasets.val)(
+        oracle, is_final=True
+    ).scores
     return {name: value for name, value in scores.items() if not NOT_MEANT_TO_BE_FULL.search(name)}
 
 
@@ -104,7 +105,7 @@ def test_the_labels_score_100_and_nothing_scores_0(task, form, plan):
 def test_a_real_model_gives_as_many_detections_as_the_oracle_may(task):
     with made_up_job(task, "coco", CROWDED, is_scored=True) as (resolved, _):
         builder = resolved.builder
-        model = build_model(builder, torch.device("cpu")).eval()
+        model = builder.build_model(torch.device("cpu")).eval()
         sample = builder.mapper(is_train=False)(resolved.datasets.val[0].records[2])
     let_everything_through(model)
     with torch.no_grad():

@@ -12,7 +12,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from raydet.config.build import build_model
 from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.model.losses.convert import use_batched_losses
 from raydet.run.resolve import Resolver
@@ -94,7 +93,7 @@ def losses_and_gradients(model, samples, *layers):
 
 def model_for(tiny, config, overrides, batched="auto"):
     model = {"config": config, "weights": "none", "overrides": overrides}
-    built = build_model(Resolver()(tiny({"model": model})).builder, torch.device("cpu")).train()
+    built = Resolver()(tiny({"model": model})).builder.build_model(torch.device("cpu")).train()
     use_batched_losses(built, batched)
     return built
 
@@ -155,9 +154,7 @@ def test_an_object_with_only_a_box_trains_the_box_head_alone(tiny, task, config,
     ):
         (sample,) = [sample for sample in samples_of(resolved) if sample["file_name"].endswith("/1.png")]
         model = (
-            model_for(tiny, config, overrides, batched)
-            if config
-            else build_model(resolved.builder, torch.device("cpu"))
+            model_for(tiny, config, overrides, batched) if config else resolved.builder.build_model(torch.device("cpu"))
         )
     objects = sample["instances"]
     assert len(objects) == sum(mark.kind in OBJECTS for mark in marks[1])

@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 import raydet
 from benchmarks.waits import count_step
 from raydet import InputError
-from raydet.config.build import build_model
 from raydet.data.loader import Request, load_batches
 from raydet.model.losses import matching, rpn
 from raydet.model.losses.batch import Batch
@@ -48,7 +47,7 @@ MODELS = {
 def both_models(tiny, name, images=4, gpus=0, **overrides):
     config, settings = MODELS[name]
     resolved = Resolver()(tiny({"model": {"config": config, "weights": "none", "overrides": settings}, **overrides}))
-    stock, ours = (build_model(resolved.builder, torch.device("cuda") if gpus else CPU).train() for _ in range(2))
+    stock, ours = (resolved.builder.build_model(torch.device("cuda") if gpus else CPU).train() for _ in range(2))
     ours.__class__ = batched_class(ours)
     numbers = list(range(16 - images, 16))
     (batch,) = load_batches(resolved.datasets.train, resolved.builder.mapper(True), [Request(numbers, numbers)])
@@ -154,10 +153,10 @@ def test_one_of_detectron2s_bundled_projects_keeps_its_own_draws(tiny):
     from detectron2.projects.point_rend.mask_head import ConvFCHead
 
     builder = Resolver()(tiny({"model.config": "raydet/faster_rcnn_r18"})).builder
-    plain, project = (build_model(builder, torch.device("cpu")) for _ in range(2))
+    plain, project = (builder.build_model(torch.device("cpu")) for _ in range(2))
     project.roi_heads.extra = ConvFCHead(ShapeSpec(4, 2, 2), conv_dim=4, fc_dims=[4], output_shape=(1,))
     for model in (plain, project):
-        use_batched_losses(model, builder.job.training.batched_losses)
+        use_batched_losses(model, "auto")
     assert (type(plain).__name__, type(project).__name__) == ("BatchedRCNN", "GeneralizedRCNN")
 
 
@@ -212,9 +211,9 @@ def test_a_deformable_config_passes_the_driver_and_gets_contiguous_fp32(tiny, mo
     resolved = Resolver()(
         tiny({"model": model | {"overrides": {"INPUT.MIN_SIZE_TRAIN": 64, "INPUT.MIN_SIZE_TEST": 64}}})
     )
-    tried = dry_run(resolved, print)
+    tried = dry_run(resolved)
     assert (tried.traits.needs_gpu, tried.traits.needs_workers) == (True, True)
-    built = build_model(resolved.builder, CPU)
+    built = resolved.builder.build_model(CPU)
     tuning.tune(built, CPU, "bf16", channels_last=True)
     layer, seen = gpu.deformable_layers(built)[0], []
     monkeypatch.setattr(type(layer), "forward", lambda self, *inputs: seen.extend([*inputs, self.weight]))

@@ -13,7 +13,6 @@ import raydet
 from raydet import InputError
 from raydet.api.init.job_file import write_starter
 from raydet.cluster.tune.default_space import can_be_balanced, default_space
-from raydet.config.build import build_model
 from raydet.data.loader import TrainLoader
 from raydet.data.transforms.built_in import Context
 from raydet.data.transforms.paste_rare import PasteRare, object_weights
@@ -59,7 +58,7 @@ def test_the_balanced_loss_is_refused_where_it_would_do_nothing(tiny):
 @pytest.mark.parametrize(("preset", "expected"), [("mask_rcnn_r18", True), ("retinanet_r18", False)])
 def test_a_sweep_tries_the_balanced_loss_only_where_it_works(tiny, preset, expected):
     job = tiny({"model.config": f"raydet/{preset}", "training.batched_losses": "auto" if expected else False})
-    assert can_be_balanced(Resolver()(job).builder) == expected
+    assert can_be_balanced(job, Resolver()(job).builder) == expected
 
 
 def test_init_writes_the_recipe_for_a_long_tail_and_a_sweep_tries_each_part(shapes):
@@ -132,7 +131,7 @@ def test_pasting_raises_the_rare_share_and_is_the_same_on_any_workers_and_after_
 
 @pytest.mark.parametrize("preset", ["aligned_r18", "retinanet_r18", "faster_rcnn_r18"])
 def test_the_class_prior_adds_the_log_ratio_to_each_classs_logits_and_leaves_no_trace(tiny, preset):
-    model = build_model(Resolver()(tiny({"model.config": f"raydet/{preset}"})).builder, torch.device("cpu"))
+    model = Resolver()(tiny({"model.config": f"raydet/{preset}"})).builder.build_model(torch.device("cpu"))
     (layer,) = class_prior.class_layers(model)
     trained = layer.bias.detach().clone()
     with class_prior.corrected(model, [100, 25, 1, 0], 0.5):

@@ -17,8 +17,8 @@ CPU = torch.device("cpu")
 
 
 def starting_weights(job):
-    notes = []
-    return deserialise(dry_run(Resolver()(job), notes.append).weights), [n for n in notes if "nothing reads" not in n]
+    tried = dry_run(Resolver()(job))
+    return deserialise(tried.weights), [note for note in tried.notes if "nothing reads" not in note]
 
 
 def test_steps_scale_warm_up_and_decay(tiny):

@@ -13,7 +13,6 @@ from fvcore.nn.precise_bn import update_bn_stats
 
 import raydet
 from raydet import InputError
-from raydet.config.build import build_model, ready_model
 from raydet.data.loader import TrainLoader
 from raydet.engine.hooks import ValidationLossHook
 from raydet.run.dry_run import dry_run
@@ -127,7 +126,7 @@ def test_a_head_that_does_not_fit_the_data_is_refused(tiny, outputs, message):
 
 def test_a_model_that_the_driver_cannot_run_is_tried_on_the_workers_and_leaves_no_trace(tiny):
     job = tiny(PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "NeedsAGroup", "training.precision": "fp32"})
-    assert dry_run(Resolver()(job), print).traits.needs_workers
+    assert dry_run(Resolver()(job)).traits.needs_workers
     plain = tiny({"name": "plain", "training.precision": "fp32"} | AS_STOCK)
     assert differing(train_on_ranks(job, 2), train_on_ranks(plain, 2)) == []
 
@@ -146,7 +145,7 @@ def test_reentrant_gradient_checkpoints_train_on_two_ranks_as_the_plain_model_do
 def test_auto_precision_follows_amp_for_a_model_that_we_do_not_know(tiny, monkeypatch, overrides, amp, precision):
     monkeypatch.setattr("raydet.utils.private.cpu_has_bf16", lambda: True)
     builder = Resolver()(tiny(overrides | ({} if amp is None else {"model.overrides.SOLVER.AMP.ENABLED": amp}))).builder
-    assert builder.precision(build_model(builder, CPU), CPU) == precision
+    assert builder.precision(builder.build_model(CPU), CPU) == precision
 
 
 def test_the_configs_seed_optimizer_and_backbone_rate_are_honoured(tiny):
@@ -154,7 +153,7 @@ def test_the_configs_seed_optimizer_and_backbone_rate_are_honoured(tiny):
     model = {"config": "COCO-Detection/retinanet_R_50_FPN_1x.yaml", "weights": "none", "overrides": settings}
     resolved = Resolver()(tiny({"model": model}))
     assert (resolved.job.seed, Resolver()(tiny({"model": model, "seed": 0})).job.seed) == (7, 0)
-    built = build_model(resolved.builder, CPU)
+    built = resolved.builder.build_model(CPU)
     optimizer = resolved.builder.build_optimizer(built)
     rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
     assert isinstance(optimizer, torch.optim.AdamW)
@@ -175,9 +174,9 @@ def test_a_lazy_configs_seed_evaluator_and_warm_up_are_honoured_and_its_other_ke
         "model": {"config": "mine.py", "weights": "none"},
         "evaluation.best": {"metric": "mine/width", "mode": "max"},
     }
-    resolved, notes = Resolver()(tiny(own | {"training.steps": 400})), []
-    dry_run(resolved, notes.append)
-    assert (resolved.job.seed, resolved.builder.traits.has_evaluator) == (5, True)
+    resolved = Resolver()(tiny(own | {"training.steps": 400}))
+    notes = dry_run(resolved).notes
+    assert (resolved.job.seed, resolved.traits.has_evaluator) == (5, True)
     (note,) = notes
     assert note.endswith("no effect: train.model_ema.enabled. For train.model_ema, set the job's training.ema.")
     schedule = resolved.builder.build_schedule(torch.optim.SGD([torch.zeros(1)], 1.0))
@@ -193,7 +192,7 @@ def test_precise_batchnorm_gives_fvcores_statistics_and_leaves_training_alone(ti
     assert {name.rpartition(".")[2] for name in differing(plain.folder, result.folder)} == {
         *("running_mean", "running_var", "num_batches_tracked")
     }
-    model = build_model(resolved.builder, CPU)
+    model = resolved.builder.build_model(CPU)
     model.load_state_dict(weights(plain.folder))
     with EventStorage():
         update_bn_stats(model, iter(TrainLoader(resolved.datasets.train, resolved.builder.mapper(True), 4)), 3)
@@ -217,7 +216,7 @@ def test_the_validation_loss_is_on_the_training_losss_scale_at_any_batch_size(ti
     if lazy:
         builder.cfg.model.backbone.bottom_up.stages.norm = "GN"
         builder.cfg.dataloader.test.mapper.augmentations = []
-    model, mapper = ready_model(builder, None, CPU, "fp32"), builder.validation_mapper()
+    model, mapper = builder.ready_model(None, CPU, "fp32"), builder.validation_mapper()
 
     def measured(batch_size):
         measuring, trainer = ValidationLossHook(records, mapper, batch_size=batch_size), SimpleTrainer(model, [], None)

@@ -88,7 +88,7 @@ def test_the_zoos_rows_are_matched_by_name_where_some_classes_are_shared(tiny, z
     name, file, theirs = zoo_checkpoint
     source = str(file) if by_file else "zoo"
     job = tiny({"model.config": name, "model.weights": source, "data.classes": ["zebra", "circle", "Person"]})
-    ours = deserialise(dry_run(Resolver()(job), print).weights)
+    ours = deserialise(dry_run(Resolver()(job)).weights)
     zebra = MetadataCatalog.get("coco_2017_train").thing_classes.index("zebra")
     scores, boxes = (f"roi_heads.box_predictor.{layer}.weight" for layer in ("cls_score", "bbox_pred"))
     assert torch.equal(ours[scores][[0, 2, 3]], theirs[scores][[zebra, 0, 80]])  # the last row is the background's

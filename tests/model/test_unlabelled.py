@@ -16,7 +16,6 @@ from detectron2.utils.events import EventStorage
 import raydet
 from raydet import InputError
 from raydet.api.init.job_file import write_starter
-from raydet.config.build import build_model
 from raydet.data import datasets
 from raydet.data.loader import Request, load_batches
 from raydet.data.needs import Needs
@@ -53,9 +52,9 @@ def split(shapes):
 
 def model_with_marks(tiny, split, preset, marks):
     """A model that has just been given a batch with these classes unlabelled."""
-    model = build_model(
-        Resolver()(tiny(split | {"model.config": f"raydet/{preset}"})).builder, torch.device("cpu")
-    ).train()
+    model = (
+        Resolver()(tiny(split | {"model.config": f"raydet/{preset}"})).builder.build_model(torch.device("cpu")).train()
+    )
     (note,) = model._forward_pre_hooks.values()
     note(model, ([{unlabelled.KEY: torch.tensor(own, dtype=torch.bool)} for own in marks],))
     return model
@@ -100,7 +99,7 @@ def test_the_rpn_keeps_its_safe_negatives_and_spares_the_object_like_ones(tiny, 
 )
 def test_other_families_losses_fall_where_a_class_is_unlabelled(tiny, split, config, settings):
     resolved = Resolver()(tiny(split | {"model": {"config": config, "weights": "none", "overrides": settings}}))
-    model = build_model(resolved.builder, torch.device("cpu")).train()
+    model = resolved.builder.build_model(torch.device("cpu")).train()
     for name, module in model.named_modules():
         if name.endswith("cls_score"):
             torch.nn.init.zeros_(module.weight)

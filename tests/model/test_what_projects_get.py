@@ -11,6 +11,7 @@ from detectron2.structures import BoxMode
 
 import raydet
 from raydet.data.readers.catalog import from_dicts
+from raydet.inference.saved_run import SavedRun
 from raydet.run.resolve import Resolver
 from tests.support import scene_project
 from tests.support.jobs import column, differing, hook, weights
@@ -133,7 +134,7 @@ def test_the_saved_config_says_what_was_trained(scene_job, capsys):
     assert (clipping["ENABLED"], clipping["CLIP_VALUE"], saved["SEED"]) == (True, 0.25, 3)
     assert (saved["DATALOADER"]["REPEAT_THRESHOLD"], saved["MODEL"]["SCENE_HEAD"]["NUM_CLASSES"]) == (0.7, 9)
     assert "EMA.DECAY" not in capsys.readouterr().out  # its section is off
-    assert raydet.load_model(result.folder)._builder.cfg.MODEL.SCENE_HEAD.NUM_CLASSES == 9
+    assert SavedRun.open(result.folder).builder().cfg.MODEL.SCENE_HEAD.NUM_CLASSES == 9
 
 
 def test_a_model_that_opens_its_own_fp16_autocast_gets_a_scaler_and_resumes_with_it(scene_job):

@@ -61,8 +61,10 @@ def settings_by_parameter(model, optimizer):
 
 def compare_with_the_script(file, script):
     resolved = Resolver()(raydet.load_job(file, {"scaling": {"workers": 0}, "training.precision": "fp32"}))
-    weights = dry_run(resolved, lambda note: None).weights
-    trainer, *_ = assembly.build_trainer(RunSpec(resolved.builder, weights), resolved.datasets, torch.device("cpu"))
+    weights = dry_run(resolved).weights
+    trainer, *_ = assembly.build_trainer(
+        RunSpec(resolved.job, resolved.builder, resolved.traits, weights), resolved.datasets, torch.device("cpu")
+    )
     model, optimizer = as_the_script_builds_it(script, resolved.job, resolved.builder.cfg)
     priors = {name: value.clone() for name, value in model.state_dict().items() if "priors" in name}
     torch.testing.assert_close({name: deserialise(weights)[name] for name in priors}, priors, equal_nan=True)

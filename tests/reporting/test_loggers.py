@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raydet
 from raydet import loggers
-from raydet.run.prepare import open_run, prepare_run
 from raydet.run.resolve import Resolver
+from raydet.run.start import start_run
 from tests.support.jobs import ROOT, column, hook, tiny_job_file
 
 
@@ -120,9 +120,9 @@ def test_the_drivers_wandb_settings_travel_to_the_workers_without_its_key(tiny, 
     for name, value in (settings | {"WANDB_API_KEY": "k" * 40, "WANDB_DIR": "/the/drivers"}).items():
         monkeypatch.setenv(name, value)
     resolved = Resolver()(tiny({"wandb.mode": "auto"}))
-    spec = open_run(prepare_run(resolved))
-    assert settings.items() <= spec.environment.items()
-    assert not {"WANDB_API_KEY", "WANDB_DIR"} & spec.environment.keys()
+    spec = start_run(resolved)
+    assert settings.items() <= spec.logins.environment.items()
+    assert not {"WANDB_API_KEY", "WANDB_DIR"} & spec.logins.environment.keys()
     assert "k" * 40 not in repr(spec)
 
 

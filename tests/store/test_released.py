@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import raydet
+from raydet.data.checks import cleaning
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.needs import Needs
 from raydet.data.splits.seen import TRAINED
@@ -23,7 +24,7 @@ from raydet.run.earlier import EarlierRun
 from raydet.run.resolve import Resolver
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult
-from raydet.store.run import RunRecord
+from raydet.store.run import ResolvedRun
 from raydet.store.sweep import SweepResult
 from tests.support.jobs import ROOT, edit_json, rows
 from tests.support.released import draw_data, draw_video
@@ -56,24 +57,33 @@ def test_a_released_model_detects_and_scores_as_it_did(folder):
 
 
 @each("retinanet-*")
-def test_an_interrupted_run_goes_on_with_the_better_reading_and_says_so_once(folder, capsys):
+def test_an_interrupted_run_goes_on_without_the_background_images_that_it_began_without(folder, monkeypatch):
+    if folder.name.endswith("d4d115c"):  # it kept a box that is listed twice, so this stands in for data with none
+        monkeypatch.setattr(cleaning, "_repeated", lambda records: np.zeros(len(records.objects.label), bool))
     run = opened(folder)
-    stored, before = RunResult.read(str(run)), RunRecord.read(str(run))
+    stored = RunResult.read(str(run))
+    before = ResolvedRun.read(str(run))
     resumed = raydet.train(raydet.load_job(run / "job.yaml", CODE))
-    said = capsys.readouterr().out
-    assert "Resuming from step 240" in said and "37 training images, where it had 36" in said
-    assert (resumed.step, resumed.classes) == (244, ["circle", "cross", "square", "triangle"])
+    now = ResolvedRun.read(str(run))
+    assert (resumed.step, now.training["boxes"]) == (244, before.training["boxes"])
     assert resumed.metrics["bbox/AP"] == pytest.approx(stored.best.value, abs=5)
-    assert resumed.best.value >= stored.best.value and not list(run.glob("model_best.step*"))
-    assert RunRecord.read(str(run)).facts["pixel_range"] == before.facts["pixel_range"]
-    raydet.train(raydet.load_job(run / "job.yaml", CODE | {"training.steps": 245}))
-    assert "earlier release" not in capsys.readouterr().out
+    assert now.facts["pixel_range"] == before.facts["pixel_range"]
+
+
+@each("retinanet-d4d115c")
+def test_a_run_whose_labels_are_now_read_differently_goes_on_from_its_weights(folder):
+    run = opened(folder)
+    with pytest.raises(raydet.InputError, match="started with other data"):
+        raydet.train(raydet.load_job(run / "job.yaml", CODE))
+    anew = {"name": "further", "model.weights": str(run), "training.steps": 2, "training.lr": 1e-6}
+    further = raydet.train(raydet.load_job(run / "job.yaml", CODE | anew))
+    assert further.best.value > 50
 
 
 def test_format_1_keeps_the_high_byte_its_heads_size_and_its_seed():
     run = opened(RELEASED / "retinanet-d4d115c")
     values = np.arange(2**16, dtype=np.uint16)
-    assert (PixelScaling(RunRecord.read(str(run)).facts["pixel_range"]).to_bytes(values, "") == values >> 8).all()
+    assert (PixelScaling(ResolvedRun.read(str(run)).facts["pixel_range"]).to_bytes(values, "") == values >> 8).all()
     config = (run / "config.yaml").read_text()
     (run / "config.yaml").write_text(config.replace("NUM_CLASSES: 4", "NUM_CLASSES: 9"))
     job = raydet.load_job(run / "job.yaml", CODE | {"seed": None, "model.overrides.SEED": 7})
@@ -99,9 +109,9 @@ def test_a_finished_run_is_made_longer_unless_its_data_has_changed(folder, shape
 def test_a_run_goes_on_with_the_split_that_it_stored_and_its_leak_is_marked(folder):
     draw_video("data")
     run = str(shutil.copytree(folder, Path("runs/run").absolute()))
-    before = RunRecord.read(run)
+    before = ResolvedRun.read(run)
     resumed = raydet.train(raydet.load_job(f"{run}/job.yaml", CODE | {"training.steps": 3}))
-    now = RunRecord.read(run)
+    now = ResolvedRun.read(run)
     assert (resumed.step, now.training["boxes"], now.validation) == (3, before.training["boxes"], before.validation)
     assert ImageRecord.read(run).held_out == {"video": HELD_OUT}
     assert resumed.metrics["video-holdout/from_shared_groups"] == 100

@@ -15,8 +15,8 @@ from raydet.engine import session
 from raydet.engine.control import Order
 from raydet.job import targets
 from raydet.run.earlier import EarlierRun
-from raydet.run.prepare import open_run, prepare_run
 from raydet.run.resolve import Resolver
+from raydet.run.start import start_run
 from raydet.utils import private
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -87,7 +87,7 @@ def training_of(job, size, stop_at=None):
         update={"scaling": job.scaling.model_copy(update={"workers": job.scaling.workers or (size, size)})}
     )
     resolved = Resolver()(job, EarlierRun.read(job.folder))
-    spec = open_run(prepare_run(resolved))
+    spec = start_run(resolved)
 
     gpus = job.scaling.gpus_per_worker == 1
 

@@ -25,17 +25,17 @@ def launch(
 
     `check` is called often, and raises if the run may not go on.
     """
-    if spec.builder.job.scaling.workers == 0:
+    if spec.job.scaling.workers == 0:
         return run_in_this_process(kind, spec, datasets, show, check), None
     import ray
 
     from raydet.cluster.mailbox import POLL_SECONDS, open_mailbox
     from raydet.cluster.train.supervisor import Supervisor
-    from raydet.cluster.train.task import Task, relative_python_path
+    from raydet.cluster.train.task import DriversCode, Task
 
     with open_mailbox() as mailbox, stop_requests() as stop:
-        job = spec.builder.job
-        supervisor = Supervisor(Task.of(kind, spec, ray.put(datasets), mailbox, relative_python_path(job)), callbacks)
+        job = spec.job
+        supervisor = Supervisor(Task.of(kind, spec, ray.put(datasets), mailbox, DriversCode.of(job)), callbacks)
         running, has_ended, is_stopping = Background(supervisor.run), False, False
         while not has_ended:
             has_ended = running.wait(POLL_SECONDS)

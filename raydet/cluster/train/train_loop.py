@@ -12,22 +12,24 @@ import ray
 import ray.train
 
 from raydet.cluster import ray_versions
-from raydet.cluster.first_look import looking_at_images
+from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.train import worker
-from raydet.cluster.train.task import relative_python_path
+from raydet.cluster.train.task import DriversCode
 from raydet.data.datasets import Datasets
 from raydet.engine.control import Order
-from raydet.engine.spec import RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
 from raydet.reporting.progress import RunProgress
-from raydet.run import prepare, run_folder
-from raydet.run.prepare import ResolvedRun
+from raydet.run.dry_run import dry_run
+from raydet.run.end import conclude, recording_failure
+from raydet.run.resume import finished_result
+from raydet.run.start import describe, logins_of, resolve_job, start_run
 from raydet.store import documents
 from raydet.store.lock import exclusive
+from raydet.store.result import RunResult
 from raydet.utils import distributed, paths
 
 POINTER_VERSION = 1
@@ -40,60 +42,52 @@ def train_loop(job: Job) -> Callable[[], None]:
     The trainer's `ScalingConfig` and `FailureConfig` take the place of the job's `scaling`. The run folder is in the
     job's `storage`, and a retry or a later `fit` resumes from it.
     """
-    job, screen = jobfile.override(jobfile.make_absolute(job), {"sweep": None, "scaling.workers": "auto"}), Screen()
+    job = jobfile.override(jobfile.make_absolute(job), {"sweep": None, "scaling.workers": "auto"})
+    screen = Screen()
     with logs.quiet():
-        with looking_at_images(job, screen, may_start_ray=False):
-            resolved = prepare.resolve_job(job)
-        run_folder.finished_result(resolved, screen.warn)  # refuses a folder that holds another job
-        run = prepare.prepare_run(resolved)
-        run_folder.describe(resolved, screen, run.notes)
+        with reading_to_train(job, screen, may_start_ray=False):
+            resolved = resolve_job(job)
+        finished_result(resolved, screen.warn)  # refuses a folder that holds another job
+        tried = dry_run(resolved)
+        describe(resolved, screen, tried.notes)
     # The data stays outside the pickle, so that Ray shares its arrays among a node's workers.
-    checked = cloudpickle.dumps((_with_data(run, None), run_folder.logins(job)))
-    return partial(_on_each_worker, resolved.job, relative_python_path(job), checked, resolved.datasets)
+    checked = cloudpickle.dumps((replace(resolved, datasets=None), tried, logins_of(job)))  # type: ignore[arg-type]
+    return partial(_on_each_worker, resolved.job, DriversCode.of(job), checked, resolved.datasets)
 
 
-def _with_data(run: ResolvedRun, datasets: Any) -> ResolvedRun:
-    return replace(run, resolved=replace(run.resolved, datasets=datasets))
-
-
-def _on_each_worker(job: Job, python_path: tuple[str, ...], checked: bytes, datasets: Datasets) -> None:
-    worker.import_engine()
-    run, logins = worker.load_for(job, python_path, checked)
-    context, resources = api.get_context(), ray.get_runtime_context().get_assigned_resources()
-    workers = context.get_world_size()
-    scaling = {"workers": (workers, workers), "cpus_per_worker": resources.get("CPU", 1)}
-    scaling |= {"gpus_per_worker": int(bool(resources.get("GPU")))}
-    job = jobfile.override(job, {f"scaling.{key}": value for key, value in scaling.items()})
-    run = prepare.placed(_with_data(run, datasets), job.scaling)
-    resolved, is_rank_zero = run.resolved, context.get_world_rank() == 0
+def _on_each_worker(job: Job, code: DriversCode, checked: bytes, datasets: Datasets) -> None:
+    resolved, tried, logins = worker.load_for(job, code, checked)
+    resolved = replace(resolved, datasets=datasets)
+    job = _with_the_trainers_scaling(job)
+    is_rank_zero = api.get_context().get_world_rank() == 0
     link = _TrainLink(RunProgress(Screen(), resolved.steps, job.evaluation.best.metric), is_rank_zero)
     device = worker.join_workers(job, link)
+    start = partial(start_run, resolved, lambda _: job.scaling, tried=lambda *_: tried, logins=logins)
     with ExitStack() as stack:
         if is_rank_zero:
             link.check = stack.enter_context(exclusive(job.folder))
-        finished = distributed.from_rank_zero(is_rank_zero and run_folder.finished_result(resolved, print))
-        if finished:
-            link.report({"step": finished.step, **finished.metrics}, paths.join(job.folder, "checkpoints"))
-            return
-        try:
-            # It comes back as `running` when it has saved for a node that is about to go. Train restarts it then.
-            status = "running"
-            while status == "running":
-                spec = distributed.from_rank_zero(_open(run, logins) if is_rank_zero else None)
-                status = worker.work("train", spec, datasets, device, link)
-        except BaseException as error:
-            if is_rank_zero:
-                run_folder.record_failure(job.folder, error)
-            raise
+            stack.enter_context(recording_failure(job.folder))
+        # It comes back as `running` when it has saved for a node that is about to go. Train restarts it then.
+        status = "running"
+        while status == "running":
+            started = distributed.from_rank_zero(start() if is_rank_zero else None)
+            if isinstance(started, RunResult):
+                link.report({"step": started.step, **started.metrics}, paths.join(job.folder, "checkpoints"))
+                return
+            status = worker.work("train", started, datasets, device, link)
         if is_rank_zero:
-            run_folder.conclude(job.folder)
+            conclude(job.folder)
 
 
-def _open(run: ResolvedRun, logins: dict[str, Any]) -> RunSpec:
-    """Ray Train may be starting the run for a second time."""
-    if run_folder.can_resume(run.resolved.job):
-        run = replace(run, weights=None)
-    return replace(prepare.open_run(run), **logins)
+def _with_the_trainers_scaling(job: Job) -> Job:
+    resources = ray.get_runtime_context().get_assigned_resources()
+    workers = api.get_context().get_world_size()
+    scaling = {
+        "scaling.workers": (workers, workers),
+        "scaling.cpus_per_worker": resources.get("CPU", 1),
+        "scaling.gpus_per_worker": int(bool(resources.get("GPU"))),
+    }
+    return jobfile.override(job, scaling)
 
 
 class _TrainLink:

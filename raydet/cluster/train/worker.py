@@ -20,7 +20,7 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from raydet.cluster.mailbox import POLL_SECONDS, Turn, WorkerLink
-from raydet.cluster.train.task import Task
+from raydet.cluster.train.task import DriversCode, Task
 from raydet.engine.control import Kind
 from raydet.install.installed import code_checksums, folder_of
 from raydet.job import targets
@@ -37,10 +37,6 @@ _WAIT_FOR_A_TRIAL_SECONDS = 30
 
 def run_tasks(task: Task, group: str) -> None:
     """Does the task, and in a sweep those that follow it. worker_group.py has the protocol."""
-    _require_the_drivers_code(task)
-    import_engine()
-    import torch.distributed as dist
-
     rank = ray.train.get_context().get_world_rank()
     for number in count():
         outcome = _serve(task, rank)
@@ -49,20 +45,20 @@ def run_tasks(task: Task, group: str) -> None:
         if not task.keeps_workers(outcome) or not (following := _next_task(task.mailbox, (group, number), rank)):
             break
         task = following
+    import torch.distributed as dist
+
     dist.destroy_process_group()
 
 
-def _require_the_drivers_code(task: Task) -> None:
-    """Before anything is imported, since other code may fail in any way, or quietly compute something else."""
+def _require_the_drivers_code(code: DriversCode) -> None:
     for package, checksum in code_checksums().items():
-        if checksum != task.code[package]:
+        if checksum != code.checksums[package]:
             found = f"another {package} than the driver, in {folder_of(package)}" if checksum else f"no {package}"
-            error = InputError(f"There is {found} on {_node()}. Submit the job as `raydet runtime-env` says.")
-            ray.get(task.mailbox.end_attempt.remote(task.job.name, error))
-            raise RuntimeError(str(error))
+            raise InputError(f"There is {found} on {_node()}. Submit the job as `raydet runtime-env` says.")
 
 
-def import_engine() -> None:
+@cache
+def _import_engine() -> None:
     with without_collection():
         import raydet.engine.session  # noqa: F401
 
@@ -90,7 +86,7 @@ def _next_task(mailbox: Any, turn: Turn, rank: int) -> Task | None:
 def _serve(task: Task, rank: int) -> Any:
     link = WorkerLink(task.mailbox, task.job.name, rank == 0, (lambda *_: None) if task.is_trial else report_in_place)
     try:
-        spec = load_for(task.job, task.python_path, ray.get(task.spec))
+        spec = load_for(task.job, task.code, ray.get(task.spec))
         device = join_workers(task.job, link)
         return work(task.kind, spec, ray.get(task.datasets), device, link)
     except Exception as error:
@@ -125,10 +121,13 @@ def import_project(job: Job, python_path: tuple[str, ...]) -> None:
     targets.import_project(job)
 
 
-def load_for(job: Job, python_path: tuple[str, ...], pickled: bytes) -> Any:
-    """Unpickles what may refer to the job's own modules."""
+def load_for(job: Job, code: DriversCode, pickled: bytes) -> Any:
+    """Every worker's first step: unpickles what may refer to the engine and to the job's own modules."""
+    # Before anything is imported, since other code may fail in any way, or quietly compute something else.
+    _require_the_drivers_code(code)
+    _import_engine()
     try:
-        import_project(job, python_path)
+        import_project(job, code.python_path)
         return pickle.loads(pickled)
     except (InputError, ImportError) as error:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
@@ -162,8 +161,8 @@ def work(kind: Kind, spec: Any, datasets: Any, device: Any, link: Any) -> Any:
     from raydet.engine import assembly, session
     from raydet.reporting.logs import library_logs
 
-    job = spec.builder.job
-    os.environ.update(spec.environment)
+    job = spec.job
+    os.environ.update(spec.logins.environment)
     downloads.forget_checks()
     _require_shared_files(job.folder if kind == "train" else None, spec.run_id, datasets)
     if kind == "train":
@@ -186,10 +185,10 @@ def _node() -> str:
 
 def _require_shared_files(folder: str | None, run_id: str, datasets: Any) -> None:
     from raydet.data.readers.labelme import unpack_images
-    from raydet.store.run import RunRecord
+    from raydet.store.run import ResolvedRun
 
     unpack_images(datasets.embedded_images)
-    if folder and getattr(RunRecord.read(folder), "id", None) != run_id:
+    if folder and getattr(ResolvedRun.read(folder), "id", None) != run_id:
         raise InputError(
             f"{folder} is not visible on {_node()}. Set `storage` to a bucket or a disk that all nodes share."
         )

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from raydet.config.build import build_model
 from raydet.config.builder import Builder
 from raydet.data.long_tail import is_long_tailed
 from raydet.data.records import Records
@@ -16,10 +15,10 @@ from raydet.model.losses.convert import has_batched_class_loss, use_batched_loss
 _LEAST_FACTOR = 1.2  # a class that is repeated less often than this hardly is
 
 
-def can_be_balanced(builder: Builder) -> bool:
+def can_be_balanced(job: Job, builder: Builder) -> bool:
     """Whether the job's model can train with `class_loss: balanced`."""
-    model = build_model(builder, torch.device("cpu"), may_download=True)
-    use_batched_losses(model, builder.job.training.batched_losses)
+    model = builder.build_model(torch.device("cpu"), may_download=True)
+    use_batched_losses(model, job.training.batched_losses)
     return has_batched_class_loss(model)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, concurrency_for
-from raydet.cluster.first_look import looking_at_images
+from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.train.launch import SAVING
 from raydet.cluster.tune import outcome
 from raydet.job.keys import only_watches
@@ -20,8 +20,8 @@ from raydet.reporting.console import Screen
 from raydet.reporting.progress import live
 from raydet.reporting.tables import trial_table
 from raydet.reporting.text import steps_text
-from raydet.run import run_folder
-from raydet.store import run as run_files
+from raydet.run.start import warn_of
+from raydet.store.folders import require_ours, set_aside
 from raydet.store.lock import exclusive
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths
@@ -68,7 +68,6 @@ def run_all(job: Job, fresh: bool, screen: Screen) -> SweepResult:
 @contextmanager
 def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterator[tuple["SweepPlan", SweepResult]]:
     """Runs the trials and their confirmation, and then yields with the folder still locked."""
-    connect.require_lasting_storage(job)
     with logs.quiet(), ExitStack() as stack:
         connect.before_importing_ray()
         from ray.tune.schedulers import FIFOScheduler
@@ -79,7 +78,7 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
         from raydet.cluster.tune.trainable import trainable_for
         from raydet.cluster.tune.trials import Trials
 
-        with looking_at_images(job, screen):
+        with reading_to_train(job, screen):
             plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh)
         scheduler = make_scheduler(plan, parts.scheduler)
         check = stack.enter_context(exclusive(plan.folder))
@@ -91,7 +90,7 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
         stack.enter_context(connect.connected())
         concurrency = concurrency_for(plan.jobs, plan.settings.concurrency, Capacity.of_the_cluster())
         screen.say(f"{counted(concurrency, 'trial')} at a time.")
-        if fresh and (old := run_files.set_aside(plan.folder, "sweep.json")):
+        if fresh and (old := set_aside(plan.folder, "sweep.json")):
             screen.say(f"The old sweep is now {old}")
         state.write()
         stack.enter_context(logs.log_to(plan.folder))
@@ -136,12 +135,11 @@ def _confirmation_stage(plan: "SweepPlan", state: SweepResult) -> "Stage":
 
 
 def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
-    run_files.require_ours(plan.folder, "sweep.json")
+    require_ours(plan.folder, "sweep.json")
     if not fresh:
         state = SweepResult.read(plan.folder)
         if state and state.has_begun:
-            run_files.require_same(plan.folder, state.identity, plan.identity)
-            plan.require_same_trials(state)
+            plan.require_same_sweep(state)
             state.status, state.own_values, state.verdict = "running", plan.own_values, None
             return state
     return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, own_values=plan.own_values)
@@ -163,7 +161,7 @@ def _describe(plan: "SweepPlan", state: SweepResult, screen: Screen) -> None:
     screen.say(f"Trials are ranked by {plan.metric}{compared}.")
     if done := sum(trial.is_over for trial in state.trials):
         screen.say(f"Resuming: {done} of the trials so far have ended.")
-    run_folder.warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+    warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
 
 
 def _run_trials(

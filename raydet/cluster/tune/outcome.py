@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from raydet.job import jobfile
 from raydet.loggers.wandb_run import WandbRun
 from raydet.reporting.text import printable
-from raydet.store.run import RunRecord
+from raydet.run.end import conclude
+from raydet.store.run import ResolvedRun
 from raydet.store.sweep import SweepResult, Trial
 from raydet.utils import paths
 
@@ -38,8 +39,8 @@ def _trial_to_copy(state: SweepResult) -> Trial:
 def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], None]) -> None:
     """As the summary of a wandb run of the sweep's own, in the group of its trials."""
     assert state.verdict and state.best
-    record = RunRecord.read(state.folder_of(state.best))
-    first = RunRecord.read(state.folder_of(state.trials[0])) or record
+    record = ResolvedRun.read(state.folder_of(state.best))
+    first = ResolvedRun.read(state.folder_of(state.trials[0])) or record
     assert first
     run_id = hashlib.sha256(first.id.encode()).hexdigest()[:12]  # the same when the sweep is resumed
     run = WandbRun(plan.first.job.wandb, state.folder, paths.name(state.folder), run_id, {"swept": state.swept_keys})
@@ -55,7 +56,6 @@ def write_reports(state: SweepResult) -> None:
     from raydet.reporting.report import write_report
 
     for trial in (*state.trials, *state.confirmation):
-        folder = state.folder_of(trial)
-        if trial.is_over and not paths.is_file(paths.join(folder, "report.html")):
-            write_report(folder)
+        if trial.is_over:
+            conclude(state.folder_of(trial))
     write_report(state.folder)

@@ -1,9 +1,7 @@
 """A sweep's settings, worked out and checked as a whole before its first trial."""
 
-import hashlib
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +10,15 @@ from raydet.cluster.tune.default_space import can_be_balanced, default_space
 from raydet.cluster.tune.searcher import Values
 from raydet.data.long_tail import is_long_tailed
 from raydet.job import jobfile, keys
-from raydet.job.roles import Effect
+from raydet.job.jobfile import BadValue
+from raydet.job.roles import changes_scores, changes_training, changes_trial
 from raydet.job.schema import Job, Sweep
 from raydet.run.dry_run import dry_run
-from raydet.run.earlier import EarlierRun, training_parts
+from raydet.run.earlier import EarlierRun
 from raydet.run.resolve import ResolvedJob, Resolver
-from raydet.run.run_folder import require_same_run
+from raydet.run.resume import other_settings, require_same_run
 from raydet.store.history import read_history
+from raydet.store.run import differences
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
@@ -89,13 +89,13 @@ class SweepPlan:
         if self.job.hooks and any(map(keys.only_watches, self.space)):
             self.notes.append("Each trial trains alone, since a hook of yours could act on its scores.")
         if settings.confirm and self.own:
-            dry_run(self.own, self.notes.append)
+            self.notes += dry_run(self.own).notes
         self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
 
     def _space_from_the_data(self) -> dict[str, list[Any]]:
         own = self.resolve({})
         train = own.datasets.train
-        can_balance = is_long_tailed(train) and can_be_balanced(own.builder)  # which builds the model
+        can_balance = is_long_tailed(train) and can_be_balanced(own.job, own.builder)  # which builds the model
         space = default_space(own.job, train, can_balance)
         if not space:
             raise InputError(
@@ -123,7 +123,7 @@ class SweepPlan:
     def is_own(self, values: Values) -> bool:
         """Whether they come to the job's own values, but for the seed."""
         setting = {key: value for key, value in values.items() if key != "seed"}
-        return self.own is not None and job_key(self.resolve(setting)) == job_key(self.own)
+        return self.own is not None and not differences(self.own.run, self.resolve(setting).run, changes_trial)
 
     def share_a_training(self, one: Values, other: Values) -> bool:
         """Whether they differ only in how the run is watched. A hook of the user's might act on its scores."""
@@ -143,9 +143,8 @@ class SweepPlan:
         tried = set()
         for values in spaces.grid(self.space) if self.search == "grid" else spaces.corner_points(self.space):
             resolved = self.resolve(values)
-            self.training_steps[training_key(resolved) if not resolved.job.hooks else job_key(resolved)] = (
-                resolved.steps
-            )
+            training = resolved.run.key(changes_trial if resolved.job.hooks else changes_training)
+            self.training_steps[training] = resolved.steps
             if not self.jobs:
                 self.first = resolved
             self.jobs.append(resolved.job)
@@ -161,7 +160,7 @@ class SweepPlan:
             if built not in tried:
                 tried.add(built)
                 try:
-                    dry_run(resolved, self.notes.append)
+                    self.notes += dry_run(resolved).notes
                 except InputError as error:
                     raise _blamed(error, values) from None
 
@@ -187,62 +186,31 @@ class SweepPlan:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a resumed sweep may not change, as its scores would no longer compare. The choices may grow."""
-        # The data is compared by its checksums, trial by trial, and what follows the hardware may change.
-        compared = keys.keys_that(lambda role: role.effect in (Effect.WEIGHTS, Effect.SCORES))
-        sections = {key.partition(".")[0] for key in compared} - {"data", "imports", "python_path"}
-        shared = Job(**self.job.without_secrets()).model_dump(mode="json", include=sections)
-        for key in ("config", "weights"):  # they may move
-            shared["model"][key] = paths.name(str(shared["model"][key]))
-        identity: dict[str, Any] = {}
-        for section, content in shared.items():
-            identity[section] = bool(content) if isinstance(content, dict) else content or False
-            if isinstance(content, dict):
-                identity |= {f"{section}.{key}": value for key, value in content.items()}
-        for key in keys.keys_that(lambda role: role.effect == Effect.ROUNDING):
-            identity.pop(key, None)
-        return identity | {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
+        """What a resumed sweep may not change beside its trials' settings. The choices may grow."""
+        return {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
 
-    def require_same_trials(self, state: SweepResult) -> None:
-        """Refuses to resume if a trial's own values no longer give the data and the settings that it ran with."""
-        for trial in (*state.trials, *state.confirmation):
-            if earlier := EarlierRun.read(paths.join(self.folder, trial.name)):
-                now = self.resolve(trial.values, trial.name)
-                # A trial that took over another's checkpoint has changed its settings on purpose.
-                require_same_run(earlier, now, settings_may_differ=bool(read_history(earlier.folder)))
-                if not earlier.has_same_validation(now.validation_parts) and not earlier.read_better(now.datasets):
-                    raise InputError(
-                        f"{self.folder} was started with other settings: the validation data has changed, so the "
-                        "scores would not compare. Undo that to resume, or use --fresh or another `name`."
-                    )
+    def require_same_sweep(self, state: SweepResult) -> None:
+        """Refuses to resume if a trial's values no longer give the run that it was, as scores would not compare."""
+        if changed := [key for key, value in self.identity.items() if state.identity[key] != value]:
+            changes = [f"{key} was {state.identity[key]} and is now {self.identity[key]}" for key in changed]
+            raise other_settings(self.folder, changes)
+        trials = [*state.trials, *state.confirmation]
+        begun = [(trial, run) for trial in trials if (run := EarlierRun.read(state.folder_of(trial)))]
+        if not begun and any(trial.is_over for trial in trials):
+            raise InputError(f"The trials' folders are gone from {self.folder}. Put them back, or use --fresh.")
+        for trial, earlier in begun:
+            values = trial.values
+            if read_history(earlier.folder):  # it has taken over another's values, which sweep.json may not know yet
+                values = jobfile.values_at(earlier.job, values)
+            require_same_run(replace(earlier, folder=self.folder), self.resolve(values, trial.name), changes_scores)
 
 
 def _needs_dry_run(key: str) -> bool:
     return any(role.needs_dry_run for role in keys.roles_of(key))
 
 
-def training_key(resolved: ResolvedJob) -> str:
-    """The same for jobs that train alike, such as two thresholds that repeat no image."""
-    unshared = keys.keys_that(lambda role: not role.only_watches and role.can_be_swept)
-    settings = jobfile.values_at(resolved.job, unshared) | resolved.identity
-    # Sampling counts by how often it draws each image.
-    settings = {key: value for key, value in settings.items() if not key.startswith("sampling.")}
-    return _digest([settings, training_parts(resolved.datasets), resolved.validation_parts], resolved)
-
-
-def job_key(resolved: ResolvedJob) -> str:
-    """The same for jobs that train alike and are watched alike."""
-    watching = jobfile.values_at(resolved.job, keys.keys_that(lambda role: role.only_watches))
-    return _digest([training_key(resolved), watching | {"evaluation.schedule": resolved.eval_steps}], resolved)
-
-
-def _digest(described: Any, resolved: ResolvedJob) -> str:
-    text = json.dumps(described, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode() + resolved.image_weights.tobytes()).hexdigest()[:16]
-
-
 def _blamed(error: InputError, values: Values) -> InputError:
     if not values:
         return error
     point = ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
-    return InputError(f"sweep.space, at {point}: {str(error).removeprefix('override: ')}")
+    return InputError(f"sweep.space, at {point}: {error.problem if isinstance(error, BadValue) else error}")

@@ -81,8 +81,8 @@ def mode_for(listener: Any, plan: SweepPlan) -> str:
     if metric == "total_val_loss" and not plan.job.validation_loss:
         raise InputError(f"{whose} is {metric}, so add a `validation_loss` section.")
     if known_mode(metric):
-        check_metric(metric, first.builder, first.datasets, key=whose)
-    mode = find_mode(metric, first.builder, first.datasets, whose) or private.mode_of(listener)
+        check_metric(metric, first.job, first.traits, first.datasets, key=whose)
+    mode = find_mode(metric, first.job, first.builder, first.datasets, whose) or private.mode_of(listener)
     if not mode:
         raise InputError(f"{whose} is '{metric}', and raydet cannot tell whether more or less is better. Set its mode.")
     return mode

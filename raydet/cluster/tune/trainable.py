@@ -2,34 +2,37 @@
 
 import math
 import os
-import time
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
+import tenacity
 from ray import tune
 
 from raydet.cluster.capacity import Capacity, concurrency_for, place
-from raydet.cluster.first_look import looking_at_images
+from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.mailbox import POLL_SECONDS, Briefing, Ending, open_mailbox
 from raydet.cluster.train import worker
 from raydet.cluster.train.supervisor import Supervisor
-from raydet.cluster.train.task import Task, relative_python_path
+from raydet.cluster.train.task import DriversCode, Task
 from raydet.cluster.train.worker_group import WorkerGroup
 from raydet.cluster.tune.plan import SweepPlan, TrialMaker
-from raydet.engine.spec import RunSpec
+from raydet.engine.spec import Logins, RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
-from raydet.run import prepare, run_folder
+from raydet.run.dry_run import dry_run
+from raydet.run.end import conclude
 from raydet.run.resolve import ResolvedJob
+from raydet.run.start import logins_of, start_run, warn_of
 from raydet.store import documents, history
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.lock import exclusive
-from raydet.store.result import RunResult
+from raydet.store.result import RunResult, record_failure
 from raydet.store.weights import deserialise, serialise
 from raydet.utils import paths
 from raydet.utils.background import Background
@@ -61,9 +64,9 @@ def trainable(job: Job) -> type:
     """
     settings = (job.sweep or Sweep()).model_copy(update={"space": {}})
     job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": settings}), Screen()
-    with logs.quiet(), looking_at_images(job, screen, may_start_ray=False):
+    with logs.quiet(), reading_to_train(job, screen, may_start_ray=False):
         plan = SweepPlan(job, {}, None, True, kind="tune")
-    run_folder.warn_of(plan.first, screen, plan.notes)
+    warn_of(plan.first, screen, plan.notes)
     return trainable_for(plan, plan.rungs)
 
 
@@ -74,8 +77,8 @@ class Shared:
     maker: TrialMaker
     rungs: tuple[int, ...]
     settings: Sweep
-    python_path: tuple[str, ...]
-    logins: dict[str, Any]
+    code: DriversCode
+    logins: Logins
     mailbox: Any = None  # the driver's, if it is ours
 
 
@@ -97,9 +100,7 @@ def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], mailbox: Any = None) 
                 share = round(_TUNERS_SHARE / concurrency_for(jobs, "auto", Capacity.of_the_cluster()), 4)
             return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": share}])
 
-    shared = Shared(
-        plan.maker, rungs, plan.settings, relative_python_path(plan.job), run_folder.logins(plan.job), mailbox
-    )
+    shared = Shared(plan.maker, rungs, plan.settings, DriversCode.of(plan.job), logins_of(plan.job), mailbox)
     return tune.with_parameters(RaydetTrial, shared=shared)  # type: ignore[return-value]
 
 
@@ -120,7 +121,7 @@ class JobTrainable(tune.Trainable):
         self._folders: list[str] = []  # of the runs that share the training under way
         self._reported = 0  # the step of the last rung that Tune has heard of
         with chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
-            worker.import_project(shared.maker.job, shared.python_path)
+            worker.import_project(shared.maker.job, shared.code.python_path)
 
     def step(self) -> dict[str, Any]:
         try:
@@ -142,19 +143,18 @@ class JobTrainable(tune.Trainable):
             self._lock(paths.join(shared.maker.folder, companion))
         members = {name: self.config, **briefing.companions}
         jobs = [(shared.maker.resolve(values, member), values) for member, values in members.items()]
-        unfinished = [(resolved, values) for resolved, values in jobs if not _is_finished(resolved)]
-        if not unfinished:
+        specs = [spec for resolved, values in jobs if (spec := self._open(resolved, values))]
+        if not specs:
             return False
-        specs = [self._open(resolved, values) for resolved, values in unfinished]
         # They all start from the same weights, which then travel once.
         weights = next((spec.weights for spec in specs if spec.weights), None)
         specs = [replace(spec, weights=spec.weights and weights) for spec in specs]
-        self._folders = [spec.builder.job.folder for spec in specs]
-        datasets = unfinished[0][0].datasets
+        self._folders = [spec.job.folder for spec in specs]
+        datasets = jobs[0][0].datasets
         if id(datasets) not in self._in_store:
             self._in_store[id(datasets)] = ray.put(datasets)
         spec = replace(specs[0], companions=tuple(specs[1:]))
-        task = Task.of("train", spec, self._in_store[id(datasets)], self._mailbox, shared.python_path, is_trial=True)
+        task = Task.of("train", spec, self._in_store[id(datasets)], self._mailbox, shared.code, is_trial=True)
         task = replace(task, job=task.job.model_copy(update={"name": name}))  # its name in the mailbox
         ray.get(self._mailbox.clear.remote(name))
         if last := briefing.last_rung:
@@ -164,13 +164,23 @@ class JobTrainable(tune.Trainable):
         self._running = Background(self._supervisor.run)
         return True
 
-    def _open(self, resolved: ResolvedJob, values: dict[str, Any]) -> RunSpec:
-        earlier = RunResult.read(resolved.job.folder)
+    def _open(self, resolved: ResolvedJob, values: dict[str, Any]) -> RunSpec | None:
+        """None if this run has already been trained to its end."""
+        folder = resolved.job.folder
+        earlier = RunResult.read(folder)
         if earlier and earlier.reason == "scheduler":  # its final weights were a pause, and need not be kept
             replace(earlier, status="interrupted").write()
-        scaling = place(resolved.job, Capacity.of_the_cluster(), shared=True).scaling
-        spec = prepare.open_run(prepare.placed(prepare.prepare_run(resolved, was_tried=True), scaling))
-        return replace(spec, rungs=self._shared.rungs, wandb_config={"swept": values}, **self._shared.logins)
+        takeovers = history.read_history(folder)
+        started = start_run(
+            resolved,
+            lambda job: place(job, Capacity.of_the_cluster(), shared=True).scaling,
+            tried=partial(dry_run, was_tried=True),
+            is_taken_over=bool(takeovers) and takeovers[-1]["step"] >= Checkpoints(folder).newest_step(),
+            logins=self._shared.logins,
+        )
+        if isinstance(started, RunResult):
+            return None
+        return replace(started, rungs=self._shared.rungs, wandb_config={"swept": values})
 
     def _hold_folder(self) -> str:
         """Locks the trial's folder, and returns its name."""
@@ -181,15 +191,14 @@ class JobTrainable(tune.Trainable):
         return self._name
 
     def _lock(self, folder: str) -> None:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            try:
-                self._trial_resources.enter_context(exclusive(folder, is_inside_a_lock=bool(self._shared.mailbox)))
-                return
-            except InputError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(POLL_SECONDS)
+        patiently = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(InputError),
+            wait=tenacity.wait_fixed(POLL_SECONDS),
+            stop=tenacity.stop_after_delay(_LOCK_SECONDS),
+            reraise=True,
+        )
+        is_inside_a_lock = bool(self._shared.mailbox)
+        patiently(lambda: self._trial_resources.enter_context(exclusive(folder, is_inside_a_lock)))
 
     def _latest_rung(self) -> Event | None:
         return ray.get(self._mailbox.exchange.remote(self._name)).rung  # type: ignore[no-any-return]
@@ -263,9 +272,9 @@ class JobTrainable(tune.Trainable):
                     self._mailbox.decide.remote(self._name, rung.step, False)
             self._running, self._workers = None, self._supervisor.workers
             for folder in self._folders:
-                run_folder.record_failure(folder, error or KeyboardInterrupt())
+                record_failure(folder, error or KeyboardInterrupt())
             if not self._shared.mailbox:  # our own driver draws the reports at the end, where they delay no trial
-                run_folder.conclude(self._folder)
+                conclude(self._folder)
             if self._workers and not self._shared.settings.reuse_workers:
                 self._workers.dismiss()
         self._trial_resources.close()
@@ -280,11 +289,3 @@ class JobTrainable(tune.Trainable):
         with self._resources, suppress(ray.exceptions.RayError):
             if self._workers:
                 self._workers.dismiss()
-
-
-def _is_finished(resolved: ResolvedJob) -> bool:
-    """A trial that has just taken over another's checkpoint has changed its settings on purpose."""
-    taken_over = history.read_history(resolved.job.folder)
-    if taken_over and taken_over[-1]["step"] >= Checkpoints(resolved.job.folder).newest_step():
-        return False
-    return run_folder.finished_result(resolved, print) is not None

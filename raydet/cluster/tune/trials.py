@@ -12,9 +12,10 @@ import ray
 from ray import tune
 
 from raydet.cluster.mailbox import POLL_SECONDS, Briefing, Ending
-from raydet.cluster.tune.plan import SweepPlan, job_key, training_key
+from raydet.cluster.tune.plan import SweepPlan
 from raydet.cluster.tune.searcher import SCORE, Proposer, Values
 from raydet.cluster.tune.trainable import AT_RUNG, run_name
+from raydet.job.roles import changes_training, changes_trial
 from raydet.reporting.events import Event
 from raydet.store.history import read_history
 from raydet.store.result import RunResult
@@ -142,7 +143,7 @@ class Trials(tune.Callback):
             resolved = self._plan.resolve(values)
         except RaydetError:  # it fails again, as a trial, where the table shows why
             return repr(values), None
-        return job_key(resolved), training_key(resolved)
+        return resolved.run.key(changes_trial), resolved.run.key(changes_training)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self.running = {run_name(trial.trial_id) for trial in trials if trial.status == "RUNNING"}

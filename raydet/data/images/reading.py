@@ -31,6 +31,8 @@ _AS_THEY_ARE = PixelScaling()
 class BadImage(InputError):
     """An image file that is missing, damaged, or not of its recorded size."""
 
+    image: str | None = None  # the training image, once it has ended a run
+
 
 class UnknownFormat(BadImage):
     """A file that raydet has no decoder for, which the user's own mapper may have."""

@@ -24,4 +24,3 @@ class CheckpointHook(StepHook):
         )
         if is_due and self.step < self.trainer.max_iter:  # the end of the run saves for itself
             self._save()
-            self._control.saved()

@@ -18,22 +18,19 @@ _PREEMPTION_POLL_SECONDS = 5
 class ControlHook(StepHook):
     """The broadcast starts before a step and is read after it, so no rank waits for it."""
 
-    def __init__(
-        self, link: Link, save_every_seconds: float, must_save: Callable[[], bool], has_saved: Callable[[], bool]
-    ) -> None:
-        self._link, self._must_save, self._has_saved = link, must_save, has_saved
-        self._periods = (save_every_seconds, _PREEMPTION_POLL_SECONDS)
-        self._last = [time.monotonic()] * 2
+    def __init__(self, link: Link, must_save: Callable[[], bool], has_saved: Callable[[], bool]) -> None:
+        self._link = link
+        self._must_save = must_save
+        self._has_saved = has_saved
+        self._last_poll = time.monotonic()
         self._order = Order.NONE
         self.is_time_to_save = self.has_new_checkpoint = False
 
     def before_step(self) -> None:
         if self._order:
             raise StopTraining("interrupted" if self._order == Order.STOP else "regroup")
-        now = time.monotonic()
-        elapsed = [now - last >= period for last, period in zip(self._last, self._periods, strict=True)]
-        elapsed[0] |= self._must_save()
-        self._message = torch.tensor([self._link.order(), *elapsed, self._has_saved()])
+        must_poll = time.monotonic() - self._last_poll >= _PREEMPTION_POLL_SECONDS
+        self._message = torch.tensor([self._link.order(), self._must_save(), must_poll, self._has_saved()])
         if comm.get_world_size() > 1:
             self._broadcast = dist.broadcast(self._message, src=0, group=distributed.cpu_group(), async_op=True)
 
@@ -43,10 +40,7 @@ class ControlHook(StepHook):
         order, save, poll, has_saved = self._message.tolist()
         self._order, self.is_time_to_save, self.has_new_checkpoint = Order(order), bool(save), bool(has_saved)
         if poll:
-            self._last[1] = time.monotonic()
+            self._last_poll = time.monotonic()
             if self._link.is_preempted() and not self._order:
                 self._link.send(Event.note("A node is about to be taken away, so the run saves and moves."))
                 self._order = Order.REGROUP
-
-    def saved(self) -> None:
-        self._last[0] = time.monotonic()

@@ -12,7 +12,6 @@ from raydet.engine.hooks.base import StepHook
 
 
 class EmaHook(StepHook):
-    activity = "compute"
     state_is_shared = True  # the ranks' averages differ only in BatchNorm statistics, and rank 0's are the ones scored
 
     def __init__(self, model: nn.Module, decay: float) -> None:
@@ -23,7 +22,8 @@ class EmaHook(StepHook):
     def after_step(self) -> None:
         # A short memory at first, so that a short run is not an average of its starting weights.
         decay = min(self._decay, self.step / (self.step + 9))
-        get_ema_multi_avg_fn(decay)(list(self._average.values()), list(self._live.values()), None)
+        with self.trainer.timed("compute"):
+            get_ema_multi_avg_fn(decay)(list(self._average.values()), list(self._live.values()), None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

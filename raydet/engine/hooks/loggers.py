@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from raydet.engine.hooks.base import StepHook
 from raydet.engine.hooks.wandb import WandbHook
 from raydet.engine.spec import RunSpec
 from raydet.loggers import build_logger
@@ -10,21 +9,20 @@ from raydet.loggers.background import BackgroundLogger
 from raydet.loggers.base import RunInfo
 from raydet.loggers.wandb_run import WandbRun
 from raydet.store.metrics import read_metrics
-from raydet.utils import private
 
 
 class LoggersHook(WandbHook):
-    """For rank 0. MetricsHook flushes it, and the recorder finishes it once the last checkpoint is written."""
+    """For rank 0. MetricsHook flushes it, and the run finishes it once the last checkpoint is written."""
 
     run: WandbRun
 
     def __init__(self, spec: RunSpec, step: int, warn: Callable[[str], None]) -> None:
-        job = spec.builder.job
+        job = spec.job
         config = job.without_secrets() | spec.wandb_config
         super().__init__(job.folder, name=job.name, run_id=spec.run_id, config=config, **config["wandb"])
         self._others = [BackgroundLogger(build_logger(target), warn) for target in job.loggers]
         self._loggers += self._others
-        self.run.say, self.run.key = warn, spec.wandb_key
+        self.run.say, self.run.key = warn, spec.logins.wandb_key
         history = {
             row["step"]: {name: value for name, value in row.items() if name != "step" and type(value) in (int, float)}
             for row in read_metrics(job.folder)
@@ -42,10 +40,3 @@ class LoggersHook(WandbHook):
 
     def after_train(self) -> None:
         pass
-
-
-class DropImagesHook(StepHook):
-    """For the other ranks, where the images that a model puts would pile up."""
-
-    def after_step(self) -> None:
-        private.take_images(self.trainer.storage)

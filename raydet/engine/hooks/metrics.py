@@ -20,7 +20,7 @@ class MetricsHook(StepHook):
         self._last_progress = 0.0
 
     def before_train(self) -> None:
-        self._scalars = ScalarReader(self.trainer.start_iter)
+        self._scalars = ScalarReader(self.trainer.step)
 
     def after_step(self) -> None:
         if self.fresh_scalar("total_loss") is not None:

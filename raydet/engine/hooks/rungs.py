@@ -24,7 +24,6 @@ class RungHook(StepHook):
     ) -> None:
         self._steps, self._sources, self._ask, self._best = steps, sources, ask, best
         self._scores: dict[str, float] = {}  # those that the scheduler has yet to answer
-        self._stopped = False  # a verdict, which older checkpoints hold
 
     def is_due(self, step: int) -> bool:
         return step in self._steps and step < self.trainer.max_iter
@@ -52,11 +51,9 @@ class RungHook(StepHook):
             if self._best.best is None:
                 self._best.offer(scores[self._best.metric])
             raise StopTraining("scheduler")
-        if self._stopped:
-            raise StopTraining("scheduler")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stopped": self._stopped, "scores": self._scores}
+        return {"scores": self._scores}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._stopped, self._scores = saved["stopped"], saved.get("scores", {})
+        self._scores = saved.get("scores", {})

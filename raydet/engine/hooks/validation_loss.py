@@ -12,6 +12,7 @@ from detectron2.utils import comm
 
 from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
+from raydet.engine.step import model_losses
 from raydet.job.schema import ValidationLoss
 from raydet.model import state
 from raydet.model.losses.scalars import put_pending
@@ -90,12 +91,11 @@ class ValidationLossHook(StepHook):
             with ExitStack() as stack, scratch_storage(self.step) as storage:
                 for module in self.model.modules():
                     stack.enter_context(private.without_running_count(module))
-                losses = self.model(batch)
+                losses = model_losses(self.model, batch)
         except (FloatingPointError, AssertionError) as error:
             if not is_about_nan(error):
                 raise
-            losses = {"boxes": math.nan}
-        losses = {"loss": losses} if isinstance(losses, torch.Tensor) else losses
+            losses = {"boxes": torch.tensor(math.nan)}
         values = {name: float(loss) for name, loss in losses.items()}
         put_pending(storage)
         counted = storage.latest().get("num_pos_anchors")

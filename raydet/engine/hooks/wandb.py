@@ -67,7 +67,7 @@ class WandbHook(StepHook):
         self._loggers: list[Logger] = [self.run] if self.run else []
 
     def before_train(self) -> None:
-        self._scalars = ScalarReader(self.trainer.start_iter)
+        self._scalars = ScalarReader(self.trainer.iter)
         if self.run:
             _buffers.setdefault(self.trainer.storage, [])
             self.run.start()

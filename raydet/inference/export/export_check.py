@@ -12,11 +12,11 @@ import torch
 from detectron2.structures import Boxes, Instances, pairwise_iou
 from PIL import Image
 
-from raydet.config.builder import Builder
 from raydet.data.demo import draw_dataset
 from raydet.data.images.reading import picture_of
 from raydet.data.validation import ValSet
-from raydet.evaluation.evaluator import of_labelled_classes, scorer_for
+from raydet.evaluation.evaluator import of_labelled_classes
+from raydet.evaluation.rules import ScoringRules
 from raydet.evaluation.scoring import Detections
 from raydet.inference.predictor import Predictor
 from raydet.tasks import shape_tasks
@@ -89,7 +89,7 @@ def _usual_cause(predictor: Predictor) -> str:
 
 
 def require_same_scores(
-    runner: Runner, predictor: Predictor, builder: Builder, sets: Sequence[ValSet], say: Callable[[str], None]
+    runner: Runner, predictor: Predictor, rules: ScoringRules, sets: Sequence[ValSet], say: Callable[[str], None]
 ) -> dict[str, float]:
     """Says and returns the export's AP on each set, and raises if the run's differs."""
     measured = {}
@@ -100,7 +100,7 @@ def require_same_scores(
             image = np.array(picture_of(val.records, index))
             sides[0].append(Detections.of(as_instances(runner(image), image.shape[:2]), index))
             sides[1].append(Detections.of(predictor(val.records.file(index))["instances"], index))
-        scorer = scorer_for(val, builder)
+        scorer = rules.scorer(val)
         exported, own = (scorer.score(of_labelled_classes(Detections.join(side), val)) for side in sides)
         for name in (name for name in own if name.endswith("/AP")):
             scores = f"{exported[name]:.2f} exported, {own[name]:.2f} in raydet"

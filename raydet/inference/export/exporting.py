@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 import raydet
-from raydet.config.build import build_model, correct_for_class_prior
 from raydet.data.validation import ValSet
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import thresholds
@@ -24,10 +23,8 @@ from raydet.inference.export.tiled_graph import Merge, Views, join_onnx, join_to
 from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job.schema import Tiling
-from raydet.model.state import load_weights
 from raydet.store import documents
 from raydet.store.outputs import Outputs
-from raydet.store.weights import deserialise
 from raydet.utils import paths, private
 from raydet.utils.errors import InputError, RaydetError, one_line
 
@@ -45,10 +42,9 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
     outputs.require_free([name, "model.json"])
     opened, sets = _open(run, which, say)
     builder, predictor = opened.builder, Predictor(opened, _CPU)
-    model = build_model(builder, _CPU)  # untuned: a runtime has its own ways to be fast
-    load_weights(model, deserialise(opened.weights))
-    correct_for_class_prior(model, builder)
-    graph, tiling = Graph(model, builder), builder.job.tiling
+    model = opened.for_prediction(_CPU, is_tuned=False)
+    graph = Graph(model, opened.traits.tasks, builder.image_format, builder.scoring_augmentations())
+    tiling = opened.job.tiling
     examples = export_check.examples(sets)
     with _naming_the_fault(graph, kind), private.traceable_heads():
         if tiling:
@@ -57,7 +53,7 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
             content = _trace(graph, examples[0], kind)
         runner = _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, graph.names)
         export_check.require_same_detections(runner, predictor, examples)
-    measured = export_check.require_same_scores(runner, predictor, builder, sets, say)
+    measured = export_check.require_same_scores(runner, predictor, opened.scoring_rules, sets, say)
     latency = export_check.latency(runner, examples[0])
     say(f"One image of {examples[0].shape[1]}x{examples[0].shape[0]} takes {1000 * latency:.0f} ms on this CPU.")
 
@@ -68,7 +64,7 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
         "file": name,
         "sha256": hashlib.sha256(content).hexdigest(),
         "raydet": raydet.__version__,
-        "run": builder.job.name,
+        "run": opened.job.name,
         "run_id": opened.run and opened.run.record.id,
         "step": opened.about.get("step", 0),
         "outputs": graph.names,

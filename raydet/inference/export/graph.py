@@ -1,5 +1,6 @@
 """A detector as one traceable graph, from an RGB image of any size to detections in its pixels."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +15,6 @@ from torch import nn
 from torch.nn import functional
 from torchvision.ops import batched_nms
 
-from raydet.config.builder import Builder
 from raydet.model.architectures.aligned import AlignedDetector
 from raydet.tasks import shape_tasks
 from raydet.tasks.choosing import require_object_task
@@ -26,15 +26,16 @@ Outputs = dict[str, torch.Tensor]
 class Graph(nn.Module):
     """Takes uint8 of shape (height, width, 3), and returns the tensors that `names` lists."""
 
-    def __init__(self, model: nn.Module, builder: Builder) -> None:
+    def __init__(self, model: nn.Module, tasks: Sequence[str], image_format: str, resizes: list[Any]) -> None:
         super().__init__()
         refusal = "Export is for boxes, masks and keypoints, and this model segments semantically."
-        require_object_task(builder.tasks, refusal)
-        if builder.image_format not in ("RGB", "BGR"):
-            raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {builder.image_format}.")
+        require_object_task(tasks, refusal)
+        if image_format not in ("RGB", "BGR"):
+            raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {image_format}.")
         self.model: Any = model
-        self._is_bgr, self._resizes = builder.image_format == "BGR", builder.scoring_augmentations()
-        self._shapes = shape_tasks(builder.tasks)
+        self._is_bgr = image_format == "BGR"
+        self._resizes = resizes
+        self._shapes = shape_tasks(tasks)
         self.names = ["boxes", "scores", "labels", *(task.output for task in self._shapes)]
         self.eval()
 
