@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from raydet.utils.errors import needing_detectron2
-from raydet.utils.imports import without_collection
+from raydet.utils.imports import allow_a_read_only_disk, without_collection
 
 __version__ = "0.1.0"
 
@@ -67,5 +67,6 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'raydet' has no attribute {name!r}")
+    allow_a_read_only_disk()
     with without_collection(), needing_detectron2():
         return getattr(import_module(f"raydet.{_HOMES[name]}"), name)

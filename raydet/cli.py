@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 import traceback
 import warnings
 from contextlib import suppress
@@ -18,6 +19,7 @@ import typer
 
 import raydet
 from raydet.utils.errors import InputError, RaydetError, needing_detectron2
+from raydet.utils.imports import allow_a_read_only_disk
 from raydet.utils.secrets import is_secret_argument, redact
 
 app = typer.Typer(
@@ -212,7 +214,10 @@ def predict(
     """Write detections in COCO's format, and drawn images and videos."""
     least = _threshold(threshold)
     from raydet.api import predicting
+    from raydet.utils import paths
 
+    if paths.write_fault(tempfile.gettempdir()) and not paths.is_remote(out):  # as in a read-only container
+        tempfile.tempdir = os.path.abspath(out)
     draws = not workers if draw is None else draw
     predicting.predict(run, inputs, out, least, draws, weights and weights.value, workers, overwrite, max_detections)
 
@@ -236,6 +241,7 @@ def export(
     weights: Which = None,
 ) -> None:
     """Write a model that runs without raydet or detectron2, once it has been checked against the run."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import
     from raydet.inference.export import exporting
     from raydet.reporting import logs
     from raydet.reporting.console import Screen
@@ -319,6 +325,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not end a run at an ASCII terminal
     # Importing detectron2 gives this under a new torch, and a user can do nothing about it.
     warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
+    allow_a_read_only_disk()
     try:
         with needing_detectron2():
             app(arguments, prog_name="raydet")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 
 import raydet
 from raydet import InputError
@@ -196,3 +196,13 @@ def test_a_pickle_of_arrays_is_taken_and_one_that_hides_objects_in_an_array_is_n
     Path("bad.pkl").write_bytes(pickle.dumps(arrays | {"more": np.array([{}])}, protocol))
     with pytest.raises(InputError, match="array of object"):
         require_only_arrays("bad.pkl")
+
+
+@pytest.mark.parametrize("text", ["VERSION: 1\nMODEL: {WEIGHT: a.pth}", "MODEL: {WEIGHT: a.pth}", "SEED: 3"])
+def test_a_config_of_any_version_is_merged_as_by_detectron2(text):
+    Path("mine.yaml").write_text(text)
+    expected = get_cfg()
+    expected.merge_from_file("mine.yaml")
+    merged = get_cfg()
+    safe_yaml.merge(merged, safe_yaml.load("mine.yaml"), "mine.yaml")
+    assert merged == expected

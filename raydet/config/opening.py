@@ -26,15 +26,19 @@ _BUILDERS: dict[type[Config], type[Builder]] = {
 }
 
 
-def open_config(job: Job) -> Config:
-    """Loads the job's config, with its setup functions and overrides applied."""
-    path = find_config(job.model.config)
+def open_config(job: Job, text: str | None = None) -> Config:
+    """Loads the job's config, with its setup functions and overrides applied.
+
+    `text` is the yacs config in the weights file that the job names as its config.
+    """
+    path = job.model.config if text else find_config(job.model.config)
     with blame(f"{job.model.config} cannot be loaded"):
         if paths.suffix(path) == ".py":
             return LazyFile(path, job)
-        if "TRANSFORMERS" in safe_yaml.load(path).get("MODEL", {}):
-            return TransformersConfig(path, job)
-        return YacsConfig(path, job)
+        values = safe_yaml.parse(text, path) if text else safe_yaml.load(path)
+        if "TRANSFORMERS" in values.get("MODEL", {}):
+            return TransformersConfig(path, values, job)
+        return YacsConfig(path, values, job)
 
 
 def builder_for(

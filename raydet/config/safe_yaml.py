@@ -4,14 +4,14 @@ import ast
 import io
 import json
 import operator
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import simpleeval
 import yaml
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, downgrade_config, upgrade_config
+from detectron2.config.compat import guess_version
 from detectron2.utils.file_io import PathManager
 
 from raydet.utils import yamlio
@@ -69,16 +69,21 @@ class _Reader(CfgNode):
     @classmethod
     def _open_cfg(cls, filename: str) -> io.StringIO:
         with PathManager.open(filename, "rb") as file:
-            text = file.read().decode("utf-8-sig")
-        yamlio.require_few_values(text, filename)
-        try:
-            return io.StringIO(yaml.safe_dump(yaml.load(text, _Loader), sort_keys=False))
-        except yaml.constructor.ConstructorError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(
-                f"{filename}{line}: {error.problem}. raydet runs no code from a YAML file: write the value out, "
-                "or set it in a function that model.setup names."
-            ) from None
+            values = parse(file.read().decode("utf-8-sig"), filename)
+        return io.StringIO(yaml.safe_dump(values, sort_keys=False))
+
+
+def parse(text: str, origin: str) -> dict[str, Any]:
+    """The values in a config's `text`, without those of any `_BASE_`. `origin` names it in an error."""
+    yamlio.require_few_values(text, origin)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.constructor.ConstructorError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{origin}{line}: {error.problem}. raydet runs no code from a YAML file: write the value out, "
+            "or set it in a function that model.setup names."
+        ) from None
 
 
 def load(path: str) -> dict[str, Any]:
@@ -86,9 +91,14 @@ def load(path: str) -> dict[str, Any]:
     return dict(_Reader.load_yaml_with_base(path, allow_unsafe=False))
 
 
-def merge(cfg: CfgNode, path: str) -> None:
-    """As `cfg.merge_from_file`, which also upgrades a config of an older VERSION."""
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as plain:
-        yaml.safe_dump(load(path), plain)
-        plain.flush()
-        cfg.merge_from_file(plain.name, allow_unsafe=False)
+def merge(cfg: CfgNode, values: dict[str, Any], origin: str) -> None:
+    """As `cfg.merge_from_file`, for the `values` of the file `origin`. It too upgrades a config of an older VERSION."""
+    stated = CfgNode(values)
+    version = stated.get("VERSION") or guess_version(stated, origin)
+    if version == cfg.VERSION:
+        cfg.merge_from_other_cfg(stated)
+        return
+    older = downgrade_config(cfg, version)
+    older.merge_from_other_cfg(stated)
+    cfg.clear()
+    cfg.update(upgrade_config(older))

@@ -52,14 +52,14 @@ _FREE_ON_RESUME = (
 class YacsConfig(Config):
     """It also keeps account of the keys that are read, to name those that have no effect."""
 
-    def __init__(self, path: str, job: Job) -> None:
+    def __init__(self, path: str, values: dict[str, Any], job: Job) -> None:
         self._job = job
         self.is_preset = Path(path).parent == PRESETS
         self.project = ProjectTrainer(job.model.trainer)
         self.chosen = flatten(job.model.overrides)
-        self._stated = {*flatten(safe_yaml.load(path)), *self.chosen}
+        self._stated = {*flatten(values), *self.chosen}
         self._reads: set[str] = set()
-        balance = self._load(path)
+        balance = self._load(path, values)
         self.settings = {key: value for key, value in flatten(self.cfg).items() if not key.startswith(_FREE_ON_RESUME)}
         self.chosen_counts = {
             key: value for key, value in self.chosen.items() if is_count(value) and counts_classes(key)
@@ -73,7 +73,7 @@ class YacsConfig(Config):
     def _known_keys(self) -> CfgNode:
         return get_cfg()
 
-    def _load(self, path: str) -> bool:
+    def _load(self, path: str, values: dict[str, Any]) -> bool:
         """Returns Omni3D's BALANCE_DATASETS, which any config may set."""
         cfg = self.cfg = self._known_keys()
         for setup in self._job.model.setups:
@@ -86,7 +86,7 @@ class YacsConfig(Config):
         is_omni3ds = "BALANCE_DATASETS" in cfg.DATALOADER
         cfg.DATALOADER.setdefault("BALANCE_DATASETS", False)
         try:
-            safe_yaml.merge(cfg, path)
+            safe_yaml.merge(cfg, values, path)
         except KeyError as error:
             raise InputError(f"{path}: {error.args[0]}. Name the function that adds it in model.setup.") from None
         for key, value in self.chosen.items():

@@ -1,6 +1,5 @@
 """Opens a run again, wherever it is now: from its folder, or from one of its weights files alone."""
 
-import hashlib
 import json
 import os
 from dataclasses import dataclass, replace
@@ -38,6 +37,7 @@ class SavedRun:
     record: ResolvedRun
     images: ImageRecord | None
     weights_file: str | None = None  # where one was named
+    config_text: str | None = None  # the yacs config in that file, which the job then names as its config
 
     @classmethod
     def open(cls, place: str | os.PathLike[str]) -> Self:
@@ -68,13 +68,15 @@ class SavedRun:
         record = ResolvedRun.in_weights(stored["run.json"], file)
         images = ImageRecord.in_weights(stored, file)
         job = Job(**secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"])
-        config = _cached_config(stored["config.yaml"]) if stored["config.yaml"] else _lazy_config_here(job, file)
-        return cls(file, _with_config(job, config), DataMetadata(**record.facts), record, images, file)
+        config = file if stored["config.yaml"] else _lazy_config_here(job, file)
+        return cls(
+            file, _with_config(job, config), DataMetadata(**record.facts), record, images, file, stored["config.yaml"]
+        )
 
     def builder(self) -> Builder:
         """Of the run's model. It registers the run's classes with detectron2."""
         targets.import_project(self.job)
-        config = open_config(self.job)
+        config = open_config(self.job, self.config_text if self.job.model.config == self.place else None)
         config = config.scored_as(self.record.tasks or config.traits.tasks)
         metadata.register(self.data_metadata)
         return builder_for(config, self.job, self.data_metadata, self.record.config_values)
@@ -168,12 +170,6 @@ def _lazy_config_here(job: Job, file: str) -> str:
         f"{file} was trained with the LazyConfig {named}. That is code, which a weights file does not hold. "
         f"Put your copy of {paths.name(named)} in the working directory, or open the run's folder."
     )
-
-
-def _cached_config(text: str) -> str:
-    file = os.path.join(paths.cache_root(), "configs", f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.yaml")
-    paths.write_bytes(file, text.encode())
-    return file
 
 
 def _local_config(folder: str, name: str) -> str:
