@@ -15,6 +15,7 @@ _HOMES = {
     "RaydetError": "utils.errors",
     "Reader": "data.readers.user_reader",
     "RunResult": "store.result",
+    "Sampler": "data.sampling.sampler",
     "Step": "engine.step",
     "SweepResult": "store.sweep",
     "TrainingError": "utils.errors",
@@ -34,6 +35,7 @@ __all__ = [
     "RaydetError",
     "Reader",
     "RunResult",
+    "Sampler",
     "Step",
     "SweepResult",
     "TrainingError",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from raydet.cluster.train.train_loop import train_loop
     from raydet.cluster.tune.trainable import trainable
     from raydet.data.readers.user_reader import Reader
+    from raydet.data.sampling.sampler import Sampler
     from raydet.engine.step import Step
     from raydet.inference.predictor import load_model
     from raydet.job.jobfile import load_job

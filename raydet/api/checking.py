@@ -43,6 +43,7 @@ def check(
         with looking_at_images(job):
             resolved = Resolver(thorough=True).despite_problems(job)
         eval_steps = resolved.eval_steps
+        sampling = resolved.sampling_summary
     except InputError as error:
         return _verdict([_as_problem(error)]) | {"train": None, "eval_steps": []}
     datasets = resolved.datasets
@@ -57,7 +58,7 @@ def check(
         except InputError as error:
             problems.append(_as_problem(error))
     found = _verdict(problems) | {
-        "train": image_weights.summarise(datasets.train, resolved.image_weights),
+        "train": sampling,
         "val": {val.name: _counts(val.records) for val in datasets.val},
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
@@ -112,11 +113,11 @@ def _free_name(outputs: Outputs, stem: str, suffix: str) -> str:
 def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
     """Images just as the model will get them."""
     builder = resolved.builder
-    job = resolved.job.model_copy(update={"training": resolved.job.training.model_copy(update={"batch_size": 1})})
+    job = resolved.job
     loader = train_loader(job, builder, resolved.datasets.train, resolved.image_factors)
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
-    samples = [sample for (sample,) in loader.batches(range(1, _SHEET_IMAGES + 1))]
+    samples = loader.examples(_SHEET_IMAGES)
     pictures = [drawing.draw_sample(sample, builder.image_format, builder.data_metadata.classes) for sample in samples]
     file = outputs.path(name)
     try:

@@ -21,13 +21,15 @@ from raydet.data.images.reading import BadImage, read_image
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.records import Records
 from raydet.data.sampling.image_weights import image_weights
-from raydet.data.sampling.plan import BatchPlan, share_out
+from raydet.data.sampling.plan import share_out
+from raydet.data.sampling.sampler import WeightedSampler
+from raydet.data.sampling.user_sampler import UserSampler
 from raydet.data.transforms.augment import Augmenter
 from raydet.data.transforms.resize import letterbox
-from raydet.job.schema import Balance, RepeatBy, Sampling
+from raydet.job.schema import Balance, Job, RepeatBy, Sampling
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
-from raydet.utils.seeds import Stream, generator, seeded
+from raydet.utils.seeds import Stream, derive, generator, seeded
 
 Sample = dict[str, Any]
 Mapper = Callable[[Sample], Sample]
@@ -53,6 +55,7 @@ class Request:
     size: tuple[int, int] | None = None
     augmenting: Sequence[Augmenting] = ()  # for each image, if the job has `augment`
     skips_bad_images: bool = False
+    step: int = 0  # in training
 
     @property
     def all_images(self) -> list[int]:
@@ -200,21 +203,33 @@ class TrainLoader:
             raise InputError("The training set is empty.")
         height, width = records.images.size.T
         sampling = Sampling.model_construct(repeat_threshold=repeat_threshold, repeat_by=repeat_by, balance=balance)
-        weights = image_weights(records, sampling, factors)
-        self.plan = BatchPlan(weights, batch_size, seed, width > height if aspect_ratio_grouping else None)
-        self._dataset, self._mapper, self._processes, self._ignore_label = dataset, mapper, num_workers, ignore_label
+        self._weights = image_weights(records, sampling, factors)
+        groups = width > height if aspect_ratio_grouping else None
+        self.sampler: WeightedSampler | UserSampler = WeightedSampler(self._weights, batch_size, seed, groups)
+        self.batch_size = batch_size
+        self._seed = seed
+        self._dataset = dataset
+        self._mapper = mapper
+        self._processes = num_workers
+        self._ignore_label = ignore_label
         self._sizes: np.ndarray | None = None
         self._interval = 1
         self.limit_forward_pass(batch_size)
         self.records = records
-        self._weights = weights
-        self._cumulative_weights: dict[int, np.ndarray] = {}  # of the other images, by entry of `augment`
+        # By entry of `augment`: the sampler's latest weights, and the cumulative weights of the images to mix in.
+        self._weights_of_others: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.augmenter: Augmenter | None = None
         self.skipped: dict[str, str] | None = None  # make it a dict to skip bad images; it says why, by file
 
     def limit_forward_pass(self, largest: int) -> None:
         """Cuts this rank's share into `pieces` of at most `largest` images. A batch lists them one after another."""
-        self.pieces = share_out(self.plan.batch_size, comm.get_rank(), comm.get_world_size(), largest)
+        self.pieces = share_out(self.batch_size, comm.get_rank(), comm.get_world_size(), largest)
+
+    def use_sampler_of(self, job: Job) -> None:
+        """Draws by the resolved job's `sampling.sampler`, if it has one. Every rank calls this together."""
+        if job.sampling.sampler:
+            self.sampler = UserSampler(job, self.records, self._weights)
+            self.sampler.require_same_on_all_ranks()
 
     def use_sizes(self, sizes: np.ndarray, interval: int) -> None:
         self._sizes, self._interval = sizes, interval
@@ -226,11 +241,16 @@ class TrainLoader:
         return height, width
 
     def request(self, step: int) -> Request:
-        images, seeds = self.plan.images(step), self.plan.seeds(step)
-        places = [place for piece in self.pieces for place in piece.places]
-        images, seeds = [images[place] for place in places], [seeds[place] for place in places]
+        """This rank's part of the batch of `step`, which counts from 1."""
+        return self._request(step, [place for piece in self.pieces for place in piece.places], self.size_at(step))
+
+    def _request(self, step: int, places: Sequence[int], size: tuple[int, int] | None) -> Request:
+        all_images = self.sampler.images(step)
+        all_seeds = derive(self._seed, Stream.AUGMENTATION, step, count=self.batch_size)
+        images = [all_images[place] for place in places]
+        seeds = [all_seeds[place] for place in places]
         augmenting = [self._augmenting(self.augmenter, step, seed) for seed in seeds] if self.augmenter else []
-        return Request(images, seeds, self.size_at(step), augmenting, self.skipped is not None)
+        return Request(images, seeds, size, augmenting, self.skipped is not None, step)
 
     def _augmenting(self, augmenter: Augmenter, step: int, seed: int) -> Augmenting:
         """The other images are drawn here, so that remote ones can be fetched ahead."""
@@ -238,17 +258,33 @@ class TrainLoader:
         plan = augmenter.plan(step, draws)
         others: list[int] = []
         for entry, needed in plan:
-            if entry not in self._cumulative_weights:
-                self._cumulative_weights[entry] = augmenter.weights_of_others(
-                    entry, self.records, self._weights
-                ).cumsum()
-            cumulative = self._cumulative_weights[entry]
+            cumulative = self._cumulative_weights(augmenter, entry, step)
             others += cumulative.searchsorted(draws.random(needed) * cumulative[-1], "right").tolist()
         return Augmenting([entry for entry, _ in plan], others)
 
+    def _cumulative_weights(self, augmenter: Augmenter, entry: int, step: int) -> np.ndarray:
+        sampled = self.sampler.weights_at(step)
+        if entry not in self._weights_of_others or self._weights_of_others[entry][0] is not sampled:
+            cumulative = augmenter.weights_of_others(entry, self.records, sampled).cumsum()
+            self._weights_of_others[entry] = sampled, cumulative
+        return self._weights_of_others[entry][1]
+
     def batches(self, steps: Iterable[int]) -> Iterator[list[Sample]]:
-        requests, settings = map(self.request, steps), (self._processes, self._ignore_label)
-        return load_batches(self._dataset, self._mapper, requests, *settings, self._replace, self.augmenter)
+        """This rank's part of each of these steps' batches."""
+        return self._load(map(self.request, steps))
+
+    def examples(self, count: int) -> list[Sample]:
+        """`count` images as the model will get them, each from another batch, in the sizes of the first steps."""
+        requests = [
+            self._request(step, [number % self.batch_size], self.size_at(number + 1))
+            for number, step in enumerate(self.sampler.typical_steps(count))
+        ]
+        return [sample for (sample,) in self._load(requests)]
+
+    def _load(self, requests: Iterable[Request]) -> Iterator[list[Sample]]:
+        return load_batches(
+            self._dataset, self._mapper, requests, self._processes, self._ignore_label, self._replace, self.augmenter
+        )
 
     def load_here(self, request: Request) -> list[Sample]:
         """One batch, loaded in this process. An image that cannot be read raises `BadImage`."""
@@ -261,7 +297,8 @@ class TrainLoader:
             failure.image = self.records.file(request.images[place])
             raise failure
         index, seed = request.images[place], request.seeds[place]
-        chances = self._weights / self._weights.sum()
+        weights = self.sampler.weights_at(request.step)
+        chances = weights / weights.sum()
         for spare in np.random.default_rng(seed).choice(len(chances), _MOST_REPLACEMENTS, p=chances).tolist():
             dataset = self._dataset
             self.skipped[dataset.file(index) if isinstance(dataset, Records) else str(index)] = str(error)

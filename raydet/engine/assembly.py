@@ -94,6 +94,7 @@ def train_loader(
         ignore_label=builder.data_metadata.ignore_label,
         factors=image_factors,
     )
+    loader.use_sampler_of(job)
     loader.augmenter = builder.augmenter()
     loader.skipped = {} if job.data.on_bad_image == "skip" else None
     return loader

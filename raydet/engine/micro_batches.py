@@ -47,7 +47,7 @@ class MicroBatches:
         self._job = job
         self._groups_by_aspect = groups_by_aspect
         self._model = trainer.bare_model
-        self._batch_size = trainer.data_loader.plan.batch_size
+        self._batch_size = trainer.data_loader.batch_size
         self._share = math.ceil(self._batch_size / comm.get_world_size())
         self._has_own_norms = shares_batch_norm and bool(shared_norm.live_norms(self._model))
         self.is_measured = self._job.training.accumulate == "auto" and trainer.device.type == "cuda"

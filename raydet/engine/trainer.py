@@ -222,7 +222,7 @@ class Trainer(TrainerBase):
         is_filler = [not piece.weight for piece in self.data_loader.pieces for _ in piece.places]
         objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
         total = max(sum(distributed.from_all_ranks(objects)), 1)
-        return partial(dividing_by, total / self.data_loader.plan.batch_size)
+        return partial(dividing_by, total / self.data_loader.batch_size)
 
     @contextmanager
     def _watching_for_fp16(self) -> Iterator[None]:

@@ -139,7 +139,7 @@ def with_test_as_val(job: Job, place: str) -> Job:
 
 def _with_config(job: Job, config: str) -> Job:
     """A module is looked for in the run's own `python_path` only if the job names one."""
-    names_code = job.named_modules or config.endswith(".py")
+    names_code = job.user_modules or config.endswith(".py")
     changes: dict[str, Any] = {
         "model.config": config,
         "python_path": [*job.python_path, os.getcwd()] if names_code else [],

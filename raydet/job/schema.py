@@ -493,7 +493,7 @@ class Job(Section):
         return paths.join(self.storage, self.name)
 
     @property
-    def named_modules(self) -> list[str]:
+    def user_modules(self) -> list[str]:
         """All the code that the job names: its `imports`, and the module of each target that is not a built-in name."""
         names = [target.target for target in _targets_in(self)]
         return [*self.imports, *(name.partition(":")[0] for name in names if ":" in name or "." in name)]

@@ -37,7 +37,7 @@ def _digest(content: bytes) -> str:
 
 def _project_modules(job: Job) -> dict[str, str]:
     """The imported modules that lie in the job's `python_path`, or belong to a package that the job names."""
-    named = {module.partition(".")[0] for module in job.named_modules}
+    named = {module.partition(".")[0] for module in job.user_modules}
     folders = tuple(f"{folder}/" for folder in job.python_path)
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {

@@ -57,6 +57,7 @@ def dry_run(resolved: ResolvedJob, with_weights: bool = True, was_tried: bool = 
     notes: list[str] = []
     metadata.register(builder.data_metadata, datasets)
     _check_hooks_and_loggers(job)
+    _ = resolved.sampling_summary  # which checks a sampler of the user's
     with builder.recording_reads():
         model = starting_model(job, builder, notes.append) if with_weights else builder.build_model(_CPU)
     weights = None

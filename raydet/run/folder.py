@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 
-from raydet.data.sampling import image_weights
 from raydet.job import jobfile, roles
 from raydet.run.checksums import checksums, describe_changes
 from raydet.run.resolve import ResolvedJob
@@ -28,7 +27,7 @@ def write_description(resolved: ResolvedJob, resumes: bool, warn: Callable[[str]
         resolved.run,
         id=before.id if before else uuid.uuid4().hex[:12],
         validation=hashlib.sha256(repr(resolved.run.validation_parts).encode()).hexdigest()[:16],
-        sampling=image_weights.summarise(datasets.train, resolved.image_weights),
+        sampling=resolved.sampling_summary,
         checksums=checksums(resolved.job),
     )
     if before and resumes:

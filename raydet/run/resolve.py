@@ -21,6 +21,7 @@ from raydet.data.checks.problems import Problem, Problems, raise_fatal
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
 from raydet.data.sampling import image_weights
+from raydet.data.sampling.user_sampler import UserSampler
 from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.settled import Settled
@@ -57,7 +58,7 @@ class ResolvedJob:
     builder: Builder
     traits: ModelTraits
     datasets: Datasets
-    image_weights: np.ndarray  # how often each training image is drawn
+    image_weights: np.ndarray  # how often each training image is drawn, unless the job names a sampler
     image_factors: np.ndarray | None  # the part of that which is the project's own loader's
     job_values: dict[str, Any]  # those that an earlier start of the run has stored
 
@@ -80,6 +81,14 @@ class ResolvedJob:
     def steps(self) -> int:
         assert self.job.training.steps
         return self.job.training.steps
+
+    @cached_property
+    def sampling_summary(self) -> dict[str, Any]:
+        """The classes' and sources' shares before and after sampling. Making it checks a sampler of the user's."""
+        drawn = self.image_weights
+        if self.job.sampling.sampler:
+            drawn = UserSampler(self.job, self.datasets.train, self.image_weights).survey()
+        return image_weights.summarise(self.datasets.train, drawn)
 
     @property
     def eval_steps(self) -> list[int]:

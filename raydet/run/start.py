@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from raydet.data.sampling import image_weights
 from raydet.engine.spec import Logins, RunSpec
 from raydet.job.schema import Job, Scaling
 from raydet.loggers import announcements, tracker_environment, wandb_run
@@ -84,7 +83,7 @@ def describe(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> Non
     """Prints what a run starts by saying: the job, its sampling and its warnings."""
     datasets = resolved.datasets
     screen.job(resolved.job, {val.name: len(val.records) for val in datasets.val}, resolved.eval_steps)
-    screen.sampling(image_weights.summarise(datasets.train, resolved.image_weights))
+    screen.sampling(resolved.sampling_summary)
     warn_of(resolved, screen, notes)
 
 

@@ -12,7 +12,8 @@ from raydet import InputError
 from raydet.data import readers
 from raydet.data.readers.catalog import from_dicts
 from raydet.data.sampling import image_weights
-from raydet.data.sampling.plan import BatchPlan, draw_sizes, share_out
+from raydet.data.sampling.plan import draw_sizes, share_out
+from raydet.data.sampling.sampler import WeightedSampler
 from raydet.data.transforms.resize import letterbox
 from raydet.job.schema import Dataset, RandomSize, Sampling
 from tests.support.jobs import shared
@@ -72,7 +73,7 @@ def test_repeat_factors_are_detectron2s_on_lvis(threshold):
 
 def test_images_are_drawn_as_often_as_their_weights_say():
     weights = np.array([1, 1.5, 2, 7.25, 1, 3.1])
-    plan = BatchPlan(weights, 4, seed=0, groups=np.array([0, 1, 0, 1, 1, 0], bool))
+    plan = WeightedSampler(weights, 4, seed=0, groups=np.array([0, 1, 0, 1, 1, 0], bool))
     drawn = Counter(image for step in range(1, 4001) for image in plan.images(step))
     assert [drawn[image] / 16000 for image in range(6)] == pytest.approx(weights / weights.sum(), rel=0.03)
 
@@ -85,12 +86,12 @@ def test_images_are_drawn_as_often_as_their_weights_say():
 )
 def test_a_batch_depends_on_the_seed_and_its_step_alone_and_holds_one_aspect_ratio(groups, batch, seed, order):
     def plan():
-        return BatchPlan(np.full(len(groups), 1.5), batch, seed, np.array(groups))
+        return WeightedSampler(np.full(len(groups), 1.5), batch, seed, np.array(groups))
 
     visited = plan()
     for step in order:
         images = visited.images(step)
-        assert (images, visited.seeds(step)) == (plan().images(step), plan().seeds(step))
+        assert images == plan().images(step)
         assert len(images) == batch
         assert len({groups[image] for image in images}) == 1
 

@@ -134,7 +134,7 @@ def test_an_override_gives_a_reader_an_argument(toy):
 
 def test_a_job_lists_all_the_modules_that_it_names(toy):
     named = {"data.val.0.format": "a:read", "sampling.sampler": "b.c:Own", "augment": ["mosaic", "d:Blur"]}
-    assert sorted(toy(named).named_modules) == ["a", "b.c", "d", "tests.support.toy"]
+    assert sorted(toy(named).user_modules) == ["a", "b.c", "d", "tests.support.toy"]
 
 
 @pytest.fixture

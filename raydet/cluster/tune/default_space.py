@@ -9,6 +9,7 @@ from raydet.config.builder import Builder
 from raydet.data.long_tail import is_long_tailed
 from raydet.data.records import Records
 from raydet.data.sampling.image_weights import class_frequencies
+from raydet.data.sampling.user_sampler import uses_weights
 from raydet.job.schema import Job
 from raydet.model.losses.convert import has_batched_class_loss, use_batched_losses
 
@@ -32,6 +33,8 @@ def default_space(job: Job, train: Records, can_balance: bool) -> dict[str, list
         rules = [False, True, "equal"] if len(train.sources) > 2 else [False, "equal"]  # for two, `true` is `equal`
         balance = job.sampling.balance or False
         space["sampling.balance"] = [balance, *(rule for rule in rules if rule != balance)]
+    if not uses_weights(job.sampling.sampler):
+        space.clear()
     if is_long_tailed(train):
         listed = [entry.model_dump(mode="json", exclude_defaults=True) for entry in job.augment]
         without = [entry for entry in listed if entry["target"] != "paste_rare"]

@@ -99,8 +99,8 @@ class SweepPlan:
         space = default_space(own.job, train, can_balance)
         if not space:
             raise InputError(
-                "The job has no sweep.space, and its data has no rare classes and one source, so sampling cannot "
-                "matter. Add a space, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
+                "The job has no sweep.space, and repeat factors and balance cannot matter for its data and its "
+                "sampler. Add a space, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
             )
         return space
 

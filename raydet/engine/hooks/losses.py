@@ -70,7 +70,7 @@ class LossHook(StepHook):
             self._training_seconds() - self._seconds_at_last_row,
             self._training_seconds(),
         )
-        scalars["images_per_second"] = len(ranks[0]) * self.trainer.data_loader.plan.batch_size / seconds
+        scalars["images_per_second"] = len(ranks[0]) * self.trainer.data_loader.batch_size / seconds
         scalars["lr"] = max(self.trainer.optimizer.param_groups, key=lambda part: len(part["params"]))["lr"]
         self.trainer.storage.put_scalars(**scalars, smoothing_hint=False)
         if self.step % self._every == 0:

@@ -24,11 +24,12 @@ class PreciseBnHook(StepHook):
             self.measure()
 
     def measure(self) -> None:
-        """Every rank calls this together. It uses the batches of the run's first steps."""
+        """Every rank calls this together."""
         if self._measured[0] == self.trainer.step:
             return
         loader = self.trainer.data_loader
-        batches = (batch[: len(loader.pieces[0].places)] for batch in loader.batches(range(1, self._batches + 1)))
+        steps = loader.sampler.typical_steps(self._batches)
+        batches = (batch[: len(loader.pieces[0].places)] for batch in loader.batches(steps))
         with self.measuring(self._weights), scratch_storage(self.step), torch.no_grad():
             layers = get_bn_modules(self.model.train())
             update_bn_stats(self.model, batches, self._batches)
