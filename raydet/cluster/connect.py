@@ -8,11 +8,12 @@ import os
 import signal
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import tenacity
 
 from raydet.cluster import ray_versions
 from raydet.job.schema import Job
@@ -137,11 +138,9 @@ def _join(address: str) -> None:
 def _require_running(address: str) -> None:
     """A cluster that has stopped leaves its address behind, and Ray would go on trying it for many minutes."""
     host, _, port = address.rpartition(":")
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS):
-            return
-        time.sleep(0.5)  # it may be starting
+    retrying = tenacity.Retrying(stop=tenacity.stop_after_delay(_ANSWER_SECONDS), wait=tenacity.wait_fixed(0.5))
+    with suppress(tenacity.RetryError):  # it is asked again, since it may be starting
+        return retrying(socket.create_connection, (host.strip("[]"), int(port)), _ANSWER_SECONDS).close()
     origin = "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else f"{_started_cluster_file()}, from `ray start`,"
     raise ConnectionError(
         f"{origin} names the cluster at {address}, which does not answer. "

@@ -107,7 +107,7 @@ def _held_out_before(
         is_held = (relations.used(VALIDATED) & ~relations.used(TRAINED))[relations.of_set(item.records)]
     if item.entry.holdout and not is_held.any():
         if for_training:
-            fix = "To hold out others, use another `name`, or --fresh"
+            fix = "To hold out others, use another `name`, or `raydet train --fresh`"
         else:
             fix = "Put them back, or name other images in data.val"
         raise InputError(f"{item.origin} has no image that the run has held out. {fix}.")
