@@ -67,6 +67,7 @@ class PartedPrediction:
             "inputs": hashlib.sha256(b"\0".join(os.fsencode(paths.address(item.file)) for item in files)).hexdigest(),
             "weights": _checksum(opened.weights),
             "model settings": model.key(roles.changes_scores),
+            "config files": hashlib.sha256(b"".join(opened.builder.files().values())).hexdigest(),
             "thresholds": settings.threshold,
             "--draw": settings.draw,
             "part sizes": PART,

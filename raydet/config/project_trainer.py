@@ -33,7 +33,7 @@ _REPLACED_BY = {
     "__init__": "model.setup and hooks",
     "build_hooks": "hooks, and training.ema for a moving average",
     "build_writers": "loggers",
-    "run_step": "training.accumulate, training.clip_norm, training.precision and hooks",
+    "run_step": "training.step, training.accumulate, training.clip_norm and training.precision",
     "test": "evaluation.evaluator",
     "resume_or_load": "model.weights",
     "auto_scale_workers": "training.batch_size and training.lr",

@@ -148,7 +148,7 @@ class Model(Section):
     setup: Annotated[Target | tuple[Target, ...] | None, roles.TRAINING] = None
     trainer: Annotated[Target | None, roles.TRAINING] = None
     weights: Annotated[str | None, roles.DATA_PATH] = None
-    overrides: Annotated[dict[str, Any], replace(roles.DATA, decides_data=False)] = {}
+    overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
 
     @field_validator("setup", mode="plain")
     @classmethod

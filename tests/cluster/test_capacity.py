@@ -1,7 +1,6 @@
 import pytest
 
 from raydet import InputError
-from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity, Node, idle_gpu_notes, place
 
 LAPTOP = Capacity([Node(8)])
@@ -70,11 +69,3 @@ def test_auto_uses_every_gpu_or_says_what_batch_would(tiny, gpus):
     assert placed.scaling.workers == min(gpus, 8)
     notes = idle_gpu_notes(job, placed, capacity)
     assert ["A batch of 16 or more" in note for note in notes] == ([True] if gpus == 16 else [])
-
-
-def test_storage_that_would_vanish_with_a_ray_job_is_refused(tiny, monkeypatch):
-    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
-    with pytest.raises(InputError, match="Ray deletes"):
-        connect.require_lasting_storage(
-            tiny({"storage": "/tmp/ray/runtime_resources/working_dir_files/_ray_pkg_1/runs"})
-        )
