@@ -6,6 +6,7 @@ import common
 import torch
 
 from raydet.engine import session
+from raydet.engine.control import Link
 from raydet.run.resolve import Resolver
 from raydet.run.start import start_run
 from raydet.store.result import RunResult
@@ -16,7 +17,7 @@ SETTINGS = {"1 worker": (1, 1), "2 workers": (2, 1), "8 workers": (8, 1), "not s
 
 def train(device, spec, datasets):
     torch.set_num_threads(1)
-    session.train(spec, datasets, device, common.NoLink())
+    session.train(spec, datasets, device, Link())
 
 
 def main():

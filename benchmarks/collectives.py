@@ -9,6 +9,7 @@ from detectron2.engine import HookBase
 from throughput import MODELS
 
 from raydet.engine import session
+from raydet.engine.control import Link
 from raydet.engine.spec import RunSpec
 from raydet.run.resolve import Resolver
 
@@ -31,7 +32,7 @@ def count(device, job):
     common.use_fork()
     resolved = Resolver()(job)
     running = session.Session(
-        [RunSpec(resolved.job, resolved.builder, resolved.traits)], resolved.datasets, device, common.NoLink()
+        [RunSpec(resolved.job, resolved.builder, resolved.traits)], resolved.datasets, device, Link()
     )
     running.trainer.register_hooks([Count()])
     running.train()

@@ -118,17 +118,3 @@ def on_ranks(size, call, *arguments):
 def use_fork():
     """Loader processes fork, as they do under train_net.py on Linux."""
     torch.multiprocessing.set_start_method("fork", force=True)
-
-
-class NoLink:
-    def send(self, event):
-        pass
-
-    def order(self):
-        return 0
-
-    def is_preempted(self):
-        return False
-
-    def report(self, metrics, checkpoint):
-        pass

@@ -33,8 +33,13 @@ def curriculum(folder):
     return {"sampling.sampler.ramp_steps": 6}
 
 
+def distil(folder):
+    draw_dataset(folder / "demo", {("studio", "train"): 12, ("studio", "val"): 2})
+    return {"training.step.decay": 0.5}
+
+
 # Each function is named as its example is. It makes the data, and returns the overrides that go with it.
-@pytest.mark.parametrize("example", [csv_reader, curriculum])
+@pytest.mark.parametrize("example", [csv_reader, curriculum, distil])
 def test_an_example_whose_worker_is_killed_ends_as_an_unbroken_run(example, tmp_path):
     overrides = SHORT | example(tmp_path / "datasets")
 

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydet.cluster import ray_versions
-from raydet.engine.control import Order
+from raydet.engine.control import Link, Order
 from raydet.reporting.events import Event
 from raydet.store.lock import LeaseLost
 from raydet.store.sweep import Rung
@@ -138,11 +138,11 @@ def open_mailbox() -> Iterator[Any]:
         ray.kill(mailbox)  # type: ignore[arg-type]
 
 
-class WorkerLink:
+class WorkerLink(Link):
     """A worker's end. On rank 0 a thread does the talking, so that a step never waits for the network."""
 
     def __init__(self, mailbox: Any, run: str, is_rank_zero: bool, report: Callable[..., None]) -> None:
-        self.report = report
+        self._report = report
         self._mailbox, self._run, self._is_rank_zero = mailbox, run, is_rank_zero
         self._outbox: list[Event] = []
         self._state = RunState()
@@ -155,6 +155,9 @@ class WorkerLink:
     def send(self, event: Event) -> None:
         if self._is_rank_zero:
             self._outbox.append(event)
+
+    def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:
+        self._report(metrics, checkpoint)
 
     def alert(self, text: str) -> None:
         """A note from any rank, sent at once."""

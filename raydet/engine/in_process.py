@@ -9,7 +9,7 @@ import torch
 
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly, session
-from raydet.engine.control import Kind, Order
+from raydet.engine.control import Kind, Link, Order
 from raydet.engine.restarts import AttemptFailed, with_restarts
 from raydet.engine.spec import RunSpec
 from raydet.model.speed import tuning
@@ -20,9 +20,11 @@ from raydet.utils import downloads, watchdog
 from raydet.utils.background import handling, stop_requests
 
 
-class _DirectLink:
+class _DirectLink(Link):
     def __init__(self, show: Callable[[Event], None], check: Callable[[], None], stop: threading.Event) -> None:
-        self._show, self._check, self._stop = show, check, stop
+        self._show = show
+        self._check = check
+        self._stop = stop
 
     def send(self, event: Event) -> None:
         self._show(event)
@@ -30,15 +32,6 @@ class _DirectLink:
     def order(self) -> Order:
         self._check()
         return Order.STOP if self._stop.is_set() else Order.NONE
-
-    def is_preempted(self) -> bool:
-        return False
-
-    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
-        return True
-
-    def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:
-        pass
 
 
 def run_in_this_process(

@@ -11,7 +11,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from raydet.engine import session
+from raydet.engine import control, session
 from raydet.engine.control import Order
 from raydet.job import targets
 from raydet.run.earlier import EarlierRun
@@ -52,7 +52,7 @@ def on_ranks(size, call, gpus=0):
         return [rank.result() for rank in ranks]
 
 
-class Link:
+class Link(control.Link):
     """Orders a stop that takes effect after the step `stop_at`."""
 
     def __init__(self, stop_at=None):
@@ -65,12 +65,6 @@ class Link:
     def order(self):
         self._step += 1
         return Order.STOP if self._step == self._stop_at else Order.NONE
-
-    def is_preempted(self):
-        return False
-
-    def report(self, metrics, checkpoint):
-        pass
 
 
 def train_on_ranks(job, size, stop_at=None):

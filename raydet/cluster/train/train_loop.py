@@ -16,7 +16,7 @@ from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.train import worker
 from raydet.cluster.train.task import DriversCode
 from raydet.data.datasets import Datasets
-from raydet.engine.control import Order
+from raydet.engine.control import Link, Order
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import logs
@@ -71,6 +71,7 @@ def _on_each_worker(job: Job, code: DriversCode, checked: bytes, datasets: Datas
         status = "running"
         while status == "running":
             started = distributed.from_rank_zero(start() if is_rank_zero else None)
+            assert started
             if isinstance(started, RunResult):
                 link.report({"step": started.step, **started.metrics}, paths.join(job.folder, "checkpoints"))
                 return
@@ -90,11 +91,13 @@ def _with_the_trainers_scaling(job: Job) -> Job:
     return jobfile.override(job, scaling)
 
 
-class _TrainLink:
+class _TrainLink(Link):
     """With no driver of ours, rank 0 prints its own progress, and Ray Train is all there is to report to."""
 
     def __init__(self, show: Callable[[Event], None], is_rank_zero: bool) -> None:
-        self._show, self._is_rank_zero, self._has_had_notice = show, is_rank_zero, False
+        self._show = show
+        self._is_rank_zero = is_rank_zero
+        self._has_had_notice = False
         self.check: Callable[[], None] = lambda: None
 
     def send(self, event: Event) -> None:

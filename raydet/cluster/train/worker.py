@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
@@ -21,7 +21,7 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from raydet.cluster.mailbox import POLL_SECONDS, Turn, WorkerLink
 from raydet.cluster.train.task import DriversCode, Task
-from raydet.engine.control import Kind
+from raydet.engine.control import Kind, Link
 from raydet.install.installed import code_checksums, folder_of
 from raydet.job import targets
 from raydet.job.schema import Job
@@ -30,6 +30,12 @@ from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
 from raydet.utils.secrets import redact
+
+if TYPE_CHECKING:
+    import torch
+
+    from raydet.data.datasets import Datasets
+    from raydet.engine.spec import RunSpec
 
 _IMAGES_LOOKED_FOR = 16
 _WAIT_FOR_A_TRIAL_SECONDS = 30
@@ -133,7 +139,7 @@ def load_for(job: Job, code: DriversCode, pickled: bytes) -> Any:
         raise InputError(f"On {_node()}: {error}. Send your code with `ray job submit --working-dir .`") from None
 
 
-def join_workers(job: Job, link: Any) -> Any:
+def join_workers(job: Job, link: Link) -> "torch.device":
     """Readies this process and its process groups, and returns its device."""
     import torch
 
@@ -156,7 +162,7 @@ def join_workers(job: Job, link: Any) -> Any:
     return device
 
 
-def work(kind: Kind, spec: Any, datasets: Any, device: Any, link: Any) -> Any:
+def work(kind: Kind, spec: "RunSpec", datasets: "Datasets", device: "torch.device", link: Link) -> Any:
     """Trains or evaluates. Returns the run's status, or on rank 0 the scores."""
     from raydet.engine import assembly, session
     from raydet.reporting.logs import library_logs
@@ -183,7 +189,7 @@ def _node() -> str:
     return f"the node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
 
 
-def _require_shared_files(folder: str | None, run_id: str, datasets: Any) -> None:
+def _require_shared_files(folder: str | None, run_id: str, datasets: "Datasets") -> None:
     from raydet.data.readers.labelme import unpack_images
     from raydet.store.run import ResolvedRun
 
