@@ -114,6 +114,8 @@ def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
     """Images just as the model will get them."""
     builder = resolved.builder
     job = resolved.job
+    if not job.sampling.sampler:  # batches of one repeat the fewest images, but a user's sampler may need its own size
+        job = job.model_copy(update={"training": job.training.model_copy(update={"batch_size": 1})})
     loader = train_loader(job, builder, resolved.datasets.train, resolved.image_factors)
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
