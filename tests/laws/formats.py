@@ -1,6 +1,7 @@
 """Writes marks as each tool would. A writer gets a folder with the images, and returns the dataset's entry in a job."""
 
 import json
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -175,6 +176,24 @@ def catalog(folder, images, task):
     return {"catalog": folder.name}
 
 
+def own_reader(folder, images, task):
+    """A format that only the user's own reader knows."""
+    special = {"ignored": {"category": None, "iscrowd": 1}, "difficult": {"difficult": 1}}
+
+    def annotation(mark):
+        named = {"bbox_mode": BoxMode.XYWH_ABS, "category": mark.name}
+        return named | _coco_fields(mark, task, 0) | special.get(mark.kind, {})
+
+    records = [{"file_name": name, "annotations": list(map(annotation, marks))} for name, marks in images.items()]
+    (folder / "labels.bin").write_bytes(pickle.dumps(records))
+    return {"path": str(folder / "labels.bin"), "format": "tests.laws.formats:read_pickle"}
+
+
+def read_pickle(path):
+    with open(path, "rb") as file:
+        return pickle.load(file)
+
+
 @dataclass(frozen=True)
 class Format:
     write: Callable
@@ -194,6 +213,7 @@ FORMATS = {
     "labelme": Format(labelme, ("boxes", "masks"), ("only a box", "ignored")),
     "label_studio": Format(label_studio, ("boxes", "masks"), ("only a box", "ignored")),
     "createml": Format(createml, ("boxes",)),
+    "own_reader": Format(own_reader, ("boxes", "masks", "keypoints"), ("only a box", "crowd", "ignored")),
     "catalog": Format(
         catalog, ("boxes", "masks", "keypoints", "semantic", "panoptic"), ("only a box", "crowd", "ignored")
     ),
