@@ -44,11 +44,8 @@ class DataMetadata:
             val_names=[val.name for val in datasets.val],
             metadata={key: datasets.metadata[key] for key in STORED_METADATA if key in datasets.metadata},
             pixel_range=list(datasets.train.scaling.range or ()) or None,
-            has_unlabelled=any(own.has_unlabelled for own in (datasets.train, *(val.records for val in datasets.val))),
-            most_objects=max(
-                int(records.objects_per_image().max(initial=0))
-                for records in (datasets.train, *(val.records for val in datasets.val))
-            ),
+            has_unlabelled=any(records.has_unlabelled for records in datasets.all_records),
+            most_objects=max((int(records.objects_per_image().max()) for records in datasets.all_records), default=0),
             catalog=datasets.catalog,
             literals=_literals(datasets.metadata),
             boxes_per_class=datasets.train.boxes_per_class().tolist(),

@@ -165,12 +165,6 @@ class Records:
             task.read(annotation, self, row)
         return annotation
 
-    def lacks(self, key: str) -> np.ndarray:
-        """For each object, whether it is a single one that has no shape under `key`, such as `segmentation`."""
-        lacking: np.ndarray = self.objects.is_single()
-        lacking[lacking] = [self.annotation(row).get(key) is None for row in np.flatnonzero(lacking).tolist()]
-        return lacking
-
     def take(self, indices: np.ndarray) -> Self:
         """Only the images at `indices`, which must rise."""
         if len(indices) == len(self):

@@ -88,7 +88,7 @@ class RunWriter:
         """Finding the thresholds is slow, so this is called on the writer's thread."""
         about = {"classes": self._classes, "step": step, "run": self._run, "thresholds": None}
         if evaluation:
-            about |= {"thresholds": evaluation.thresholds, "class_prior": evaluation.class_prior}
+            about |= {"thresholds": evaluation.thresholds, "class_prior": evaluation.scores.get("class_prior", 0)}
         return about
 
     def save_final(self, state: dict[str, Any], step: int, evaluation: Evaluation | None = None) -> None:

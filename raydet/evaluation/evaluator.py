@@ -5,8 +5,8 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -46,7 +46,6 @@ class Evaluation:
     scores: dict[str, float] = field(default_factory=dict)
     sets: tuple[Scored, ...] = ()
     maps: tuple[ScoredMaps, ...] = ()
-    class_prior: float = 0  # the strength that the scores were corrected with
 
     @cached_property
     def thresholds(self) -> Thresholds:
@@ -67,18 +66,17 @@ class Outcome:
     scores: dict[str, float]
     detections: tuple[Detections, ...]
     maps: tuple[ScoredMaps, ...]
-    class_prior: float
 
     @classmethod
     def of(cls, evaluation: Evaluation) -> "Outcome":
         detections = tuple(scored.detections for scored in evaluation.sets)
-        return cls(evaluation.scores, detections, evaluation.maps, evaluation.class_prior)
+        return cls(evaluation.scores, detections, evaluation.maps)
 
     def on(self, sets: Sequence[ValSet], rules: ScoringRules) -> Evaluation:
         """The evaluation again, given what it was of."""
         pairs = zip(sets, self.detections, strict=False)
         scored = tuple(Scored(rules.scorer(val), detections, rules.main_task) for val, detections in pairs)
-        return Evaluation(self.scores, scored, self.maps, self.class_prior)
+        return Evaluation(self.scores, scored, self.maps)
 
 
 def counts_by_class(sets: Sequence[Scored]) -> bool:
@@ -86,6 +84,7 @@ def counts_by_class(sets: Sequence[Scored]) -> bool:
     return len(sets) > 1 and any(scored.scorer.val.records.has_unlabelled for scored in sets)
 
 
+@dataclass
 class Evaluator:
     """Batches are fixed before they are shared out, so scores do not depend on the number of ranks.
 
@@ -101,32 +100,25 @@ class Evaluator:
         loader_processes: For loading the images.
     """
 
-    def __init__(
-        self,
-        sets: Sequence[ValSet],
-        rules: ScoringRules,
-        mapper: Mapper,
-        *,
-        batch_size_for: Callable[[nn.Module], int],
-        max_detections: int | None = None,
-        tiled: Callable[[nn.Module], nn.Module] | None = None,
-        test_augmented: Callable[[nn.Module], nn.Module] | None = None,
-        other_evaluator: Callable[[str, str], DatasetEvaluator] | None = None,
-        loader_processes: int = 0,
-    ) -> None:
-        self._sets = sets
-        self._rules = rules
-        self._mapper = mapper
-        self._batch_size_for = batch_size_for
-        self._max_detections = max_detections
-        self._tiled = tiled
-        self._test_augmented = test_augmented
-        self._other_evaluator = other_evaluator
-        self._processes = loader_processes
-        self._tasks = object_tasks(rules.tasks)
-        self._main_task = rules.main_task
-        self._scorers: dict[str, Scorer] = {}
+    sets: Sequence[ValSet]
+    rules: ScoringRules
+    mapper: Mapper
+    _: KW_ONLY
+    batch_size_for: Callable[[nn.Module], int]
+    max_detections: int | None = None
+    tiled: Callable[[nn.Module], nn.Module] | None = None
+    test_augmented: Callable[[nn.Module], nn.Module] | None = None
+    other_evaluator: Callable[[str, str], DatasetEvaluator] | None = None
+    loader_processes: int = 0
+
+    def __post_init__(self) -> None:
+        self._tasks = object_tasks(self.rules.tasks)
         self._scratch = tempfile.TemporaryDirectory(prefix="raydet-")
+
+    @cached_property
+    def _scorers(self) -> dict[str, Scorer]:
+        """By set. Only rank 0 asks for them."""
+        return {val.name: self.rules.scorer(val) for val in self.sets}
 
     def __call__(self, model: nn.Module, is_final: bool = False) -> Evaluation:
         """The scores are the mean over the sets, and with several sets each one's under its name too.
@@ -135,46 +127,42 @@ class Evaluator:
         a class prior `bbox/AP_fixed`.
         """
         model.eval()
-        found = self._with_class_prior(model)
+        prior = self.rules.settings.class_prior
+        evaluate = partial(self._with_class_prior, model, self.batch_size_for(model))
+        name = f"{self.rules.main_task}/AP"
+        if prior == "auto":
+            found = class_prior.search(evaluate, lambda tried: distributed.from_rank_zero(tried.scores.get(name, 0)))
+        else:
+            found = evaluate(prior)
         if not is_final:
             return found
         scores = dict(found.scores)
-        with class_prior.corrected(model, self._rules.data_metadata.images_per_class, found.class_prior):
-            if self._test_augmented:
-                augmented = self._evaluation(self._test_augmented(model).eval(), 1).scores
-                scores = {_TASK_NAME.sub(r"\1_TTA/", name, count=1): augmented[name] for name in augmented} | scores
-            if self._rules.settings.class_prior and not self._tiled:
+        with class_prior.corrected(model, self.rules.data_metadata.images_per_class, scores.get("class_prior", 0)):
+            if self.test_augmented:
+                augmented = self._evaluation(self.test_augmented(model).eval(), 1).scores
+                scores = {_TASK_NAME.sub(r"\1_TTA/", key, count=1): augmented[key] for key in augmented} | scores
+            if prior and not self.tiled:
                 scores |= self._fixed_ap(model)
         # An evaluator of the user's may have put its own AP in the place of ours.
-        name = f"{self._main_task}/AP"
         if found.interval and math.isclose(found.interval.value, scores[name], abs_tol=0.01):
             scores |= {f"{name}/low": min(found.interval.low, scores[name])}
             scores |= {f"{name}/high": max(found.interval.high, scores[name])}
         return replace(found, scores=scores)
 
-    def _with_class_prior(self, model: nn.Module) -> Evaluation:
-        """For `auto`, the strength with the highest AP."""
-        wanted = self._rules.settings.class_prior
-        batch_size = self._batch_size_for(model)
-        best, best_ap = Evaluation(), -math.inf
-        for strength in class_prior.STRENGTHS if wanted == "auto" else (wanted,):
-            with class_prior.corrected(model, self._rules.data_metadata.images_per_class, strength):
-                found = replace(self._evaluation(model, batch_size), class_prior=strength)
-            if wanted != "auto":
-                return found
-            ap = distributed.from_rank_zero(found.scores.get(f"{self._main_task}/AP", 0))
-            if ap < best_ap:
-                break
-            if ap > best_ap:
-                best, best_ap = found, ap
-        return replace(best, scores=best.scores | {"class_prior": best.class_prior})
+    def _with_class_prior(self, model: nn.Module, batch_size: int, strength: float) -> Evaluation:
+        """Where the job has a class prior, its `strength` stands beside the scores, on every rank."""
+        with class_prior.corrected(model, self.rules.data_metadata.images_per_class, strength):
+            found = self._evaluation(model, batch_size)
+        if self.rules.settings.class_prior:
+            found.scores["class_prior"] = strength
+        return found
 
     def _evaluation(self, model: nn.Module, batch_size: int) -> Evaluation:
-        model = self._tiled(model) if self._tiled else model
-        parts = [self._evaluate(model, val, batch_size) for val in self._sets]
+        model = self.tiled(model) if self.tiled else model
+        parts = [self._evaluate(model, val, batch_size) for val in self.sets]
         sets = tuple(scored for part in parts for scored in part.sets)
-        by_set = {val.name: part.scores for val, part in zip(self._sets, parts, strict=True)}
-        marks = marks_by_set(self._sets, sets) if comm.is_main_process() else {}
+        by_set = {val.name: part.scores for val, part in zip(self.sets, parts, strict=True)}
+        marks = marks_by_set(self.sets, sets) if comm.is_main_process() else {}
         for name, own in marks.items():
             by_set[name] |= own
         by_metric = defaultdict(list)
@@ -194,7 +182,7 @@ class Evaluator:
 
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> Evaluation:
         with distributed.together():
-            maps = MapScorer(val, self._rules.data_metadata) if label_map_tasks(self._rules.tasks) else None
+            maps = MapScorer(val, self.rules.data_metadata) if label_map_tasks(self.rules.tasks) else None
             others = self._other_evaluators(val)
             for evaluator in others:
                 evaluator.reset()
@@ -203,7 +191,7 @@ class Evaluator:
         sets: tuple[Scored, ...] = ()
         with distributed.together():
             if self._tasks and comm.is_main_process():
-                scored = Scored(self._scorer(val), detections, self._main_task)
+                scored = Scored(self._scorers[val.name], detections, self.rules.main_task)
                 sets, scores = (scored,), scored.scorer.score(detections) | scored.scores_by_source()
         scored_maps = maps.finish() if maps else None
         if scored_maps:
@@ -234,7 +222,7 @@ class Evaluator:
         found = {}
         with distributed.together(), torch.no_grad():
             for request, batch in self._batches(val, batch_size):
-                with tuning.inferring_in(self._rules.settings.precision, model):
+                with tuning.inferring_in(self.rules.settings.precision, model):
                     outputs = in_pieces_that_fit(model, batch)
                 outputs = [self._checked(output) for output in outputs]
                 for index, output in zip(request.images, outputs, strict=True):
@@ -250,22 +238,22 @@ class Evaluator:
     def _fixed_ap(self, model: nn.Module) -> dict[str, float]:
         """Box AP with a limit for each class over the set, and not for each image (Dave et al., arXiv 2102.01066)."""
         with without_limits(model, _FIXED_PER_IMAGE, _FIXED_FLOOR):
-            found = [self._detect(model, val, self._batch_size_for(model)) for val in self._sets]
+            found = [self._detect(model, val, self.batch_size_for(model)) for val in self.sets]
         if not comm.is_main_process():
             return {}
         by_set = []
-        for val, detections in zip(self._sets, found, strict=True):
+        for val, detections in zip(self.sets, found, strict=True):
             rows = detections.rows[np.lexsort((-detections.rows[:, 5], detections.rows[:, 6]))]
             rank_in_class = np.arange(len(rows)) - np.searchsorted(rows[:, 6], rows[:, 6])
-            most = max(_FIXED_PER_IMAGE, self._max_detections or 0)
-            scorer = Scorer(val, ["bbox"], self._scorer(val).groups.tolist(), most=most)
+            most = max(_FIXED_PER_IMAGE, self.max_detections or 0)
+            scorer = Scorer(val, ["bbox"], self._scorers[val.name].groups.tolist(), most=most)
             by_set.append(scorer.score(Detections(rows[rank_in_class < _FIXED_PER_CLASS]))["bbox/AP"])
         return {"bbox/AP_fixed": fmean(by_set)}
 
     def _checked(self, output: Any) -> Any:
         if not self._tasks:
             return output
-        instances, classes = completed(output["instances"]), len(self._rules.data_metadata.classes)
+        instances, classes = completed(output["instances"]), len(self.rules.data_metadata.classes)
         require_fitting_head(instances, classes)
         return output | {"instances": instances}
 
@@ -276,21 +264,16 @@ class Evaluator:
             by_size[tuple(size)].append(index)
         batches = [same[start : start + most] for same in by_size.values() for start in range(0, len(same), most)]
         requests = [Request(images, images) for images in batches[comm.get_rank() :: comm.get_world_size()]]
-        return zip(requests, load_batches(val.records, self._mapper, requests, self._processes), strict=True)
-
-    def _scorer(self, val: ValSet) -> Scorer:
-        if val.name not in self._scorers:
-            self._scorers[val.name] = self._rules.scorer(val)
-        return self._scorers[val.name]
+        return zip(requests, load_batches(val.records, self.mapper, requests, self.loader_processes), strict=True)
 
     def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
-        if not self._other_evaluator:
+        if not self.other_evaluator:
             return []
         name = metadata.val_name(val.name)
-        folder = f"{self._scratch.name}/{[other.name for other in self._sets].index(val.name)}"
+        folder = f"{self._scratch.name}/{[other.name for other in self.sets].index(val.name)}"
         if self._tasks:
-            publish_truth(val, name, folder, shapes=bool(shape_tasks(self._rules.tasks)))
-        built = self._other_evaluator(name, folder)
+            publish_truth(val, name, folder, shapes=bool(shape_tasks(self.rules.tasks)))
+        built = self.other_evaluator(name, folder)
         return [DatasetEvaluators(built) if isinstance(built, list | tuple) else built]
 
 

@@ -123,7 +123,7 @@ class Scorer:
         return {key: [labels[item] for item in map(normal_id, fields.get(key, ())) if item in labels] for key in keys}
 
     def matches(self, detections: Detections, name: str, least_area: float = 0) -> Matches:
-        """For the task of that `name`. Objects below `least_area` are ignored, as in COCO's scores by size."""
+        """For the task of that `name`. For boxes, objects below `least_area` can be ignored, as in COCO's APm."""
         (task,) = object_tasks([name])
         records = self.val.records
         objects, classes = records.objects, len(records.classes)
@@ -135,8 +135,8 @@ class Scorer:
         annotated = [(objects.image * classes + objects.label)[objects.label >= 0]]
         annotated.append(objects.image[in_regions[:, 0]] * classes + in_regions[:, 1])
         is_lone = ~np.isin(rows[:, 0] * classes + rows[:, 6], np.concatenate(annotated))
-        if self.val.lvis or (least_area and not task.has_area_of_box):
-            is_lone[:] = False  # only hotcoco knows which of them these protocols ignore
+        if self.val.lvis:
+            is_lone[:] = False  # only hotcoco knows which of them its protocol ignores
         evaluation = self._evaluation(detections[~is_lone], task, in_regions, least_area)
         found = Matches.of(evaluation, rows, is_lone, len(records), classes)
         return replace(found, row=np.flatnonzero(is_judged)[found.row], image_group=self.val.leakage.group)

@@ -1,6 +1,5 @@
 """`raydet predict`: detections in COCO's format, and drawn images and videos."""
 
-import io
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from more_itertools import batched
 from PIL import Image
@@ -20,11 +19,11 @@ from raydet.inference.inputs import Input
 from raydet.inference.predictor import Predictor, Threshold
 from raydet.reporting import drawing
 from raydet.store import documents
+from raydet.tasks.colours import encoded
 from raydet.tasks.label_maps import LabelMaps
 from raydet.utils import paths
 from raydet.utils.errors import InputError, one_line
 
-T = TypeVar("T")
 Row = dict[str, Any]
 GROUP = 16  # files that are decoded, and then batched by size, together
 _DECODERS = 4
@@ -86,10 +85,8 @@ def detect(
                 try:
                     if decoding:
                         samples[number, item] = decoding.result()
-                        continue
-                    for row in _in_video(predictor, number, item, settings):
-                        outcome.detections += 1
-                        yield row
+                    else:
+                        yield from _in_video(predictor, number, item, settings, outcome)
                 except (InputError, FileNotFoundError) as error:
                     outcome.unreadable.append(str(error))
                 except ValueError as error:  # from a mapper of the user's own, as for an image of one row
@@ -101,39 +98,32 @@ def detect(
                 if maps:
                     map_files.write_maps(settings.out, item, maps, predictor.map_tasks, predictor.segment_names)
                 if settings.draw:
-                    content = io.BytesIO()
-                    _drawn(predictor.picture(item.file), found, maps, predictor).save(content, "JPEG", quality=90)
-                    paths.write_bytes(paths.join(settings.out, item.drawing), content.getvalue())
+                    drawn = _drawn(predictor.picture(item.file), found, maps, predictor)
+                    paths.write_bytes(paths.join(settings.out, item.drawing), encoded(drawn, "JPEG", quality=90))
             advance(len(group))
     outcome.at_the_limit += predictor.images_at_the_limit - at_the_limit
 
 
-def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings) -> Iterator[Row]:
+def _in_video(predictor: Predictor, number: int, item: Input, settings: Settings, outcome: Outcome) -> Iterator[Row]:
     from raydet.inference.videos import Video, video_writer  # PyAV is an extra
 
     video = Video(item.file, predictor.scaling)
     with video_writer(paths.join(settings.out, item.drawing), video) if settings.draw else nullcontext() as add:
-        for frames in _batches_until_it_fails(enumerate(video), predictor.batch_size):
+        for frames in batched(enumerate(_until_cut_off(video, outcome)), predictor.batch_size):
             results = predictor.detections([predictor.sample(picture) for _, picture in frames], settings.threshold)
             for (frame, picture), (found, maps) in zip(frames, results, strict=True):
+                outcome.detections += len(found.rows)
                 yield from (row | {"frame": frame} for row in _rows(found, number, item.file, predictor))
                 if add:
                     add(_drawn(picture, found, maps, predictor))
 
 
-def _batches_until_it_fails(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Unlike `batched`, it hands on the last frames of a video that is cut off."""
-    batch: list[T] = []
+def _until_cut_off(video: Iterable[Image.Image], outcome: Outcome) -> Iterator[Image.Image]:
+    """A fault only ends the frames, so that those of the last batch before it are not lost."""
     try:
-        for item in items:
-            batch.append(item)
-            if len(batch) == size:
-                yield batch
-                batch = []
-    except InputError:
-        yield batch
-        raise
-    yield batch
+        yield from video
+    except InputError as error:
+        outcome.unreadable.append(str(error))
 
 
 def _drawn(picture: Image.Image, found: Detections, maps: LabelMaps | None, predictor: Predictor) -> Image.Image:

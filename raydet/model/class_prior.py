@@ -4,8 +4,9 @@ This is logit adjustment (Menon et al., arXiv 2007.07314). It comes before the m
 image's detections, so a rare class keeps detections that it would have lost to those.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from detectron2.modeling.meta_arch.fcos import FCOSHead
@@ -16,7 +17,8 @@ from torch import nn
 from raydet.model.architectures.aligned_head import AlignedHead
 from raydet.utils.errors import InputError
 
-STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)  # `auto` tries them in turn, until AP falls
+T = TypeVar("T")
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _HEADS = (RetinaNetHead, FCOSHead, AlignedHead, FastRCNNOutputLayers)
 
 
@@ -63,3 +65,15 @@ def corrected(model: nn.Module, images_per_class: Sequence[int], strength: float
     finally:
         for bias, values in zip(biases, trained, strict=True):
             bias.detach().copy_(values)
+
+
+def search(evaluate: Callable[[float], T], ap_of: Callable[[T], float]) -> T:
+    """For `auto`: calls `evaluate` with ever higher strengths until AP falls, and returns the first of the best."""
+    best = evaluate(_STRENGTHS[0])
+    for found in map(evaluate, _STRENGTHS[1:]):
+        gain = ap_of(found) - ap_of(best)
+        if gain < 0:
+            break
+        if gain > 0:
+            best = found
+    return best

@@ -1,10 +1,7 @@
 """What to try against each thing that costs AP."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-_SHOWN = 3
-_ADVICE = {
+# By the cause of a `Cost`: its title, and what to try.
+ADVICE = {
     "wrong_class": (
         "Wrong class",
         "The objects are found, and named wrongly. See which classes are mixed up in the confusion matrix, and check "
@@ -41,18 +38,3 @@ _ADVICE = {
         "It scores below the others. Try `sampling.balance: equal`, and check its labels with `raydet audit`.",
     ),
 }
-
-
-class Advice(NamedTuple):
-    title: str
-    ap: float
-    text: str
-
-
-def advice_on(costs: Sequence[Mapping[str, Any]]) -> list[Advice]:
-    """For the largest of an analysis's costs."""
-    found = []
-    for cost in costs[:_SHOWN]:
-        title, text = _ADVICE[cost["cause"]]
-        found.append(Advice(title.format(source=cost["source"]), cost["ap"], text))
-    return found

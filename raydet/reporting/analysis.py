@@ -49,7 +49,6 @@ def analysis_of(evaluation: Evaluation, thresholds: Mapping[str, float] | None =
     examples = max(_EXAMPLES_OF_A_KIND // max(len(sets), 1), 6)
     return {
         "interval": interval and {"name": f"{sets[0].task}/AP", **asdict(interval)},
-        "class_prior": evaluation.class_prior,
         "breakdown": breakdown(evaluation.scores),
         "costs": [asdict(cost) for cost in costs(sets)],
         "thresholds": evaluation.thresholds if thresholds is None else {},

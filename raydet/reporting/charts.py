@@ -103,18 +103,6 @@ def confusion(axes: Axes, counts: Sequence[Sequence[int]], classes: Sequence[str
 
 
 @chart
-def bars(axes: Axes, names: Sequence[str], series: Mapping[str, Sequence[float]], x: str) -> None:
-    thickness = 0.8 / len(series)
-    for number, (title, values) in enumerate(series.items()):
-        axes.barh(np.arange(len(names)) + (number - (len(series) - 1) / 2) * thickness, values, thickness, label=title)
-    axes.set_yticks(range(len(names)), list(map(_label, names)))
-    axes.set(xlabel=x)
-    axes.invert_yaxis()
-    if len(series) > 1:
-        axes.legend()
-
-
-@chart
 def effect(axes: Axes, points: Sequence[tuple[Any, float]], y: str) -> None:
     """A dot for each trial. Settings that are not numbers get a row each, with a bar at their mean."""
     if all(isinstance(value, float | int) for value, _ in points):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from rich.console import Console
@@ -74,47 +75,33 @@ class Screen:
             f"{training.steps:,} steps of {training.batch_size} images, {optimizer}lr {training.lr:g}, seed {job.seed}"
         )
         sets = ", ".join(f"{name} ({count:,} images)" for name, count in val_images.items())
-        self.say(
-            f"Evaluated on {sets} at {steps_text(eval_steps)}"
-            if sets
-            else "There is no validation set, so nothing is scored."
-        )
+        if sets:
+            self.say(f"Evaluated on {sets} at {steps_text(eval_steps)}")
+        else:
+            self.say("There is no validation set, so nothing is scored.")
 
     def sampling(self, summary: dict[str, Any]) -> None:
-        for title, key in (("class", "class_images"), ("source", "sources")):
-            entries = sorted(summary[key].items(), key=lambda entry: -entry[1]["images"])
-            boxes = summary["classes"] if title == "class" else {}
-            rows: list[Sequence[object]] = []
-            for name, entry in entries:
-                counts = [entry["images"], *([boxes[name]] if boxes else [])]
-                shares = f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}"
-                rows.append((name, *(f"{count:,}" for count in counts), *shares))
-            if rows and (title == "class" or len(rows) > 1):
-                self.show(
-                    table((title, "images", *(["boxes"] if boxes else []), "share", "after sampling"), ends(rows))
-                )
+        """A table of the classes, and one of the sources if there are several."""
+        self._shares("class", summary["class_images"], {"boxes": summary["classes"]})
+        if len(summary["sources"]) > 1:
+            self._shares("source", summary["sources"], {})
+
+    def _shares(self, title: str, entries: dict[str, Any], more_columns: dict[str, dict[str, int]]) -> None:
+        rows = []
+        for name, entry in sorted(entries.items(), key=lambda pair: -pair[1]["images"]):
+            more = [f"{counts[name]:,}" for counts in more_columns.values()]
+            rows.append((name, f"{entry['images']:,}", *more, f"{entry['share']:.1%}", f"{entry['sampled_share']:.1%}"))
+        if rows:
+            self.show(table((title, "images", *more_columns, "share", "after sampling"), ends(rows)))
 
     def scores(self, metrics: dict[str, Any]) -> None:
         """A column for each task of each set, and a row for each class."""
         columns = [name.removesuffix("/AP") for name in metrics if name.endswith("/AP") and f"{name}50" in metrics]
         if columns:
-            prefix = f"{columns[0]}/AP-"
-            rows: list[Sequence[object]] = [
-                (
-                    name.removeprefix(prefix),
-                    *(metrics.get(f"{column}/AP-{name.removeprefix(prefix)}") for column in columns),
-                )
-                for name in metrics
-                if name.startswith(prefix)
-            ]
-            totals = [
-                (f"all: {name}", *(metrics.get(f"{column}/{name}") for column in columns))
-                for name in ("AP", "AP50", "AP_fixed")
-            ]
-            self.show(table(("AP", *columns), [*ends(rows), *(row for row in totals if row[1] is not None)]))
+            self.show(_ap_table(metrics, columns))
         task = task_of(metrics)
         if parts := breakdown(metrics):
-            self.show(table((task, "AP", "recall"), ends(list(parts))))
+            self.show(table((task, "AP", "recall"), ends(parts)))
         if (low := metrics.get(f"{task}/AP/low")) is not None:
             scored = with_interval(f"{task}/AP", metrics[f"{task}/AP"], low, metrics[f"{task}/AP/high"])
             self.say(f"{scored}. {LUCK_OF_TRAINING}")
@@ -173,13 +160,8 @@ class Screen:
 
     def check(self, found: dict[str, Any]) -> None:
         if found["train"]:
-            self.show(
-                table(
-                    ("set", "role", "images", "boxes"),
-                    [[item[key] for key in ("name", "role", "images", "boxes")] for item in found["datasets"]],
-                    2,
-                )
-            )
+            keys = ("name", "role", "images", "boxes")
+            self.show(table(("set", *keys[1:]), map(itemgetter(*keys), found["datasets"]), text_columns=2))
             self.sampling(found["train"])
             threshold = found["suggested_repeat_threshold"]
             self.say(
@@ -198,3 +180,14 @@ class Screen:
             self.say("Training can start, but its scores may mislead: the sets differ, as the warnings say.", "bold")
         else:
             self.say("Ready to train.", "bold")
+
+
+def _ap_table(metrics: dict[str, Any], columns: list[str]) -> Table:
+    def row(title: str, score: str) -> list[object]:
+        return [title, *(metrics.get(f"{column}/{score}") for column in columns)]
+
+    prefix = f"{columns[0]}/AP-"
+    classes = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix)]
+    rows = [row(name, f"AP-{name}") for name in classes]
+    totals = [row(f"all: {score}", score) for score in ("AP", "AP50", "AP_fixed")]
+    return table(("AP", *columns), [*ends(rows), *(total for total in totals if total[1] is not None)])

@@ -1,7 +1,6 @@
 """Objects on pictures."""
 
 import base64
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from raydet.data.transforms.geometry import IGNORED_REGIONS
 from raydet.evaluation.scoring import Detections
 from raydet.reporting.fonts import label_font
 from raydet.tasks import shape_tasks
-from raydet.tasks.colours import colour, tint
+from raydet.tasks.colours import colour, encoded, tint
 
 _CELL = 384
 
@@ -28,12 +27,12 @@ class Shape:
     fields: dict[str, Any] = field(default_factory=dict)  # as in a COCO annotation, such as `segmentation`
 
 
-def predicted(detections: Detections, image: int, threshold: float = 0) -> list[Shape]:
-    """The detections in the image at that index, from the score `threshold` up."""
+def predicted(detections: Detections, image: int) -> list[Shape]:
+    """The detections in the image at that index."""
     rows = detections.rows
     return [
         Shape(rows[row, 1:5].tolist(), int(rows[row, 6]), float(rows[row, 5]), detections.shapes_at(int(row)))
-        for row in np.flatnonzero((rows[:, 0] == image) & (rows[:, 5] >= threshold))
+        for row in np.flatnonzero(rows[:, 0] == image)
     ]
 
 
@@ -104,6 +103,4 @@ def sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Image:
 
 def as_jpeg(picture: Image.Image) -> str:
     """In base 64, for a page that holds its own pictures."""
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=82)
-    return base64.b64encode(buffer.getvalue()).decode()
+    return base64.b64encode(encoded(picture, "JPEG", quality=82)).decode()

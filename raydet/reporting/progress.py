@@ -14,6 +14,7 @@ from rich.text import Text
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
 from raydet.reporting.text import duration, printable
+from raydet.utils.errors import counted
 
 _PLAIN_SECONDS = 10
 
@@ -42,12 +43,10 @@ class RunProgress:
         self._step = event.step
         if event.kind == "start":
             self._first = event.step, time.monotonic()
-            workers, threads = event.data["workers"], event.data["threads"]
+            workers = counted(event.data["workers"], f"{event.data['device']} worker")
+            threads = counted(event.data["threads"], "thread")
             action = f"Resuming from step {event.step:,}" if event.step else "Training"
-            self._screen.say(
-                f"{action} on {workers} {event.data['device']} "
-                f"worker{'s' * (workers > 1)} with {threads} thread{'s' * (threads > 1)}, in {event.data['precision']}"
-            )
+            self._screen.say(f"{action} on {workers} with {threads}, in {event.data['precision']}")
         elif event.kind == "row":
             self._latest |= event.data
             is_news = self._metric in event.data

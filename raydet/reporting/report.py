@@ -4,7 +4,7 @@ from typing import Any
 
 from raydet.job.metrics import is_score
 from raydet.reporting import charts
-from raydet.reporting.advice import advice_on
+from raydet.reporting.advice import ADVICE
 from raydet.reporting.breakdown import cautions
 from raydet.reporting.pages import points_of, render, require_room_for_a_page
 from raydet.reporting.sweep_report import sweep_content
@@ -16,8 +16,6 @@ from raydet.store.run import ResolvedRun
 from raydet.store.sweep import SweepResult
 from raydet.utils import paths
 from raydet.utils.errors import InputError
-
-_MOST_BARS = 24
 
 
 def write_report(folder: str) -> str:
@@ -44,23 +42,6 @@ def _run(result: RunResult, record: ResolvedRun) -> dict[str, Any]:
         marked = (best.step, best.value) if best and best.metric in scores else None
         figures["Scores"] = charts.curves({name: points_of(rows, name) for name in scores}, "step", "score", marked)
 
-    training = {}
-    for title, key in (("class", "class_images"), ("source", "sources")):
-        entries = sorted(record.sampling[key].items(), key=lambda entry: -entry[1]["images"])
-        entries = entries[:: -(-len(entries) // _MOST_BARS) or 1]
-        if len(entries) > 1:
-            shares = {
-                label: [100 * entry[share] for _, entry in entries]
-                for label, share in (("in the data", "share"), ("as drawn", "sampled_share"))
-            }
-            training[f"Sampling by {title}"] = charts.bars(
-                [name for name, _ in entries], shares, "% of images", height=max(2.2, len(entries) / 4)
-            )
-    if result.seconds:
-        training["Where the time went"] = charts.bars(
-            list(result.seconds), {"": list(result.seconds.values())}, "seconds", height=2.2
-        )
-
     analysis = documents.read(paths.join(result.folder, "analysis.json"), ANALYSIS_VERSION) or {"step": 0, "sets": []}
     if not best or (analysis["step"] != best.step and is_score(best.metric)):
         analysis = {"step": 0, "sets": []}  # it describes other weights than the best
@@ -70,7 +51,6 @@ def _run(result: RunResult, record: ResolvedRun) -> dict[str, Any]:
         "result": result,
         "cautions": cautions(result.metrics),
         "figures": figures,
-        "training": training,
         **analysis_content(analysis, images),
         "worse": _worse_classes(result, rows),
         "boxes_by_source": record.sampling.get("boxes_by_source", {}),
@@ -83,8 +63,8 @@ def analysis_content(analysis: dict[str, Any], images: dict[str, int]) -> dict[s
     return {
         "analysed_step": analysis["step"],
         "interval": analysis.get("interval"),
-        "class_prior": analysis.get("class_prior"),
-        "advice": advice_on(analysis.get("costs", ())),
+        "costs": analysis.get("costs", ()),
+        "advice": ADVICE,
         "breakdown": analysis.get("breakdown", ()),
         "sets": [entry | {"figures": _set_figures(entry, images)} for entry in analysis["sets"]],
         "examples": [item for entry in analysis["sets"] for item in entry.get("examples", ()) if "picture" in item],

@@ -63,7 +63,7 @@ def _values(values: dict[str, Any], keys: Sequence[str]) -> list[str]:
     return [f"{value:.4g}" if isinstance(value, float) else as_text(value) for value in shown]
 
 
-def ends(rows: list[Sequence[object]]) -> list[Sequence[object]]:
+def ends(rows: Sequence[Sequence[object]]) -> Sequence[Sequence[object]]:
     """The first and the last rows of a long table."""
     if len(rows) <= _ROWS:
         return rows

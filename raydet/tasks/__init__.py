@@ -4,7 +4,6 @@ Every layer may ask a task, so this package imports torch, detectron2 and hotcoc
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
 from raydet.tasks.base import LabelMapTask, ObjectTask, ShapeTask, Task
 from raydet.tasks.boxes import BoxTask
@@ -13,31 +12,25 @@ from raydet.tasks.masks import MaskTask
 from raydet.tasks.panoptic import PanopticTask
 from raydet.tasks.semantic import SemanticTask
 
-T = TypeVar("T", bound=Task)
-
 # Of the tasks that a model has, the last in this order is its own.
 TASKS: dict[str, Task] = {
     task.name: task for task in (SemanticTask(), PanopticTask(), BoxTask(), MaskTask(), KeypointTask())
 }
 
 
-def _of_kind(kind: type[T], names: Iterable[str]) -> list[T]:
-    return [task for name in names if isinstance(task := TASKS[name], kind)]
-
-
 def object_tasks(names: Iterable[str] = TASKS) -> list[ObjectTask]:
     """Of the tasks with these names, or of all: those that are about `instances`."""
-    return _of_kind(ObjectTask, names)
+    return [task for name in names if isinstance(task := TASKS[name], ObjectTask)]
 
 
 def shape_tasks(names: Iterable[str] = TASKS) -> list[ShapeTask]:
     """Of the tasks with these names, or of all: those that give an object more than its box."""
-    return _of_kind(ShapeTask, names)
+    return [task for name in names if isinstance(task := TASKS[name], ShapeTask)]
 
 
 def label_map_tasks(names: Iterable[str] = TASKS) -> list[LabelMapTask]:
     """Of the tasks with these names, or of all: those that give each pixel a class."""
-    return _of_kind(LabelMapTask, names)
+    return [task for name in names if isinstance(task := TASKS[name], LabelMapTask)]
 
 
 def label_maps_in(sample: Mapping[str, object]) -> list[str]:

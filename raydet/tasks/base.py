@@ -80,7 +80,6 @@ class ObjectTask(Task):
 
     field: ClassVar[str]  # in the `Instances` that a model returns
     max_detections: ClassVar[int] = COCO_LIMIT  # that its protocol scores in an image
-    has_area_of_box: ClassVar[bool] = False  # whether a detection's size is that of its box
     covers_pixels: ClassVar[bool] = False  # whether it has `pixels`, and so is as large as the image
     # A detection can match an ignored region only if this share of its box lies within so many of the region's sides.
     share_in_region: ClassVar[float] = 0
@@ -152,7 +151,9 @@ class ShapeTask(ObjectTask):
         return {} if shape is None else {self.key: shape}
 
     def lacking(self, records: Records) -> np.ndarray:
-        return records.lacks(self.key)
+        lacks: np.ndarray = records.objects.is_single()
+        lacks[lacks] = [records.annotation(row).get(self.key) is None for row in np.flatnonzero(lacks).tolist()]
+        return lacks
 
     def results(self, detections: Detections) -> list[Json]:
         pairs = zip(detections.rows.tolist(), detections.shapes.get(self, ()), strict=True)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 class BoxTask(ObjectTask):
     name = "bbox"
     field = "pred_boxes"
-    has_area_of_box = True
     share_in_region = 0.5  # COCO's lowest IoU
 
     def is_in_model(self, parts: Collection[str]) -> bool:

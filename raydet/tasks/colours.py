@@ -21,8 +21,8 @@ def tint(picture: Image.Image, labels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def as_png(image: Image.Image) -> bytes:
-    """The content of a PNG file."""
+def encoded(image: Image.Image, kind: str = "PNG", **options: int) -> bytes:
+    """The content of an image file of that `kind`, with Pillow's `options` for it."""
     content = io.BytesIO()
-    image.save(content, "PNG")
+    image.save(content, kind, **options)
     return content.getvalue()

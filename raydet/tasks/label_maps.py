@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from raydet.tasks.base import VOID
+from raydet.tasks.base import VOID, Json
 from raydet.tasks.colours import tint
-from raydet.tasks.panoptic import PackedMap, PanopticMap
+from raydet.tasks.panoptic import PanopticMap
 from raydet.utils.errors import InputError
 
 
@@ -48,7 +48,7 @@ class Tally:
     """What one rank has seen of a set."""
 
     confusion: np.ndarray  # truth by prediction
-    panoptic: dict[int, tuple[PackedMap, PackedMap]] = field(default_factory=dict)  # truth and prediction, by image
+    panoptic: dict[int, tuple[list[Json], list[Json]]] = field(default_factory=dict)  # truth and prediction, by image
 
     def add(self, index: int, truth: LabelMaps, predicted: LabelMaps) -> None:
         """Counts the image at `index`, whose maps all have one size."""
@@ -63,4 +63,4 @@ class Tally:
             pairs = true_labels[counted].astype(np.int64) * count + labels[counted]
             self.confusion += np.bincount(pairs, minlength=count**2).reshape(count, count)
         if truth.panoptic and predicted.panoptic:
-            self.panoptic[index] = PackedMap.of(truth.panoptic), PackedMap.of(predicted.panoptic)
+            self.panoptic[index] = truth.panoptic.annotations(index), predicted.panoptic.annotations(index)

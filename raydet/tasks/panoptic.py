@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL import Image
+from pycocotools import mask as rle
 
 from raydet.tasks.base import VOID, Json, LabelMapTask
-from raydet.tasks.colours import as_png
+from raydet.tasks.colours import encoded
+from raydet.tasks.masks import as_text
 
 if TYPE_CHECKING:
     from raydet.evaluation.label_maps import SegmentNames
@@ -31,7 +31,8 @@ class PanopticTask(LabelMapTask):
 
     def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
         pairs = {index: pair for tally in tallies for index, pair in tally.panoptic.items()}
-        return _pq_scores([pairs[index] for index in sorted(pairs)], names) if pairs else {}
+        truth, predicted = ([item for index in sorted(pairs) for item in pairs[index][side]] for side in (0, 1))
+        return _pq_scores(truth, predicted, names) if pairs else {}
 
     def files(self, maps: LabelMaps, names: SegmentNames, image: str) -> list[bytes | Json]:
         """COCO's format, with its `segments_info` beside the picture."""
@@ -97,53 +98,38 @@ class PanopticMap:
 
     def png(self) -> bytes:
         """As COCO stores it: an id is R + 256 G + 256² B."""
-        return as_png(Image.fromarray(np.dstack([self.ids >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)))
+        return encoded(Image.fromarray(np.dstack([self.ids >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)))
+
+    def annotations(self, image: int) -> list[Json]:
+        """COCO's, for the image of this id. As RLE they are small enough to keep for a whole set."""
+        found = []
+        for segment in sorted(self.segments, key=lambda segment: segment.id):
+            if (mask := self.ids == segment.id).any():
+                # Panoptic FPN counts its things and its stuff apart, so a label alone does not tell the class.
+                annotation = {"image_id": image, "category_id": 2 * segment.label + segment.is_thing}
+                shape = {"segmentation": as_text(rle.encode(np.asfortranarray(mask))), "iscrowd": int(segment.is_crowd)}
+                found.append(annotation | shape)
+        return found
 
 
-@dataclass(frozen=True)
-class PackedMap:
-    """A panoptic map as a PNG, which is small enough to keep for every image."""
-
-    png: bytes
-    segments: list[dict[str, int]]
-
-    @classmethod
-    def of(cls, panoptic: PanopticMap) -> Self:
-        areas = dict(zip(*(column.tolist() for column in np.unique(panoptic.ids, return_counts=True)), strict=True))
-        segments = [
-            {"id": item.id, "category_id": _category(item), "iscrowd": int(item.is_crowd), "area": areas[item.id]}
-            for item in panoptic.segments
-            if item.id in areas
-        ]
-        return cls(panoptic.png(), segments)
-
-
-def _category(segment: Segment) -> int:
-    """Panoptic FPN counts its things and its stuff apart, so a label alone does not tell the class."""
-    return 2 * segment.label + segment.is_thing
-
-
-def _pq_scores(pairs: Sequence[tuple[PackedMap, PackedMap]], names: SegmentNames) -> dict[str, float]:
-    """By hotcoco, which follows panopticapi and reads COCO's panoptic format."""
+def _pq_scores(truth: list[Json], predicted: list[Json], names: SegmentNames) -> dict[str, float]:
+    """By hotcoco, which follows panopticapi."""
     from hotcoco.panoptic import PanopticEval
 
-    present = {segment["category_id"] for pair in pairs for side in pair for segment in side.segments}
     categories = [
         {"id": number, "name": names(number // 2, bool(number % 2)), "isthing": number % 2}
-        for number in sorted(present)
+        for number in sorted({item["category_id"] for item in truth + predicted})
     ]
-    with tempfile.TemporaryDirectory(prefix="raydet-") as folder:
-        sides: list[dict[str, Any]] = []
-        for side in (0, 1):
-            annotations = []
-            for image, pair in enumerate(pairs):
-                Path(folder, name := f"{side}-{image}.png").write_bytes(pair[side].png)
-                annotations.append({"image_id": image, "file_name": name, "segments_info": pair[side].segments})
-            images = [{"id": image} for image in range(len(pairs))]
-            sides.append({"images": images, "annotations": annotations, "categories": categories})
-        evaluation = PanopticEval(sides[0], sides[1], gt_folder=folder, pred_folder=folder)
-        evaluation.evaluate()
-        results = evaluation.results()
+    sizes = {item["image_id"]: item["segmentation"]["size"] for item in truth + predicted}
+    images = [{"id": image, "height": height, "width": width} for image, (height, width) in sorted(sizes.items())]
+
+    def dataset(annotations: list[Json]) -> Json:
+        numbered = [item | {"id": number} for number, item in enumerate(annotations, 1)]
+        return {"images": images, "categories": categories, "annotations": numbered}
+
+    evaluation = PanopticEval(dataset(truth), dataset(predicted))
+    evaluation.evaluate()
+    results = evaluation.results()
     scores: dict[str, float] = {}
     for group, suffix in _PQ_GROUPS.items():
         if results[group]["n"] or group == "All":

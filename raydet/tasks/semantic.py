@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from raydet.tasks.base import Json, LabelMapTask
-from raydet.tasks.colours import as_png, colour
+from raydet.tasks.colours import colour, encoded
 
 if TYPE_CHECKING:
     from raydet.evaluation.label_maps import SegmentNames
@@ -43,7 +43,7 @@ class SemanticTask(LabelMapTask):
 def semantic_png(labels: np.ndarray) -> bytes:
     """Each pixel's value is its class. Up to 256 classes, a palette gives them the colours of the drawings."""
     if labels.max(initial=0) > 255:
-        return as_png(Image.fromarray(labels.astype(np.uint16)))
+        return encoded(Image.fromarray(labels.astype(np.uint16)))
     image = Image.fromarray(labels.astype(np.uint8))
     image.putpalette([value for label in range(256) for value in colour(label)])
-    return as_png(image)
+    return encoded(image)

@@ -1,12 +1,10 @@
 """What `raydet init` chooses for a dataset and a number of GPUs, each with its reason."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from raydet.data.datasets import Datasets
 from raydet.data.long_tail import imbalance, is_long_tailed
 from raydet.data.records import Records
 
@@ -26,28 +24,8 @@ _MODELS = {
 }
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The parts of a job file, as YAML text with comments."""
-
-    model: str
-    side: int
-    size_reason: str
-    steps: int
-    epochs: int
-    follows: str
-    batch: int
-    lr: str
-    warm_up: str
-    keypoints: str
-    class_loss: str
-    augment: str
-    tiling: str
-
-
-def choose(datasets: Datasets, gpus: int) -> Choices:
-    """With no GPUs, they are for a CPU."""
-    train = datasets.train
+def choose(train: Records, gpus: int) -> tuple[str, int]:
+    """The job file from `model` to `tiling`, as YAML with comments, and its steps. With no GPUs it is for a CPU."""
     has_gpu = gpus > 0
     shape = "masks" if _has_masks(train) else "boxes"
     if _has_keypoints(train):
@@ -70,21 +48,21 @@ def choose(datasets: Datasets, gpus: int) -> Choices:
     steps = max(math.ceil(min(epochs * views, _MOST_IMAGES_SEEN) / batch / 100) * 100, 400)
     rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's rate for this batch size, as it is fine-tuning\n"
     warm_up = _warm_up(batch, steps) if gpus > 1 else ""
-    return Choices(
-        model=_model(shape, has_gpu),
-        side=side,
-        size_reason=f"At this size the smaller objects are {small_object * side / seen:.0f} pixels wide.",
-        steps=steps,
-        epochs=max(round(steps * batch / max(views, 1)), 1),
-        follows="the decay follows" if warm_up else "warm-up and decay follow",
-        batch=batch,
-        lr=rate if has_gpu else "",
-        warm_up=warm_up,
-        keypoints=_KEEP_BOXES if shape == "keypoints" and has_gpu else "",
-        class_loss=_class_loss(train, shape),
-        augment=_augment(train, shape == "masks", has_gpu),
-        tiling=tiling,
-    )
+    keypoints = _KEEP_BOXES if shape == "keypoints" and has_gpu else ""
+    follows = "the decay follows" if warm_up else "warm-up and decay follow"
+    text = f"""\
+model:
+{_model(shape, has_gpu)}
+  overrides:  # any detectron2 key. At this size the smaller objects are {small_object * side / seen:.0f} pixels wide.
+    INPUT.MIN_SIZE_TRAIN: [{side - 32}, {side}, {side + 32}]
+    INPUT.MAX_SIZE_TRAIN: {2 * side}
+    INPUT.MIN_SIZE_TEST: {side}
+    INPUT.MAX_SIZE_TEST: {2 * side}
+{keypoints}{warm_up}training:
+  steps: {steps}  # {max(round(steps * batch / max(views, 1)), 1)} epochs; {follows}
+  batch_size: {batch}
+{rate if has_gpu else ""}{_class_loss(train, shape)}{_augment(train, shape == "masks", has_gpu)}{tiling}"""
+    return text, steps
 
 
 def _warm_up(batch: int, steps: int) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 
@@ -35,17 +34,7 @@ data:
 _TEMPLATE = """\
 # {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
 name: {name}
-model:
-{model}
-  overrides:  # any detectron2 key. {size_reason}
-    INPUT.MIN_SIZE_TRAIN: [{smaller}, {side}, {larger}]
-    INPUT.MAX_SIZE_TRAIN: {longest}
-    INPUT.MIN_SIZE_TEST: {side}
-    INPUT.MAX_SIZE_TEST: {longest}
-{keypoints}{warm_up}training:
-  steps: {steps}  # {epochs} epochs; {follows}
-  batch_size: {batch}
-{lr}{class_loss}{augment}{tiling}data:
+{chosen}data:
   train:{train}
   val:{val}
 {test}{background_images}sampling:
@@ -80,24 +69,20 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
     sets = _sets(data, file, _never_labelled(data.train, datasets))
-    chosen = choose(datasets, gpus)
-    steps, side = chosen.steps, chosen.side
+    chosen, steps = choose(train, gpus)
     is_in_doubt = any(problem.kind == label_files.KIND for problem in datasets.problems)
     text = _TEMPLATE.format(
         name=name,
         images=len(train),
         boxes=train.boxes_per_class().sum(),
         classes=len(train.classes),
-        smaller=side - 32,
-        larger=side + 32,
-        longest=2 * side,
+        chosen=chosen,
         threshold=image_weights.suggest_threshold(train),
         tenth=steps // 10,
         fifth=steps // 5,
         late=steps * 4 // 5,
         background_images=_OPEN_QUESTION if is_in_doubt else _BACKGROUND,
         **sets,
-        **asdict(chosen),
     )
     _write(file, text + _sweep_as_a_comment(text, train))
     return datasets

@@ -1,8 +1,6 @@
 """Whether an exported model detects what the run's own does."""
 
-import statistics
 import tempfile
-import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -111,8 +109,3 @@ def require_same_scores(
             say(line)
             measured[f"{val.name}/{name}"] = exported[name]
     return measured
-
-
-def latency(runner: Runner, image: np.ndarray) -> float:
-    """The median, in seconds."""
-    return statistics.median(timeit.repeat(lambda: runner(image), number=1, repeat=5))

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import os
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -35,8 +37,8 @@ _CPU = torch.device("cpu")
 
 def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[str], None]) -> str:
     """Writes the model as `onnx` or `torchscript`, once it has been seen to agree with the run. Returns its path."""
-    if kind == "onnx":
-        _require_onnx()
+    if kind == "onnx" and not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("ONNX export needs onnx and onnxruntime: pip install 'raydet[export]'")
     name = "model.onnx" if kind == "onnx" else "model.ts"
     outputs = _output_folder(paths.join(os.getcwd(), out))
     outputs.require_free([name, "model.json"])
@@ -54,7 +56,7 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
         runner = _onnx_runner(content) if kind == "onnx" else _torchscript_runner(content, graph.names)
         export_check.require_same_detections(runner, predictor, examples)
     measured = export_check.require_same_scores(runner, predictor, opened.scoring_rules, sets, say)
-    latency = export_check.latency(runner, examples[0])
+    latency = np.median(timeit.repeat(lambda: runner(examples[0]), number=1, repeat=5))
     say(f"One image of {examples[0].shape[1]}x{examples[0].shape[0]} takes {1000 * latency:.0f} ms on this CPU.")
 
     best = thresholds.best_thresholds(run, which, opened) if sets else thresholds.stored_thresholds(opened, True) or {}
@@ -92,14 +94,6 @@ def _output_folder(folder: str) -> Outputs:
         if "raydet" in about and "sha256" not in about:
             outputs.adopt(["model.json", "model.onnx" if about.get("format") == "onnx" else "model.ts"])
     return outputs
-
-
-def _require_onnx() -> None:
-    try:
-        import onnx  # noqa: F401
-        import onnxruntime  # noqa: F401
-    except ImportError:
-        raise InputError("ONNX export needs onnx and onnxruntime: pip install 'raydet[export]'") from None
 
 
 def _open(run: Source, which: str | None, say: Callable[[str], None]) -> tuple[OpenedModel, tuple[ValSet, ...]]:
