@@ -166,6 +166,18 @@ def test_the_fitted_prior_changes_no_weight_and_goes_into_prediction_and_the_exp
     assert np.mean(list(exported["scores"].values())) == pytest.approx(fitted.best.value, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("aps", "strength"), [((5, 4, 9), 0), ((5, 6, 6, 5, 9), 0.25), ((5, 5, 6, 7, 8), 1), ((0, 0, 0, 0, 0), 0)]
+)
+def test_the_search_takes_the_first_best_strength_before_ap_falls(aps, strength):
+    assert class_prior.search(lambda tried: tried, lambda tried: aps[round(4 * tried)]) == strength
+
+
+def test_a_fixed_prior_is_stored_with_the_weights(tiny):
+    result = raydet.train(tiny({"evaluation.class_prior": 0.5, "training.steps": 1}))
+    assert torch.load(f"{result.folder}/model_best.pth")["raydet"]["class_prior"] == 0.5
+
+
 def test_a_model_whose_head_is_unknown_is_refused_before_training(tiny):
     toy = {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy"}
     with pytest.raises(InputError, match="class_prior works on the heads of"):
