@@ -25,7 +25,7 @@ from raydet.data.sets import LabelledSet, read_set, set_names
 from raydet.data.skeletons import Skeleton, find_skeletons, keypoint_metadata, with_skeletons
 from raydet.data.splits.partition import Partition, partition
 from raydet.data.splits.seen import Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.data.transforms.mirror import Mirror, find_mirror
 from raydet.data.validation import ValSet, on_unseen_images, val_fingerprint
 from raydet.job.schema import Data
@@ -70,7 +70,7 @@ class Datasets:
         return all(records.label_map_keys and not len(records.objects.label) for records in self.all_records)
 
 
-_NOTHING_SETTLED = Settled()
+_NOTHING_SETTLED = StoredSplit()
 _ID_MAP = "thing_dataset_id_to_contiguous_id"
 
 
@@ -90,7 +90,7 @@ def _only(parts: Sequence[_Part], *roles: str) -> list[_Part]:
 
 @without_collection()
 def load(
-    data: Data, needs: Needs, thorough: bool = False, settled: Settled = _NOTHING_SETTLED, for_training: bool = True
+    data: Data, needs: Needs, thorough: bool = False, settled: StoredSplit = _NOTHING_SETTLED, for_training: bool = True
 ) -> Datasets:
     """Reads, checks and splits a job's `data`, for a model that `needs` these labels.
 
@@ -173,7 +173,7 @@ def _relabel(
     classes: tuple[str, ...],
     split: Partition,
     needs: Needs,
-    settled: Settled,
+    settled: StoredSplit,
     for_training: bool,
     problems: Problems,
 ) -> None:
@@ -192,7 +192,7 @@ def _relabel(
 
 
 def _check_labels(
-    parts: list[_Part], needs: Needs, settled: Settled, for_training: bool, problems: Problems
+    parts: list[_Part], needs: Needs, settled: StoredSplit, for_training: bool, problems: Problems
 ) -> tuple[Skeleton, ...]:
     """Checks the shapes and label maps that the model trains on, and returns each class's skeleton."""
     for part in parts:
@@ -277,7 +277,7 @@ def _count(item: LabelledSet, role: str) -> dict[str, Any]:
 
 
 def _classes(
-    data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: Settled
+    data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: StoredSplit
 ) -> tuple[str, ...]:
     painted = [item for item in sets if item.has_only_label_maps]
     if painted and "pan_seg_file_name" in painted[0].records.label_map_keys:

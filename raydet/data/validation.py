@@ -16,7 +16,7 @@ from raydet.data.splits.leakage import Leakage, LeakCheck
 from raydet.data.splits.left_out import OVERLAP
 from raydet.data.splits.partition import Partition
 from raydet.data.splits.seen import SCORED, SHARED, TRAINED, UNSCORED, VALIDATED, Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.utils.class_ids import ClassId
 
 
@@ -56,7 +56,12 @@ def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
 
 
 def on_unseen_images(
-    sets: Sequence[ValSet], split: Partition, train: Records | None, settled: Settled, needs: Needs, problems: Problems
+    sets: Sequence[ValSet],
+    split: Partition,
+    train: Records | None,
+    settled: StoredSplit,
+    needs: Needs,
+    problems: Problems,
 ) -> tuple[tuple[ValSet, ...], Seen]:
     """The sets as they are scored, and all that the weights have seen once they are trained on `train`.
 
@@ -95,7 +100,7 @@ def on_unseen_images(
 
 
 def _as_stored_if_unchanged(
-    sets: Sequence[ValSet], are_left_out: list[np.ndarray], split: Partition, settled: Settled, needs: Needs
+    sets: Sequence[ValSet], are_left_out: list[np.ndarray], split: Partition, settled: StoredSplit, needs: Needs
 ) -> list[np.ndarray]:
     """A run stays on the images that it has been scored on, so that its scores compare."""
     stored = [split.relations.used(UNSCORED)[split.relations.of_set(val.records)] for val in sets]
@@ -105,7 +110,7 @@ def _as_stored_if_unchanged(
     return stored if is_unchanged else are_left_out
 
 
-def _report_test_sets(check: LeakCheck, split: Partition, settled: Settled, problems: Problems) -> None:
+def _report_test_sets(check: LeakCheck, split: Partition, settled: StoredSplit, problems: Problems) -> None:
     for item in split.test:
         leakage = check.leakage(item.records, is_test=True)
         is_seen = _is_seen(leakage, item, split, settled, split.val)
@@ -114,7 +119,7 @@ def _report_test_sets(check: LeakCheck, split: Partition, settled: Settled, prob
 
 
 def _is_seen(
-    leakage: Leakage, item: LabelledSet | None, split: Partition, settled: Settled, val: Sequence[LabelledSet] = ()
+    leakage: Leakage, item: LabelledSet | None, split: Partition, settled: StoredSplit, val: Sequence[LabelledSet] = ()
 ) -> np.ndarray:
     """Which images leave the score. A set that the job names on both sides is meant to be scored as it is."""
     is_seen = leakage.was_trained | leakage.is_in_validation

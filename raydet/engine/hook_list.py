@@ -72,7 +72,7 @@ class HookList:
         """A hook of the user's may fail on one rank alone, so the ranks agree after each."""
         with self.logging_at(self._trainer.step + 1), self._trainer.timed("hooks", self.seconds):
             for hook in self.hooks:
-                with nullcontext() if isinstance(hook, _OUR_HOOKS) else distributed.together():
+                with nullcontext() if isinstance(hook, _OUR_HOOKS) else distributed.sync_errors():
                     hook.before_step()
 
     def after_step(self) -> None:
@@ -94,7 +94,7 @@ class HookList:
                 activity = getattr(hook, "activity", "hooks")
                 # Waiting for a step's losses is waiting for the device, which all the runs share.
                 seconds = trainer.seconds if activity == "compute" else self.seconds
-                with trainer.timed(activity, seconds), distributed.together() if may_fail else nullcontext():
+                with trainer.timed(activity, seconds), distributed.sync_errors() if may_fail else nullcontext():
                     hook.after_step()
                 del self.unfinished[0]
 

@@ -236,7 +236,7 @@ class Run:
     def save_after_failure(self) -> None:
         """Saves the last finished step. Raises instead if training had diverged, as that is then the cause."""
         if not self.losses.has_diverged and self.save_last_step():
-            with distributed.together():  # the first rank to end takes the others with it
+            with distributed.sync_errors():  # the first rank to end takes the others with it
                 self._wait_for_writes()
             step = self._trainer.step
             self._say(f"Step {step:,} is saved. Once the error below is mended, the same command goes on.")

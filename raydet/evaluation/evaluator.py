@@ -181,7 +181,7 @@ class Evaluator:
         return Evaluation(means, sets, tuple(maps for part in parts for maps in part.maps))
 
     def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> Evaluation:
-        with distributed.together():
+        with distributed.sync_errors():
             maps = MapScorer(val, self.rules.data_metadata) if label_map_tasks(self.rules.tasks) else None
             others = self._other_evaluators(val)
             for evaluator in others:
@@ -189,7 +189,7 @@ class Evaluator:
         detections = self._detect(model, val, batch_size, maps, others)
         scores: dict[str, float] = {}
         sets: tuple[Scored, ...] = ()
-        with distributed.together():
+        with distributed.sync_errors():
             if self._tasks and comm.is_main_process():
                 scored = Scored(self._scorers[val.name], detections, self.rules.main_task)
                 sets, scores = (scored,), scored.scorer.score(detections) | scored.scores_by_source()
@@ -197,7 +197,7 @@ class Evaluator:
         if scored_maps:
             scores |= scored_maps.scores
         for evaluator in others:
-            with distributed.together():
+            with distributed.sync_errors():
                 results = flatten_results_dict(evaluator.evaluate() or {})
             for name, value in results.items():
                 # With no detections yet, COCOEvaluator gives NaN where our score is 0.
@@ -220,7 +220,7 @@ class Evaluator:
     ) -> Detections:
         """Rank 0 gets those of all the ranks. `maps` and the `others` are shown this rank's outputs."""
         found = {}
-        with distributed.together(), torch.no_grad():
+        with distributed.sync_errors(), torch.no_grad():
             for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self.rules.settings.precision, model):
                     outputs = in_pieces_that_fit(model, batch)

@@ -68,7 +68,7 @@ class MapScorer:
     def finish(self) -> ScoredMaps | None:
         """Every rank calls this together."""
         by_rank: list[tuple[Tally, list[Example]]] = distributed.to_rank_zero((self._tally, self._worst))
-        with distributed.together():
+        with distributed.sync_errors():
             if not comm.is_main_process():
                 return None
             scores: dict[str, float] = {}

@@ -16,7 +16,7 @@ from raydet.data.metadata import DataMetadata
 from raydet.data.sets import named, with_default_split
 from raydet.data.skeletons import KEYPOINTS_BY_CLASS
 from raydet.data.splits.seen import Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.job import jobfile, targets
 from raydet.job.schema import Job, flatten
 from raydet.run.ancestry import seen_by
@@ -81,7 +81,7 @@ class SavedRun:
         metadata.register(self.data_metadata)
         return builder_for(config, self.job, self.data_metadata, self.record.config_values)
 
-    def _settled(self, seen: Seen) -> Settled:
+    def _settled(self, seen: Seen) -> StoredSplit:
         settled = settled_by(self.job, self.record, self.images, seen)
         known = self.data_metadata
         keypoint_count = known.keypoints if KEYPOINTS_BY_CLASS in known.literals else 0

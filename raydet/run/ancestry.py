@@ -13,7 +13,7 @@ from raydet.data.needs import Needs
 from raydet.data.sets import LabelledSet, set_names
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import ROW, SCORED, TRAINED, VALIDATED, Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.store import documents, seen, weights
@@ -73,10 +73,10 @@ def _run_in(folder: str) -> ResolvedRun | None:
     return None
 
 
-def stored_split(job: Job, images: ImageRecord | None) -> Settled:
+def stored_split(job: Job, images: ImageRecord | None) -> StoredSplit:
     """The lists of a run that has begun. Formats 1 and 2 had none, and held images out by their names."""
     by_name_alone = dict.fromkeys(set_names(job.data.train, "train"))
-    return Settled(
+    return StoredSplit(
         has_begun=True,
         held_out=images.held_out if images else by_name_alone,
         left_out=images.left_out if images else {},

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from raydet.data.splits.seen import Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.run.ancestry import stored_split
@@ -35,7 +35,7 @@ class EarlierRun:
         return cls(folder, jobfile.load_job(paths.join(folder, "job.yaml")), resolved, ImageRecord.read(folder), result)
 
 
-def settled_by(job: Job, resolved: ResolvedRun, images: ImageRecord | None, seen: Seen) -> Settled:
+def settled_by(job: Job, resolved: ResolvedRun, images: ImageRecord | None, seen: Seen) -> StoredSplit:
     """What a stored run has decided about its data. `job` is its own."""
     classes = tuple(resolved.facts["classes"])
     return replace(stored_split(job, images), classes=classes, seen=seen, validation=resolved.validation_parts)

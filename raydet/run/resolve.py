@@ -24,7 +24,7 @@ from raydet.data.sampling import image_weights
 from raydet.data.sampling.user_sampler import UserSampler
 from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.seen import Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.assembly import scoring_rules
 from raydet.engine.smoke_test import let_everything_through
@@ -180,7 +180,7 @@ class Resolver:
                 self._classes[source] = inherited_classes(source)
             folds = read_folds(data.folds_file) if data.fold and data.folds_file else {}
             seen = self._seen_by(source, config).handed_on() if self._scored else Seen()
-            settled = Settled(self._classes[source], seen, folds, self._scored == "test")
+            settled = StoredSplit(self._classes[source], seen, folds, self._scored == "test")
         key = repr((data, config.needs, settled))
         if key not in self.read:
             self.read[key] = loading.load(data, config.needs, self._thorough, settled, self._for_training)

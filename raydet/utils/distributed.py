@@ -72,7 +72,7 @@ def each_rank_alone() -> Iterator[None]:
 
 
 def prepare_agreement() -> None:
-    """Every rank calls this once, before any `together`.
+    """Every rank calls this once, before any `sync_errors`.
 
     It has its own group, which no other message can be taken for.
     """
@@ -81,7 +81,7 @@ def prepare_agreement() -> None:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def sync_errors() -> Iterator[None]:
     """If the block fails on any rank, it fails on all of them, which `failed_together` then says.
 
     A rank that has failed waits a minute for the others, as they may be stuck in a collective that it never reached.

@@ -19,7 +19,7 @@ from raydet.data import datasets
 from raydet.data.checks.problems import raise_fatal
 from raydet.data.needs import Needs
 from raydet.data.splits.seen import Seen
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.job.schema import Data
 from tests.support.drawn import names, photo, write_set
 
@@ -84,7 +84,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
             val=[entry_of(folder / "val", val)] if val else [],
         )
         try:
-            loaded = datasets.load(data, Needs(), settled=Settled(seen=seen.handed_on()))
+            loaded = datasets.load(data, Needs(), settled=StoredSplit(seen=seen.handed_on()))
             raise_fatal(loaded.problems)
         except InputError as error:
             assert "too few" in str(error) or "too many" in str(error)
@@ -106,7 +106,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
         if handed_on_as == "weights file":
             seen = Seen.of(seen.rows)
             shutil.rmtree(folder)
-        on_test = Settled(seen=seen, scores_test=True)
+        on_test = StoredSplit(seen=seen, scores_test=True)
         tested = datasets.load(
             Data(val=[entry_of(folder / "test", test)]), Needs(), settled=on_test, for_training=False
         )

@@ -13,7 +13,7 @@ from raydet.data.splits import names, sides
 from raydet.data.splits.left_out import too_like_validation
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import TRAINED, VALIDATED
-from raydet.data.splits.settled import Settled
+from raydet.data.splits.stored_split import StoredSplit
 from raydet.job.schema import Data
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -37,7 +37,7 @@ class Partition:
 
 
 def partition(
-    sets: Mapping[str, list[LabelledSet]], data: Data, settled: Settled, for_training: bool, problems: Problems
+    sets: Mapping[str, list[LabelledSet]], data: Data, settled: StoredSplit, for_training: bool, problems: Problems
 ) -> Partition:
     """Holds images out, applies `data.limit`, and leaves out of training what is too like a validation image.
 
@@ -87,7 +87,7 @@ def partition(
 
 
 def _relations(
-    train: Sequence[LabelledSet], others: Sequence[LabelledSet], data: Data, settled: Settled, problems: Problems
+    train: Sequence[LabelledSet], others: Sequence[LabelledSet], data: Data, settled: StoredSplit, problems: Problems
 ) -> Relations:
     scored = [*(item for item in train if item.entry.holdout or data.fold), *others]
     # The scored sets follow the training sets' rule, since a patient is the same patient in both.
@@ -97,7 +97,7 @@ def _relations(
 
 
 def _held_out_before(
-    item: LabelledSet, settled: Settled, relations: Relations, has_fold: bool, for_training: bool
+    item: LabelledSet, settled: StoredSplit, relations: Relations, has_fold: bool, for_training: bool
 ) -> np.ndarray:
     if not (item.entry.holdout or has_fold):
         return np.zeros(len(item.records), bool)

@@ -77,7 +77,7 @@ class ValidationLossHook(StepHook):
             for module in self.model.train().modules():
                 if hasattr(module, "running_mean"):
                     module.eval()
-            with distributed.together():
+            with distributed.sync_errors():
                 batches = load_batches(self._dataset, self._mapper, requests, self._processes)
                 for number, request, batch in zip(numbers, requests, batches, strict=True):
                     own[number] = in_pieces_that_fit(partial(self._losses, shared, request), batch)

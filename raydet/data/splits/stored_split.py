@@ -12,7 +12,7 @@ from raydet.job.schema import Dataset
 
 
 @dataclass(frozen=True)
-class Settled:
+class StoredSplit:
     """By an earlier start of the run, or by the run that its weights come from."""
 
     classes: tuple[str, ...] = ()  # they keep their numbers
