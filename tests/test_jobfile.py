@@ -9,7 +9,7 @@ import raydet
 from raydet import InputError, load_job
 from raydet.job import keys
 from raydet.job.jobfile import dump_job
-from raydet.job.roles import OnResume
+from raydet.job.roles import Effect, OnResume
 from raydet.job.schema import Schedule
 from raydet.utils import yamlio
 from tests.support.jobs import ROOT, edit_json
@@ -154,8 +154,9 @@ def test_every_key_says_what_it_means_for_paths_resumes_sweeps_and_weights():
     # These sections mix kinds of keys, so a new key in one of them must not inherit a role.
     assert {"model", "training", "data", "sampling", "evaluation"}.isdisjoint(stated)
     for role in stated.values():
-        assert not (role.changes_weights and role.only_watches)
-        assert role.changes_weights or role.on_resume == OnResume.FREE
+        changes_weights = role.effect in (Effect.WEIGHTS, Effect.ROUNDING)
+        assert not (changes_weights and role.only_watches)
+        assert changes_weights or role.on_resume == OnResume.FREE
 
 
 def test_a_run_from_before_a_key_existed_is_taken_to_have_had_its_default(tiny):

@@ -150,8 +150,9 @@ class ProjectTrainer:
             if callable(function := getattr(self._class, method)):
                 source = targets.source_of(function)
                 keys = some([key for key in changed_keys if f".{key}" in source], 8)
+                reads = f" (it reads {keys})" if keys else ""
                 notes.append(
-                    f"model.trainer overrides {method}, which is not run{f' (it reads {keys})' * bool(keys)}. "
+                    f"model.trainer overrides {method}, which is not run{reads}. "
                     f"In its place use {_REPLACED_BY.get(method, 'hooks')}."
                 )
         return notes + [f"model.trainer: {note}" for note in dict.fromkeys(self.loader_notes)]

@@ -20,6 +20,10 @@ class Link:
     def send(self, event: Event) -> None:
         """Returns at once."""
 
+    def say(self, text: str) -> None:
+        """A note for the user."""
+        self.send(Event.note(text))
+
     def alert(self, text: str) -> None:
         """A note from any rank, which may be about to die."""
 

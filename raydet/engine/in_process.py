@@ -38,7 +38,8 @@ def run_in_this_process(
     kind: Kind, spec: RunSpec, datasets: Datasets, show: Callable[[Event], None], check: Callable[[], None]
 ) -> Any:
     """Returns the run's status, or the scores of an evaluation."""
-    scaling, threads = spec.job.scaling, torch.get_num_threads()
+    scaling = spec.job.scaling
+    threads = torch.get_num_threads()
     device = torch.device("cuda", torch.cuda.current_device()) if scaling.gpus_per_worker else torch.device("cpu")
     torch.set_num_threads(threads if scaling.cpus_per_worker == "auto" else max(int(scaling.cpus_per_worker), 1))
     tuning.keep_freed_memory()
@@ -54,11 +55,9 @@ def run_in_this_process(
 
 def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device, link: _DirectLink) -> Status:
     """A signal breaks into a call that has blocked for too long, and the run goes on from its last checkpoint."""
-    scaling, thread = spec.job.scaling, threading.get_ident()
+    scaling = spec.job.scaling
+    thread = threading.get_ident()
     stalls: list[str] = []
-
-    def warn(text: str) -> None:
-        link.send(Event.note(text))
 
     def interrupt(number: int, frame: Any) -> None:
         raise watchdog.Stalled(stalls[-1])
@@ -72,10 +71,10 @@ def _train_with_restarts(spec: RunSpec, datasets: Datasets, device: torch.device
         try:
             with (
                 handling([signal.SIGUSR2], interrupt),
-                watchdog.watching(0, scaling.timeout_minutes * 60, warn, give_up),
+                watchdog.watching(0, scaling.timeout_minutes * 60, link.say, give_up),
             ):
                 return session.train(spec, datasets, device, link)
         except watchdog.Stalled:
             raise AttemptFailed("Training stalled", f"{stalls[-1]}, which is scaling.timeout_minutes") from None
 
-    return with_restarts(attempt, Checkpoints(spec.job.folder).newest_step, scaling.max_failures, warn)
+    return with_restarts(attempt, Checkpoints(spec.job.folder).newest_step, scaling.max_failures, link.say)

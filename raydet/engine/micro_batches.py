@@ -137,7 +137,9 @@ class MicroBatches:
     def _most_that_fit(self, samples: list[Sample]) -> int:
         """Only the sizes that change the number of passes are worth trying, and those are searched by halves."""
         sizes = sorted({math.ceil(self._share / passes) for passes in range(1, self._share + 1)})
-        fitting, too_large, place = -1, len(sizes), len(sizes) - 1
+        fitting = -1
+        too_large = len(sizes)
+        place = len(sizes) - 1
         spare_bytes = _NCCL_BYTES if _uses_nccl() else 0
         while too_large - fitting > 1:
             batch = [samples[number % len(samples)] for number in range(sizes[place]) if samples]

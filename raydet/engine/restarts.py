@@ -14,7 +14,8 @@ class AttemptFailed(Exception):
 
     def __init__(self, what: str, cause: str) -> None:
         super().__init__(what, cause)
-        self.what, self.cause = what, cause
+        self.what = what
+        self.cause = cause
 
 
 @dataclass(frozen=True)

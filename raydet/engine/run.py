@@ -32,7 +32,6 @@ from raydet.job import targets
 from raydet.job.metrics import is_score
 from raydet.model import state
 from raydet.model.losses.convert import use_batched_losses
-from raydet.reporting.events import Event
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.result import BestScore, Status
 from raydet.utils import distributed
@@ -70,6 +69,7 @@ class Run:
         self._job = job = spec.job
         self._training = training
         self._trainer = trainer = training.trainer
+        self._say = training.link.say
         self._checkpoint = checkpoint
         self._is_first = is_first
         self._saved_step = self._watched_step = step_of(checkpoint) if checkpoint else 0
@@ -94,11 +94,9 @@ class Run:
             self._writer = RunWriter(job, list(training.datasets.classes), self._saved_step, self._say)
             self._loggers = LoggersHook(spec, self._saved_step, self._say)
             followers = [self._loggers.flush, self._writer.refresh_metrics]
-            self._metrics = MetricsHook(self._writer.metrics, training.link, followers)
+            display = training.link if is_first else Link()  # it shows one run of a training
+            self._metrics = MetricsHook(self._writer.metrics, display, followers)
         self._register_hooks()
-
-    def _say(self, text: str) -> None:
-        self._training.link.send(Event.note(text))
 
     def _register_hooks(self) -> None:
         """The user's hooks come after those that put scores, and before those that act on them."""

@@ -81,7 +81,8 @@ class RunWriter:
     def refresh_metrics(self) -> None:
         """Between checkpoints, and only when it costs no wait."""
         if self._writer.is_idle() and time.monotonic() - self._metrics_written > _METRICS_SECONDS:
-            self._metrics_written, content = time.monotonic(), self.metrics.content()
+            self._metrics_written = time.monotonic()
+            content = self.metrics.content()
             self._submit("metrics.jsonl", lambda: paths.write_bytes(self.metrics.path, content))
 
     def _about(self, step: int, evaluation: Evaluation | None) -> dict[str, Any]:

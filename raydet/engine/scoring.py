@@ -33,9 +33,11 @@ class SharedEvaluator:
         if self.step == trainer.step:
             charge(self.seconds)
         else:
-            start, is_final = time.perf_counter(), trainer.step == trainer.max_iter
+            start = time.perf_counter()
+            is_final = trainer.step == trainer.max_iter
             self.evaluation = self.evaluator(trainer.bare_model, is_final)
-            self.step, self.seconds = trainer.step, time.perf_counter() - start
+            self.step = trainer.step
+            self.seconds = time.perf_counter() - start
         return self.evaluation
 
 

@@ -46,7 +46,7 @@ def _tried_out(spec: RunSpec, datasets: Datasets, device: torch.device, link: Li
     model = spec.builder.ready_model(spec.weights, device)
     found = smoke_test(spec.job, spec.builder, spec.traits, datasets, model, spec.image_factors)
     for note in found.notes:
-        link.send(Event.note(note))
+        link.say(note)
     return replace(spec, traits=found.traits)
 
 
@@ -88,12 +88,9 @@ class Session(HookBase):
         return [waiting.spec for waiting in self._waiting]
 
     def _with_checkpoint(self, spec: RunSpec) -> _Waiting:
-        newest = Checkpoints(spec.job.folder).newest_sound(self._say) if comm.is_main_process() else None
+        newest = Checkpoints(spec.job.folder).newest_sound(self._link.say) if comm.is_main_process() else None
         name = distributed.from_rank_zero(newest)
         return _Waiting(step_of(name) if name else 0, name, spec)
-
-    def _say(self, text: str) -> None:
-        self._link.send(Event.note(text))
 
     def train(self) -> Status:
         """Leaves each of its runs saved, and returns the status of the last to end."""
@@ -104,7 +101,7 @@ class Session(HookBase):
         with self._closing:
             self._join(first.step)
             if self._micro_batches.is_measured and trainer.step < steps:
-                self._micro_batches.measure(self._say)
+                self._micro_batches.measure(self._link.say)
                 trainer.on_out_of_memory = self._make_room
             self._link.send(Event("start", trainer.step, trainer.hardware))
             reason = self._run_the_loop(steps)
@@ -142,7 +139,7 @@ class Session(HookBase):
 
     def _make_room(self) -> None:
         """A step has run out of memory. One worker alone can save the step before it, and take it again."""
-        self._micro_batches.halve(self._say)
+        self._micro_batches.halve(self._link.say)
         for run in self._runs:
             run.save_last_step()
 

@@ -164,7 +164,8 @@ def _backward(step: Step, model: nn.Module, batch: list[Sample]) -> list[tuple[l
 
 def _has_reentrant_checkpoints(loss: torch.Tensor) -> bool:
     """torch's and fairscale's reentrant gradient checkpoints each leave a node of this name in the graph."""
-    pending, seen = [loss.grad_fn], set()
+    pending = [loss.grad_fn]
+    seen = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             if "Checkpoint" in node.name():

@@ -24,6 +24,8 @@ class Step:
     the optimizer. So a step is called once for each micro-batch, and never zeroes or applies gradients itself.
     """
 
+    state_is_shared = False  # whether all workers have the same state, so that only rank 0's is saved
+
     def setup(self, model: nn.Module) -> None:
         """Called once on each worker, with the model on its device. On a resume, `load_state_dict` follows."""
 

@@ -164,7 +164,8 @@ class Trainer(TrainerBase):
             gpu.start_momentum(self.optimizer)
             self.grad_scaler.step(self.optimizer)
             self.grad_scaler.update()
-        self.step, self.is_between_steps = self.iter + 1, True
+        self.step = self.iter + 1
+        self.is_between_steps = True
 
     def _gradients_of(self, batch: list[Sample]) -> bool:
         """False if memory ran out, and smaller micro-batches may help."""
@@ -194,7 +195,8 @@ class Trainer(TrainerBase):
         pieces = self.data_loader.pieces
         shared_divisor = self._shared_divisor(batch)
         for piece in pieces:
-            samples, batch = batch[: len(piece.places)], batch[len(piece.places) :]
+            samples = batch[: len(piece.places)]
+            batch = batch[len(piece.places) :]
             with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward), shared_divisor():
                 losses = self._forward_backward(samples, piece.weight)
             for name, loss in losses.items():

@@ -196,7 +196,7 @@ def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, t
         expected = {"model_type": "expected a section of keys", "tuple_type": "expected a list"}
         message = f"{expected.get(error['type'], error['msg'].replace('Input should', 'it should'))}"
         message += f", not {secrets.redact(repr(error['input'])):.80}"
-    raise BadValue(origin, f"{key}: {message}." if key else f"{origin}: {message}.")
+    raise BadValue(origin, f"{key}: {message}." if key else f"{message}.")
 
 
 def _suggest_key(place: tuple[int | str, ...]) -> str:

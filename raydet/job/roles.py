@@ -36,10 +36,6 @@ class Role:
     is_in_weights_file: bool = True
     compared_by_effect: bool = False  # two values make the same trial if they draw or score alike
 
-    @property
-    def changes_weights(self) -> bool:
-        return self.effect in (Effect.WEIGHTS, Effect.ROUNDING)
-
 
 TRAINING = Role(Effect.WEIGHTS, OnResume.FIXED)
 MUTABLE = replace(TRAINING, can_mutate=True)

@@ -5,12 +5,14 @@ from typing import Any
 
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.paired import differences, has_same_truth
+from raydet.job.roles import blocks_resume, changes_validation
 from raydet.job.schema import flatten
 from raydet.reporting import charts
 from raydet.reporting.pages import points_of, render, require_room_for_a_page
+from raydet.store import run as stored_run
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
-from raydet.store.run import ResolvedRun
+from raydet.store.run import TRAINING_DATA, ResolvedRun
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 
@@ -52,10 +54,11 @@ def _paired(runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _have_same_data(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    ours, theirs = one["validation"], other["validation"]
     if one["kept"] and other["kept"]:
+        ours = one["run"].validation_parts
+        theirs = other["run"].validation_parts
         return has_same_truth(one["kept"], other["kept"]) and ours.get("pixels") == theirs.get("pixels")
-    return all(ours[part] == theirs[part] for part in ours.keys() & theirs.keys())
+    return not stored_run.differences(one["run"], other["run"], changes_validation)
 
 
 def _read(folder: str) -> dict[str, Any]:
@@ -65,13 +68,13 @@ def _read(folder: str) -> dict[str, Any]:
     rows, job = read_metrics(folder), paths.join(folder, "job.yaml")
     at_best = next((row for row in rows if result.best and row["step"] == result.best.step), {})
     settings = flatten(yamlio.parse(paths.read_text(job), job)) | flatten(record.identity)
-    settings["the training data"] = "{images} images, checksum {boxes}".format(**record.training)
+    settings[TRAINING_DATA] = record.values(blocks_resume)[TRAINING_DATA]
     settings["the validation data"] = f"checksum {record.validation}"
     return {
         "result": result,
         "rows": rows,
         "scores": result.metrics | at_best,
         "settings": settings,
-        "validation": record.validation_parts,
+        "run": record,
         "kept": KeptEvaluation.read(folder),
     }

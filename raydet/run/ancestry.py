@@ -33,9 +33,11 @@ def seen_by(source: str, needs: Needs, descendants: tuple[str, ...] = ()) -> See
     if folder := _folder_of(source, bool(about), parts):
         if stored := seen.read_seen(folder):
             return Seen.of_document(stored)
-        job, images = jobfile.load_job(paths.join(folder, "job.yaml")), ImageRecord.read(folder)
+        job = jobfile.load_job(paths.join(folder, "job.yaml"))
+        images = ImageRecord.read(folder)
     elif parts:
-        job, images = _with_local_data(Job(**parts["job.yaml"])), ImageRecord.in_weights(parts, source)
+        job = _with_local_data(Job(**parts["job.yaml"]))
+        images = ImageRecord.in_weights(parts, source)
         if seen.NAME in parts:
             stored = documents.opened(parts[seen.NAME], source, seen.FORMAT_VERSION)
             return Seen.of_document(stored).found_among(_migrated(job, images, needs))
@@ -93,26 +95,29 @@ def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
     if trained or validated:
         relations = Relations.of([*trained, *validated], [], Seen(), False, Problems())
         is_training = relations.marked(item.records for item in trained)
-        if len(checksums):  # the set may have grown since
+        if len(checksums) and images and images.lists_all_trained:  # the set may have grown since
             is_training &= np.isin(relations.photos.entries["checksum"], checksums)
         is_validated = relations.marked(item.records for item in validated)
         found = relations.as_seen(TRAINED * is_training + (VALIDATED | SCORED) * is_validated)
     gone = np.setdiff1d(checksums, found.rows["checksum"][(found.rows["uses"] & TRAINED) > 0])
     gone = gone[gone != 0]
     rows = np.zeros(len(gone), ROW)
-    rows["checksum"], rows["uses"] = gone, TRAINED
+    rows["checksum"] = gone
+    rows["uses"] = TRAINED
     return found + Seen.of(rows)
 
 
 def _parts_of_the_data(job: Job, images: ImageRecord | None, needs: Needs) -> Iterator[tuple[LabelledSet, bool]]:
     """Each with whether it was trained on, or else validated on."""
-    split, data = stored_split(job, images), job.data
+    split = stored_split(job, images)
+    data = job.data
     with suppress(InputError, OSError):
         for item in read_sets(data, "train", needs, Problems()):
             item = item if item.entry.holdout else item.first(data.limit)
             is_held = split.holds_out(item)
             yield item.take(is_held).first(data.limit), False
-            yield item.take(~is_held).first(data.limit).without(split.left_out.get(item.name, ())), True
+            left_out = images.left_out.get(item.name, ()) if images and images.lists_all_trained else ()
+            yield item.take(~is_held).first(data.limit).without(left_out), True
     with suppress(InputError, OSError):
         for item in read_sets(data, "val", needs, Problems()):
             yield item.first(data.limit), False

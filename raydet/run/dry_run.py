@@ -130,7 +130,8 @@ def _explain_loop(job: Job, builder: Builder, model: nn.Module, say: Callable[[s
     if job.model.trainer or not (builder.config.traits.has_foreign_architecture or has_own_layers):
         return
     built = builder.build_optimizer(model)
-    optimizer, schedule = type(built).__name__, builder.schedule_name(builder.build_schedule(built))
+    optimizer = type(built).__name__
+    schedule = builder.schedule_name(builder.build_schedule(built))
     precision: str = job.training.precision
     if precision == "auto":
         precision = "mixed precision" if builder.config.script.amp else "fp32"

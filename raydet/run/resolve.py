@@ -92,7 +92,8 @@ class ResolvedJob:
 
     @property
     def eval_steps(self) -> list[int]:
-        schedule, epoch = self.job.evaluation.schedule, self.job.epoch_steps(len(self.datasets.train))
+        schedule = self.job.evaluation.schedule
+        epoch = self.job.epoch_steps(len(self.datasets.train))
         if not schedule:
             return []
         stretches = schedule.due_steps(self.steps, epoch)
@@ -106,7 +107,9 @@ class Resolver:
 
     def __init__(self, thorough: bool = False, for_training: bool = True, scored: str | None = "val") -> None:
         """`scored` says what the jobs' validation sets stand for: `val`, `test`, or None if they are not scored."""
-        self._thorough, self._for_training, self._scored = thorough, for_training, scored
+        self._thorough = thorough
+        self._for_training = for_training
+        self._scored = scored
         self._tasks: dict[str, tuple[str, ...] | None] = {}
         self._modes: dict[str, str | None] = {}
         self._classes: dict[str, tuple[str, ...]] = {}  # by starting weights
@@ -252,7 +255,8 @@ def _with_the_configs_data(job: Job, config: Config) -> Job:
 
 def unset_values(job: Job, config: Config, datasets: Datasets | None) -> dict[str, Any]:
     """The config's value for each key that the job leaves unset, as overrides."""
-    defaults, training = config.defaults, job.training
+    defaults = config.defaults
+    training = job.training
     batch_size = training.batch_size or defaults.batch_size
     steps = training.steps or defaults.steps
     if training.epochs and datasets and len(datasets.train):

@@ -47,7 +47,7 @@ def other_settings(folder: str, changes: list[str]) -> InputError:
 def _other_data(folder: str, change: str) -> InputError:
     return InputError(
         f"{folder} was started with other data: {change}. Undo that to resume. (A new release may "
-        "also read the same files better: see CHANGELOG.md.) "
+        "also read the same files differently: see CHANGELOG.md.) "
         f"To train further on the new data, use another `name` with model.weights={folder}. "
         "To start over, use --fresh. To pass over an image that is damaged, leave it listed and set "
         "data.on_bad_image: skip."

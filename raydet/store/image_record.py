@@ -1,7 +1,7 @@
 """images.json: which images a run held out and left out, and a checksum of each that it trains on."""
 
 import base64
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ class ImageRecord:
     held_out: dict[str, list[str]]  # by training set
     left_out: dict[str, dict[str, str]]  # by training set and image: the scored image that it is too like
     checksums: np.ndarray  # in the order of the training set; 0 for an image that could not be read
+    lists_all_trained: bool = True  # false where an earlier release left images out only in mid-run
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
@@ -27,10 +28,7 @@ class ImageRecord:
     def of(cls, content: dict[str, Any]) -> Self:
         """From the document, without its version."""
         checksums = np.frombuffer(base64.b64decode(content["checksums"]), "<u8")
-        # A run that began in format 1 or 2 of run.json had trained on the images that its resume left out.
-        if content.get("saw_left_out") and any(content["left_out"].values()):
-            return cls(content["held_out"], {}, np.zeros(0, np.uint64))
-        return cls(content["held_out"], content["left_out"], checksums)
+        return cls(content["held_out"], content["left_out"], checksums, not content.get("saw_left_out"))
 
     @classmethod
     def in_weights(cls, parts: dict[str, Any], file: str) -> Self:
@@ -41,4 +39,5 @@ class ImageRecord:
 
     def write(self, folder: str) -> None:
         checksums = base64.b64encode(self.checksums.astype("<u8").tobytes()).decode()
-        documents.write(paths.join(folder, "images.json"), FORMAT_VERSION, asdict(self) | {"checksums": checksums})
+        content = {"held_out": self.held_out, "left_out": self.left_out, "checksums": checksums}
+        documents.write(paths.join(folder, "images.json"), FORMAT_VERSION, content)

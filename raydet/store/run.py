@@ -75,7 +75,7 @@ class ResolvedRun:
         return dict(json.loads(documents.encode(chosen)))
 
     def key(self, concern: Concern) -> str:
-        """A checksum of `values`, which two runs share just when they have no `differences`."""
+        """A checksum of `values`, which stands for them where many runs are compared."""
         return hashlib.sha256(json.dumps(self.values(concern), sort_keys=True).encode()).hexdigest()[:16]
 
 

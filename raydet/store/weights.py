@@ -101,7 +101,8 @@ def keep_aside(folder: str, which: str, copy: bool = False) -> str | None:
     except documents.Damaged:
         step = "unknown"
     for number in count():
-        name = f"model_{which}.step-{step}{f'-{number}' * bool(number)}.pth"
+        suffix = f"-{number}" if number else ""
+        name = f"model_{which}.step-{step}{suffix}.pth"
         if not paths.is_file(kept := paths.join(folder, name)) or paths.read_bytes(kept) == content:
             break
     paths.write_bytes(kept, content)

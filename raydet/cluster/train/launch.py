@@ -36,7 +36,9 @@ def launch(
     with open_mailbox() as mailbox, stop_requests() as stop:
         job = spec.job
         supervisor = Supervisor(Task.of(kind, spec, ray.put(datasets), mailbox, DriversCode.of(job)), callbacks)
-        running, has_ended, is_stopping = Background(supervisor.run), False, False
+        running = Background(supervisor.run)
+        has_ended = False
+        is_stopping = False
         while not has_ended:
             has_ended = running.wait(POLL_SECONDS)
             for _, event in ray.get(mailbox.collect.remote()):

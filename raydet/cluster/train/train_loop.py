@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,6 @@ def _on_each_worker(job: Job, code: DriversCode, checked: bytes, datasets: Datas
     with ExitStack() as stack:
         if is_rank_zero:
             link.check = stack.enter_context(exclusive(job.folder))
-            stack.enter_context(recording_failure(job.folder))
         # It comes back as `running` when it has saved for a node that is about to go. Train restarts it then.
         status = "running"
         while status == "running":
@@ -75,7 +74,8 @@ def _on_each_worker(job: Job, code: DriversCode, checked: bytes, datasets: Datas
             if isinstance(started, RunResult):
                 link.report({"step": started.step, **started.metrics}, paths.join(job.folder, "checkpoints"))
                 return
-            status = worker.work("train", started, datasets, device, link)
+            with recording_failure(job.folder) if is_rank_zero else nullcontext():
+                status = worker.work("train", started, datasets, device, link)
         if is_rank_zero:
             conclude(job.folder)
 

@@ -25,7 +25,6 @@ from raydet.engine.control import Kind, Link
 from raydet.install.installed import code_checksums, folder_of
 from raydet.job import targets
 from raydet.job.schema import Job
-from raydet.reporting.events import Event
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError, RaydetError, one_line, would_repeat
 from raydet.utils.imports import without_collection
@@ -152,7 +151,7 @@ def join_workers(job: Job, link: Link) -> "torch.device":
         from ray.train.torch import get_device
 
         for note in gpu.check_builds(1, has_gpu=True):
-            link.send(Event.note(note))
+            link.say(note)
         device = get_device()
         torch.cuda.set_device(device)
     timeout = timedelta(minutes=job.scaling.timeout_minutes)

@@ -127,7 +127,8 @@ class SweepPlan:
 
     def share_a_training(self, one: Values, other: Values) -> bool:
         """Whether they differ only in how the run is watched. A hook of the user's might act on its scores."""
-        one, other = self.own_values | one, self.own_values | other
+        one = self.own_values | one
+        other = self.own_values | other
         differing = [key for key in one.keys() | other.keys() if one.get(key) != other.get(key)]
         return all(map(keys.only_watches, differing)) and not one.get("hooks", self.job.hooks)
 

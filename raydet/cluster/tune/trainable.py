@@ -63,7 +63,8 @@ def trainable(job: Job) -> type:
     the job's `storage`.
     """
     settings = (job.sweep or Sweep()).model_copy(update={"space": {}})
-    job, screen = jobfile.make_absolute(job).model_copy(update={"sweep": settings}), Screen()
+    job = jobfile.make_absolute(job).model_copy(update={"sweep": settings})
+    screen = Screen()
     with logs.quiet(), reading_to_train(job, screen, may_start_ray=False):
         plan = SweepPlan(job, {}, None, True, kind="tune")
     warn_of(plan.first, screen, plan.notes)
@@ -85,7 +86,8 @@ class Shared:
 def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], mailbox: Any = None) -> type:
     """`mailbox` is that of our own driver, which also limits the trials at once."""
     # Tune writes the class below into its folder, with all that it refers to.
-    jobs, is_ours = [Job(**plan.jobs[0].without_secrets())], mailbox is not None
+    jobs = [Job(**plan.jobs[0].without_secrets())]
+    is_ours = mailbox is not None
 
     class RaydetTrial(JobTrainable):
         @classmethod
@@ -113,7 +115,8 @@ class JobTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], shared: Any = None) -> None:
         self._shared: Shared = shared
-        self._resources, self._trial_resources = ExitStack(), ExitStack()
+        self._resources = ExitStack()
+        self._trial_resources = ExitStack()
         self._mailbox = shared.mailbox or self._resources.enter_context(open_mailbox())
         self._workers: WorkerGroup | None = None
         self._running: Background[Any] | None = None
@@ -137,7 +140,8 @@ class JobTrainable(tune.Trainable):
 
     def _start(self) -> bool:
         """Opens the trial's folder and starts its workers. False if it has already been trained to its end."""
-        shared, name = self._shared, self._hold_folder()
+        shared = self._shared
+        name = self._hold_folder()
         briefing: Briefing = ray.get(self._mailbox.take_briefing.remote(name))
         for companion in briefing.companions:
             self._lock(paths.join(shared.maker.folder, companion))
@@ -210,7 +214,8 @@ class JobTrainable(tune.Trainable):
             if rung and rung.step <= self._reported:  # Tune has asked for more, so the trial goes on from there
                 self._mailbox.decide.remote(self._name, rung.step, True)
             elif rung:
-                self._reported, number = rung.step, self._shared.rungs.index(rung.step)
+                self._reported = rung.step
+                number = self._shared.rungs.index(rung.step)
                 result = self._result(rung.data, rung.step, number + 1, self._shared.settings.reduction_factor**number)
                 return result | {
                     AT_RUNG: True,
@@ -223,10 +228,12 @@ class JobTrainable(tune.Trainable):
     def _final_result(self) -> dict[str, Any]:
         self._let_go()
         results = filter(None, map(RunResult.read, [self._folder, *self._folders]))
-        result, self._folders = max(results, key=lambda result: result.step), []
+        result = max(results, key=lambda result: result.step)
+        self._folders = []
         passed = sum(step < result.step for step in self._shared.rungs)
         # A trial that ended between rungs must not be entered at the next one.
-        time = self._shared.settings.reduction_factor ** (passed - (result.status != "finished"))
+        rung = passed if result.status == "finished" else passed - 1
+        time = self._shared.settings.reduction_factor**rung
         return self._result(result.metrics, result.step, passed + 1, time) | {AT_RUNG: False, "done": True}
 
     def _result(self, metrics: dict[str, Any], step: int, iteration: int, rung_time: float) -> dict[str, Any]:
@@ -252,7 +259,8 @@ class JobTrainable(tune.Trainable):
         self._reported = about["step"]
         if about["folder"] == redact(self._folder):
             return
-        checkpoints, source = Checkpoints(self._folder), paths.name(about["folder"])
+        checkpoints = Checkpoints(self._folder)
+        source = paths.name(about["folder"])
         last = next(reversed(history.read_history(self._folder)), {})
         reached = max(checkpoints.newest_step(), last.get("reached", 0))
         # No rung is reported twice. PBT would send a trial whose score falls back to an earlier one for ever.
@@ -270,7 +278,8 @@ class JobTrainable(tune.Trainable):
             while not self._running.wait(POLL_SECONDS / 4):
                 if rung := self._latest_rung():
                     self._mailbox.decide.remote(self._name, rung.step, False)
-            self._running, self._workers = None, self._supervisor.workers
+            self._running = None
+            self._workers = self._supervisor.workers
             for folder in self._folders:
                 record_failure(folder, error or KeyboardInterrupt())
             if not self._shared.mailbox:  # our own driver draws the reports at the end, where they delay no trial
@@ -281,7 +290,8 @@ class JobTrainable(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._let_go()
-        self._reported, self._folders = 0, []
+        self._reported = 0
+        self._folders = []
         return True
 
     def cleanup(self) -> None:

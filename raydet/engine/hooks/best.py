@@ -32,7 +32,10 @@ class BestHook(StepHook):
     ) -> None:
         if mode not in ("max", "min"):
             raise ValueError(f"mode is max or min, not {mode!r}")
-        self.metric, self._save, self._patience, self._is_expected = metric, save, patience, is_expected
+        self.metric = metric
+        self._save = save
+        self._patience = patience
+        self._is_expected = is_expected
         self._is_scored = is_scored
         self._sign = 1 if mode == "max" else -1
         self.basis = f"{metric} {mode} {basis}"  # scores compare only while this stays the same
@@ -58,7 +61,8 @@ class BestHook(StepHook):
 
     def offer(self, value: float) -> None:
         if math.isfinite(value) and (self.best is None or self._sign * value > self._sign * self.best.value):
-            self.best, self._misses = BestScore(self.step, self.metric, value), 0
+            self.best = BestScore(self.step, self.metric, value)
+            self._misses = 0
             self._save(self.best)
         elif self.best and self.step <= self.best.step:  # a resumed run is catching up with its best
             self._misses = 0
@@ -72,7 +76,8 @@ class BestHook(StepHook):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["basis"] == self.basis:
-            self.best, self._misses = saved["best"] and BestScore(**saved["best"]), saved["misses"]
+            self.best = saved["best"] and BestScore(**saved["best"])
+            self._misses = saved["misses"]
 
 
 def _is_mistyped(metric: str, known: Iterable[str]) -> bool:

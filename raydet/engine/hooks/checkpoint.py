@@ -14,7 +14,10 @@ class CheckpointHook(StepHook):
     def __init__(
         self, every: int | None, control: ControlHook, save: Callable[[], None], also_at: Sequence[int]
     ) -> None:
-        self._every, self._control, self._save, self._also_at = every, control, save, also_at
+        self._every = every
+        self._control = control
+        self._save = save
+        self._also_at = also_at
 
     def after_step(self) -> None:
         is_due = (

@@ -9,7 +9,6 @@ from detectron2.utils import comm
 
 from raydet.engine.control import Link, Order
 from raydet.engine.hooks.base import StepHook, StopTraining
-from raydet.reporting.events import Event
 from raydet.utils import distributed
 
 _PREEMPTION_POLL_SECONDS = 5
@@ -38,9 +37,11 @@ class ControlHook(StepHook):
         if comm.get_world_size() > 1:
             self._broadcast.wait()
         order, save, poll, has_saved = self._message.tolist()
-        self._order, self.is_time_to_save, self.has_new_checkpoint = Order(order), bool(save), bool(has_saved)
+        self._order = Order(order)
+        self.is_time_to_save = bool(save)
+        self.has_new_checkpoint = bool(has_saved)
         if poll:
             self._last_poll = time.monotonic()
             if self._link.is_preempted() and not self._order:
-                self._link.send(Event.note("A node is about to be taken away, so the run saves and moves."))
+                self._link.say("A node is about to be taken away, so the run saves and moves.")
                 self._order = Order.REGROUP

@@ -30,7 +30,9 @@ class EvaluationHook(StepHook):
         self._schedule = Schedule.model_validate(schedule)
         if self._schedule.unit == "epoch" and not epoch_steps:
             raise ValueError("A schedule in epochs needs epoch_steps: ceil(training images / batch size).")
-        self._evaluate, self._epoch_steps, self._weights = evaluate, epoch_steps or 1, weights
+        self._evaluate = evaluate
+        self._epoch_steps = epoch_steps or 1
+        self._weights = weights
         self.latest: dict[str, float] = {}
         self.count = self.measured_at = self._counted_at = 0
 
@@ -54,4 +56,5 @@ class EvaluationHook(StepHook):
         return {"count": self.count, "at": self._counted_at}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.count, self._counted_at = saved["count"], saved.get("at", 0)
+        self.count = saved["count"]
+        self._counted_at = saved.get("at", 0)

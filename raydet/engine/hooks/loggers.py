@@ -22,7 +22,8 @@ class LoggersHook(WandbHook):
         super().__init__(job.folder, name=job.name, run_id=spec.run_id, config=config, **config["wandb"])
         self._others = [BackgroundLogger(build_logger(target), warn) for target in job.loggers]
         self._loggers += self._others
-        self.run.say, self.run.key = warn, spec.logins.wandb_key
+        self.run.say = warn
+        self.run.key = spec.logins.wandb_key
         history = {
             row["step"]: {name: value for name, value in row.items() if name != "step" and type(value) in (int, float)}
             for row in read_metrics(job.folder)

@@ -34,7 +34,8 @@ class LossHook(StepHook):
     activity = "compute"
 
     def __init__(self, every: int, also_at: Callable[[int], bool]) -> None:
-        self._every, self._also_at = every, also_at
+        self._every = every
+        self._also_at = also_at
         self._pending: dict[int, dict[str, torch.Tensor]] = {}
         self._window: list[dict[str, float]] = []
         self._seconds_at_last_row = 0.0
@@ -78,7 +79,8 @@ class LossHook(StepHook):
 
     def raise_if_diverged(self, error: Exception) -> None:
         """After a NaN, many models fail in their next forward pass, before the ranks have compared their losses."""
-        rank, step = comm.get_rank(), self.trainer.step + 1
+        rank = comm.get_rank()
+        step = self.trainer.step + 1
         for earlier, losses in self._take_pending().items():
             _require_finite(losses, earlier, rank)
         if not state.is_finite(self.model):
@@ -89,7 +91,8 @@ class LossHook(StepHook):
             raise diverged(f"at step {step} on rank {rank}, the model reports: {str(error).rstrip('.!')}")
 
     def _take_pending(self) -> dict[int, dict[str, float]]:
-        pending, self._pending = self._pending, {}
+        pending = self._pending
+        self._pending = {}
         tensors = [loss for losses in pending.values() for loss in losses.values()]
         values = iter(torch.stack(tensors).tolist() if tensors else [])
         return {step: {name: next(values) for name in losses} for step, losses in pending.items()}

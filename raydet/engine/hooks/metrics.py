@@ -16,7 +16,9 @@ class MetricsHook(StepHook):
     """For rank 0. A step is logged when its losses have been settled; `followers` are then called."""
 
     def __init__(self, log: MetricsLog, link: Link, followers: Sequence[Callable[[], None]]) -> None:
-        self._log, self._link, self._followers = log, link, followers
+        self._log = log
+        self._link = link
+        self._followers = followers
         self._last_progress = 0.0
 
     def before_train(self) -> None:

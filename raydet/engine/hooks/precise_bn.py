@@ -16,7 +16,9 @@ class PreciseBnHook(StepHook):
     activity = "evaluation"
 
     def __init__(self, batches: int, weights: Weights, is_needed: Callable[[int], bool]) -> None:
-        self._batches, self._weights, self._is_needed = batches, weights, is_needed
+        self._batches = batches
+        self._weights = weights
+        self._is_needed = is_needed
         self._measured: tuple[int, state.RankState] = (-1, {})
 
     def after_step(self) -> None:

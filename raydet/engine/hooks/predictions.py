@@ -11,7 +11,9 @@ class PredictionsHook(StepHook):
     """For rank 0. `evaluation_at` gives the evaluation of a step that the schedule has scored, and otherwise None."""
 
     def __init__(self, evaluation_at: Callable[[int], Evaluation | None], run: WandbRun, images: int) -> None:
-        self._evaluation_at, self._run, self._images = evaluation_at, run, images
+        self._evaluation_at = evaluation_at
+        self._run = run
+        self._images = images
 
     def after_step(self) -> None:
         evaluation = self._evaluation_at(self.step)

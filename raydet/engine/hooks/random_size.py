@@ -21,7 +21,8 @@ class RandomSizeHook(StepHook):
         interval: int = 10,
         seed: int = 0,
     ) -> None:
-        self._loader, self._seed = loader, seed
+        self._loader = loader
+        self._seed = seed
         self._settings = RandomSize(ratio_range=ratio_range, base=base, interval=interval)
 
     def before_train(self) -> None:

@@ -22,7 +22,10 @@ class RungHook(StepHook):
     def __init__(
         self, steps: Sequence[int], sources: Sequence[Any], ask: Callable[[int, dict[str, float]], bool], best: BestHook
     ) -> None:
-        self._steps, self._sources, self._ask, self._best = steps, sources, ask, best
+        self._steps = steps
+        self._sources = sources
+        self._ask = ask
+        self._best = best
         self._scores: dict[str, float] = {}  # those that the scheduler has yet to answer
 
     def is_due(self, step: int) -> bool:
@@ -42,7 +45,9 @@ class RungHook(StepHook):
         self._scores = scores
 
     def before_step(self) -> None:
-        step, scores, self._scores = self.trainer.step, self._scores, {}
+        step = self.trainer.step
+        scores = self._scores
+        self._scores = {}
         if scores and not distributed.from_rank_zero(comm.is_main_process() and self._ask(step, scores)):
             # This has turned out to be the last step, which is always evaluated.
             self.trainer.storage.iter = step - 1

@@ -16,14 +16,17 @@ class SelectionHook(StepHook):
     state_is_shared = True
 
     def __init__(self, best: BestHook, evaluation_at: Callable[[int], Evaluation | None]) -> None:
-        self._best, self._evaluation_at = best, evaluation_at
+        self._best = best
+        self._evaluation_at = evaluation_at
         self._halves: dict[int, list[float]] = {}  # by step
         self._last_score = 0.0
 
     def after_step(self) -> None:
-        evaluation, metric = self._evaluation_at(self.step), self._best.metric
+        evaluation = self._evaluation_at(self.step)
+        metric = self._best.metric
         if evaluation and metric in evaluation.scores and (halves := scores_on_halves(evaluation.sets, metric)):
-            self._halves[self.step], self._last_score = halves, evaluation.scores[metric]
+            self._halves[self.step] = halves
+            self._last_score = evaluation.scores[metric]
 
     @property
     def fair_score(self) -> float | None:
@@ -35,4 +38,5 @@ class SelectionHook(StepHook):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["basis"] == self._best.basis:
-            self._halves, self._last_score = saved["halves"], saved["last_score"]
+            self._halves = saved["halves"]
+            self._last_score = saved["last_score"]

@@ -14,7 +14,9 @@ class SkippedImagesHook(StepHook):
     """Names each of them once, and ends the run if there are too many."""
 
     def __init__(self, every: int, images: int, say: Callable[[str], None]) -> None:
-        self._every, self._images, self._say = every, images, say
+        self._every = every
+        self._images = images
+        self._say = say
         self.files: dict[str, str] = {}  # why each was skipped, on all ranks
 
     def is_due(self, step: int) -> bool:

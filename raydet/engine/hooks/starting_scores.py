@@ -11,7 +11,9 @@ class StartingScoresHook(StepHook):
     """`keep` gets the box AP of those `classes` that the validation sets have. It leaves no trace on training."""
 
     def __init__(self, evaluator: Evaluator, classes: Sequence[str], keep: Callable[[dict[str, float]], None]) -> None:
-        self._evaluator, self._classes, self._keep = evaluator, classes, keep
+        self._evaluator = evaluator
+        self._classes = classes
+        self._keep = keep
 
     def before_train(self) -> None:
         if self.trainer.step:

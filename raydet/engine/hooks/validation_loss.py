@@ -52,7 +52,10 @@ class ValidationLossHook(StepHook):
         self._every = ValidationLoss(every=every, max_images=max_images, batch_size=batch_size).every
         if not len(dataset):
             raise ValueError("The validation set is empty.")
-        self._dataset, self._mapper, self._processes, self._weights = dataset, mapper, num_workers, weights
+        self._dataset = dataset
+        self._mapper = mapper
+        self._processes = num_workers
+        self._weights = weights
         chosen = np.linspace(0, len(dataset) - 1, min(max_images, len(dataset))).round().astype(int).tolist()
         batches = [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
         self._requests = [
@@ -68,7 +71,8 @@ class ValidationLossHook(StepHook):
             self.trainer.storage.put_scalars(**self.measure(), smoothing_hint=False)
 
     def measure(self) -> dict[str, float]:
-        count, ranks = len(self._requests), comm.get_world_size()
+        count = len(self._requests)
+        ranks = comm.get_world_size()
         # A rank that runs short repeats a batch for nothing, in case the model's loss holds a collective.
         numbers = range(comm.get_rank(), math.ceil(count / ranks) * ranks, ranks)
         requests = [self._requests[number % count] for number in numbers]

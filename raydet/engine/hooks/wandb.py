@@ -97,7 +97,8 @@ class WandbHook(StepHook):
         from_detectron2 = private.take_images(storage)
         if not self.run or storage not in _buffers:
             return
-        entries, _buffers[storage] = _buffers[storage], []
+        entries = _buffers[storage]
+        _buffers[storage] = []
         for name, image, iteration in from_detectron2:
             pixels = torch.as_tensor(image).detach().cpu()
             pixels = pixels.float() * 255 if pixels.is_floating_point() else pixels
