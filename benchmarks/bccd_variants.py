@@ -15,7 +15,7 @@ from more_itertools import batched
 from PIL import Image
 
 from raydet.data import datasets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.evaluation.truth import coco_annotations
 
 MARGIN = 100
@@ -25,7 +25,7 @@ parser.add_argument("folder", type=Path)
 options = parser.parse_args()
 options.folder.mkdir(parents=True, exist_ok=True)
 side, margin = (4, MARGIN) if options.form == "pasted" else (1, 0)
-loaded = datasets.load(common.bccd_job("raydet/retinanet_r18").data, Needs())
+loaded = datasets.load(common.bccd_job("raydet/retinanet_r18").data, DataRequirements())
 
 for split, records in (("train", loaded.train), ("val", loaded.val[0].records)):
     images, annotations = [], coco_annotations(records, shapes=False)

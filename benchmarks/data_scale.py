@@ -103,7 +103,7 @@ def measure(kind, file, images, masks):
 
     from raydet.cluster import connect
     from raydet.data import datasets
-    from raydet.data.needs import Needs
+    from raydet.data.requirements import DataRequirements
     from raydet.job.schema import Data
 
     with tempfile.TemporaryDirectory() as folder:
@@ -122,7 +122,9 @@ def measure(kind, file, images, masks):
             workers = [ray.remote(Worker).remote() for _ in range(2)]
             ray.get([worker.ready.remote() for worker in workers])
             start = time.perf_counter()
-            loaded = datasets.load(Data(train=[{"path": file}]), Needs(("bbox", "segm") if masks else ("bbox",)))
+            loaded = datasets.load(
+                Data(train=[{"path": file}]), DataRequirements(("bbox", "segm") if masks else ("bbox",))
+            )
             shared = ray.put(loaded)
             running = [worker.run.remote(shared, rank, images, folder) for rank, worker in enumerate(workers)]
         memory = []

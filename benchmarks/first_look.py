@@ -24,7 +24,7 @@ from raydet.data.images.headers import read_headers
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.images.reading import MAX_PIXELS
 from raydet.data.images.thumbnails import read_thumbnail
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from tests.support.drawn import photo_numbers
 
 WIDTH = 15_000
@@ -71,7 +71,7 @@ def look_at_copies(file):
     assert index_images(files)["is_readable"].all()
     read_thumbnail(file)
     deep = [copy for copy, header in zip(files, read_headers(files), strict=True) if header.is_deep]
-    find_scaling("auto", deep, [], Needs(), Problems())
+    find_scaling("auto", deep, [], DataRequirements(), Problems())
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) * 1024 / 1e9
 

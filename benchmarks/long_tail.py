@@ -14,7 +14,7 @@ from PIL import Image
 
 import raydet
 from raydet.data import datasets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job import jobfile
 from raydet.job.schema import Data
 
@@ -41,7 +41,9 @@ def cells(folder):
     data = {role: [{"path": str(folder / f"{role}.json")}] for role in ("train", "val")}
     if not (folder / "val.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        whole = datasets.load(Data(**{role: [{"path": str(DATA / "bccd"), "split": role}] for role in data}), Needs())
+        whole = datasets.load(
+            Data(**{role: [{"path": str(DATA / "bccd"), "split": role}] for role in data}), DataRequirements()
+        )
         write_tiles(folder / "train.json", thinned(quarters(whole.train)), whole.classes)
         write_tiles(folder / "val.json", list(quarters(whole.val[0].records)), whole.classes)
     return data, (96, 128), 150

@@ -21,7 +21,7 @@ from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data import datasets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.engine import assembly
 from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
@@ -106,7 +106,7 @@ def measure(device, job, kind):
 
 def with_masks(job):
     """BCCD has boxes alone, so each cell's mask is the ellipse in its box."""
-    records = datasets.load(job.data, Needs()).train
+    records = datasets.load(job.data, DataRequirements()).train
     angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     circle = (np.stack([np.cos(angles), np.sin(angles)], 1) + 1) / 2
     annotations = [

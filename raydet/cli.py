@@ -283,21 +283,20 @@ def report(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN...", help="The folder of a run or a sweep, or several runs.")
     ],
-    out: Annotated[str, typer.Option("--out", "-o", help="The page that compares several runs.")] = "comparison.html",
+    out: Annotated[
+        str | None, typer.Option("--out", "-o", help="The page. By default RUN/report.html, or comparison.html.")
+    ] = None,
 ) -> None:
     """Write report.html, one page that opens offline, or a page that puts several runs side by side."""
     from raydet.reporting.comparison import write_comparison
     from raydet.reporting.report import write_report
-    from raydet.store.outputs import require_writable
     from raydet.utils import paths
 
     folders = [paths.join(os.getcwd(), run) for run in runs]
     if len(folders) > 1:
-        page = write_comparison(folders, paths.join(os.getcwd(), out))
+        page = write_comparison(folders, paths.join(os.getcwd(), out or "comparison.html"))
     else:
-        if paths.is_folder(folders[0]):
-            require_writable(folders[0], "Copy the folder to another place, and name the copy.")
-        page = write_report(folders[0])
+        page = write_report(folders[0], out and paths.join(os.getcwd(), out))
     print(redact(page))
 
 

@@ -130,6 +130,7 @@ def test_eval_of_a_moved_run_gives_the_scores_in_its_result(command, trained, sh
     assert "all: AP50" in command("eval", "moved")[1]
     Path("moved/report.html").unlink()
     assert command("report", "moved")[1].strip() == str(Path("moved/report.html").absolute())
+    assert Path(command("report", "moved", "--out", "page.html")[1].strip()).samefile("page.html")
 
 
 @pytest.fixture

@@ -194,7 +194,7 @@ def read_only(monkeypatch):
         ("audit locked/run", "--out"),
         ("export locked/run", "--out"),
         ("predict locked/run mine --out locked/found", "--out"),
-        ("report locked/run", "Copy the folder"),
+        ("report locked/run", "--out"),
         ("report locked/run locked/run --out locked/page.html", "--out"),
         ("check {job} --sheet locked/sheet.jpg", "--sheet"),
     ],

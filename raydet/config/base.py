@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from raydet.config.traits import ModelTraits
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Job
 from raydet.tasks import object_tasks
 from raydet.tasks.base import COCO_LIMIT
@@ -57,7 +57,7 @@ class ScriptSettings:
     clip_norm_type: float = 2
     precise_bn_steps: int = 0
     oks_sigmas: tuple[float, ...] = ()
-    shares_batch_norm: bool = False  # whether small pieces share their statistics among the ranks
+    shares_batch_norm: bool = False  # whether small micro-batches share their statistics among the ranks
     has_loss_without_objects: bool = True
 
 
@@ -68,7 +68,7 @@ class Config(ABC):
     defaults: Defaults
     loading: Loading
     script: ScriptSettings
-    needs: Needs
+    needs: DataRequirements
     traits: ModelTraits
     image_format: str
     settings: dict[str, Any]  # less what a resumed run may change
@@ -95,7 +95,7 @@ class Config(ABC):
         """`cfg` is this config or a fitted copy. With `may_download`, a backbone may fetch its own weights."""
 
 
-def with_the_jobs_needs(needs: Needs, job: Job, has_boxes: bool, has_own_mapper: bool) -> Needs:
+def with_the_jobs_needs(needs: DataRequirements, job: Job, has_boxes: bool, has_own_mapper: bool) -> DataRequirements:
     """A config's needs, with what the job's `data` section adds to them."""
     has_own_mapper = has_own_mapper or bool(job.data.mapper or job.data.train_mapper)
     needs = replace(needs, own_mapper=has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip")

@@ -16,8 +16,8 @@ from raydet.config.project_sampling import OwnSampling
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata, detections_needed
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.data.transforms.augment import Augmenter
 from raydet.data.transforms.built_in import Context
 from raydet.data.transforms.mapper import FastMapper
@@ -72,7 +72,7 @@ class Builder(ABC):
         return type(self)(self.config, job or self._job, data_metadata, self.stored_values, self._mirror)
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> DataRequirements:
         return self.config.needs
 
     @property

@@ -21,7 +21,7 @@ from raydet.config.base import (
 )
 from raydet.config.traits import ModelTraits
 from raydet.config.unread_keys import unread_note
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model.losses import only_boxes
@@ -111,7 +111,7 @@ class LazyFile(Config):
         if is_foreign:
             class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
-        needs = Needs(
+        needs = DataRequirements(
             tasks=tasks_of({target_name(target), *map(str, parts)}),
             supports_box_only=not is_foreign and only_boxes.supports_heads(*map(target_name, heads)),
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),

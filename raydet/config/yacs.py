@@ -26,7 +26,7 @@ from raydet.config.project_trainer import ProjectTrainer
 from raydet.config.traits import ModelTraits
 from raydet.config.unread_keys import unread_note
 from raydet.data.checks.omni3d_filter import Omni3dFilter
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model import PRESETS
@@ -160,7 +160,7 @@ class YacsConfig(Config):
             "keypoint_head": cfg.MODEL.KEYPOINT_ON,
             "sem_seg_head": architecture in ("SemanticSegmentor", "PanopticFPN"),
         }
-        needs = Needs(
+        needs = DataRequirements(
             tasks=tasks_of({architecture, *filter(heads.get, heads)}),
             supports_box_only=not is_foreign and self._has_stock_mask_heads(),
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,

@@ -19,8 +19,8 @@ from raydet.data.checks.repeated_images import read_each_image_once
 from raydet.data.checks.shapes import Shapes, inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.images.pixel_range import find_scaling
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet, read_set, set_names
 from raydet.data.skeletons import Skeleton, find_skeletons, keypoint_metadata, with_skeletons
 from raydet.data.splits.partition import Partition, partition
@@ -90,7 +90,11 @@ def _only(parts: Sequence[_Part], *roles: str) -> list[_Part]:
 
 @without_collection()
 def load(
-    data: Data, needs: Needs, thorough: bool = False, settled: StoredSplit = _NOTHING_SETTLED, for_training: bool = True
+    data: Data,
+    needs: DataRequirements,
+    thorough: bool = False,
+    settled: StoredSplit = _NOTHING_SETTLED,
+    for_training: bool = True,
 ) -> Datasets:
     """Reads, checks and splits a job's `data`, for a model that `needs` these labels.
 
@@ -151,7 +155,9 @@ def load(
     )
 
 
-def _check_images_and_boxes(parts: list[_Part], data: Data, needs: Needs, thorough: bool, problems: Problems) -> None:
+def _check_images_and_boxes(
+    parts: list[_Part], data: Data, needs: DataRequirements, thorough: bool, problems: Problems
+) -> None:
     """Gives the records their sizes and their pixel range, and mends or drops bad boxes."""
     deep: dict[str, list[str]] = defaultdict(list)  # files of more than 8 bits, by role
     for part in parts:
@@ -172,7 +178,7 @@ def _relabel(
     parts: list[_Part],
     classes: tuple[str, ...],
     split: Partition,
-    needs: Needs,
+    needs: DataRequirements,
     settled: StoredSplit,
     for_training: bool,
     problems: Problems,
@@ -192,7 +198,7 @@ def _relabel(
 
 
 def _check_labels(
-    parts: list[_Part], needs: Needs, settled: StoredSplit, for_training: bool, problems: Problems
+    parts: list[_Part], needs: DataRequirements, settled: StoredSplit, for_training: bool, problems: Problems
 ) -> tuple[Skeleton, ...]:
     """Checks the shapes and label maps that the model trains on, and returns each class's skeleton."""
     for part in parts:
@@ -211,7 +217,7 @@ def _check_labels(
     return skeletons
 
 
-def _training_set(parts: list[_Part], needs: Needs, for_training: bool, problems: Problems) -> Records:
+def _training_set(parts: list[_Part], needs: DataRequirements, for_training: bool, problems: Problems) -> Records:
     """The images that can be trained on, as one set. It reports how the other sets differ from it."""
     training = _only(parts, "train")
     if not training:
@@ -246,7 +252,7 @@ def _val_sets(split: Partition, scored: list[_Part], class_ids: Sequence[ClassId
     return tuple(sets)
 
 
-def read_sets(data: Data, role: str, needs: Needs, problems: Problems) -> list[LabelledSet]:
+def read_sets(data: Data, role: str, needs: DataRequirements, problems: Problems) -> list[LabelledSet]:
     """Those of `train`, `val` or `test`. Validation sets are scored apart, so two of them may share an image."""
     entries = getattr(data, role)
     sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
@@ -277,7 +283,7 @@ def _count(item: LabelledSet, role: str) -> dict[str, Any]:
 
 
 def _classes(
-    data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: Needs, settled: StoredSplit
+    data: Data, sets: list[LabelledSet], cleaned: list[Records], needs: DataRequirements, settled: StoredSplit
 ) -> tuple[str, ...]:
     painted = [item for item in sets if item.has_only_label_maps]
     if painted and "pan_seg_file_name" in painted[0].records.label_map_keys:

@@ -222,8 +222,8 @@ class TrainLoader:
         self.skipped: dict[str, str] | None = None  # make it a dict to skip bad images; it says why, by file
 
     def limit_forward_pass(self, largest: int) -> None:
-        """Cuts this rank's share into `pieces` of at most `largest` images. A batch lists them one after another."""
-        self.pieces = share_out(self.batch_size, comm.get_rank(), comm.get_world_size(), largest)
+        """Cuts this rank's share into `micro_batches` of at most `largest` images. A batch lists them in turn."""
+        self.micro_batches = share_out(self.batch_size, comm.get_rank(), comm.get_world_size(), largest)
 
     def use_sampler_of(self, job: Job) -> None:
         """Draws by the resolved job's `sampling.sampler`, if it has one. Every rank calls this together."""
@@ -242,7 +242,9 @@ class TrainLoader:
 
     def request(self, step: int) -> Request:
         """This rank's part of the batch of `step`, which counts from 1."""
-        return self._request(step, [place for piece in self.pieces for place in piece.places], self.size_at(step))
+        return self._request(
+            step, [place for micro_batch in self.micro_batches for place in micro_batch.places], self.size_at(step)
+        )
 
     def _request(self, step: int, places: Sequence[int], size: tuple[int, int] | None) -> Request:
         all_images = self.sampler.images(step)

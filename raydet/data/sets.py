@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from raydet.data import labels, readers
-from raydet.data.needs import Needs
 from raydet.data.readers import yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.data.splits.names import are_listed
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -130,7 +130,7 @@ def with_default_split(dataset: Dataset, role: str) -> Dataset:
     return dataset
 
 
-def read_set(dataset: Dataset, name: str, role: str, needs: Needs) -> LabelledSet:
+def read_set(dataset: Dataset, name: str, role: str, needs: DataRequirements) -> LabelledSet:
     """`role` is `train`, `val` or `test`."""
     origin = str(dataset.path or dataset.catalog) + (f" ({dataset.split})" if dataset.split else "")
     if role != "train":

@@ -9,8 +9,8 @@ import numpy as np
 
 from raydet.data.checks.fingerprint import Fingerprint
 from raydet.data.checks.problems import Problems
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet
 from raydet.data.splits.leakage import Leakage, LeakCheck
 from raydet.data.splits.left_out import OVERLAP
@@ -45,7 +45,7 @@ class ValSet:
         return replace(self, records=records, leakage=self.leakage.without(is_left_out))
 
 
-def val_fingerprint(val: Sequence[ValSet], needs: Needs) -> dict[str, str]:
+def val_fingerprint(val: Sequence[ValSet], needs: DataRequirements) -> dict[str, str]:
     """Checksums of all that scoring reads."""
     found = [Fingerprint.of(item.records, needs, is_scored=True) for item in val]
     return {
@@ -60,7 +60,7 @@ def on_unseen_images(
     split: Partition,
     train: Records | None,
     settled: StoredSplit,
-    needs: Needs,
+    needs: DataRequirements,
     problems: Problems,
 ) -> tuple[tuple[ValSet, ...], Seen]:
     """The sets as they are scored, and all that the weights have seen once they are trained on `train`.
@@ -100,7 +100,11 @@ def on_unseen_images(
 
 
 def _as_stored_if_unchanged(
-    sets: Sequence[ValSet], are_left_out: list[np.ndarray], split: Partition, settled: StoredSplit, needs: Needs
+    sets: Sequence[ValSet],
+    are_left_out: list[np.ndarray],
+    split: Partition,
+    settled: StoredSplit,
+    needs: DataRequirements,
 ) -> list[np.ndarray]:
     """A run stays on the images that it has been scored on, so that its scores compare."""
     stored = [split.relations.used(UNSCORED)[split.relations.of_set(val.records)] for val in sets]

@@ -66,14 +66,14 @@ class MicroBatches:
         """Every rank calls this with the same number of images."""
         loader = self._trainer.data_loader
         loader.limit_forward_pass(largest)
-        passes = len(loader.pieces) * comm.get_world_size()
+        passes = len(loader.micro_batches) * comm.get_world_size()
         self.largest = math.ceil(self._batch_size / passes)
         is_small = self._batch_size // passes < shared_norm.FEWEST_IMAGES
         shares_norms = self._has_own_norms and is_small and comm.get_world_size() > 1
         shared_norm.share_statistics(self._model, shares_norms)
         if isinstance(self._model, BatchedDetector) and (backend := self._job.training.compile):
             # A replayed graph writes over the gradients that accumulation still needs, and cannot hold a collective.
-            cuda_graphs = self._trainer.device.type == "cuda" and len(loader.pieces) == 1 and not shares_norms
+            cuda_graphs = self._trainer.device.type == "cuda" and len(loader.micro_batches) == 1 and not shares_norms
             self._model.compile_network("inductor" if backend is True else backend, cuda_graphs)
 
     def measure(self, say: Callable[[str], None]) -> None:
@@ -85,7 +85,7 @@ class MicroBatches:
             if comm.is_main_process():
                 fit.write(self._job.folder)
         self.use(min(fit.images, self._share))
-        if (passes := len(self._trainer.data_loader.pieces)) > 1:
+        if (passes := len(self._trainer.data_loader.micro_batches)) > 1:
             say(f"A GPU takes {counted(self.largest, 'image')} at a time, so each step has {passes} passes.")
 
     def halve(self, say: Callable[[str], None]) -> None:

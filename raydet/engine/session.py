@@ -31,7 +31,7 @@ def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -
     """Trains the run and its companions. Every rank calls this. `running` means that they want other workers."""
     metadata.register(spec.builder.data_metadata, datasets)
     distributed.prepare_agreement()
-    waiting = [_tried_out(item, datasets, device, link) for item in (spec, *spec.companions)]
+    waiting = [_after_smoke_test(item, datasets, device, link) for item in (spec, *spec.companions)]
     while True:
         session = Session(waiting, datasets, device, link)
         status = session.train()
@@ -40,7 +40,7 @@ def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -
             return status
 
 
-def _tried_out(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> RunSpec:
+def _after_smoke_test(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> RunSpec:
     if not spec.traits.needs_workers:
         return spec
     model = spec.builder.ready_model(spec.weights, device)

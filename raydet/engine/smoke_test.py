@@ -27,7 +27,7 @@ from raydet.model.losses.scalars import put_pending
 from raydet.model.speed import tuning
 from raydet.tasks import choosing
 from raydet.utils.errors import InputError, is_about_nan, some
-from raydet.utils.memory import in_pieces_that_fit
+from raydet.utils.memory import in_batches_that_fit
 from raydet.utils.seeds import seeded
 
 _IMAGES = 2  # BatchNorm needs more than one
@@ -132,7 +132,7 @@ def _train(job: Job, builder: Builder, records: Records, model: nn.Module, found
     what = f"a training step fails on {records.file(with_last_class)}, with {len(records.classes)} classes"
     with blame(what):
         try:
-            losses, is_reentrant = in_pieces_that_fit(partial(_backward, step, model), batch)[0]
+            losses, is_reentrant = in_batches_that_fit(partial(_backward, step, model), batch)[0]
         except (FloatingPointError, AssertionError) as error:
             if is_about_nan(error):  # training itself reports that, with the step and the loss
                 return found

@@ -192,15 +192,18 @@ class Trainer(TrainerBase):
     def _accumulate(self, batch: list[Sample]) -> None:
         self.optimizer.zero_grad()
         self.losses = {}
-        pieces = self.data_loader.pieces
+        micro_batches = self.data_loader.micro_batches
         shared_divisor = self._shared_divisor(batch)
-        for piece in pieces:
-            samples = batch[: len(piece.places)]
-            batch = batch[len(piece.places) :]
-            with self._gradient_sync(piece is pieces[-1] and not self._reduces_after_backward), shared_divisor():
-                losses = self._forward_backward(samples, piece.weight)
+        for micro_batch in micro_batches:
+            samples = batch[: len(micro_batch.places)]
+            batch = batch[len(micro_batch.places) :]
+            with (
+                self._gradient_sync(micro_batch is micro_batches[-1] and not self._reduces_after_backward),
+                shared_divisor(),
+            ):
+                losses = self._forward_backward(samples, micro_batch.weight)
             for name, loss in losses.items():
-                self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * piece.weight
+                self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * micro_batch.weight
         if self._reduces_after_backward:
             distributed.average_gradients([parameter for parameter in self._parameters if parameter.requires_grad])
         for hook in self._hooks:
@@ -221,7 +224,9 @@ class Trainer(TrainerBase):
         """For a model that divides by its count of objects: that of the global batch, however it is cut up."""
         if not (dividing_by := getattr(self.bare_model, "dividing_by", None)):
             return nullcontext
-        is_filler = [not piece.weight for piece in self.data_loader.pieces for _ in piece.places]
+        is_filler = [
+            not micro_batch.weight for micro_batch in self.data_loader.micro_batches for _ in micro_batch.places
+        ]
         objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
         total = max(sum(distributed.from_all_ranks(objects)), 1)
         return partial(dividing_by, total / self.data_loader.batch_size)

@@ -33,7 +33,7 @@ from raydet.model.outputs import completed, require_fitting_head, without_limits
 from raydet.model.speed import tuning
 from raydet.tasks import TASKS, label_map_tasks, object_tasks, shape_tasks
 from raydet.utils import distributed
-from raydet.utils.memory import in_pieces_that_fit
+from raydet.utils.memory import in_batches_that_fit
 
 _FIXED_PER_CLASS, _FIXED_PER_IMAGE, _FIXED_FLOOR = 10_000, 1000, 0.001
 _TASK_NAME = re.compile(r"\b(bbox|segm|sem_seg|panoptic_seg)/")
@@ -223,7 +223,7 @@ class Evaluator:
         with distributed.sync_errors(), torch.no_grad():
             for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self.rules.settings.precision, model):
-                    outputs = in_pieces_that_fit(model, batch)
+                    outputs = in_batches_that_fit(model, batch)
                 outputs = [self._checked(output) for output in outputs]
                 for index, output in zip(request.images, outputs, strict=True):
                     if maps:

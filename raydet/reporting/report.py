@@ -18,16 +18,17 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 
-def write_report(folder: str) -> str:
-    """Writes report.html into the folder of a run or a sweep, and returns its path."""
-    require_room_for_a_page(paths.join(folder, "report.html"))
+def write_report(folder: str, page: str | None = None) -> str:
+    """Writes the report of a run or a sweep to `page`, by default report.html in its `folder`. Returns that path."""
+    page = page or paths.join(folder, "report.html")
+    require_room_for_a_page(page)
     if sweep := SweepResult.read(folder):
         template, content = "sweep.html", sweep_content(sweep)
     elif (result := RunResult.read(folder)) and (record := ResolvedRun.read(folder)):
         template, content = "run.html", _run(result, record)
     else:
         raise InputError(f"{folder} is not the folder of a run or a sweep: it has no result.json or sweep.json.")
-    return render(template, paths.join(folder, "report.html"), paths.name(folder), content)
+    return render(template, page, paths.name(folder), content)
 
 
 def _run(result: RunResult, record: ResolvedRun) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from raydet.data.checks.problems import Problems
 from raydet.data.datasets import read_sets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet, set_names
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import ROW, SCORED, TRAINED, VALIDATED, Seen
@@ -24,7 +24,7 @@ from raydet.utils.errors import InputError
 from raydet.weights.starting import is_stored
 
 
-def seen_by(source: str, needs: Needs, descendants: tuple[str, ...] = ()) -> Seen:
+def seen_by(source: str, needs: DataRequirements, descendants: tuple[str, ...] = ()) -> Seen:
     """`source` is a run's folder, one of its checkpoints or a weights file. Of other weights, nothing is known."""
     if not is_stored(source) or source in descendants:
         return Seen()
@@ -85,7 +85,7 @@ def stored_split(job: Job, images: ImageRecord | None) -> StoredSplit:
     )
 
 
-def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
+def _migrated(job: Job, images: ImageRecord | None, needs: DataRequirements) -> Seen:
     """For a run that has no seen.json: from its data as far as that is still there, and from its checksums."""
     parts = [part for part in _parts_of_the_data(job, images, needs) if len(part[0].records)]
     trained = [item for item, is_trained in parts if is_trained]
@@ -107,7 +107,9 @@ def _migrated(job: Job, images: ImageRecord | None, needs: Needs) -> Seen:
     return found + Seen.of(rows)
 
 
-def _parts_of_the_data(job: Job, images: ImageRecord | None, needs: Needs) -> Iterator[tuple[LabelledSet, bool]]:
+def _parts_of_the_data(
+    job: Job, images: ImageRecord | None, needs: DataRequirements
+) -> Iterator[tuple[LabelledSet, bool]]:
     """Each with whether it was trained on, or else validated on."""
     split = stored_split(job, images)
     data = job.data

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     from raydet.config.builder import Builder
     from raydet.data.checks.shapes import Shapes
-    from raydet.data.needs import Needs
     from raydet.data.records import Records
+    from raydet.data.requirements import DataRequirements
     from raydet.data.transforms.mirror import Flip
     from raydet.evaluation.label_maps import SegmentNames
     from raydet.evaluation.scoring import Detections, Scorer
@@ -116,7 +116,9 @@ class ShapeTask(ObjectTask):
     def check(self, shape: Shape, size: list[int]) -> None:
         """Raises ValueError, TypeError or KeyError if it is malformed, in an image of this height and width."""
 
-    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+    def survey(
+        self, shapes: Iterable[Shape | None], records: Records, needs: DataRequirements, found: Shapes
+    ) -> np.ndarray:
         """For each object, whether its entry in `shapes` can be trained on. Whatever else it learns goes in `found`."""
         return np.fromiter((shape is not None for shape in shapes), bool)
 

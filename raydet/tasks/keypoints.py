@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
     from raydet.config.builder import Builder
     from raydet.data.checks.shapes import Shapes
-    from raydet.data.needs import Needs
     from raydet.data.records import Records
+    from raydet.data.requirements import DataRequirements
     from raydet.data.transforms.mirror import Flip
     from raydet.evaluation.scoring import Detections
 
@@ -55,7 +55,9 @@ class KeypointTask(ShapeTask):
             if count and points is not None and len(points) >= 3 * count and len(points) % 3 == 0:
                 annotation[self.key] = [*points[: 3 * count], *[0.0] * (3 * (records.keypoint_count - count))]
 
-    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+    def survey(
+        self, shapes: Iterable[Shape | None], records: Records, needs: DataRequirements, found: Shapes
+    ) -> np.ndarray:
         """A class has as many keypoints as its longest list. An object whose list is shorter counts as having none."""
         objects = records.objects
         is_single = objects.is_single()

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from raydet.data.checks.shapes import Shapes
-    from raydet.data.needs import Needs
     from raydet.data.records import Records
+    from raydet.data.requirements import DataRequirements
     from raydet.evaluation.scoring import Scorer
 
 HAS_MASK = "gt_has_mask"  # a field of `instances`, where some have only a box. Such an object's mask is its box.
@@ -51,7 +51,9 @@ class MaskTask(ShapeTask):
             if list(shape["size"]) != size:
                 raise ValueError(f"its size is {shape['size']} and the image's is {size}")
 
-    def survey(self, shapes: Iterable[Shape | None], records: Records, needs: Needs, found: Shapes) -> np.ndarray:
+    def survey(
+        self, shapes: Iterable[Shape | None], records: Records, needs: DataRequirements, found: Shapes
+    ) -> np.ndarray:
         kinds = np.array([(shape is not None, isinstance(shape, dict)) for shape in shapes], bool)
         is_present, is_rle = kinds.reshape(-1, 2).T
         found.has_rle = bool(is_rle[records.objects.is_single()].any())

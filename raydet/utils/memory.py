@@ -18,7 +18,7 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def in_pieces_that_fit(work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+def in_batches_that_fit(work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
     """The results for all the items at once, or else for one half after the other."""
     try:
         return work(items)
@@ -27,4 +27,4 @@ def in_pieces_that_fit(work: Callable[[list[Item]], list[Result]], items: list[I
             raise
     release()  # here, the error no longer holds on to the tensors
     middle = len(items) // 2
-    return in_pieces_that_fit(work, items[:middle]) + in_pieces_that_fit(work, items[middle:])
+    return in_batches_that_fit(work, items[:middle]) + in_batches_that_fit(work, items[middle:])

@@ -7,8 +7,8 @@ from PIL import Image
 from raydet import InputError
 from raydet.data import datasets
 from raydet.data.images.reading import read_image
-from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Data
 from tests.support.jobs import edit_json, shared, write_coco
 
@@ -19,7 +19,9 @@ def load(train, val=(), needs=None, thorough=False, **settings):
     def entries(items):
         return [item if isinstance(item, dict) else {"path": str(item)} for item in items]
 
-    return datasets.load(Data(train=entries(train), val=entries(val), **settings), needs or Needs(), thorough)
+    return datasets.load(
+        Data(train=entries(train), val=entries(val), **settings), needs or DataRequirements(), thorough
+    )
 
 
 def problem(loaded, kind):
@@ -68,7 +70,7 @@ def test_a_polygon_of_two_points_stays_for_boxes_and_is_reported_for_masks():
     polygons = [[[2, 2, 12, 12]], [[2, 2, 12, 2, 12, 12]]]
     edit_json(file, lambda content: [item.update(segmentation=polygons.pop()) for item in content["annotations"]])
     assert len(load([file]).train.objects.label) == 2
-    with_masks = load([file], needs=Needs(("bbox", "segm")))
+    with_masks = load([file], needs=DataRequirements(("bbox", "segm")))
     assert (len(with_masks.train.objects.label), problem(with_masks, "no_mask").count) == (2, 1)
 
 
@@ -151,5 +153,5 @@ def test_a_holdout_is_the_same_whatever_the_order_of_the_file():
     ],
 )
 def test_an_export_is_split_as_its_makers_meant(folder, train, val):
-    loaded = datasets.load(discover(str(shared(folder))).data, Needs())
+    loaded = datasets.load(discover(str(shared(folder))).data, DataRequirements())
     assert (len(loaded.train), len(loaded.val[0].records)) == (train, val)

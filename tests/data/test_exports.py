@@ -17,8 +17,8 @@ from raydet import InputError
 from raydet.api.init.job_file import write_starter
 from raydet.data import datasets, readers
 from raydet.data.images.reading import read_image
-from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Data, Dataset
 from raydet.run.resolve import Resolver
 from tests.support.jobs import edit_json, write_coco
@@ -43,7 +43,7 @@ def case(tmp_path, monkeypatch):
 
 def load(data):
     return datasets.load(
-        data if isinstance(data, Data) else Data(train=[{"path": str(Path(data).absolute())}]), Needs(), True
+        data if isinstance(data, Data) else Data(train=[{"path": str(Path(data).absolute())}]), DataRequirements(), True
     )
 
 

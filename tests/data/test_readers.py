@@ -11,7 +11,7 @@ from PIL import Image
 
 from raydet import InputError
 from raydet.data import datasets, readers
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Data, Dataset
 from tests.support.jobs import edit_json, shared, write_coco
 
@@ -190,7 +190,7 @@ def test_a_damaged_file_is_read_or_gives_our_own_error(kind, file, data):
             content[:start] + patch + content[start + data.draw(st.sampled_from([0, 1, 3, 999])) :]
         )
         try:
-            loaded = datasets.load(Data(train=[{"path": str(path)}]), Needs())
+            loaded = datasets.load(Data(train=[{"path": str(path)}]), DataRequirements())
         except InputError as error:
             assert folder in str(error)
         else:

@@ -10,8 +10,8 @@ import raydet
 from raydet import InputError
 from raydet.api.init.job_file import write_starter
 from raydet.data import datasets
-from raydet.data.needs import Needs
 from raydet.data.readers.discover import discover
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Data
 from raydet.run.resolve import Resolver
 from tests.data.test_exports import kinds, load, objects
@@ -280,7 +280,7 @@ def test_a_model_that_needs_every_mask_leaves_a_few_images_out_and_refuses_more(
         for own in marks[:count]:
             own.append(("bolt", (40, 40, 9, 9)))
         entry = write_set("set", photos(range(10)), objects=marks)
-        return datasets.load(Data(train=[entry]), Needs(("bbox", "segm"), supports_box_only=False))
+        return datasets.load(Data(train=[entry]), DataRequirements(("bbox", "segm"), supports_box_only=False))
 
     few = with_boxes_in(2)
     assert (kinds(few, "error"), few.train.objects_per_image().tolist()) == (set(), [1] * 8)
@@ -291,7 +291,7 @@ def test_a_shape_with_a_null_in_it_leaves_the_box():
     broken = {"segmentation": [[8, None, *OUTLINE]], "keypoints": [9, None, 2]}
     whole = {"segmentation": [OUTLINE], "keypoints": [9, 9, 2]}
     entry = write_set("set", photos([0, 1]), objects=[[("bolt", BOX, broken)], [("bolt", BOX, whole)]])
-    loaded = datasets.load(Data(train=[entry]), Needs(("bbox", "segm", "keypoints"), min_keypoints=1))
+    loaded = datasets.load(Data(train=[entry]), DataRequirements(("bbox", "segm", "keypoints"), min_keypoints=1))
     assert objects(loaded.train) == {("bolt", *BOX): 2}  # the config's least number of keypoints spares the first
     assert {"no_mask", "no_keypoints"} <= kinds(loaded)
 
@@ -307,7 +307,7 @@ def test_yolos_names_of_keypoints_are_read_class_by_class():
             "kpt_names": {0: ["beak", "wing_l", "wing_r"], 1: ["fin_l", "fin_r"]},
         },
     )
-    loaded = datasets.load(Data(train=[{"path": str(Path("set").absolute())}]), Needs(("bbox", "keypoints")))
+    loaded = datasets.load(Data(train=[{"path": str(Path("set").absolute())}]), DataRequirements(("bbox", "keypoints")))
     assert loaded.mirror.flips["horizontal"].keypoints == ((0, ((1, 2),)), (1, ((0, 1),)))
 
 
@@ -316,7 +316,7 @@ def test_a_set_of_boxes_joins_a_set_of_masks_but_cannot_stand_alone():
     masks = write_set("masks", photos([1]), objects=[[("bolt", BOX, {"segmentation": [OUTLINE]})]])
 
     def errors(**sets):
-        return kinds(datasets.load(Data(**sets), Needs(("bbox", "segm"))), "error")
+        return kinds(datasets.load(Data(**sets), DataRequirements(("bbox", "segm"))), "error")
 
     assert errors(train=[boxes, masks]) == set()
     assert errors(train=[boxes]) == errors(train=[masks], val=[boxes]) == {"no_mask"}

@@ -18,7 +18,7 @@ from PIL import Image
 import raydet
 from raydet import InputError, TrainingError
 from raydet.data import datasets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Data
 from raydet.store.checkpoints import Checkpoints
 from raydet.store.result import RunResult
@@ -263,6 +263,6 @@ def test_checking_a_yolo_set_in_a_bucket_keeps_no_copy_of_its_images(tmp_path):
         Image.new("RGB", (64, 48)).save(f"images/{number}.png")
         Path(f"images/{number}.txt").write_text("0 0.5 0.5 0.5 0.5")
     Path("data.yaml").write_text("{train: images, names: [bolt]}")
-    loaded = datasets.load(Data(train=[{"path": f"file://{tmp_path}/data.yaml"}]), Needs(), thorough=True)
+    loaded = datasets.load(Data(train=[{"path": f"file://{tmp_path}/data.yaml"}]), DataRequirements(), thorough=True)
     assert loaded.train.objects.box.tolist() == [[16, 12, 32, 24]] * 100
     assert list(Path(".cache").rglob("*.png")) == []

@@ -14,7 +14,7 @@ from raydet import InputError
 from raydet.api import auditing
 from raydet.data import datasets, readers
 from raydet.data.demo import draw_dataset
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.evaluation.audit import find_label_errors
 from raydet.job.schema import Data, Dataset
 from raydet.store.image_record import ImageRecord
@@ -226,6 +226,6 @@ def test_the_versions_of_a_photo_are_in_one_fold(shapes):
     edit_json("data/studio_train.json", add_copies)
     for number in (1, 2, 3):
         data = Data(train=[{"path": str(Path("data/studio_train.json").absolute())}], fold={"number": number, "of": 3})
-        loaded = datasets.load(data, Needs(keeps_background=True))
+        loaded = datasets.load(data, DataRequirements(keeps_background=True))
         held, trained = ({file[-7:] for file in part.files()} for part in (loaded.val[0].records, loaded.train))
         assert held and held.isdisjoint(trained)

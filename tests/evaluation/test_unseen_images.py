@@ -16,7 +16,7 @@ from raydet import InputError
 from raydet.api.checking import check
 from raydet.api.init.job_file import write_starter
 from raydet.data import datasets
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.stored_split import StoredSplit
 from raydet.inference.sources import open_model
@@ -198,7 +198,9 @@ def test_checks_page_shows_pairs_groups_and_bad_boxes_and_names_stay_text(shapes
 
 
 def with_only_the_hashes_of(first, **sets):
-    return datasets.load(Data(**sets), Needs(), settled=StoredSplit(seen=Seen.of(first.seen.rows).handed_on()))
+    return datasets.load(
+        Data(**sets), DataRequirements(), settled=StoredSplit(seen=Seen.of(first.seen.rows).handed_on())
+    )
 
 
 def test_hashes_alone_take_no_photo_of_the_chess_board_for_another():
@@ -229,7 +231,7 @@ def test_a_video_that_has_grown_keeps_its_stretch_and_gains_one_away_from_what_w
 
     first = load([video("a", "frame_{}.png", range(50), 1) | {"holdout": 0.2}])
     grown = Data(train=[video("a", "frame_{}.png", range(100), 1) | {"holdout": 0.2}])
-    second = datasets.load(grown, Needs(), settled=StoredSplit(seen=first.seen.handed_on()))
+    second = datasets.load(grown, DataRequirements(), settled=StoredSplit(seen=first.seen.handed_on()))
     held, trained = numbers(second.val[0].records), np.concatenate([numbers(first.train), numbers(second.train)])
     assert set(numbers(first.val[0].records)) < set(held) and len(held) in (19, 20)
     assert abs(held[:, None] - trained).min() == 3

@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from raydet import InputError
 from raydet.data import datasets
 from raydet.data.checks.problems import raise_fatal
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.splits.seen import Seen
 from raydet.data.splits.stored_split import StoredSplit
 from raydet.job.schema import Data
@@ -84,7 +84,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
             val=[entry_of(folder / "val", val)] if val else [],
         )
         try:
-            loaded = datasets.load(data, Needs(), settled=StoredSplit(seen=seen.handed_on()))
+            loaded = datasets.load(data, DataRequirements(), settled=StoredSplit(seen=seen.handed_on()))
             raise_fatal(loaded.problems)
         except InputError as error:
             assert "too few" in str(error) or "too many" in str(error)
@@ -108,7 +108,7 @@ def test_no_scored_image_was_trained_on_and_no_different_photo_is_left_out(seed,
             shutil.rmtree(folder)
         on_test = StoredSplit(seen=seen, scores_test=True)
         tested = datasets.load(
-            Data(val=[entry_of(folder / "test", test)]), Needs(), settled=on_test, for_training=False
+            Data(val=[entry_of(folder / "test", test)]), DataRequirements(), settled=on_test, for_training=False
         )
         if unseen := [image.name for image in test if image.photo not in trained | validated]:
             assert names(tested.val[0].records) == unseen

@@ -18,7 +18,7 @@ from raydet import InputError
 from raydet.api.init.job_file import write_starter
 from raydet.data import datasets
 from raydet.data.loader import Request, load_batches
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.sampling import image_weights
 from raydet.inference.label import label
 from raydet.job.schema import Data
@@ -133,7 +133,9 @@ def test_it_resumes_exactly_on_two_ranks_with_balance_and_repeats(tiny, split):
 def test_repeat_factors_count_a_class_among_the_images_that_could_have_it():
     cats = write_coco("a.json", [[("cat", BOX)]] * 6)
     both = write_coco("b.json", [[("cat", BOX)]] * 3 + [[("owl", BOX)]])
-    loaded = datasets.load(Data(train=[{"path": str(cats), "unlabelled": "owl"}, {"path": str(both)}]), Needs())
+    loaded = datasets.load(
+        Data(train=[{"path": str(cats), "unlabelled": "owl"}, {"path": str(both)}]), DataRequirements()
+    )
     assert image_weights.repeat_factors(loaded.train, 0.9)[-1] == pytest.approx(math.sqrt(0.9 / 0.25))
     assert not loaded.problems
 
@@ -141,7 +143,7 @@ def test_repeat_factors_count_a_class_among_the_images_that_could_have_it():
 def test_lvis_lists_say_image_by_image_what_is_unlabelled():
     file = next(shared("formats/lvis").glob("*.json"))
     loaded, content = (
-        datasets.load(Data(train=[{"path": str(file), "unlabelled": "lvis"}]), Needs(filter_empty=False)),
+        datasets.load(Data(train=[{"path": str(file), "unlabelled": "lvis"}]), DataRequirements(filter_empty=False)),
         json.loads(file.read_text()),
     )
     names = {category["id"]: category["name"] for category in content["categories"]}

@@ -16,7 +16,7 @@ import yaml
 import raydet
 from raydet.data.checks import cleaning
 from raydet.data.images.deep_images import PixelScaling
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.splits.seen import TRAINED
 from raydet.reporting.report import write_report
 from raydet.run.ancestry import seen_by
@@ -126,7 +126,7 @@ def test_released_weights_know_their_images(folder, weights):
     shutil.copytree(folder, "runs/run")
     if folder.name.endswith("9f40423") and weights != "run":
         weights = shutil.move("runs/run/model_best.pth", "runs/lone.pth").removeprefix("runs/")
-    seen = seen_by(str(Path("runs", weights).absolute()), Needs())
+    seen = seen_by(str(Path("runs", weights).absolute()), DataRequirements())
     trained = {Path(file).name for file, uses in zip(seen.files(), seen.rows["uses"], strict=True) if uses & TRAINED}
     left_out = ["walk_mp4-7.png"] if folder.name.endswith("9f40423") else []
     assert trained == {f"walk_mp4-{number}.png" for number in range(20)} - {*HELD_OUT, *left_out}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from raydet.data import datasets as loading
 from raydet.data.checks.problems import Problems
 from raydet.data.datasets import Datasets
-from raydet.data.needs import Needs
 from raydet.data.readers.discover import HOLDOUT
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import set_names, with_default_split
 from raydet.data.splits.leakage import SEEN
 from raydet.data.splits.left_out import OVERLAP
@@ -14,7 +14,7 @@ from raydet.data.splits.sides import CannotSplit
 from raydet.job.schema import Data, Dataset
 from raydet.utils.errors import InputError, some
 
-_NEEDS = Needs(keeps_background=True)
+_NEEDS = DataRequirements(keeps_background=True)
 
 
 def with_a_sound_split(data: Data, say: Callable[[str], None]) -> tuple[Data, Datasets]:

@@ -7,8 +7,8 @@ import numpy as np
 from raydet.data.checks import label_files
 from raydet.data.checks.problems import MOST_PICTURES, Problems, Shown
 from raydet.data.checks.shapes import Shapes
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.tasks import shape_tasks
 from raydet.utils import paths
 
@@ -88,7 +88,7 @@ def clean_boxes(records: Records, name: str, problems: Problems) -> Records:
 
 
 def drop_untrainable_images(
-    records: Records, name: str, needs: Needs, shapes: Shapes, is_background: np.ndarray, problems: Problems
+    records: Records, name: str, needs: DataRequirements, shapes: Shapes, is_background: np.ndarray, problems: Problems
 ) -> Records:
     """`is_background` says which images show no object of the job's classes, by their annotations."""
     has_objects, keep = records.has_objects(), np.ones(len(records), bool)

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from raydet.data.images.hashes import index_images
-from raydet.data.needs import Needs
 from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
+from raydet.data.requirements import DataRequirements
 from raydet.utils import paths
 
 _LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
@@ -26,7 +26,7 @@ class Fingerprint:
     pixels: np.ndarray  # a checksum of each image's file, and 0 for one that is missing or damaged
 
     @classmethod
-    def of(cls, records: Records, needs: Needs, is_scored: bool) -> Self:
+    def of(cls, records: Records, needs: DataRequirements, is_scored: bool) -> Self:
         index = index_images(records.files())
         # What raydet cannot decode may be just what the user's own mapper reads.
         is_known = index["is_readable"] | (needs.own_mapper and not index["is_readable"].any())
@@ -45,7 +45,7 @@ def _boxes(records: Records) -> str:
     return digest.hexdigest()[:16]
 
 
-def _fields(records: Records, needs: Needs, is_scored: bool) -> str:
+def _fields(records: Records, needs: DataRequirements, is_scored: bool) -> str:
     digest = hashlib.sha256()
     encode = msgspec.msgpack.Encoder(enc_hook=_as_plain).encode
 

@@ -13,8 +13,8 @@ from raydet.data.images.deep_images import Header
 from raydet.data.images.hashes import index_images
 from raydet.data.images.headers import read_headers
 from raydet.data.images.thumbnails import read_thumbnail
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.utils import paths
 
 # Training looks at the headers of this many images of each set; `raydet check` decodes them all.
@@ -22,7 +22,7 @@ QUICK_HEADERS, QUICK_REMOTE_HEADERS = 2000, 32
 
 
 def check_images(
-    records: Records, name: str, needs: Needs, problems: Problems, thorough: bool
+    records: Records, name: str, needs: DataRequirements, problems: Problems, thorough: bool
 ) -> tuple[Records, list[str]]:
     """Reports missing, unreadable and wrongly sized images, and fills in the sizes that were not recorded.
 

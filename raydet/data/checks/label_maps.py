@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from raydet.data.checks.problems import Problems
 from raydet.data.images.label_maps import summarise
-from raydet.data.needs import Needs
 from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -44,7 +44,7 @@ class MapClasses:
         return [name for label, name in enumerate(self.names) if label not in labels and label != self.ignore_label]
 
 
-def check_label_maps(train: Side, val: Side, test: Side, needs: Needs, problems: Problems) -> None:
+def check_label_maps(train: Side, val: Side, test: Side, needs: DataRequirements, problems: Problems) -> None:
     """Refuses maps that cannot be read, do not fit their images, or would teach or score the wrong classes."""
     for item, records in (*train, *val, *test):
         if not records.label_map_keys:
@@ -78,7 +78,7 @@ def check_label_maps(train: Side, val: Side, test: Side, needs: Needs, problems:
         _require_last_class(everywhere, first.origin, classes, problems)
 
 
-def _require_room_for_values(classes: MapClasses, needs: Needs) -> None:
+def _require_room_for_values(classes: MapClasses, needs: DataRequirements) -> None:
     if needs.own_mapper:
         raise InputError("`label_values` needs raydet's own mapper. Remove yours, or number the label maps from 0.")
     if classes.ignore_label in range(len(classes.names)):

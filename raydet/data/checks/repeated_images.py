@@ -7,7 +7,7 @@ import numpy as np
 
 from raydet.data.checks.problems import Problems
 from raydet.data.labels import class_key
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -51,7 +51,7 @@ class _Listing:
         return unlabelled != "lvis" and name not in map(class_key, unlabelled)
 
 
-def read_each_image_once(sets: Sequence[LabelledSet], needs: Needs, problems: Problems) -> list[LabelledSet]:
+def read_each_image_once(sets: Sequence[LabelledSet], needs: DataRequirements, problems: Problems) -> list[LabelledSet]:
     """Two sets may still label different classes in one image. A set that only repeats others is left out."""
     first: dict[str, _Listing] = {}
     kept = []
@@ -72,7 +72,7 @@ def read_each_image_once(sets: Sequence[LabelledSet], needs: Needs, problems: Pr
     return kept
 
 
-def _repeats(earlier: _Listing, later: _Listing, file: str, needs: Needs) -> bool:
+def _repeats(earlier: _Listing, later: _Listing, file: str, needs: DataRequirements) -> bool:
     if needs.own_mapper and earlier.annotation_file == later.annotation_file:
         return False  # their other fields may make them two samples, such as two frames or crops
     differing = earlier.boxes() ^ later.boxes()

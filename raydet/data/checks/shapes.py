@@ -7,8 +7,8 @@ import numpy as np
 
 from raydet.data.checks.label_maps import Side
 from raydet.data.checks.problems import Problems
-from raydet.data.needs import Needs
 from raydet.data.records import Records
+from raydet.data.requirements import DataRequirements
 from raydet.tasks.base import Shape, ShapeTask
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -24,7 +24,7 @@ class Shapes:
     unfit: list[tuple[str, np.ndarray, str]] = field(default_factory=list)  # what images have, which do, and the rule
 
 
-def inspect_shapes(records: Records, name: str, needs: Needs, problems: Problems) -> Shapes:
+def inspect_shapes(records: Records, name: str, needs: DataRequirements, problems: Problems) -> Shapes:
     """Reports the objects of the set `name` that lack a shape which the model `needs`."""
     found = Shapes()
     for task in needs.shapes:

@@ -11,7 +11,7 @@ from raydet.data.checks.problems import Problems
 from raydet.data.images import index, thumbnails
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.reading import BadImage, header_of, named_faults
-from raydet.data.needs import Needs
+from raydet.data.requirements import DataRequirements
 from raydet.utils import paths
 
 _IMAGES = 64  # that are decoded, of training's and of validation's
@@ -56,7 +56,7 @@ def find_scaling(
     wanted: Literal["auto"] | tuple[float, float],
     train: Sequence[str],
     val: Sequence[str],
-    needs: Needs,
+    needs: DataRequirements,
     problems: Problems,
 ) -> PixelScaling:
     """`train` and `val` are the files of more than 8 bits."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from raydet.data.needs import Needs
 from raydet.data.readers import (
     coco,
     createml,
@@ -17,18 +16,19 @@ from raydet.data.readers import (
 )
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.splits import same_split
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Dataset, Target
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
-_Read = Callable[[Dataset, str, Needs], Annotations]  # of a dataset, its source, and what the model needs
+_Read = Callable[[Dataset, str, DataRequirements], Annotations]  # of a dataset, its source, and what the model needs
 
 
-def _read_coco(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+def _read_coco(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
     return coco.read(_one_file(dataset, _place(dataset), "coco"), source, needs)
 
 
-def _read_label_studio(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+def _read_label_studio(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
     return label_studio.read(_one_file(dataset, _place(dataset), "label_studio"), source)
 
 
@@ -45,7 +45,7 @@ _READERS: dict[str, _Read] = {
 }
 
 
-def read(dataset: Dataset, source: str, needs: Needs | None = None) -> Annotations:
+def read(dataset: Dataset, source: str, needs: DataRequirements | None = None) -> Annotations:
     """One dataset as its files state it. Its images belong to `source`, unless they name their own."""
     if dataset.path is None:
         from raydet.data.readers import catalog
@@ -54,7 +54,7 @@ def read(dataset: Dataset, source: str, needs: Needs | None = None) -> Annotatio
     require(dataset)
     if isinstance(dataset.format, Target):
         return user_reader.read(dataset.format, dataset, source)
-    return _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or Needs())
+    return _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or DataRequirements())
 
 
 def _place(dataset: Dataset) -> str:

@@ -15,7 +15,6 @@ from pycocotools import mask as rle
 
 from raydet.data.checks.omni3d_filter import Omni3dFilter
 from raydet.data.checks.problems import Problems
-from raydet.data.needs import Needs
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.coco_crowds import RleAnnotation, meaning_of_the_flag, note_on_the_flag
@@ -23,6 +22,7 @@ from raydet.data.readers.documents import NotASetOfBoxes, parse_json
 from raydet.data.readers.image_files import find_images, usual_folders
 from raydet.data.readers.label_studio_coco import with_one_row_per_object
 from raydet.data.records import IGNORED, Blobs, Objects, Records, RecordsBuilder
+from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -67,7 +67,7 @@ def is_beside_the_boxes(file: str) -> bool:
     return bool(other and paths.is_file(paths.join(paths.parent(file), f"instances{other[2]}")))
 
 
-def read(dataset: Dataset, source: str, needs: Needs) -> Annotations:
+def read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
     path, problems = str(dataset.path), Problems()
     file = _parse(path)
     first = file.images[0] if file.images else {}
@@ -183,7 +183,7 @@ def _objects(
     images: dict[Any, int],
     labels: dict[Any, int],
     omni3d: bool,
-    needs: Needs,
+    needs: DataRequirements,
     dataset: Dataset,
     problems: Problems,
 ) -> Objects:

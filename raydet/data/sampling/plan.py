@@ -11,22 +11,22 @@ from raydet.utils.seeds import Stream
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatch:
     """The part of a global batch that goes through the model in one forward pass."""
 
     places: range
     weight: float  # for its loss, so that the mean over ranks is the mean over the global batch
 
 
-def share_out(batch_size: int, rank: int, world_size: int, largest: int) -> list[Piece]:
-    """A rank's pieces, of at most `largest` images. All ranks get equally many; a spare one is a weightless filler."""
+def share_out(batch_size: int, rank: int, world_size: int, largest: int) -> list[MicroBatch]:
+    """A rank's micro-batches, of at most `largest` images. All ranks get equally many; a spare one has no weight."""
     rounds = math.ceil(batch_size / (world_size * largest))
     size, extra = divmod(batch_size, world_size * rounds)
-    pieces = []
+    micro_batches = []
     for number in range(rank, world_size * rounds, world_size):
         start, count = number * size + min(number, extra), size + (number < extra)
-        pieces.append(Piece(range(start, start + count) or range(1), count * world_size / batch_size))
-    return pieces
+        micro_batches.append(MicroBatch(range(start, start + count) or range(1), count * world_size / batch_size))
+    return micro_batches
 
 
 def draw_sizes(settings: RandomSize, seed: int, steps: int) -> np.ndarray:

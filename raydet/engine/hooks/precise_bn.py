@@ -31,7 +31,7 @@ class PreciseBnHook(StepHook):
             return
         loader = self.trainer.data_loader
         steps = loader.sampler.typical_steps(self._batches)
-        batches = (batch[: len(loader.pieces[0].places)] for batch in loader.batches(steps))
+        batches = (batch[: len(loader.micro_batches[0].places)] for batch in loader.batches(steps))
         with self.measuring(self._weights), scratch_storage(self.step), torch.no_grad():
             layers = get_bn_modules(self.model.train())
             update_bn_stats(self.model, batches, self._batches)

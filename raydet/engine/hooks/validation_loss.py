@@ -18,7 +18,7 @@ from raydet.model import state
 from raydet.model.losses.scalars import put_pending
 from raydet.utils import distributed, private, seeds
 from raydet.utils.errors import TrainingError, is_about_nan, some
-from raydet.utils.memory import in_pieces_that_fit
+from raydet.utils.memory import in_batches_that_fit
 from raydet.utils.seeds import Stream
 
 
@@ -84,7 +84,7 @@ class ValidationLossHook(StepHook):
             with distributed.sync_errors():
                 batches = load_batches(self._dataset, self._mapper, requests, self._processes)
                 for number, request, batch in zip(numbers, requests, batches, strict=True):
-                    own[number] = in_pieces_that_fit(partial(self._losses, shared, request), batch)
+                    own[number] = in_batches_that_fit(partial(self._losses, shared, request), batch)
         gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
         return self._mean([gathered[number] for number in range(count)])
 

@@ -7,7 +7,7 @@ from raydet.tasks import BoxTask, ShapeTask, label_map_tasks, shape_tasks
 
 
 @dataclass(frozen=True)
-class Needs:
+class DataRequirements:
     """It decides how the files are read, and which objects and images are kept."""
 
     tasks: tuple[str, ...] = (BoxTask.name,)  # whose labels the model trains on
