@@ -2,7 +2,6 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -29,7 +28,7 @@ class Stateful(Protocol):
 def take(trainer: Trainer, hooks: HookList, is_cut_short: bool = False) -> Snapshot | None:
     """Every rank calls this; rank 0 gets the snapshot. If the hooks were cut short, it says which had finished."""
     model = trainer.bare_model
-    parts = _named([*_of_the_trainer(trainer), *hooks.hooks])
+    parts = _named(trainer, hooks)
     changed = state.changed_since(trainer.attributes_as_built, model)
     ranks = distributed.to_rank_zero({"model": changed, "hooks": _states_of_this_rank(parts)})
     if not comm.is_main_process():
@@ -46,7 +45,7 @@ def take(trainer: Trainer, hooks: HookList, is_cut_short: bool = False) -> Snaps
     if is_cut_short:
         hints = trainer.storage.smoothing_hints()
         latest = trainer.storage.latest().items()
-        shared["hooks_done"] = [name for name, hook in _named(hooks.hooks).items() if hook not in hooks.unfinished]
+        shared["hooks_done"] = [name for name, part in parts.items() if part not in hooks.unfinished]
         shared["put_so_far"] = {
             name: (float(value), hints[name]) for name, (value, at) in latest if at == trainer.step - 1
         }
@@ -55,7 +54,8 @@ def take(trainer: Trainer, hooks: HookList, is_cut_short: bool = False) -> Snaps
 
 def require_savable(trainer: Trainer, hooks: HookList) -> None:
     """Raises if the state of the step or of a hook could not be read back from a checkpoint."""
-    _states_of_this_rank(_named([*_of_the_trainer(trainer), *hooks.hooks]))
+    for name, part in _named(trainer, hooks).items():
+        _loadable(name, part.state_dict())
 
 
 def restore_trainer(trainer: Trainer, snapshot: Snapshot) -> None:
@@ -70,7 +70,6 @@ def restore_trainer(trainer: Trainer, snapshot: Snapshot) -> None:
         trainer.scale_gradients()
     if snapshot["scaler"]:
         trainer.grad_scaler.load_state_dict(snapshot["scaler"])
-    _load_states(_of_the_trainer(trainer), snapshot)
 
 
 def _restore_optimizer(optimizer: torch.optim.Optimizer, snapshot: Snapshot) -> None:
@@ -89,18 +88,18 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, snapshot: Snapshot) -> 
                 moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
 
 
-def restore_hooks(hooks: HookList, snapshot: Snapshot) -> None:
-    """Those of one run. It leaves the trainer alone."""
+def restore_hooks(trainer: Trainer, hooks: HookList, snapshot: Snapshot, with_the_trainers: bool) -> None:
+    """Those of one run, and `with_the_trainers` also the step and the hooks that all the runs share."""
     hooks.restore_seconds(snapshot["seconds"])
-    _load_states(hooks.hooks, snapshot)
+    saved = snapshot["hooks"] | _of_this_rank(snapshot)["hooks"]
+    parts = _named(trainer, hooks)
+    for name, part in parts.items():
+        if name in saved and (with_the_trainers or part in hooks.hooks):
+            part.load_state_dict(saved[name])
     if "hooks_done" in snapshot:
-        hooks.unfinished = [hook for name, hook in _named(hooks.hooks).items() if name not in snapshot["hooks_done"]]
+        done = [parts[name] for name in snapshot["hooks_done"] if name in parts]
+        hooks.unfinished = [hook for hook in hooks.hooks if hook not in done]
         hooks.put_so_far = snapshot["put_so_far"]
-
-
-def _of_the_trainer(trainer: Trainer) -> list[Stateful]:
-    """Those that keep a state. The others would only take the numbers of a run's hooks of the same class."""
-    return [trainer.training_step, *filter(_is_shared, trainer.hooks)]
 
 
 def _is_shared(part: Stateful) -> bool:
@@ -114,22 +113,15 @@ def _of_this_rank(snapshot: Snapshot) -> dict[str, Any]:
     return ranks[rank if rank < len(ranks) else 0]  # type: ignore[no-any-return]
 
 
-def _named(parts: Iterable[Stateful]) -> dict[str, Stateful]:
-    """Two of one class are told apart by their order."""
+def _named(trainer: Trainer, hooks: HookList) -> dict[str, Stateful]:
+    """The step and all the hooks, by class. Two of one class are told apart by their order."""
     seen: Counter[str] = Counter()
     named = {}
-    for part in parts:
+    for part in (trainer.training_step, *trainer.hooks, *hooks.hooks):
         kind = type(part).__qualname__
         seen[kind] += 1
         named[f"{kind}#{seen[kind]}"] = part
     return named
-
-
-def _load_states(parts: Iterable[Stateful], snapshot: Snapshot) -> None:
-    saved = snapshot["hooks"] | _of_this_rank(snapshot)["hooks"]
-    for name, part in _named(parts).items():
-        if name in saved:
-            part.load_state_dict(saved[name])
 
 
 def _states_of_this_rank(parts: dict[str, Stateful]) -> dict[str, Any]:

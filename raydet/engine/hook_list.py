@@ -45,7 +45,7 @@ class HookList:
         trainer.storage = self._storage or shared
         trainer.iter = trainer.storage.iter = step - 1
         try:
-            with trainer.storage:
+            with trainer.storage, trainer.showing(self.hooks):
                 yield
         finally:
             trainer.storage = shared

@@ -156,7 +156,7 @@ class Run:
             snapshot = Checkpoints(self._job.folder).read(self._checkpoint)
             if self._is_first:
                 checkpoint_state.restore_trainer(self._trainer, snapshot)
-            checkpoint_state.restore_hooks(hooks, snapshot)
+            checkpoint_state.restore_hooks(self._trainer, hooks, snapshot, with_the_trainers=self._is_first)
         if hooks.unfinished:
             # The failure that was saved may have been mended by a change to what is scored, so that is done again.
             again = self._measuring if best in hooks.unfinished else []

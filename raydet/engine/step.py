@@ -1,6 +1,8 @@
 """The `Step` seam: how a batch becomes gradients."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from raydet.data.loader import Sample
 from raydet.job import targets
 from raydet.job.schema import Target
 from raydet.model import state
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
 
 Losses = dict[str, torch.Tensor]
@@ -81,17 +83,39 @@ def build_step(target: Target | None, cfg: Any, model: nn.Module, seed: int) -> 
         step = targets.call(target, cfg=cfg)
         if not isinstance(step, Step):
             raise InputError(f"training.step: '{target.target}' does not give a raydet.Step. Derive it from that.")
+        names = set(model.state_dict())
         with targets.blame(f"training.step: the setup of '{target.target}' failed"):
             step.setup(model)
+    if changed := sorted(names ^ set(model.state_dict())):
+        raise InputError(
+            f"training.step: the setup of '{target.target}' changes the model's weights ({some(changed)}), and a run "
+            "is opened without its step. Keep a teacher in the step, and a layer that learns in the model's own class."
+        )
     return step
 
 
 def require_a_sound_step(losses: object, model: nn.Module, backward_calls: int) -> None:
     """Refuses a step that returned no named `losses`, or that did not leave gradients in `model` by `backward`."""
     values = losses.values() if isinstance(losses, Mapping) else ()
-    if not values or not all(isinstance(loss, torch.Tensor) and loss.numel() == 1 for loss in values):
+    if not values or not all(map(_is_one_number, values)):
         raise InputError("training.step must return its losses as a dict of tensors, each with one value.")
     if not backward_calls:
         raise InputError("training.step must call the `backward` that it is given, in place of loss.backward().")
     if all(parameter.grad is None for parameter in model.parameters()):
         raise InputError("training.step left the model with no gradient. Return losses that are not detached.")
+
+
+def _is_one_number(loss: object) -> bool:
+    return loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, int | float)
+
+
+@contextmanager
+def undone_on_failure(step: Step) -> Iterator[None]:
+    """If the block fails, the step gets back the state that it had."""
+    before = copy.deepcopy(step.state_dict())
+    try:
+        yield
+    except BaseException:
+        if before:
+            step.load_state_dict(before)
+        raise

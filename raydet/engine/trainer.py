@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data.loader import Sample, TrainLoader
-from raydet.engine.step import Losses, Step, backward_pass
+from raydet.engine.step import Losses, Step, backward_pass, undone_on_failure
 from raydet.model import state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.schedule import Schedule
@@ -57,6 +57,8 @@ class Trainer(TrainerBase):
         reduces_after_backward: bool = False,
     ) -> None:
         super().__init__()
+        self._own_hooks: list[HookBase] = []
+        self._hooks = self._own_hooks
         self.device = state.device_of(model)
         self.model = _distributed(model.train())
         self.bare_model = model
@@ -92,7 +94,18 @@ class Trainer(TrainerBase):
 
     @property
     def hooks(self) -> list[HookBase]:
-        return list(self._hooks)
+        """Those that were registered with the trainer itself."""
+        return list(self._own_hooks)
+
+    @contextmanager
+    def showing(self, hooks: list[HookBase]) -> Iterator[None]:
+        """In the block, a hook that looks for the others as it would in detectron2 finds these."""
+        shown = self._hooks
+        self._hooks = hooks
+        try:
+            yield
+        finally:
+            self._hooks = shown
 
     @property
     def hardware(self) -> dict[str, Any]:
@@ -170,7 +183,11 @@ class Trainer(TrainerBase):
     def _gradients_of(self, batch: list[Sample]) -> bool:
         """False if memory ran out, and smaller micro-batches may help."""
         try:
-            with self._undo or nullcontext(), self.kernels():
+            with ExitStack() as stack:
+                if self._undo:  # one worker alone can save the last step after a failure, or take this one again
+                    stack.enter_context(self._undo)
+                    stack.enter_context(undone_on_failure(self.training_step))
+                stack.enter_context(self.kernels())
                 self._accumulate(self._on_device(batch))
         except RuntimeError as error:
             if not (self.on_out_of_memory and is_out_of_memory(error)):
@@ -203,7 +220,8 @@ class Trainer(TrainerBase):
             ):
                 losses = self._forward_backward(samples, micro_batch.weight)
             for name, loss in losses.items():
-                self.losses[name] = self.losses.get(name, 0) + loss.detach().float().reshape(()) * micro_batch.weight
+                value = torch.as_tensor(loss, device=self.device).detach().float().reshape(())
+                self.losses[name] = self.losses.get(name, 0) + value * micro_batch.weight
         if self._reduces_after_backward:
             distributed.average_gradients([parameter for parameter in self._parameters if parameter.requires_grad])
         for hook in self._hooks:

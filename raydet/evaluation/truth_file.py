@@ -35,7 +35,7 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
     }
     os.makedirs(folder, exist_ok=True)
     with open(file, "w") as stream:
-        json.dump(truth, stream)
+        json.dump(truth, stream, default=lambda number: number.item())  # the user's ids may be numpy's
     if metadata.get("json_file"):
         del metadata.json_file
     metadata.json_file = file

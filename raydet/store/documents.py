@@ -18,6 +18,8 @@ def encode(value: Any, indent: int | None = None) -> bytes:
 
 
 def _storable(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # the user's records may hold numpy's numbers
+        value = value.tolist()
     if isinstance(value, dict):
         return {_storable(key): _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -14,6 +14,7 @@ from raydet import InputError
 from raydet.data import readers
 from raydet.job import jobfile
 from raydet.job.schema import Dataset
+from raydet.store import documents
 from tests.support.jobs import differing
 
 CAT = {"bbox": [1, 2, 11, 22], "bbox_mode": BoxMode.XYXY_ABS, "category": "cat"}
@@ -54,6 +55,22 @@ def one_image(*annotations, **fields):
 def test_corners_become_a_box_without_rounding():
     records = read_with(one_image(CAT | {"bbox": np.array([0.1, 0.2, 10.1, 20.2])}))
     assert records[0]["annotations"][0]["bbox"] == [0.1, 0.2, 10.1 - 0.1, 20.2 - 0.2]
+
+
+@pytest.mark.parametrize(("flag", "is_set"), [("0", False), ("", False), ("1", True), (np.True_, True)])
+def test_a_flag_may_be_text(flag, is_set):
+    objects = read_with(one_image(CAT | {"iscrowd": flag, "difficult": flag})).objects
+    assert (bool(objects.crowd[0]), bool(objects.difficult[0])) == (is_set, is_set)
+
+
+def test_the_records_are_indexed_as_a_list_is():
+    records = read_with(one_image(CAT))
+    assert [records[-1]] == records[:5] == [records[0]]
+
+
+def test_an_id_of_numpys_can_be_stored():
+    record = read_with(one_image(CAT, image_id=np.int64(7)))[0]
+    assert json.loads(documents.encode({"image_id": record["image_id"]})) == {"image_id": 7}
 
 
 def test_a_relative_file_name_starts_beside_the_labels():

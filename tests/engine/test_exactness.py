@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import raydet
 from raydet.data.sampling.plan import draw_sizes
 from tests.support.hooks import images_by_step, watched
 from tests.support.jobs import ALL_FIVE, column, differing, hook, rows, weights
@@ -131,3 +132,13 @@ def test_one_checkpoint_gets_one_validation_loss_and_one_score_on_any_number_of_
     scored = [name for name in one if name.startswith(("bbox/", "val_", "total_val"))]
     assert one["bbox/AP"] > 5
     assert [one[name] for name in scored] == [two[name] for name in scored] == [four[name] for name in scored]
+
+
+def test_precise_batch_norm_leaves_the_moving_average_alone(tiny):
+    def validation_loss_at_step_4(every):
+        precise = {"model.overrides.TEST.PRECISE_BN": {"ENABLED": True, "NUM_ITER": 2}}
+        watched = {"name": f"every-{every}", "evaluation.schedule.every": every, "validation_loss.every": 4}
+        folder = raydet.train(tiny(precise | watched | {"training.ema": 0.9, "training.steps": 5})).folder
+        return next(row["total_val_loss"] for row in rows(folder) if row["step"] == 4)
+
+    assert validation_loss_at_step_4(every=3) == validation_loss_at_step_4(every=5)

@@ -1,5 +1,7 @@
 """A step of the user's own gets all that the plain one does: accumulation, several workers and exact resumes."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,6 +56,19 @@ def test_its_losses_are_logged_and_the_validation_loss_stays_the_models_own(toy)
     ]
 
 
+def test_a_failure_inside_it_leaves_no_trace_in_its_state(toy):
+    whole = raydet.train(with_step(toy, "FailsOnce", {"name": "whole"}))
+    Path("fail").touch()
+    with pytest.raises(Exception, match="just once"):
+        raydet.train(with_step(toy, "FailsOnce"))
+    assert differing(whole.folder, raydet.train(with_step(toy, "FailsOnce")).folder) == []
+
+
+def test_a_row_has_every_loss_of_its_steps(toy):
+    row = rows(raydet.train(with_step(toy, "Alternating")).folder)[0]
+    assert row["loss_odd"] + row["loss_even"] + row["loss_off"] == pytest.approx(row["total_loss"])
+
+
 def test_a_resume_refuses_another_step(toy):
     raydet.train(with_step(toy, "Doubled", {"name": "run"}))
     with pytest.raises(raydet.InputError, match=r"training\.step was"):
@@ -68,6 +83,8 @@ def test_a_resume_refuses_another_step(toy):
         ("ReturnsNothing", "must return its losses as a dict"),
         ("Raises", r"no teacher \(.*steps\.py, line"),
         ("KeepsAnObject", "state_dict of KeepsAnObject"),
+        ("SharesAnObject", "state_dict of SharesAnObject"),
+        ("AddsALayer", r"changes the model's weights \(adapter\.bias"),
     ],
 )
 def test_a_mistake_in_it_is_named_before_the_first_step(toy, name, message):

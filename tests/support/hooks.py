@@ -195,3 +195,20 @@ class SpotNotice(HookBase):
         if not self._marker.exists():
             self._marker.touch()
             ray_versions.is_preempted = lambda: True
+
+
+class EmaHook(HookBase):
+    """A user's, which has the name of one of ours. It logs its count of steps, and of the hooks like it."""
+
+    steps = 0
+
+    def after_step(self):
+        self.steps += 1
+        alike = sum(isinstance(other, EmaHook) for other in self.trainer._hooks)
+        self.trainer.storage.put_scalars(counted=self.steps, alike=alike, smoothing_hint=False)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, saved):
+        self.steps = saved["steps"]

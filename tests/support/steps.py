@@ -1,5 +1,10 @@
 """Steps as users might write them, rightly and wrongly."""
 
+import os
+
+from detectron2.utils.events import get_event_storage
+from torch import nn
+
 import raydet
 
 
@@ -56,3 +61,29 @@ class Raises(raydet.Step):
 class KeepsAnObject(raydet.Step):
     def state_dict(self):
         return {"thing": NotAStep()}
+
+
+class SharesAnObject(KeepsAnObject):
+    state_is_shared = True
+
+
+class AddsALayer(raydet.Step):
+    def setup(self, model):
+        model.adapter = nn.Linear(1, 1)
+
+
+class FailsOnce(Remembering):
+    """After it has changed its state in the third step."""
+
+    def forward(self, model, batch):
+        losses = super().forward(model, batch)
+        if get_event_storage().iter == 2 and os.path.exists("fail"):
+            os.remove("fail")
+            raise LookupError("just once")
+        return losses
+
+
+class Alternating(raydet.Step):
+    def forward(self, model, batch):
+        name = "loss_even" if get_event_storage().iter % 2 else "loss_odd"
+        return {name: model(batch)["loss"], "loss_off": 0.0}

@@ -98,6 +98,8 @@ def _add_object(drawn: DrawnObjects, annotation: DatasetDict, place: str) -> Non
         extra["area"] = float(extra["area"])
     if "keypoints" in extra:
         extra["keypoints"] = shapes.numbers(*np.ravel(extra["keypoints"]))
+    # A CSV file gives a flag as text, and "0" is no.
+    extra |= {flag: int(float(extra[flag] or 0)) for flag in ("iscrowd", "difficult") if flag in extra}
     is_crowd = bool(extra.get("iscrowd"))
     if is_crowd and not {"category", "category_id"} & extra.keys():
         drawn.add_ignored_box(box, extra)

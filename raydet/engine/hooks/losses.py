@@ -66,7 +66,8 @@ class LossHook(StepHook):
                     means[name] += value / len(ranks)
             self._window.append({**means, "total_loss": sum(means.values())})
 
-        scalars = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in self._window[-1]}
+        names = dict.fromkeys(name for row in reversed(self._window) for name in row)  # a step may lack some
+        scalars = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in names}
         seconds, self._seconds_at_last_row = (
             self._training_seconds() - self._seconds_at_last_row,
             self._training_seconds(),

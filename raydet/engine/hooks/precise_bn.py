@@ -34,9 +34,13 @@ class PreciseBnHook(StepHook):
         batches = (batch[: len(loader.micro_batches[0].places)] for batch in loader.batches(steps))
         with self.measuring(self._weights), scratch_storage(self.step), torch.no_grad():
             layers = get_bn_modules(self.model.train())
+            buffers = [(layer, layer.running_mean, layer.running_var) for layer in layers]
             update_bn_stats(self.model, batches, self._batches)
             names = {path for path, module in self.model.named_modules() if module in layers}
             statistics = {path: own for path, own in state.rank_state(self.model).items() if path in names}
+            for layer, mean, variance in buffers:  # fvcore has replaced the tensors, which the moving average holds
+                layer.running_mean = mean
+                layer.running_var = variance
         self._measured = self.trainer.step, statistics
 
     @contextmanager
