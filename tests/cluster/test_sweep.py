@@ -160,7 +160,7 @@ def test_ctrl_c_marks_the_running_trial_as_interrupted(interrupted):
 
 
 def test_a_sweep_is_not_resumed_with_another_job(interrupted, workspace):
-    with workspace(interrupted.workspace), pytest.raises(InputError, match=r"training\.lr was None and is now 0\.5"):
+    with workspace(interrupted.workspace), pytest.raises(InputError, match=r"training\.lr was 0\.003 and is now 0\.5"):
         raydet.sweep(jobfile.override(interrupted.job, {"training.lr": 0.5}))
 
 
