@@ -59,8 +59,11 @@ def test_a_pbt_trial_takes_over_from_another_and_the_sweep_resumes_after_sigkill
     assert weights(file.parent)["head.bbox_pred.bias"].abs().max() > 1e-3
 
 
-def test_a_sweep_of_the_first_release_gets_another_trial_and_refuses_other_data(cluster, shapes):
-    shutil.copytree(ROOT / "tests/store/released/unfinished-sweep-d4d115c", "runs/run-sweep")
+@pytest.mark.parametrize(
+    "release", ["d4d115c", *(pytest.param(later, marks=pytest.mark.slow) for later in ("c51e132", "9f40423"))]
+)
+def test_a_released_sweep_gets_another_trial_and_refuses_other_data(cluster, shapes, release):
+    shutil.copytree(ROOT / f"tests/store/released/unfinished-sweep-{release}", "runs/run-sweep")
     shutil.copytree(shapes, "data")
     job = {
         "name": "run",
