@@ -146,8 +146,12 @@ class YacsBuilder(Builder):
     def test_augmentations(self) -> list[Any]:
         return list(build_augmentation(self.cfg, is_train=False))
 
+    @property
+    def config_file(self) -> str:
+        return "config.yaml"  # a sweep asks for each of its points, and writing the config out is slow
+
     def files(self) -> dict[str, bytes]:
-        return {"config.yaml": redact(self._as_trained().dump()).encode()}
+        return {self.config_file: redact(self._as_trained().dump()).encode()}
 
     def _as_trained(self) -> CfgNode:
         """With the settings that raydet's own loop applies in the config's place."""

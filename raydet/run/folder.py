@@ -4,6 +4,7 @@ import hashlib
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from raydet.job import jobfile, roles
 from raydet.run.checksums import checksums, describe_changes
@@ -17,8 +18,10 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 
 
-def write_description(resolved: ResolvedJob, resumes: bool, warn: Callable[[str], None]) -> ResolvedRun:
-    """Returns the run as run.json now has it. The caller holds the folder's lock."""
+def write_description(
+    resolved: ResolvedJob, sampling: dict[str, Any], resumes: bool, warn: Callable[[str], None]
+) -> ResolvedRun:
+    """Returns the run as run.json now has it, with its `sampling` summary. The caller holds the folder's lock."""
     folder = resolved.job.folder
     datasets = resolved.datasets
     before = ResolvedRun.read(folder)
@@ -27,7 +30,7 @@ def write_description(resolved: ResolvedJob, resumes: bool, warn: Callable[[str]
         resolved.run,
         id=before.id if before else uuid.uuid4().hex[:12],
         validation=hashlib.sha256(repr(resolved.run.validation_parts).encode()).hexdigest()[:16],
-        sampling=resolved.sampling_summary,
+        sampling=sampling,
         checksums=checksums(resolved.job),
     )
     if before and resumes:

@@ -150,9 +150,9 @@ class Resolver:
                 if sampling.has_own_repeats and job.sampling.repeat_threshold is None:
                     stored = earlier.job.sampling.repeat_threshold if earlier else None
                     complete = jobfile.override(complete, {"sampling.repeat_threshold": stored or 0})
+                    builder = builder.refitted(complete)
             problems += _flips(builder, datasets, is_chosen=job.data.mirror is not None)
             complete = self._with_mode(complete, builder, datasets, earlier)
-            builder = builder.refitted(complete)
         if problems:
             datasets = replace(datasets, problems=(*datasets.problems, *problems))
         weights = np.ones(0)

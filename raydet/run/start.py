@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from raydet.engine.spec import Logins, RunSpec
 from raydet.job.schema import Job, Scaling
@@ -60,12 +61,13 @@ def start_run(
     if found.traits.needs_gpu and not scaling.gpus_per_worker:
         config = resolved.job.model.config
         raise InputError(f"{config} has deformable convolutions, which detectron2 trains on GPUs only.")
+    sampling = resolved.sampling_summary  # before the copy below, which would survey a user's sampler again
     resolved = replace(resolved, traits=found.traits).with_job(resolved.job.model_copy(update={"scaling": scaling}))
     if screen:
-        describe(resolved, screen, found.notes)
+        describe(resolved, sampling, screen, found.notes)
     if fresh and (old := set_aside(folder, "run.json")) and screen:
         screen.say(f"The old run is now {old}")
-    run = write_description(resolved, resumes, warn)
+    run = write_description(resolved, sampling, resumes, warn)
     return RunSpec(
         resolved.job,
         resolved.builder,
@@ -79,11 +81,11 @@ def start_run(
     )
 
 
-def describe(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> None:
-    """Prints what a run starts by saying: the job, its sampling and its warnings."""
+def describe(resolved: ResolvedJob, sampling: dict[str, Any], screen: Screen, notes: Sequence[str]) -> None:
+    """Prints what a run starts by saying: the job, the summary of its `sampling` and its warnings."""
     datasets = resolved.datasets
     screen.job(resolved.job, {val.name: len(val.records) for val in datasets.val}, resolved.eval_steps)
-    screen.sampling(resolved.sampling_summary)
+    screen.sampling(sampling)
     warn_of(resolved, screen, notes)
 
 

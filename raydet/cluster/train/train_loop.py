@@ -49,7 +49,7 @@ def train_loop(job: Job) -> Callable[[], None]:
             resolved = resolve_job(job)
         finished_result(resolved, screen.warn)  # refuses a folder that holds another job
         tried = dry_run(resolved)
-        describe(resolved, screen, tried.notes)
+        describe(resolved, resolved.sampling_summary, screen, tried.notes)
     # The data stays outside the pickle, so that Ray shares its arrays among a node's workers.
     checked = cloudpickle.dumps((replace(resolved, datasets=None), tried, logins_of(job)))  # type: ignore[arg-type]
     return partial(_on_each_worker, resolved.job, DriversCode.of(job), checked, resolved.datasets)
