@@ -172,7 +172,7 @@ class WorkerLink(Link):
     def is_preempted(self) -> bool:
         return ray_versions.is_preempted()
 
-    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
+    def may_go_on(self, step: int, scores: dict[str, dict[str, float]]) -> bool:
         self.send(Event("rung", step, scores))
         while step not in self._state.verdicts:
             if self.order() == Order.STOP:

@@ -35,8 +35,8 @@ class Link:
         """Whether a worker's node is about to go. Every rank calls this together."""
         return False
 
-    def may_go_on(self, step: int, scores: dict[str, float]) -> bool:
-        """Waits for the verdict of a sweep's scheduler."""
+    def may_go_on(self, step: int, scores: dict[str, dict[str, float]]) -> bool:
+        """Waits for the verdict of a sweep's scheduler. `scores` has those of each run of the training, by its name."""
         return True
 
     def report(self, metrics: dict[str, Any], checkpoint: str | None) -> None:

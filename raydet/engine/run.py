@@ -22,6 +22,7 @@ from raydet.engine.hooks.metrics import MetricsHook
 from raydet.engine.hooks.precise_bn import PreciseBnHook
 from raydet.engine.hooks.predictions import PredictionsHook
 from raydet.engine.hooks.report import ReportHook
+from raydet.engine.hooks.rungs import RungHook
 from raydet.engine.hooks.selection import SelectionHook
 from raydet.engine.hooks.skipped_images import SkippedImagesHook
 from raydet.engine.run_writer import RunWriter
@@ -51,6 +52,7 @@ class Training:
     control: ControlHook
     ema: EmaHook | None
     evaluators: Evaluators = field(default_factory=dict)
+    rungs: dict[str, RungHook] = field(default_factory=dict)  # by the run's name
     verdicts: dict[int, bool] = field(default_factory=dict)  # a scheduler's, by step
 
 
@@ -103,6 +105,8 @@ class Run:
         scoring = self._scoring
         control = self._training.control
         deciding = scoring.deciding_hooks(self._save_best, self._ask)
+        if scoring.rungs:
+            self._training.rungs[self._job.name] = scoring.rungs
         measuring = [*scoring.measuring_hooks(), *self._hooks_after_an_evaluation()]
         users = self._users_hooks()
         self._reports = ReportHook(self._training.link, self._writer, control, scoring.is_due)
@@ -121,11 +125,8 @@ class Run:
         scoring = self._scoring
         if not (self._writer and scoring.evaluation and scoring.best):
             return []
-        hooks: list[HookBase] = [PredictionsHook(scoring.scheduled_at, self._loggers.run, self._job.wandb.images)]
-        if self._job.evaluation.best.mode == "max":
-            self._selection = SelectionHook(scoring.best, scoring.scheduled_at)
-            hooks.append(self._selection)
-        return hooks
+        self._selection = SelectionHook(scoring.best, scoring.halves_at)
+        return [PredictionsHook(scoring.scheduled_at, self._loggers.run, self._job.wandb.images), self._selection]
 
     def _users_hooks(self) -> list[HookBase]:
         hooks = [targets.call(target, cfg=self._spec.builder.cfg) for target in self._job.hooks]
@@ -140,11 +141,12 @@ class Run:
     def _needs_precise_bn(self, step: int) -> bool:
         return step in self._spec.rungs or self._scoring.is_due(step)
 
-    def _ask(self, step: int, scores: dict[str, float]) -> bool:
+    def _ask(self, step: int) -> bool:
         """The scheduler may hand this step's checkpoint to another trial, so it is finished first."""
         self._wait_for_writes()
         verdicts = self._training.verdicts
         if step not in verdicts:  # it holds for all the runs
+            scores = {name: hook.scores for name, hook in self._training.rungs.items() if hook.scores}
             verdicts[step] = self._training.link.may_go_on(step, scores)
         return verdicts[step]
 
@@ -212,10 +214,11 @@ class Run:
             return
         if self._skipped:
             self._writer.update(skipped_images=dict(self._skipped.files))
+        if self._selection:
+            self._writer.update(**self._selection.summary())
         self._writer.update(
             step=trainer.step,
             best=scoring.best.best if scoring.best else None,
-            fair_score=self._selection.fair_score if self._selection else None,
             evaluations=scoring.evaluation.count if scoring.evaluation else 0,
             seconds={activity: round(seconds, 3) for activity, seconds in self.hooks.total_seconds().items()},
             hardware=trainer.hardware,
@@ -270,6 +273,7 @@ class Run:
         """Saves the run as it ends or pauses. `reason` is that of `StopTraining`, or None after the last step."""
         status = _STATUS.get(reason, "stopped")
         is_over = status in ("finished", "stopped")
+        self._training.rungs.pop(self._job.name, None)
         self.hooks.unfinished = []  # a hook of the user's may have stopped it, and must not do so again on a resume
         with self.hooks.logging_at(self._trainer.step):
             self.losses.settle()

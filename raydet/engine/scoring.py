@@ -15,6 +15,7 @@ from raydet.engine.hooks.starting_scores import StartingScoresHook
 from raydet.engine.spec import RunSpec
 from raydet.engine.trainer import Trainer
 from raydet.evaluation.evaluator import Evaluation, Evaluator
+from raydet.evaluation.selection import Halves, scores_on_halves
 from raydet.job.metrics import is_put_by_raydet, is_validation_loss
 from raydet.store.result import BestScore
 
@@ -107,6 +108,14 @@ class Scoring:
         """This step's evaluation, if the run's own schedule asked for it."""
         return self.current if self.is_due(step) else None
 
+    def halves_at(self, step: int) -> Halves | None:
+        """The best metric on halves of the images, if the run's own schedules have scored it at this step."""
+        metric = str(self._spec.job.evaluation.best.metric)
+        if self.validation and is_validation_loss(metric):
+            return self.validation.on_halves(metric) if self.validation.is_due(step) else None
+        evaluation = self.scheduled_at(step)
+        return scores_on_halves(evaluation, metric) if evaluation else None
+
     def is_due(self, step: int) -> bool:
         """Whether the run's own schedule evaluates at this step."""
         return bool(self.evaluation and self.evaluation.is_due(step))
@@ -129,9 +138,7 @@ class Scoring:
         """Those that put scores."""
         return [hook for hook in (self.validation, self.evaluation) if hook]
 
-    def deciding_hooks(
-        self, save_best: Callable[[BestScore], None], ask: Callable[[int, dict[str, float]], bool]
-    ) -> list[HookBase]:
+    def deciding_hooks(self, save_best: Callable[[BestScore], None], ask: Callable[[int], bool]) -> list[HookBase]:
         """Makes those that act on scores. `ask` gets a scheduler's verdict at a rung."""
         best = self._spec.job.evaluation.best
         if not best.metric:

@@ -5,7 +5,7 @@ a group of their own. docs/scores.md has the method.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -36,6 +36,7 @@ class Resampled:
     resamples: np.ndarray  # (resample, class); NaN where one has no object of the class
     groups: np.ndarray  # (class,): how many have the class
     draws: float  # how many groups of one size would be as informative as all of them
+    is_difference: bool = False
 
     @classmethod
     def of(cls, matches: Matches, is_chosen: np.ndarray | None = None, seed: int = 0) -> Self:
@@ -51,11 +52,11 @@ class Resampled:
         return cls(ap[0], ap[1:], matches.groups_per_class(weights[0] > 0), sizes.sum() ** 2 / (sizes**2).sum())
 
     def __getitem__(self, classes: np.ndarray) -> Self:
-        return type(self)(self.ap[classes], self.resamples[:, classes], self.groups[classes], self.draws)
+        return replace(self, ap=self.ap[classes], resamples=self.resamples[:, classes], groups=self.groups[classes])
 
     def __sub__(self, other: Self) -> Self:
         """The paired difference, where both are of the same images and classes."""
-        return type(self)(self.ap - other.ap, self.resamples - other.resamples, self.groups, self.draws)
+        return replace(self, ap=self.ap - other.ap, resamples=self.resamples - other.resamples, is_difference=True)
 
 
 def mean_ap(sets: Sequence[Resampled], by_class: bool = False) -> Interval | None:
@@ -74,6 +75,7 @@ def mean_ap(sets: Sequence[Resampled], by_class: bool = False) -> Interval | Non
         np.hstack([item.resamples for item in sets]),
         np.concatenate([item.groups for item in sets]),
         draws,
+        sets[0].is_difference,
     )
     return _interval(joined[is_present], shares[is_present])
 
@@ -93,6 +95,10 @@ def _interval(classes: Resampled, shares: np.ndarray) -> Interval:
     groups = classes.groups
     of_one_group = (resamples.var(0) * groups**2 / np.maximum(groups - 1, 1))[groups > 1]
     unseen = of_one_group.mean() * (shares**2 / groups**2).sum() if len(of_one_group) else 0
+    if classes.is_difference:
+        # Between equal models, a class's few groups can all favour one by chance, and then show no spread at all.
+        # Were the models equal, the whole of the class's difference would be spread.
+        unseen += (np.square(shares * classes.ap) / groups).sum()
     # Student's t, since a few videos tell their own spread poorly.
     reach = float(stdtrit(max(classes.draws - 1, 1), 0.975) * np.sqrt(means.var(ddof=1) + unseen))
     # AP comes out too high on few objects, since it takes the best precision at each recall.

@@ -199,7 +199,8 @@ class Scored:
     task: str = BoxTask.name
     _matches: dict[str, Matches] = field(default_factory=dict, init=False, repr=False)
 
-    def _matches_of(self, task: str) -> Matches:
+    def matches_of(self, task: str) -> Matches:
+        """Those of any of the scorer's tasks."""
         if task not in self._matches:
             self._matches[task] = self.scorer.matches(self.detections, task)
         return self._matches[task]
@@ -207,11 +208,11 @@ class Scored:
     @property
     def matches(self) -> Matches:
         """Those of the main task."""
-        return self._matches_of(self.task)
+        return self.matches_of(self.task)
 
     @property
     def box_matches(self) -> Matches:
-        return self._matches_of(BoxTask.name)
+        return self.matches_of(BoxTask.name)
 
     @cached_property
     def box_ap(self) -> np.ndarray:

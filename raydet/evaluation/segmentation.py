@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from detectron2.utils import comm
 
 from raydet.data.metadata import DataMetadata
@@ -38,6 +37,7 @@ class ScoredMaps:
     classes: list[str]  # by label
     scores: dict[str, float]
     worst: list[Example]
+    tally: Tally
 
 
 class MapScorer:
@@ -46,7 +46,7 @@ class MapScorer:
     def __init__(self, val: ValSet, data_metadata: DataMetadata) -> None:
         self._val, self._truth, self._names = val, TrueMaps(val, data_metadata), SegmentNames(data_metadata)
         self._metadata = data_metadata.catalog_metadata | val.metadata
-        self._tally = Tally(np.zeros((len(self._names.semantic),) * 2, np.int64))
+        self._tally = Tally(len(self._names.semantic))
         self._worst: list[Example] = []
 
     def add(self, index: int, output: dict[str, Any]) -> None:
@@ -71,11 +71,13 @@ class MapScorer:
         with distributed.sync_errors():
             if not comm.is_main_process():
                 return None
+            for tally, _ in by_rank:
+                self._tally.update(tally)
             scores: dict[str, float] = {}
             for task in label_map_tasks():
-                scores |= task.scores([tally for tally, _ in by_rank], self._names)
+                scores |= task.scores(self._tally, self._names)
             worst = _worst([example for _, examples in by_rank for example in examples])
-            return ScoredMaps(self._val, self._names.semantic, scores, worst)
+            return ScoredMaps(self._val, self._names.semantic, scores, worst, self._tally)
 
 
 def _worst(examples: Sequence[Example]) -> list[Example]:

@@ -1,60 +1,130 @@
-"""Whether a setting beats the job's own values, from runs with fresh seeds. Pure functions of the scores.
+"""How much a setting gains over the job's own values, with other seeds and on other images. Pure functions of scores.
 
-Every setting is trained with the same seeds, so what a seed does to all of them cancels out. docs/sweeps.md has more.
+An interval holds however often it is looked at, and the intervals of one sweep hold all together. docs/sweeps.md has
+the method, and tests/laws/test_verdicts_hold.py counts how often they fail.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import scipy  # `scipy.stats` then loads at its first use, which spares each worker a tenth of its start
+from scipy.special import stdtrit
 
 from raydet.evaluation.intervals import Interval
 
-LEADERS = 2  # how many settings are confirmed. Each one more makes all the intervals wider.
 BySeed = Mapping[int, float]  # a setting's scores, of which higher ones are better
 
+# A look at so many seeds may err this often. Earlier and later looks may err less, so that all come to under 5%.
+_USUAL_SEEDS = 7
+_MOST_RISK = 0.021
+_RISK_OF_THE_IMAGES = 0.025
+_SMALL_SHARE = 0.1  # of a risk, for the upper end of an interval, and for a second way to work one out
+_ROUNDING = 1e-9
 
-def gains(own: BySeed, leaders: Sequence[BySeed], are_independent: bool = True) -> list[Interval | None]:
-    """Each leader's mean gain over the job's own values, on the seeds that both have. None with fewer than two.
 
-    The intervals hold all together in 95% of sweeps (Bonferroni's rule). If each setting had a training of its own, the
-    noise is estimated from all of them. Settings that share one share their luck too, and would make it look small.
+@dataclass(frozen=True)
+class Noise:
+    """A variance, and the degrees of freedom that it is known with."""
+
+    variance: float = 0
+    freedom: int = 0
+
+    @classmethod
+    def within(cls, groups: Iterable[Collection[float]]) -> "Noise":
+        """That of the values in each group about the group's own mean."""
+        squares, freedom = 0.0, 0
+        for values in filter(None, groups):
+            mean = sum(values) / len(values)
+            squares += sum((value - mean) ** 2 for value in values)
+            freedom += len(values) - 1
+        return cls(squares / max(freedom, 1), freedom)
+
+    def times(self, factor: float) -> "Noise":
+        """The variance of a mean or a difference of such values."""
+        return Noise(self.variance * factor, self.freedom)
+
+    def reach(self, risk: float) -> float:
+        """What the error exceeds, in one direction, with that chance. It is Student's."""
+        return float(-stdtrit(self.freedom, risk)) * math.sqrt(self.variance) if self.freedom else 0
+
+
+def image_noise(gaps: Sequence[Sequence[float]], groups: int) -> Noise:
+    """How far a gain would move on other images, which no number of seeds makes less.
+
+    Args:
+        gaps: For each seed and split, the gain on one half of the images less that on the other half.
+        groups: How many groups of related images there are.
     """
-    pooled, pooled_freedom = _noise([own, *leaders])
+    by_split = np.array(list(zip(*gaps, strict=False))) / 2
+    if not by_split.size:
+        return Noise()
+    # What one seed alone does on these images is counted among the seeds already.
+    of_the_seeds = by_split.var(1, ddof=1).mean() / len(gaps) if len(gaps) > 1 else 0
+    variance = np.square(by_split.mean(1)).mean() - of_the_seeds
+    return Noise(max(float(variance), 0), min(groups - 1, len(by_split)))
+
+
+def image_reach(images: Noise, settings: int) -> float:
+    """What luck on the images can add to a gain. Each of the `settings` had its try at fitting them."""
+    return images.reach(_RISK_OF_THE_IMAGES / settings)
+
+
+def seed_risk(place: int, settings: int, seeds: int) -> float:
+    """How often one look may err, for the setting that the search put in that `place`, counted from 0.
+
+    The fresh seeds had no part in the search. So the better places can take the larger shares of the sweep's risk.
+    """
+    share = 1 / (place + 1) ** 2 / sum(1 / number**2 for number in range(1, settings + 1))
+    return _MOST_RISK * share * min(seeds / _USUAL_SEEDS, _USUAL_SEEDS / seeds) ** 2
+
+
+def gains(
+    own: BySeed, contenders: Sequence[BySeed], noise: Noise | None = None, luck: Sequence[float] = ()
+) -> list[Interval | None]:
+    """Each contender's mean gain over the job's own values. None where its runs cannot tell how sure that is.
+
+    Args:
+        own: The job's scores.
+        contenders: Those of each other setting, in the search's order, and on seeds that did not choose that order.
+        noise: How much the seeds of one setting differ, if more runs than these are known.
+        luck: Each contender's `image_reach`.
+    """
+    noise = noise or Noise.within(scores.values() for scores in (own, *contenders))
     found: list[Interval | None] = []
-    for leader in leaders:
-        differences = [score - own[seed] for seed, score in leader.items() if seed in own]
-        if len(differences) < 2:
+    for place, scores in enumerate(contenders):
+        seeds = min(len(own), len(scores))
+        if seeds < 2:
             found.append(None)
-            continue
-        variance, freedom = _noise([own, leader])
-        if are_independent:
-            # A quiet leader, such as one that only adds an average of the weights, must not narrow a noisy one.
-            variance, freedom = max(variance, pooled), pooled_freedom
-        gain, quantile = float(np.mean(differences)), scipy.stats.t.ppf(1 - 0.025 / len(leaders), freedom)
-        reach = float(quantile * np.sqrt(2 * variance / len(differences)))
-        found.append(Interval(gain, gain - reach, gain + reach))
+        else:
+            found.append(
+                _gain(own, scores, noise, seed_risk(place, len(contenders), seeds), luck[place] if luck else 0)
+            )
     return found
 
 
-def _noise(settings: Sequence[BySeed]) -> tuple[float, int]:
-    """The variance that neither the setting nor the seed explains, and its degrees of freedom."""
-    cells = [(number, seed, score) for number, scores in enumerate(settings) for seed, score in scores.items()]
-    if not cells:
-        return 0, 0
-    numbers, seeds, scores = (np.array(column) for column in zip(*cells, strict=True))
-    design = np.hstack([numbers[:, None] == np.unique(numbers), seeds[:, None] == np.unique(seeds)]).astype(float)
-    effects, _, rank, _ = np.linalg.lstsq(design, scores)
-    freedom = len(cells) - int(rank)
-    return float(np.square(scores - design @ effects).sum() / max(freedom, 1)), freedom
+def _gain(own: BySeed, other: BySeed, noise: Noise, risk: float, luck: float) -> Interval | None:
+    gain = sum(other.values()) / len(other) - sum(own.values()) / len(own)
+    # Quiet settings must not make a noisy one look sure.
+    variances = [max(noise.variance, Noise.within([scores.values()]).variance) / len(scores) for scores in (own, other)]
+    error = Noise(sum(variances), noise.freedom)
+
+    # Where a seed moves both alike, as when they share a training, the differences by seed tell more.
+    differences = [score - own[seed] for seed, score in other.items() if seed in own]
+    paired = Noise.within([differences]).times(1 / max(len(differences), 1))
+    if _ROUNDING < paired.reach(risk * _SMALL_SHARE) < error.reach(risk):
+        gain, error, risk = sum(differences) / len(differences), paired, risk * _SMALL_SHARE
+
+    low = gain - math.hypot(error.reach(risk), luck)
+    high = gain + math.hypot(error.reach(risk * _SMALL_SHARE), luck)
+    return Interval(gain, low, high) if max(-low, high) > _ROUNDING else None  # equal scores throughout show nothing
 
 
-def cannot_win(gain: Interval | None) -> bool:
-    """Whether more seeds would be wasted on a leader, as it is known to be worse than the job's own values."""
+def is_shown(gain: Interval | None) -> bool:
+    """Whether the setting is known to beat the job."""
+    return gain is not None and gain.low > _ROUNDING
+
+
+def is_ruled_out(gain: Interval | None) -> bool:
+    """Whether the setting is known to be worse than the job."""
     return gain is not None and gain.high < 0
-
-
-def winner(found: Sequence[Interval | None]) -> int | None:
-    """The place of the leader with the highest gain, among those that are shown to gain anything."""
-    shown = {place: gain.value for place, gain in enumerate(found) if gain and gain.low > 1e-9}
-    return max(shown, key=shown.__getitem__, default=None)

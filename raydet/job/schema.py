@@ -432,13 +432,17 @@ class Scaling(Section):
         return self
 
 
+_Rungs = Annotated[tuple[Count, ...] | tuple[Share, ...], _expects("a list of steps, or of shares such as 0.25")]
+
+
 class Sweep(Section):
     space: dict[str, Any] = {}
     search: Literal["grid", "random", "optuna"] | None = None
-    scheduler: Literal["asha", "pbt", "none"] = "asha"
-    rungs: Annotated[tuple[Count, ...], AfterValidator(_rising)] | None = None
+    scheduler: Literal["asha", "pbt", "none"] | None = None
+    rungs: Annotated[_Rungs, AfterValidator(_rising)] | None = None
     reduction_factor: Annotated[float, Field(gt=1)] = 3
     trials: Count | None = None
+    budget: Annotated[Positive, Field(ge=1)] | None = None
     time_budget_minutes: Positive | None = None
     concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
     reuse_workers: bool = True

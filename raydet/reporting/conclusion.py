@@ -1,104 +1,144 @@
-"""A sweep's verdict, from its trials and their confirmation, as a plain sentence."""
+"""A sweep's verdict, from its standings, in plain sentences."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-from raydet.evaluation import verdict as statistics
 from raydet.evaluation.intervals import Interval
-from raydet.evaluation.verdict import BySeed
+from raydet.evaluation.race import job_cannot_train
+from raydet.evaluation.standings import Entrant, Standings
 from raydet.job.metrics import is_score
-from raydet.reporting.text import duration
-from raydet.store.sweep import Setting, SweepResult, Trial, Verdict, as_text
+from raydet.reporting.text import duration, short_text
+from raydet.store.sweep import Outcome, SweepResult, Trial, Verdict
+from raydet.utils import paths
 from raydet.utils.errors import counted
 
-SUGGESTED_SEEDS = 3
+_SUGGESTED_RUNS = 16  # on top of those so far. It is about what the race needs for a gain of two standard deviations.
 
 
-def leaders(sweep: SweepResult) -> list[Setting]:
-    """The best settings other than the job's own, one for each training, so that its schedules do not fill the places.
+def verdict_of(
+    sweep: SweepResult, confirm: int = 0, command: str | None = None, minutes: float | None = None
+) -> Verdict:
+    """The sweep must have a complete trial.
 
-    One that was cut short, or that is the job's own training watched to no gain, leads only if there is no other.
+    Args:
+        sweep: Its state.
+        confirm: Its `sweep.confirm`.
+        command: The command that runs it, for the advice on how to go on.
+        minutes: Its `sweep.time_budget_minutes`.
     """
-    scored = [setting for setting in sweep.settings if setting.scores]
-    seen: set[str] = set()
-    chosen = []
-    for setting in scored:
-        trainings = _trainings(setting.trials)
-        if setting.is_complete and not setting.trials[0].is_own and not trainings & seen:
-            chosen.append(setting)
-        seen |= trainings
-    others = [setting for setting in scored if not setting.trials[0].is_own]
-    return chosen[: statistics.LEADERS] or others[:1]
+    standings = Standings.of(sweep)
+    own = standings.own
+    if winner := standings.winner:
+        assert winner.gain
+        text = f"{describe(sweep, winner.values)} beats your job by {_gain(sweep, winner)}.{_cost(winner, own)}"
+        return _verdict(sweep, "better", _first_run(winner), text, winner.gain)
+    if own.scores and (why := _why_nothing_can_win(sweep, standings)):
+        return _verdict(sweep, "no_difference", _first_run(own), f"No setting was shown to beat your job: {why}.")
+    if measured := [item for item in standings.contenders if item.gain]:
+        leader = max(measured, key=lambda item: item.estimate)
+        text = f"No setting was shown to beat your job. The leader, {describe(sweep, leader.values)}, "
+        text += f"gains {_gain(sweep, leader)}."
+        if len(standings.order) > 1:
+            text += " That bounds no other setting's gain."
+        return _verdict(sweep, "no_difference", _first_run(own), text, leader.gain)
+    return _unconfirmed(sweep, standings, _how_to_go_on(sweep, confirm, command, minutes))
 
 
-def _trainings(trials: Iterable[Trial]) -> set[str]:
-    return {trial.training for trial in trials if trial.training}
+def _verdict(sweep: SweepResult, outcome: Outcome, run: Trial, text: str, gain: Interval | None = None) -> Verdict:
+    """`run` has the weights of the setting that the verdict names."""
+    whose = "Your job's" if outcome == "no_difference" else "Its"
+    text += f"{_counts(sweep)} {whose} weights are {paths.name(sweep.folder)}/{run.name}/model_best.pth."
+    values = sweep.own_values if run.is_own or not run.setting else run.setting
+    weights = paths.join(sweep.folder_of(run), "model_best.pth")
+    if gain is None:
+        return Verdict(outcome, values, text, weights=weights)
+    return Verdict(outcome, values, text, gain.value, gain.low, gain.high, weights)
 
 
-def confirmed_scores(sweep: SweepResult, values: Mapping[str, Any]) -> BySeed:
-    """Of a setting's complete confirmation runs, turned so that higher is better. No values are the job's own."""
-    runs = [trial for trial in sweep.confirmation if trial.setting == values and trial.is_complete]
-    scores = {trial.values["seed"]: sweep.settings_of([trial])[0].scores[0] for trial in runs}
-    return {seed: sweep.sign * score for seed, score in scores.items()}
+def _first_run(entrant: Entrant) -> Trial:
+    """That with the job's own seed if there is one, which `best.yaml` trains again. The best would be a lucky one."""
+    return next(trial for trial in (*entrant.trained.values(), *entrant.searched) if trial.is_complete)
 
 
-def confirmed_gains(sweep: SweepResult) -> list[Interval | None]:
-    """For each of the `leaders`."""
-    contenders = [setting.values for setting in leaders(sweep)]
-    compared = [trial for trial in sweep.confirmation if trial.training and trial.setting in ({}, *contenders)]
-    are_independent = len(_trainings(compared)) == len(compared)
-    by_leader = [confirmed_scores(sweep, values) for values in contenders]
-    return statistics.gains(confirmed_scores(sweep, {}), by_leader, are_independent)
+def _why_nothing_can_win(sweep: SweepResult, standings: Standings) -> str | None:
+    scores = [trial.score for trial in sweep.runs if trial.is_complete]
+    if len(scores) > 1 and len(set(scores)) == 1:
+        return f"every run scored {amount(sweep, scores[0] or 0)}, which tells nothing about them"
+    if standings.contenders or sweep.untried or any(trial.is_under_way for trial in sweep.trials):
+        return None
+    if all(setting.is_own for setting in sweep.settings):
+        return "all of them come to the same job as yours"
+    return "each of the others has failed with some seed"
 
 
-def verdict_of(sweep: SweepResult, seeds: int = 0, command: str | None = None) -> Verdict:
-    """`seeds` is `sweep.confirm`, and `command` the one that runs this sweep. It must have a complete trial."""
-    contenders = leaders(sweep)
-    if not contenders and all(trial.is_over for trial in sweep.trials):
-        text = "No setting was shown to beat your job: all of them come to the same job as yours."
-        return Verdict("no_difference", sweep.own_values, text)
-    gains = confirmed_gains(sweep)
-    paired = [confirmed_scores(sweep, {}).keys() & confirmed_scores(sweep, item.values).keys() for item in contenders]
-    is_settled = [len(both) >= seeds or statistics.cannot_win(gain) for both, gain in zip(paired, gains, strict=True)]
-    known = [gain for gain in gains if gain]
-    if not (seeds and contenders and all(is_settled) and len(known) == len(gains)):
-        return _unconfirmed(sweep, seeds, command)
-    place = statistics.winner(gains)
-    if place is None:
-        best, most = max(known, key=lambda gain: gain.value), max(gain.high for gain in known)
-        ruled_out = f"a gain above {_amount(sweep, most)} is ruled out" if most >= 0 else "the leaders are worse"
-        text = f"No setting was shown to beat your job; {ruled_out}."
-        return Verdict("no_difference", sweep.own_values, text, best.value, best.low, best.high)
-    gain, values = known[place], contenders[place].values
-    ends = f"{_number(sweep, gain.low)} to {_number(sweep, gain.high)}"
-    text = f"{describe(sweep, values)} beats your job by {_amount(sweep, gain.value)} ({ends})."
-    return Verdict("better", values, text, gain.value, gain.low, gain.high)
+def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdict:
+    own = standings.own
+    complete = [item for item in (own, *standings.contenders) if any(trial.is_complete for trial in item.searched)]
+    leader = max(complete, key=lambda item: item.estimate, default=None)
+    if leader is None:
+        assert sweep.best
+        text = f"{describe(sweep, sweep.best.setting)} leads, but it has failed with some seed, as have all the others."
+        return _verdict(sweep, "unconfirmed", sweep.best, text)
+    name = "Your job's own setting" if leader is own else describe(sweep, leader.values)
+    text = f"{name} leads with {amount(sweep, sweep.sign * leader.estimate)}"
+    if own.scores and leader is not own:
+        text += f", against {_number(sweep, sweep.sign * own.estimate)} for your job"
+    text += ". That is unconfirmed, and may be luck. "
+    text += "Your job has failed with every seed, so sweep from best.yaml." if job_cannot_train(standings) else advice
+    found = _verdict(sweep, "unconfirmed", _first_run(leader), text)
+    return replace(found, gain=leader.estimate - own.estimate) if own.scores else found
 
 
-def _unconfirmed(sweep: SweepResult, seeds: int, command: str | None) -> Verdict:
-    leader = sweep.settings[0]
-    assert leader.mean is not None
-    own = next((item.mean for item in sweep.settings if item.trials[0].is_own and item.is_complete), None)
-    name = "Your job's own setting" if leader.trials[0].is_own else describe(sweep, leader.values)
-    against = "" if own is None or leader.trials[0].is_own else f", against {_number(sweep, own)} for your job"
-    text = f"{name} leads with {_amount(sweep, leader.mean)}{against}. That is unconfirmed, and may be luck."
-    if seeds:
-        text += " Its confirmation is not complete, and the same command goes on with it."
-    else:
-        runs, example = SUGGESTED_SEEDS * (len(leaders(sweep)) + 1), leader.trials[0]
-        how = (
-            f"run `{command} sweep.confirm={SUGGESTED_SEEDS}`" if command else f"set sweep.confirm to {SUGGESTED_SEEDS}"
-        )
-        time = f", about {duration(runs * example.seconds)} one after another" if example.seconds else ""
-        text += f" To find out, {how}: at most {counted(runs, 'more run')} of {example.step:,} steps{time}."
-    return Verdict("unconfirmed", leader.values, text, None if own is None else sweep.sign * (leader.mean - own))
+def _how_to_go_on(sweep: SweepResult, confirm: int, command: str | None, minutes: float | None) -> str:
+    assert sweep.best
+    runs, length = _SUGGESTED_RUNS, sweep.length or sweep.best.step
+    key, value = "sweep.budget", math.ceil(sweep.steps_trained / max(length, 1)) + runs
+    if minutes:
+        key, value = "sweep.time_budget_minutes", math.ceil((sweep.seconds + runs * sweep.best.seconds) / 60 + minutes)
+    elif confirm:
+        return "Its confirmation is not complete. Mend what failed, or raise the budget, and run the same command."
+    how = f"run `{command} {key}={value}`" if command else f"set {key} to {value}"
+    time = f", about {duration(runs * sweep.best.seconds)} one after another" if sweep.best.seconds else ""
+    return f"To find out, {how}: about {runs} more trainings of {length:,} steps{time}."
+
+
+def _gain(sweep: SweepResult, entrant: Entrant) -> str:
+    gain = entrant.gain
+    assert gain
+    where = "" if entrant.luck is not None else " on these validation images"
+    return f"{amount(sweep, gain.value)} ({_number(sweep, gain.low)} to {_number(sweep, gain.high)}){where}"
+
+
+def _cost(winner: Entrant, own: Entrant) -> str:
+    theirs, ours = (fmean(trial.seconds for trial in item.trained.values()) for item in (winner, own))
+    if not ours:
+        return ""
+    return f" A training takes {theirs / ours:.2f} times as long: {duration(theirs)} against {duration(ours)}."
+
+
+def _counts(sweep: SweepResult) -> str:
+    """What became of the settings. One that has failed with any seed counts as failed."""
+    failed = [trial.setting for trial in sweep.runs if trial.status == "failed"]
+    fates = Counter({"trained to the end": 0, "stopped early": 0, "failed": 0, "untried": sweep.untried})
+    for setting in sweep.settings:
+        if setting.values in failed:
+            fates["failed"] += 1
+        else:
+            fates["trained to the end" if setting.complete_share == 1 else "stopped early"] += 1
+    listed = ", ".join(f"{count} {fate}" for fate, count in fates.items() if count)
+    return f" Of {counted(fates.total(), 'setting')}: {listed}."
 
 
 def describe(sweep: SweepResult, values: Mapping[str, Any]) -> str:
     """Those of the values that are not the job's own, such as `repeat_threshold 0.1`."""
     changed = {key: value for key, value in values.items() if sweep.own_values.get(key, ...) != value} or values
-    shown = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in changed.items()}
-    return " with ".join(f"{key.rpartition('.')[2]} {as_text(value)}" for key, value in shown.items()) or "Your job"
+    return (
+        " with ".join(f"{key.rpartition('.')[2]} {short_text(value)}" for key, value in changed.items()) or "Your job"
+    )
 
 
 def _number(sweep: SweepResult, value: float) -> str:
@@ -109,6 +149,7 @@ def _number(sweep: SweepResult, value: float) -> str:
     return f"{value:.1f}" if is_score(sweep.metric) else f"{value:.3g}"
 
 
-def _amount(sweep: SweepResult, value: float) -> str:
+def amount(sweep: SweepResult, value: float) -> str:
+    """A value of the sweep's metric, such as `1.5 AP`."""
     unit = sweep.metric.rpartition("/")[2] if is_score(sweep.metric) else f"in {sweep.metric}"
     return f"{_number(sweep, value)} {unit}"

@@ -142,7 +142,7 @@ class Screen:
         if result.confirmation:
             self.say("With fresh seeds:")
             self.show(setting_table(result, result.settings_of(result.confirmation)))
-        for trial in (*result.trials, *result.confirmation):
+        for trial in result.runs:
             if trial.status == "failed":
                 self.warn(f"{trial.name} failed: {trial.reason}")
         if best := result.best:

@@ -6,10 +6,12 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from raydet.evaluation.standings import Standings
 from raydet.job.keys import only_watches
 from raydet.reporting import charts
-from raydet.reporting.conclusion import confirmed_gains, describe, leaders, verdict_of
+from raydet.reporting.conclusion import describe, verdict_of
 from raydet.reporting.pages import points_of
+from raydet.reporting.tables import seeds_text
 from raydet.store.metrics import read_metrics
 from raydet.store.result import RunResult
 from raydet.store.sweep import SweepResult, Trial, as_text, read_scores
@@ -21,26 +23,25 @@ _MOST_ROWS = 12  # of an axis's table; a range has a value for each trial
 def sweep_content(sweep: SweepResult) -> dict[str, Any]:
     """For the template. A sweep of an earlier release gets its parts and its verdict here."""
     sweep = deepcopy(replace(sweep, ray_results=None))
-    for trial in sweep.trials:
-        if trial.is_over and not trial.seconds:
+    for trial in sweep.runs:
+        if trial.is_over and not trial.tries:
             read_scores(trial, sweep)
     verdict = sweep.verdict or (verdict_of(sweep) if sweep.best else None)
     parts = list(dict.fromkeys(name for trial in sweep.trials for name in trial.parts))
-    effect_step, scores = _comparable_scores(sweep)
+    fair_scores = dict(zip((trial.name for trial in sweep.runs), sweep.fair_scores(sweep.runs), strict=True))
+    at_first_rung, scores = _comparable_scores(sweep)
     axes = [_axis(sweep, key, scores, parts) for key in sweep.swept_keys if key != "seed"]
     curves = {trial.name: _curve(sweep, trial) for trial in sweep.ranked}
     return {
         "sweep": sweep,
         "verdict": verdict,
-        "confirmed": [
-            (describe(sweep, setting.values), gain)
-            for setting, gain in zip(leaders(sweep), confirmed_gains(sweep), strict=True)
-            if gain
-        ],
+        "raced": [(describe(sweep, item.values), item) for item in Standings.of(sweep).order if item.fresh],
+        "fair_scores": fair_scores if any(fair_scores[trial.name] != trial.score for trial in sweep.runs) else {},
+        "seeds_text": seeds_text,
         "parts": {name: _title(name) for name in parts},
         "figures": {"Curves": charts.curves(curves, "step", sweep.metric, height=3.8)} if any(curves.values()) else {},
         "axes": [axis for axis in axes if axis["figure"] is not None],
-        "effect_step": effect_step,
+        "at_first_rung": at_first_rung,
     }
 
 
@@ -58,12 +59,13 @@ def _curve(sweep: SweepResult, trial: Trial) -> list[tuple[float, float]]:
     return sorted(points.items())
 
 
-def _comparable_scores(sweep: SweepResult) -> tuple[int | None, dict[str, float]]:
+def _comparable_scores(sweep: SweepResult) -> tuple[bool, dict[str, float]]:
     """Trials that were stopped score lower only because they are shorter, so all are then taken at the first rung."""
     if sweep.rungs and any(trial.reason == "scheduler" for trial in sweep.trials):
-        step = min(rung.step for rung in sweep.rungs)
-        return step, {rung.trial: rung.score for rung in sweep.rungs if rung.step == step and rung.score is not None}
-    return None, {trial.name: sweep.settings_of([trial])[0].scores[0] for trial in sweep.trials if trial.is_complete}
+        return True, {rung.trial: rung.score for rung in sweep.rungs if rung.number == 0 and rung.score is not None}
+    return False, {
+        trial.name: score for setting in sweep.settings for trial, score in setting.scored if trial.is_complete
+    }
 
 
 def _axis(sweep: SweepResult, key: str, scores: dict[str, float], parts: list[str]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from raydet.reporting.text import printable
-from raydet.store.sweep import Setting, SweepResult, Trial, as_text
+from raydet.reporting.text import printable, short_text
+from raydet.store.sweep import Setting, SweepResult, Trial
 
 _ROWS = 40
 
@@ -34,10 +34,11 @@ def trial_table(sweep: SweepResult, trials: Sequence[Trial]) -> Table:
     """A row for each trial."""
     keys = list(dict.fromkeys(key for trial in trials for key in trial.values))
     rare = [name for name in dict.fromkeys(name for trial in trials for name in trial.parts) if name.endswith("/APr")]
-    fair = ["fair"] if sweep.compares_fairly else []
+    fair_scores = sweep.fair_scores(list(trials))
+    fair = ["fair"] if fair_scores != [trial.score for trial in trials] else []
     rows = []
-    for trial in trials[:_ROWS]:
-        scores = [trial.score, *(trial.fair_score for _ in fair), *map(trial.parts.get, rare)]
+    for trial, fair_score in zip(trials[:_ROWS], fair_scores, strict=False):
+        scores = [trial.score, *(fair_score for _ in fair), *map(trial.parts.get, rare)]
         costs = [trial.best_step, trial.evaluations, round(trial.evaluation_seconds)]
         rows.append([trial.name, *_values(trial.values, keys), trial.status, trial.step, *scores, *costs])
     headers = ["trial", *map(_short, keys), "status", "step", sweep.metric, *fair, *("rare" for _ in rare)]
@@ -48,10 +49,16 @@ def setting_table(sweep: SweepResult, settings: Sequence[Setting]) -> Table:
     """A row for each setting, over its seeds."""
     keys = [key for key in sweep.swept_keys if key != "seed"]
     rows = [
-        [*_values(sweep.own_values | setting.values, keys), len(setting.scores), setting.mean, setting.spread]
+        [*_values(sweep.own_values | setting.values, keys), seeds_text(setting), setting.mean, setting.spread]
         for setting in settings[:_ROWS]
     ]
     return table([*map(_short, keys), "seeds", f"mean {sweep.metric}", "spread"], rows, len(keys))
+
+
+def seeds_text(setting: Setting) -> str:
+    """How many seeds its mean is of, such as `1 of 3` where two were stopped or have failed."""
+    counted, tried = len(setting.scores), len(setting.trials)
+    return str(counted) if counted == tried else f"{counted} of {tried}"
 
 
 def _short(key: str) -> str:
@@ -59,8 +66,7 @@ def _short(key: str) -> str:
 
 
 def _values(values: dict[str, Any], keys: Sequence[str]) -> list[str]:
-    shown = (values.get(key, "-") for key in keys)
-    return [f"{value:.4g}" if isinstance(value, float) else as_text(value) for value in shown]
+    return [short_text(values.get(key, "-")) for key in keys]
 
 
 def ends(rows: Sequence[Sequence[object]]) -> Sequence[Sequence[object]]:

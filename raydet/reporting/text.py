@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from raydet.store.sweep import as_text
 from raydet.utils.secrets import redact
 
 
@@ -21,3 +23,11 @@ def steps_text(steps: Sequence[int]) -> str:
     """Such as `steps 100, 200`. The middle of a long list is left out."""
     shown = [*map(str, steps)] if len(steps) <= 12 else [*map(str, steps[:6]), "...", *map(str, steps[-3:])]
     return f"{'step' if len(steps) == 1 else 'steps'} {', '.join(shown)}"
+
+
+def short_text(value: Any) -> str:
+    """A swept value for people: a number has four digits, and an entry with only a `target` is that name."""
+    if isinstance(value, list):
+        value = [item["target"] if isinstance(item, dict) and list(item) == ["target"] else item for item in value]
+        return f"[{', '.join(map(short_text, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else as_text(value)

@@ -54,7 +54,10 @@ def _from_format_1(folder: str, content: dict[str, Any]) -> None:
 
 
 def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:
-    """From format 1, 2 or 3. Each trial's own run.json says what settings and data it had."""
+    """From formats 1 to 4. Each trial's own run.json says what settings and data it had."""
     content.pop("revision", None)
     content["identity"] = {key: content["identity"][key] for key in ("the swept keys", "sweep.rungs")}
+    for rung in content["rungs"]:  # all trials had them at the same steps
+        rung["number"] = content["identity"]["sweep.rungs"].index(rung["step"])
+    content["search_seconds"] = content.get("seconds", 0)
     return content

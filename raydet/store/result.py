@@ -40,6 +40,8 @@ class RunResult:
     skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
     failed_on: str | None = None  # the image that could not be read, if that is why it failed
     fair_score: float | None = None  # the best score, less the luck of being the best of several
+    half_gaps: list[float] = field(default_factory=list)  # how much better it is on one half of the images, by split
+    image_groups: int = 0  # how many groups of related images those halves are made of
     starting_scores: dict[str, float] = field(default_factory=dict)  # by class: the AP of another run's weights
     ray_result: Any = field(default=None, compare=False, repr=False)  # Ray Train's, from the call that trained it
 

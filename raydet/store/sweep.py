@@ -3,26 +3,30 @@
 import csv
 import io
 import json
+import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean, stdev
 from typing import Any, Literal, Self
 
-from raydet.job.keys import only_watches
 from raydet.job.metrics import parts_of
 from raydet.store import documents
 from raydet.store.history import read_history
-from raydet.store.metrics import Row, read_metrics
+from raydet.store.metrics import read_metrics
 from raydet.store.migrations import migrate_sweep
-from raydet.store.result import BestScore, RunResult
+from raydet.store.result import RunResult
 from raydet.utils import paths
 from raydet.utils.secrets import redact
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+Outcome = Literal["better", "no_difference", "unconfirmed"]
 _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_seconds", "fair_score", "trained_with")
 
 
 @dataclass
 class Trial:
+    """One run of a sweep."""
+
     name: str  # of its run folder
     values: dict[str, Any]  # the swept keys
     key: str  # the same for values that resolve to the same job
@@ -39,6 +43,11 @@ class Trial:
     trained_with: str | None = None  # the trial whose training it shared
     is_own: bool = False  # whether it comes to the job's own values, but for the seed
     training: str | None = None  # the same for trials that differ only in how they are watched
+    length: int = 0  # the steps of its whole training
+    has_taken_over: bool = False  # another trial's weights, so that its values alone would not give its score
+    tries: list[float] = field(default_factory=list, repr=False)  # all the scores that `score` is the best of
+    half_gaps: list[float] = field(default_factory=list, repr=False)  # as in result.json
+    image_groups: int = 0
 
     @property
     def setting(self) -> dict[str, Any]:
@@ -50,9 +59,19 @@ class Trial:
         return self.status in ("finished", "stopped")
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether it runs, or waits to go on."""
+        return self.status in ("running", "interrupted")
+
+    @property
     def is_complete(self) -> bool:
         """Whether training its job alone would end just as it did."""
         return self.score is not None and (self.status == "finished" or self.reason == "patience")
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a scheduler or a hook has stopped it."""
+        return self.is_over and not self.is_complete
 
 
 @dataclass(frozen=True)
@@ -60,28 +79,41 @@ class Rung:
     """One decision of the scheduler."""
 
     trial: str
+    number: int  # of the rung, from 0. It lies at the same share of each trial's steps.
     step: int
     score: float | None
     goes_on: bool
-    heard: float | None = None  # the value of the scheduler's own metric, where that is another
+    heard: float | None = None  # what the scheduler heard, where that is another metric or another trial's score
     is_shared: bool = False  # the decision was on the trial whose training this one shares
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The trials that differ in their seed alone. Their mean is of those that are complete, if any is."""
+    """The trials that differ in their seed alone."""
 
     values: dict[str, Any]
     trials: list[Trial]
-    scores: list[float]
+    scored: list[tuple[Trial, float]]  # those that have a score, each with the one that it is ranked by
 
     @property
-    def is_complete(self) -> bool:
-        return any(trial.is_complete for trial in self.trials)
+    def is_own(self) -> bool:
+        """Whether it comes to the job's own values."""
+        return any(trial.is_own for trial in self.trials)
+
+    @property
+    def complete_share(self) -> float:
+        """Of its trials that have ended. The others were stopped, or have failed."""
+        ended = [trial.is_complete for trial in self.trials if not trial.is_under_way]
+        return sum(ended) / max(len(ended), 1)
+
+    @property
+    def scores(self) -> list[float]:
+        """Of the complete trials, if any is."""
+        return [score for trial, score in self.scored if trial.is_complete] or [score for _, score in self.scored]
 
     @property
     def mean(self) -> float | None:
-        return fmean(self.scores) if self.scores else None
+        return fmean(scores) if (scores := self.scores) else None
 
     @property
     def spread(self) -> float | None:
@@ -93,16 +125,19 @@ class Setting:
 class Verdict:
     """What a sweep has shown. `gain` is over the job's own values, and positive where a loss falls."""
 
-    outcome: Literal["better", "no_difference", "unconfirmed"]
+    outcome: Outcome
     values: dict[str, Any]  # of the winner, or of the unconfirmed leader, or else the job's own
     text: str
     gain: float | None = None
     low: float | None = None  # the ends of its 95% interval
     high: float | None = None
+    weights: str | None = field(default=None, repr=False)  # the file of a run with those values
 
 
 @dataclass
 class SweepResult:
+    """A sweep's trials, and its verdict."""
+
     folder: str = field(repr=False)  # a URI may hold a password
     metric: str
     mode: str
@@ -114,6 +149,9 @@ class SweepResult:
     confirmation: list[Trial] = field(default_factory=list)  # the runs with fresh seeds
     own_values: dict[str, Any] = field(default_factory=dict)  # the job's, for the swept keys
     verdict: Verdict | None = None  # once it has ended
+    search_seconds: float = 0  # the part of `seconds` that the search has had
+    length: int = 0  # the steps of one whole training, which a budget counts in
+    untried: int = 0  # settings of a grid that the search has not come to
     ray_results: Any = field(default=None, compare=False, repr=False)  # Tune's, for the trials that this call ran
 
     @property
@@ -126,32 +164,46 @@ class SweepResult:
         return 1 if self.mode == "max" else -1
 
     @property
-    def compares_fairly(self) -> bool:
-        """Whether trials are watched differently, so that one may have had more tries at a high score."""
-        return any(map(only_watches, self.swept_keys))
+    def runs(self) -> list[Trial]:
+        """The search's trials, and then the runs with fresh seeds."""
+        return [*self.trials, *self.confirmation]
 
     def folder_of(self, trial: Trial) -> str:
         """The trial's run folder."""
         return paths.join(self.folder, trial.name)
 
+    def fair_scores(self, trials: list[Trial]) -> list[float | None]:
+        """What the trials are ranked by, in which more evaluations are not more luck.
+
+        That is `fair_score`. For a metric that cannot be worked out on halves of the images, it is the best of as many
+        evaluations as every trial had.
+        """
+        complete = [trial for trial in self.runs if trial.is_complete]
+        if all(trial.half_gaps for trial in complete):
+            return [trial.fair_score if trial.is_complete else trial.score for trial in trials]
+        fewest = min((len(trial.tries) for trial in complete if trial.tries), default=0)
+        return [self._best_of(fewest, trial) if trial.is_complete else trial.score for trial in trials]
+
+    def _best_of(self, count: int, trial: Trial) -> float | None:
+        if len(trial.tries) <= count:
+            return trial.score
+        evenly = [trial.tries[math.ceil(len(trial.tries) * part / count) - 1] for part in range(1, count + 1)]
+        return max(evenly, key=lambda score: self.sign * score)
+
     def settings_of(self, trials: list[Trial]) -> list[Setting]:
-        """Best first. One that was cut short comes after those that were not, and the cheaper wins a tie."""
-        groups: dict[str, list[Trial]] = {}
-        for trial in trials:
-            groups.setdefault(json.dumps(trial.setting, sort_keys=True, default=str), []).append(trial)
-        settings, is_fair = [], self.compares_fairly
-        for group in groups.values():
-            counted = [trial for trial in group if trial.is_complete] or group
-            scores = [
-                trial.fair_score if is_fair and trial.fair_score is not None else trial.score for trial in counted
-            ]
-            settings.append(Setting(group[0].setting, group, [score for score in scores if score is not None]))
+        """Best first. One with seeds that were stopped or have failed comes later, and the cheaper wins a tie."""
+        settings: dict[str, Setting] = {}
+        for trial, score in zip(trials, self.fair_scores(trials), strict=True):
+            setting = settings.setdefault(setting_key(trial.values), Setting(trial.setting, [], []))
+            setting.trials.append(trial)
+            if score is not None:
+                setting.scored.append((trial, score))
 
-        def place(setting: Setting) -> tuple[bool, bool, float, int]:
-            mean = self.sign * (setting.mean or 0)
-            return not setting.is_complete, setting.mean is None, -mean, setting.trials[0].evaluations
+        def place(setting: Setting) -> tuple[float, bool, float, int]:
+            mean = setting.mean
+            return -setting.complete_share, mean is None, -self.sign * (mean or 0), setting.trials[0].evaluations
 
-        return sorted(settings, key=place)
+        return sorted(settings.values(), key=place)
 
     @property
     def settings(self) -> list[Setting]:
@@ -166,11 +218,7 @@ class SweepResult:
     @property
     def steps_trained(self) -> int:
         """A training that several trials shared counts once."""
-        longest: dict[str, int] = {}
-        for trial in (*self.trials, *self.confirmation):
-            name = trial.trained_with or trial.name
-            longest[name] = max(longest.get(name, 0), trial.step)
-        return sum(longest.values())
+        return steps_of(self.runs)
 
     @property
     def best(self) -> Trial | None:
@@ -183,13 +231,17 @@ class SweepResult:
             return None
         for key in ("trials", "confirmation"):
             content[key] = [Trial(**trial) for trial in content.get(key, ())]
-        content["verdict"] = Verdict(**content["verdict"]) if content.get("verdict") else None
+        if verdict := content.pop("verdict", None):
+            weights = verdict.get("weights") and paths.join(folder, verdict["weights"])
+            content["verdict"] = Verdict(**verdict | {"weights": weights})
         content["rungs"] = [Rung(**rung) for rung in content["rungs"]]
         return cls(folder, **content)
 
     def write(self) -> None:
         content = asdict(replace(self, ray_results=None))
         del content["ray_results"]
+        if self.verdict and self.verdict.weights:  # the folder may move
+            content["verdict"]["weights"] = "/".join(self.verdict.weights.split("/")[-2:])
         documents.write(paths.join(content.pop("folder"), "sweep.json"), FORMAT_VERSION, content)
         paths.write_bytes(paths.join(self.folder, "trials.csv"), redact(self._table()).encode())
 
@@ -198,19 +250,36 @@ class SweepResult:
         return list(dict.fromkeys(key for trial in self.trials for key in trial.values))
 
     def _table(self) -> str:
-        keys, steps = self.swept_keys, sorted({rung.step for rung in self.rungs})
-        scores = {(rung.trial, rung.step): rung.score for rung in self.rungs}
+        keys, numbers = self.swept_keys, sorted({rung.number for rung in self.rungs})
+        scores = {(rung.trial, rung.number): rung.score for rung in self.rungs}
+        steps = [min(rung.step for rung in self.rungs if rung.number == number) for number in numbers]
         parts = list(dict.fromkeys(name for trial in self.trials for name in trial.parts))
         of_setting = {trial.name: setting for setting in self.settings for trial in setting.trials}
         header = ["trial", *keys, "metric", *_COLUMNS, "setting_mean", "setting_spread", *parts]
         rows: list[list[Any]] = [[*header, *(f"rung_{step}" for step in steps), "reason"]]
-        for trial in self.ranked:
-            row = [trial.name, *map(trial.values.get, keys), self.metric, *(getattr(trial, name) for name in _COLUMNS)]
+        ranked = self.ranked
+        for trial, fair_score in zip(ranked, self.fair_scores(ranked), strict=True):
+            own = vars(trial) | {"fair_score": fair_score}
+            row = [trial.name, *map(trial.values.get, keys), self.metric, *(own[name] for name in _COLUMNS)]
             row += [of_setting[trial.name].mean, of_setting[trial.name].spread, *map(trial.parts.get, parts)]
-            rows.append([*row, *(scores.get((trial.name, step)) for step in steps), trial.reason])
+            rows.append([*row, *(scores.get((trial.name, number)) for number in numbers), trial.reason])
         text = io.StringIO()
         csv.writer(text).writerows([map(_cell, row) for row in rows])
         return text.getvalue()
+
+
+def setting_key(values: dict[str, Any]) -> str:
+    """The same for values that differ in their seed alone."""
+    return json.dumps(values | {"seed": None}, sort_keys=True, default=str)
+
+
+def steps_of(trials: Iterable[Trial], to_their_ends: bool = False) -> int:
+    """A training that several trials shared counts once. `to_their_ends` adds what those under way have yet to take."""
+    longest: dict[str, int] = {}
+    for trial in trials:
+        name = trial.trained_with or trial.name
+        longest[name] = max(longest.get(name, 0), trial.length if to_their_ends and trial.is_under_way else trial.step)
+    return sum(longest.values())
 
 
 def read_scores(trial: Trial, sweep: SweepResult) -> None:
@@ -219,34 +288,23 @@ def read_scores(trial: Trial, sweep: SweepResult) -> None:
     result = RunResult.read(folder)
     if result is None:
         return
-    trial.step, trial.evaluations = result.step, result.evaluations
-    trial.evaluation_seconds, trial.seconds = result.seconds.get("evaluation", 0), sum(result.seconds.values())
+    takeovers = read_history(folder)
+    trial.step, trial.evaluations, trial.has_taken_over = result.step, result.evaluations, bool(takeovers)
+    trial.evaluation_seconds = result.seconds.get("evaluation", 0)
+    trial.seconds = sum(seconds for activity, seconds in result.seconds.items() if activity != "rungs")
     if not result.best:
         return
-    rows = read_metrics(folder)
-    best = _best_with_last_values(result.best, rows, read_history(folder), sweep.sign)
-    if best is None:
-        trial.score = trial.best_step = None
-        return
-    trial.score, trial.best_step = best.value, best.step
-    # Where a metric has no matches to split, the last value is the one that no choice has flattered.
-    trial.fair_score = result.metrics.get(metric) if result.fair_score is None else result.fair_score
-    at_best = next((row for row in rows if row["step"] == best.step), {})
+    # A trial stands for its last values, so a score from before it took over another's checkpoint does not count.
+    since = takeovers[-1]["step"] if takeovers else -1
+    rows = [row for row in read_metrics(folder) if row["step"] > since and row.get(metric) is not None]
+    trial.tries = [row[metric] for row in rows]
+    trial.score, trial.best_step, trial.fair_score = result.best.value, result.best.step, result.fair_score
+    trial.half_gaps, trial.image_groups = result.half_gaps, result.image_groups
+    if takeovers and result.best.step <= takeovers[-1]["reached"]:
+        best = max(rows, key=lambda row: sweep.sign * row[metric], default={})
+        trial.score, trial.best_step, trial.fair_score = best.get(metric), best.get("step"), result.metrics.get(metric)
+    at_best = next((row for row in rows if row["step"] == trial.best_step), {})
     trial.parts = parts_of(at_best, metric) or parts_of(result.metrics, metric)
-
-
-def _best_with_last_values(
-    best: BestScore, rows: list[Row], takeovers: list[dict[str, Any]], sign: int
-) -> BestScore | None:
-    """A trial stands for its last values, so a score from before it took over another's checkpoint does not count."""
-    if not takeovers or best.step > takeovers[-1]["reached"]:
-        return best
-    since = [
-        BestScore(row["step"], best.metric, row[best.metric])
-        for row in rows
-        if row["step"] > takeovers[-1]["step"] and row.get(best.metric) is not None
-    ]
-    return max(since, key=lambda score: sign * score.value, default=None)
 
 
 def as_text(value: Any) -> str:

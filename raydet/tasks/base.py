@@ -66,8 +66,12 @@ class LabelMapTask(Task):
     def fit_config(self, cfg: CfgNode, builder: Builder) -> None:
         cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE = builder.data_metadata.ignore_label
 
-    def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
-        """Percentages by their keys, from what each rank has tallied."""
+    def scores(self, tally: Tally, names: SegmentNames) -> dict[str, float]:
+        """Percentages by their keys."""
+        raise NotImplementedError
+
+    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
+        """On some of the images at a time. `parts` says which, as (part, image). One with nothing to score gets NaN."""
         raise NotImplementedError
 
     def files(self, maps: LabelMaps, names: SegmentNames, image: str) -> list[bytes | Json]:

@@ -45,22 +45,29 @@ class LabelMaps:
 
 @dataclass
 class Tally:
-    """What one rank has seen of a set."""
+    """What has been seen of a set, by image."""
 
-    confusion: np.ndarray  # truth by prediction
-    panoptic: dict[int, tuple[list[Json], list[Json]]] = field(default_factory=dict)  # truth and prediction, by image
+    classes: int
+    pixels: dict[int, np.ndarray] = field(default_factory=dict)  # for each class: those found, true and predicted
+    panoptic: dict[int, tuple[list[Json], list[Json]]] = field(default_factory=dict)  # truth and prediction
 
     def add(self, index: int, truth: LabelMaps, predicted: LabelMaps) -> None:
         """Counts the image at `index`, whose maps all have one size."""
         true_labels = truth.labels()
         labels = predicted.labels()
-        count = len(self.confusion)
+        count = self.classes
         if (highest := max(labels.max(), true_labels.max())) >= count and predicted.semantic is not None:
             raise InputError(f"A label map holds the class number {highest}, which stuff_classes does not name.")
         # A panoptic map alone may leave pixels without a class, and may number its things apart.
         if predicted.semantic is not None or not (truth.panoptic and predicted.panoptic):
             counted = (true_labels != VOID) & (labels != VOID) & (labels < count)
             pairs = true_labels[counted].astype(np.int64) * count + labels[counted]
-            self.confusion += np.bincount(pairs, minlength=count**2).reshape(count, count)
+            confusion = np.bincount(pairs, minlength=count**2).reshape(count, count)
+            self.pixels[index] = np.array([confusion.diagonal(), confusion.sum(1), confusion.sum(0)])
         if truth.panoptic and predicted.panoptic:
             self.panoptic[index] = truth.panoptic.annotations(index), predicted.panoptic.annotations(index)
+
+    def update(self, other: Self) -> None:
+        """Adds the images that another rank has seen."""
+        self.pixels |= other.pixels
+        self.panoptic |= other.panoptic

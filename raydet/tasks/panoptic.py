@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,10 +30,21 @@ class PanopticTask(LabelMapTask):
     def is_in_model(self, parts: Collection[str]) -> bool:
         return "sem_seg_head" in parts and "mask_head" in parts
 
-    def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
-        pairs = {index: pair for tally in tallies for index, pair in tally.panoptic.items()}
+    def scores(self, tally: Tally, names: SegmentNames) -> dict[str, float]:
+        pairs = tally.panoptic
         truth, predicted = ([item for index in sorted(pairs) for item in pairs[index][side]] for side in (0, 1))
         return _pq_scores(truth, predicted, names) if pairs else {}
+
+    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
+        # A class's PQ is one sum over the images divided by another.
+        overlaps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(parts)))
+        segments: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(parts)))
+        for image, (truth, predicted) in sorted(tally.panoptic.items()):
+            for category, counts in _pq_results(truth, predicted)["per_class"].items() if truth or predicted else ():
+                overlaps[category] += parts[:, image] * counts["iou"]
+                segments[category] += parts[:, image] * (counts["tp"] + (counts["fp"] + counts["fn"]) / 2)
+        quality = 100 * np.array([*overlaps.values()]) / np.ma.masked_equal([*segments.values()], 0)
+        return np.asarray(quality.mean(0).filled(np.nan))
 
     def files(self, maps: LabelMaps, names: SegmentNames, image: str) -> list[bytes | Json]:
         """COCO's format, with its `segments_info` beside the picture."""
@@ -112,12 +124,12 @@ class PanopticMap:
         return found
 
 
-def _pq_scores(truth: list[Json], predicted: list[Json], names: SegmentNames) -> dict[str, float]:
+def _pq_results(truth: list[Json], predicted: list[Json]) -> Json:
     """By hotcoco, which follows panopticapi."""
     from hotcoco.panoptic import PanopticEval
 
     categories = [
-        {"id": number, "name": names(number // 2, bool(number % 2)), "isthing": number % 2}
+        {"id": number, "name": str(number), "isthing": number % 2}
         for number in sorted({item["category_id"] for item in truth + predicted})
     ]
     sizes = {item["image_id"]: item["segmentation"]["size"] for item in truth + predicted}
@@ -129,12 +141,16 @@ def _pq_scores(truth: list[Json], predicted: list[Json], names: SegmentNames) ->
 
     evaluation = PanopticEval(dataset(truth), dataset(predicted))
     evaluation.evaluate()
-    results = evaluation.results()
+    return dict(evaluation.results())
+
+
+def _pq_scores(truth: list[Json], predicted: list[Json], names: SegmentNames) -> dict[str, float]:
+    results = _pq_results(truth, predicted)
     scores: dict[str, float] = {}
     for group, suffix in _PQ_GROUPS.items():
         if results[group]["n"] or group == "All":
             scores |= {f"{name.upper()}{suffix}": max(results[group][name], 0) for name in ("pq", "sq", "rq")}
-    for category in categories:
-        if (pq := results["per_class"][category["id"]]["pq"]) >= 0:
-            scores[f"PQ-{category['name']}"] = pq
+    for number, counts in sorted(results["per_class"].items()):
+        if counts["pq"] >= 0:
+            scores[f"PQ-{names(number // 2, bool(number % 2))}"] = counts["pq"]
     return {f"panoptic_seg/{name}": 100 * float(value) for name, value in scores.items()}

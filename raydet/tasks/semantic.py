@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,18 +22,23 @@ class SemanticTask(LabelMapTask):
     target = "sem_seg"
     suffixes = (".png",)
 
-    def scores(self, tallies: Sequence[Tally], names: SegmentNames) -> dict[str, float]:
+    def scores(self, tally: Tally, names: SegmentNames) -> dict[str, float]:
         """As in detectron2, mIoU is over the classes present."""
-        confusion = np.sum([tally.confusion for tally in tallies], axis=0)
-        hits = confusion.diagonal()
-        truth = confusion.sum(1)
+        hits, truth, predicted = sum(tally.pixels.values(), np.zeros((3, tally.classes), np.int64))
         present = np.flatnonzero(truth)
         if not len(present):
             return {}
-        iou = 100 * hits[present] / (truth + confusion.sum(0) - hits)[present]
+        iou = 100 * hits[present] / (truth + predicted - hits)[present]
         scores = {"mIoU": iou.mean(), "pACC": 100 * hits.sum() / truth.sum()}
         scores |= {f"IoU-{names.semantic[label]}": value for label, value in zip(present.tolist(), iou, strict=True)}
         return {f"{self.name}/{name}": float(value) for name, value in scores.items()}
+
+    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
+        hits, truth, predicted = (
+            parts[:, list(tally.pixels)] @ counts for counts in np.stack([*tally.pixels.values()], 1)
+        )
+        iou = 100 * hits / np.ma.masked_where(truth == 0, truth + predicted - hits)
+        return np.asarray(iou.mean(1).filled(np.nan))
 
     def files(self, maps: LabelMaps, names: SegmentNames, image: str) -> list[bytes | Json]:
         return [] if maps.semantic is None else [semantic_png(maps.semantic)]

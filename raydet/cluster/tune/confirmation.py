@@ -1,44 +1,41 @@
-"""Proposes the runs that confirm a sweep's leaders: those and the job's own values, with one fresh seed at a time."""
+"""Proposes the runs with fresh seeds that follow a sweep's search."""
 
-from collections.abc import Callable
-from itertools import count, islice
+from collections.abc import Callable, Iterator
+from itertools import count
 
 from raydet.cluster.tune.searcher import Proposer, Values
-from raydet.evaluation.verdict import cannot_win
-from raydet.reporting.conclusion import confirmed_gains, leaders
+from raydet.evaluation.race import next_in_the_race, next_to_confirm
+from raydet.evaluation.standings import Entrant, Standings
 from raydet.store.sweep import SweepResult
 
 
-def fresh_seeds(sweep: SweepResult, own_seed: int, wanted: int) -> list[int]:
-    """The next after the job's own that no trial has had, since the leaders were chosen on those."""
+def fresh_seeds(sweep: SweepResult, own_seed: int) -> Iterator[int]:
+    """Those after the job's own that no trial has had, since the search's order rests on those."""
     used = {trial.values.get("seed") for trial in sweep.trials}
     following = (seed % 2**32 for seed in count(own_seed + 1))
-    return list(islice((seed for seed in following if seed not in used), wanted))
+    return (seed for seed in following if seed not in used)
 
 
 class Confirmer(Proposer):
-    """A leader gets no further seed while it cannot win. If later runs give it a chance again, it catches up."""
+    """Races the settings, or gives the leaders so many `seeds`. It reads the sweep, and so needs no state to resume."""
 
-    def __init__(self, sweep: SweepResult, seeds: list[int]) -> None:
+    def __init__(self, sweep: SweepResult, own_seed: int, seeds: int = 0) -> None:
         super().__init__(iter(()))
-        self._sweep, self._seeds = sweep, seeds
-        self._proposed: list[Values] = []
+        self._sweep, self._own_seed, self._seeds = sweep, own_seed, seeds
 
     def propose(self) -> Values | None:
-        if not self._ahead:
-            self._ahead += self._next_runs()
-            self._proposed += self._ahead
-        return super().propose()
-
-    def _next_runs(self) -> list[Values]:
-        """Those that the earliest seed lacks."""
-        pairs = zip(leaders(self._sweep), confirmed_gains(self._sweep), strict=True)
-        hopeful = [setting.values for setting, gain in pairs if not cannot_win(gain)]
-        for seed in self._seeds if hopeful else ():
-            runs = [values | {"seed": seed} for values in ({}, *hopeful)]
-            if lacking := [values for values in runs if values not in self._proposed]:
-                return lacking
-        return []
+        standings = Standings.of(self._sweep)
+        chosen = next_to_confirm(standings, self._seeds) if self._seeds else next_in_the_race(standings)
+        self.is_exhausted = not chosen and not any(trial.is_under_way for trial in self._sweep.confirmation)
+        return self._next_run(chosen) if chosen else None
 
     def take_early(self, is_wanted: Callable[[Values], bool], within: int) -> list[Values]:
-        return self._take_from_ahead(is_wanted, within)
+        """The next run of each setting that can share the training which is about to start, and so costs nothing."""
+        standings = Standings.of(self._sweep)
+        return list(filter(is_wanted, map(self._next_run, [standings.own, *standings.contenders])))
+
+    def _next_run(self, entrant: Entrant) -> Values:
+        had = {trial.values["seed"] for trial in entrant.fresh}
+        return entrant.values | {
+            "seed": next(seed for seed in fresh_seeds(self._sweep, self._own_seed) if seed not in had)
+        }

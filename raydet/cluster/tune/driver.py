@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,15 @@ from raydet.cluster.capacity import Capacity, concurrency_for
 from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.train.launch import SAVING
 from raydet.cluster.tune import outcome
+from raydet.cluster.tune.announcements import announce, confirmation_text, smallest_gain_text
+from raydet.evaluation.standings import Standings
 from raydet.job.keys import only_watches
 from raydet.job.schema import Job
 from raydet.reporting import logs
-from raydet.reporting.conclusion import describe, leaders, verdict_of
+from raydet.reporting.conclusion import verdict_of
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import live
 from raydet.reporting.tables import trial_table
-from raydet.reporting.text import steps_text
-from raydet.run.start import warn_of
 from raydet.store.folders import require_ours, set_aside
 from raydet.store.lock import exclusive
 from raydet.store.sweep import SweepResult, as_text
@@ -48,7 +49,7 @@ def run_sweep(job: Job, fresh: bool, parts: TuneParts, command: str | None = Non
     screen = Screen()
     with _sweeping(job, fresh, parts, screen) as (plan, state):
         if state.best:
-            state.verdict = verdict_of(state, plan.settings.confirm, command)
+            state.verdict = verdict_of(state, plan.settings.confirm, command, plan.settings.time_budget_minutes)
             state.write()
             outcome.write_best_job(plan, state)
             outcome.log_verdict(plan, state, screen.warn)
@@ -61,12 +62,14 @@ def run_sweep(job: Job, fresh: bool, parts: TuneParts, command: str | None = Non
 
 def run_all(job: Job, fresh: bool, screen: Screen) -> SweepResult:
     """Trains every point of the job's space side by side, and draws no conclusion. It resumes as a sweep does."""
-    with _sweeping(job, fresh, TuneParts(), screen) as (_, state):
+    with _sweeping(job, fresh, TuneParts(), screen, ranks=False) as (_, state):
         return state
 
 
 @contextmanager
-def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterator[tuple["SweepPlan", SweepResult]]:
+def _sweeping(
+    job: Job, fresh: bool, parts: TuneParts, screen: Screen, ranks: bool = True
+) -> Iterator[tuple["SweepPlan", SweepResult]]:
     """Runs the trials and their confirmation, and then yields with the folder still locked."""
     with logs.quiet(), ExitStack() as stack:
         connect.before_importing_ray()
@@ -79,14 +82,14 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
         from raydet.cluster.tune.trials import Trials
 
         with reading_to_train(job, screen):
-            plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh)
+            plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh, ranks=ranks)
         scheduler = make_scheduler(plan, parts.scheduler)
         check = stack.enter_context(exclusive(plan.folder))
         state = _open_state(plan, fresh)
         search = _search_stage(plan, state, parts.searcher, scheduler)
         if connect.will_be_local():
             concurrency_for(plan.jobs, "auto", Capacity.of_this_machine())  # a refusal need not wait for Ray to start
-        _describe(plan, state, screen)
+        announce(plan, state, screen)
         stack.enter_context(connect.connected())
         concurrency = concurrency_for(plan.jobs, plan.settings.concurrency, Capacity.of_the_cluster())
         screen.say(f"{counted(concurrency, 'trial')} at a time.")
@@ -96,17 +99,17 @@ def _sweeping(job: Job, fresh: bool, parts: TuneParts, screen: Screen) -> Iterat
         stack.enter_context(logs.log_to(plan.folder))
         mailbox = stack.enter_context(open_mailbox())
 
-        def run(stage: "Stage", scheduler: Any, rungs: tuple[int, ...]) -> Any:
+        def run(stage: "Stage", scheduler: Any, rungs: tuple[Fraction, ...]) -> Any:
             trials = Trials(plan, state, stage, mailbox)
             trainable = trainable_for(plan, rungs, mailbox)
             tune = partial(_tune, trainable, trials, scheduler, concurrency, parts.callbacks)
-            return _run_trials(tune, trials, plan, mailbox, screen, check)
+            return _run_trials(tune, trials, plan, mailbox, screen, check, concurrency)
 
-        replay(scheduler, state.rungs, plan.rungs, plan.settings.reduction_factor)
-        state.ray_results = run(search, scheduler, plan.rungs)
-        if plan.settings.confirm and state.best and leaders(state):
-            names = "; ".join(describe(state, setting.values) for setting in leaders(state))
-            screen.say(f"Confirming against your job, with {plan.settings.confirm} fresh seeds: {names}", "bold")
+        replay(scheduler, state.rungs, plan.settings.reduction_factor)
+        state.ray_results = run(search, scheduler, plan.rungs if plan.stops_early else ())
+        state.untried = plan.untried(state)
+        if plan.confirms and state.best and Standings.of(state).order:
+            screen.say(confirmation_text(plan), "bold")
             run(_confirmation_stage(plan, state), FIFOScheduler(), ())
         state.status = "finished" if state.best else "failed"
         state.write()
@@ -121,47 +124,27 @@ def _search_stage(plan: "SweepPlan", state: SweepResult, searcher: Any, schedule
     proposer = make_proposer(plan.search, plan.space, plan.job.seed, mode_for(searcher, plan))
     # A scheduler that pauses trials may also give each other weights.
     shares = any(map(only_watches, plan.space)) and not pauses_trials(scheduler)
-    return Stage("trial", state.trials, proposer, plan.trials, shares, scheduler.metric)
+    return Stage("trial", state.trials, proposer, plan.trials, plan.budget.can_search, shares, scheduler.metric)
 
 
 def _confirmation_stage(plan: "SweepPlan", state: SweepResult) -> "Stage":
-    from raydet.cluster.tune.confirmation import Confirmer, fresh_seeds
+    from raydet.cluster.tune.confirmation import Confirmer
     from raydet.cluster.tune.space import MAX_GRID
     from raydet.cluster.tune.trials import Stage
 
     assert plan.own
-    seeds = fresh_seeds(state, plan.own.job.seed, plan.settings.confirm)
-    return Stage("confirm", state.confirmation, Confirmer(state, seeds), MAX_GRID, shares_trainings=True)
+    confirmer = Confirmer(state, plan.own.job.seed, plan.settings.confirm)
+    return Stage("confirm", state.confirmation, confirmer, MAX_GRID, plan.budget.can_pay, shares_trainings=True)
 
 
 def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
     require_ours(plan.folder, "sweep.json")
-    if not fresh:
-        state = SweepResult.read(plan.folder)
-        if state and state.has_begun:
-            plan.require_same_sweep(state)
-            state.status, state.own_values, state.verdict = "running", plan.own_values, None
-            return state
-    return SweepResult(plan.folder, plan.metric, plan.mode, plan.identity, own_values=plan.own_values)
-
-
-def _describe(plan: "SweepPlan", state: SweepResult, screen: Screen) -> None:
-    search = plan.search if isinstance(plan.search, str) else type(plan.search).__name__
-    screen.say(f"{paths.name(plan.folder)}: {search} search over {', '.join(plan.space)}", "bold")
-    if plan.has_default_space:
-        screen.say("The job has no sweep.space, so this one is made from its data:")
-        for key, domain in plan.space.items():
-            screen.say(f"  {key}: {as_text(getattr(domain, 'categories', None))}")
-    steps = list(plan.training_steps.values())
-    if plan.search == "grid" and len(plan.jobs) <= plan.trials:
-        screen.say(
-            f"{counted(len(plan.jobs), 'point')} need {counted(len(steps), 'training')}, {sum(steps):,} steps in all."
-        )
-    compared = f", and may be stopped at {steps_text(plan.rungs)}" if plan.rungs else ""
-    screen.say(f"Trials are ranked by {plan.metric}{compared}.")
-    if done := sum(trial.is_over for trial in state.trials):
-        screen.say(f"Resuming: {done} of the trials so far have ended.")
-    warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+    state = None if fresh else SweepResult.read(plan.folder)
+    if state and state.has_begun:
+        plan.require_same_sweep(state)
+    else:
+        state = SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
+    return replace(state, status="running", own_values=plan.own_values, length=plan.length, verdict=None)
 
 
 def _run_trials(
@@ -171,19 +154,21 @@ def _run_trials(
     mailbox: Any,
     screen: Screen,
     check: Callable[[], None],
+    concurrency: int,
 ) -> Any:
     """Returns what `tune` does. Raises `Interrupted` if the user has stopped it."""
     import ray
 
     from raydet.cluster.mailbox import POLL_SECONDS
 
-    state, budget = trials.state, (plan.settings.time_budget_minutes or float("inf")) * 60
+    state, budget = trials.state, plan.budget
+    tells_the_smallest_gain = plan.has_budget and not plan.settings.confirm
 
     def render() -> Any:
         shown = [*state.confirmation, *state.ranked]
         return trial_table(state, sorted(shown, key=lambda trial: trial.status != "running")[:15])
 
-    if trials.seconds > budget:
+    if state.seconds > budget.seconds:
         trials.stop()
     with stop_requests() as stop, live(screen, render) as redraws:
         tuning, has_ended = Background(tune), False
@@ -198,8 +183,15 @@ def _run_trials(
                 score = "" if trial.score is None else f", {state.metric} {trial.score:.2f}"
                 if not redraws:
                     screen.say(f"{trial.name} {trial.status} at step {trial.step}{score}: {as_text(trial.values)}")
+                if tells_the_smallest_gain and trial in state.confirmation:
+                    with trials.lock:
+                        text = smallest_gain_text(state, budget.runs_left(state, concurrency))
+                    if text:
+                        screen.say(text)
+                        tells_the_smallest_gain = False
             check()
-            if (stop.is_set() or trials.seconds > budget) and not trials.is_stopping:
+            trials.count_time()
+            if (stop.is_set() or state.seconds > budget.seconds) and not trials.is_stopping:
                 screen.warn(SAVING if stop.is_set() else "The time budget is spent. Running trials save and stop.")
                 trials.stop()
         results = tuning.result()

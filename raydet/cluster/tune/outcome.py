@@ -10,7 +10,7 @@ from raydet.loggers.wandb_run import WandbRun
 from raydet.reporting.text import printable
 from raydet.run.end import conclude
 from raydet.store.run import ResolvedRun
-from raydet.store.sweep import SweepResult, Trial
+from raydet.store.sweep import SweepResult
 from raydet.utils import paths
 
 if TYPE_CHECKING:
@@ -19,21 +19,13 @@ if TYPE_CHECKING:
 
 def write_best_job(plan: "SweepPlan", state: SweepResult) -> None:
     """The winner or the leader, or the job's own values where no difference was shown. It has the job's own seed."""
-    assert state.verdict
+    assert state.verdict and state.verdict.weights
     base = plan.job
     seed = plan.own.job.seed if plan.own else base.seed
     changes = {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group, "seed": seed}
-    job = jobfile.load_job(paths.join(state.folder_of(_trial_to_copy(state)), "job.yaml"), changes)
+    job = jobfile.load_job(paths.join(paths.parent(state.verdict.weights), "job.yaml"), changes)
     comment = " ".join(printable(state.verdict.text).split())
     paths.write_bytes(paths.join(state.folder, "best.yaml"), f"# {comment}\n{jobfile.dump_job(job)}".encode())
-
-
-def _trial_to_copy(state: SweepResult) -> Trial:
-    assert state.verdict
-    complete = [trial for trial in (*state.confirmation, *state.ranked) if trial.is_complete]
-    if state.verdict.outcome == "no_difference":
-        return next(trial for trial in complete if trial.is_own)
-    return next(trial for trial in complete if trial.setting == state.verdict.values)
 
 
 def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], None]) -> None:
@@ -46,7 +38,9 @@ def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], Non
     run = WandbRun(plan.first.job.wandb, state.folder, paths.name(state.folder), run_id, {"swept": state.swept_keys})
     run.say = warn
     run.start()
-    details = {f"verdict_{name}": value for name, value in asdict(state.verdict).items() if name != "text"}
+    details = {
+        f"verdict_{name}": value for name, value in asdict(state.verdict).items() if name not in ("text", "weights")
+    }
     run.log_summary({"verdict": state.verdict.text, **details})
     run.finish(failed=False)
 
@@ -55,7 +49,7 @@ def write_reports(state: SweepResult) -> None:
     """At the end, so that drawing them delays no trial."""
     from raydet.reporting.report import write_report
 
-    for trial in (*state.trials, *state.confirmation):
+    for trial in state.runs:
         if trial.is_over:
             conclude(state.folder_of(trial))
     write_report(state.folder)

@@ -1,12 +1,16 @@
 """A sweep's settings, worked out and checked as a whole before its first trial."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 from raydet.cluster.tune import space as spaces
+from raydet.cluster.tune.budget import Budget
 from raydet.cluster.tune.default_space import can_be_balanced, default_space
+from raydet.cluster.tune.same_metric import what_differs
 from raydet.cluster.tune.searcher import Values
 from raydet.data.long_tail import is_long_tailed
 from raydet.job import jobfile, keys
@@ -19,12 +23,13 @@ from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.run.resume import other_settings, require_same_run
 from raydet.store.history import read_history
 from raydet.store.run import differences
-from raydet.store.sweep import SweepResult, as_text
+from raydet.store.sweep import SweepResult, as_text, setting_key
 from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
 _DEFAULT_POPULATION = 8
+_SEARCH_SHARE = 0.5  # of a budget
 
 
 @dataclass
@@ -51,7 +56,10 @@ class TrialMaker:
 
 
 class SweepPlan:
-    """`kind` is `sweep` for our own driver, and `tune` for a user's `Tuner`, which brings the space itself."""
+    """`kind` is `sweep` for our own driver, and `tune` for a user's `Tuner`, which brings the space itself.
+
+    Without `ranks`, the trials are only trained side by side, and their scores need not compare.
+    """
 
     def __init__(
         self,
@@ -61,6 +69,7 @@ class SweepPlan:
         has_scheduler: bool,
         fresh: bool = False,
         kind: str = "sweep",
+        ranks: bool = True,
     ) -> None:
         self.settings = settings = job.sweep or Sweep()
         self.folder = paths.join(job.storage, f"{job.name}-{kind}")
@@ -76,26 +85,68 @@ class SweepPlan:
             if secrets.redact(choices) != choices:  # Tune stores and shows each trial's values
                 raise InputError(f"sweep.space: a choice of {key} holds a password. Give it through the environment.")
         self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
+        self.has_budget = bool(settings.budget or settings.time_budget_minutes)
         self.trials = settings.trials or (
-            spaces.MAX_GRID if self.search == "grid" or settings.time_budget_minutes else _DEFAULT_TRIALS
+            spaces.MAX_GRID if self.search == "grid" or self.has_budget else _DEFAULT_TRIALS
         )
         if settings.scheduler == "pbt" and self.search != "grid":
             self.trials = settings.trials or _DEFAULT_POPULATION
         self.training_steps: dict[str, int] = {}  # of the points that were checked, by the training that each needs
         self.notes: list[str] = []
         self.jobs: list[Job] = []
+        self.points: dict[str, Values] = {}  # those that were checked, by the trial that each comes to
+        self._ranks = ranks
         self._check()
         self.maker.metric = self.metric
         if self.job.hooks and any(map(keys.only_watches, self.space)):
             self.notes.append("Each trial trains alone, since a hook of yours could act on its scores.")
-        if settings.confirm and self.own:
+        if self.confirms:
+            assert self.own
             self.notes += dry_run(self.own).notes
-        self.rungs = self._rungs() if has_scheduler or settings.scheduler != "none" else ()
+        self.rungs: tuple[Fraction, ...] = ()  # shares of each trial's own length
+        self.rung_steps: tuple[int, ...] = ()  # the same, for one trial
+        if has_scheduler or settings.scheduler != "none":
+            self._place_the_rungs()
+        is_asked_to_stop = has_scheduler or settings.scheduler or settings.rungs
+        # Stopping early may lose a setting that pays late, so it is for grids that a budget cannot pay for in full.
+        is_paid_for = self.is_whole_grid and sum(self.training_steps.values()) <= self.budget.search_steps < math.inf
+        self.stops_early = bool(self.rungs and (is_asked_to_stop or not is_paid_for))
+
+    @property
+    def is_whole_grid(self) -> bool:
+        """Whether the search is to try exactly the points that were checked."""
+        return self.search == "grid" and len(self.points) <= self.trials
+
+    @property
+    def confirms(self) -> bool:
+        """Whether fresh seeds follow the search."""
+        return bool((self.has_budget or self.settings.confirm) and self.own)
+
+    @property
+    def length(self) -> int:
+        """The steps of one whole training: the job's own, unless the job leaves them to the sweep."""
+        has_length = self.job.training.steps or self.job.training.epochs
+        return self.own.steps if has_length and self.own else max(self.training_steps.values())
+
+    @property
+    def budget(self) -> Budget:
+        """The job's limits, of which the search gets a share if fresh seeds follow it."""
+        trainings, minutes = self.settings.budget or math.inf, self.settings.time_budget_minutes or math.inf
+        return Budget(self.length, trainings, 60 * minutes, _SEARCH_SHARE if self.confirms else 1)
+
+    def untried(self, state: SweepResult) -> int:
+        """How many settings the search has not come to, where the space has only lists of choices."""
+        if not spaces.is_finite(self.space):
+            return 0
+        tried = {trial.key for trial in state.trials}
+        lacking = {setting_key(values) for key, values in self.points.items() if key not in tried}
+        return len(lacking - {setting_key(trial.values) for trial in state.trials})
 
     def _space_from_the_data(self) -> dict[str, list[Any]]:
         own = self.resolve({})
         train = own.datasets.train
-        can_balance = is_long_tailed(train) and can_be_balanced(own.job, own.builder)  # which builds the model
+        is_by_loss = own.job.evaluation.best.mode == "min"  # and the balanced loss is another loss
+        can_balance = is_long_tailed(train) and not is_by_loss and can_be_balanced(own.job, own.builder)
         space = default_space(own.job, train, can_balance)
         if not space:
             raise InputError(
@@ -110,7 +161,7 @@ class SweepPlan:
         try:
             return self.resolve({})
         except InputError:
-            if self.settings.confirm:
+            if self.settings.confirm or self.settings.budget:
                 raise
             return None
 
@@ -148,6 +199,7 @@ class SweepPlan:
             self.training_steps[training] = resolved.steps
             if not self.jobs:
                 self.first = resolved
+            self.points.setdefault(resolved.run.key(changes_trial), values)
             self.jobs.append(resolved.job)
             if resolved.job.scaling.workers == 0:
                 raise InputError("A sweep runs its trials on Ray, so scaling.workers cannot be 0. Use 1 or more.")
@@ -157,6 +209,7 @@ class SweepPlan:
                 )
             if resolved.job.evaluation.best.metric != self.metric:
                 raise InputError("These trials have different default metrics. Set evaluation.best.metric.")
+            self._require_same_metric(resolved, values, self.metric)
             built = repr({key: value for key, value in values.items() if _needs_dry_run(key)})
             if built not in tried:
                 tried.add(built)
@@ -164,6 +217,21 @@ class SweepPlan:
                     self.notes += dry_run(resolved).notes
                 except InputError as error:
                     raise _blamed(error, values) from None
+        if self.confirms and self.own:
+            self._require_same_metric(self.own, self.own_values, self.metric)
+
+    def require_same_metric(self, metric: str) -> None:
+        """Refuses a scheduler's or a searcher's own `metric`, if its meaning differs from trial to trial."""
+        for values in self.points.values():
+            self._require_same_metric(self.resolve(values), values, metric)
+
+    def _require_same_metric(self, resolved: ResolvedJob, values: Values, metric: str) -> None:
+        if self._ranks and (why := what_differs(self.first, resolved, metric)):
+            first = next(iter(self.points.values()))
+            differing = [key for key in values if values[key] != first[key]]
+            one, other = (_point({key: point[key] for key in differing}) for point in (first, values))
+            whose = " (your job's own)" if resolved is self.own else ""
+            raise InputError(f"sweep.space: the trials at {one} and at {other}{whose} {why}.")
 
     @property
     def metric(self) -> str:
@@ -173,29 +241,31 @@ class SweepPlan:
     def mode(self) -> str:
         return str(self.first.job.evaluation.best.mode)
 
-    def _rungs(self) -> tuple[int, ...]:
-        lengths = [job.training.steps or 0 for job in self.jobs]
-        if self.settings.rungs is None and self.settings.scheduler == "pbt":
-            return tuple(sorted({min(lengths) * part // 8 for part in range(1, 8)} - {0}))
-        if self.settings.rungs is None:
-            return tuple(sorted({min(lengths) // 4, min(lengths) // 2} - {0}))
-        if self.settings.rungs and self.settings.rungs[0] >= max(lengths):
-            raise InputError(
-                f"sweep.rungs start at step {self.settings.rungs[0]}, and the trials end at {max(lengths)}. Lower them."
-            )
-        return tuple(dict.fromkeys(self.settings.rungs))
+    def _place_the_rungs(self) -> None:
+        """Those that the job gives in steps are steps of one whole training."""
+        written: Sequence[float] | None = self.settings.rungs
+        if written is None:
+            written = [part / 8 for part in range(1, 8)] if self.settings.scheduler == "pbt" else [1 / 4, 1 / 2]
+        length, steps = self.length, [int(rung) for rung in written]
+        if all(rung < 1 for rung in written):
+            length = min(self.training_steps.values())
+            steps = [int(round(share * length, 6)) for share in written]
+        self.rung_steps = tuple(sorted(set(steps) - {0}))
+        if self.rung_steps and self.rung_steps[0] >= length:
+            raise InputError(f"sweep.rungs start at step {steps[0]}, and a training ends at {length}. Lower them.")
+        self.rungs = tuple(Fraction(step, length) for step in self.rung_steps)
 
     @property
     def identity(self) -> dict[str, Any]:
         """What a resumed sweep may not change beside its trials' settings. The choices may grow."""
-        return {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rungs)}
+        return {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rung_steps)}
 
     def require_same_sweep(self, state: SweepResult) -> None:
         """Refuses to resume if a trial's values no longer give the run that it was, as scores would not compare."""
         if changed := [key for key, value in self.identity.items() if state.identity[key] != value]:
             changes = [f"{key} was {state.identity[key]} and is now {self.identity[key]}" for key in changed]
             raise other_settings(self.folder, changes)
-        trials = [*state.trials, *state.confirmation]
+        trials = state.runs
         begun = [(trial, run) for trial in trials if (run := EarlierRun.read(state.folder_of(trial)))]
         if not begun and any(trial.is_over for trial in trials):
             raise InputError(f"The trials' folders are gone from {self.folder}. Put them back, or use --fresh.")
@@ -206,12 +276,20 @@ class SweepPlan:
             require_same_run(replace(earlier, folder=self.folder), self.resolve(values, trial.name), changes_scores)
 
 
+def steps_at(rungs: Sequence[Fraction], length: int) -> tuple[int, ...]:
+    """The steps at which a trial of that length has its rungs."""
+    return tuple(int(share * length) for share in rungs)
+
+
 def _needs_dry_run(key: str) -> bool:
     return any(role.needs_dry_run for role in keys.roles_of(key))
+
+
+def _point(values: Values) -> str:
+    return ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
 
 
 def _blamed(error: InputError, values: Values) -> InputError:
     if not values:
         return error
-    point = ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
-    return InputError(f"sweep.space, at {point}: {error.problem if isinstance(error, BadValue) else error}")
+    return InputError(f"sweep.space, at {_point(values)}: {error.problem if isinstance(error, BadValue) else error}")

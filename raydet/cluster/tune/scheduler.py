@@ -36,9 +36,9 @@ def make_scheduler(plan: SweepPlan, own: Any) -> Any:
 
 
 def _from_the_job(plan: SweepPlan) -> Any:
-    if plan.settings.scheduler == "none":
+    if not plan.stops_early and plan.settings.scheduler != "pbt":
         return schedulers.FIFOScheduler()
-    if plan.settings.scheduler == "asha":
+    if plan.settings.scheduler != "pbt":
         factor = plan.settings.reduction_factor
         return schedulers.ASHAScheduler(
             RUNG_TIME, max_t=math.ceil(factor ** len(plan.rungs)) + 1, reduction_factor=factor
@@ -118,7 +118,7 @@ class _EarlierTrial:
     config: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
-def replay(scheduler: Any, rungs: Sequence[Rung], steps: Sequence[int], factor: float) -> None:
+def replay(scheduler: Any, rungs: Sequence[Rung], factor: float) -> None:
     """A restored `Tuner` forgets the scores that a scheduler has heard. One that pauses trials starts a new round."""
     controller, trials = SimpleNamespace(get_live_trials=list), {}
     if pauses_trials(scheduler):
@@ -127,7 +127,6 @@ def replay(scheduler: Any, rungs: Sequence[Rung], steps: Sequence[int], factor: 
         if rung.trial not in trials:
             trials[rung.trial] = _EarlierTrial(rung.trial.removeprefix("trial-"))
             scheduler.on_trial_add(controller, trials[rung.trial])
-        number = steps.index(rung.step)
-        result = {"step": rung.step, "training_iteration": number + 1, RUNG_TIME: factor**number}
+        result = {"step": rung.step, "training_iteration": rung.number + 1, RUNG_TIME: factor**rung.number}
         score = rung.score if rung.heard is None else rung.heard
         scheduler.on_trial_result(controller, trials[rung.trial], result | {scheduler.metric: score})

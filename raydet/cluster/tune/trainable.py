@@ -2,8 +2,10 @@
 
 import math
 import os
+from bisect import bisect_left, bisect_right
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,7 @@ from raydet.cluster.train import worker
 from raydet.cluster.train.supervisor import Supervisor
 from raydet.cluster.train.task import DriversCode, Task
 from raydet.cluster.train.worker_group import WorkerGroup
-from raydet.cluster.tune.plan import SweepPlan, TrialMaker
+from raydet.cluster.tune.plan import SweepPlan, TrialMaker, steps_at
 from raydet.engine.spec import Logins, RunSpec
 from raydet.job import jobfile
 from raydet.job.schema import Job, Sweep
@@ -41,6 +43,7 @@ from raydet.utils.secrets import redact
 
 RUNG_TIME = "rung_time"  # ASHA's rungs are powers of its factor. Ours are at any steps, so rung k has time factor ** k.
 AT_RUNG = "at_rung"  # in a result: whether the workers wait there
+BY_RUN = "by_run"  # in a result at a rung: the name and the score of each run that shares the training
 _CHECKPOINT_VERSION = 1
 _LEAST_SHARE = 0.0001  # of a resource, that Ray can reserve
 _TUNERS_SHARE = 0.9  # of the driver's node, for the trials of users' Tuners. The rest is for other sweeps and Ray.
@@ -76,14 +79,15 @@ class Shared:
     """What all trials of a sweep are given. It goes through the object store, so Tune stores none of it."""
 
     maker: TrialMaker
-    rungs: tuple[int, ...]
+    rungs: tuple[Fraction, ...]
+    sign: int  # times this, a higher score is a better one
     settings: Sweep
     code: DriversCode
     logins: Logins
     mailbox: Any = None  # the driver's, if it is ours
 
 
-def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], mailbox: Any = None) -> type:
+def trainable_for(plan: SweepPlan, rungs: tuple[Fraction, ...], mailbox: Any = None) -> type:
     """`mailbox` is that of our own driver, which also limits the trials at once."""
     # Tune writes the class below into its folder, with all that it refers to.
     jobs = [Job(**plan.jobs[0].without_secrets())]
@@ -102,7 +106,8 @@ def trainable_for(plan: SweepPlan, rungs: tuple[int, ...], mailbox: Any = None) 
                 share = round(_TUNERS_SHARE / concurrency_for(jobs, "auto", Capacity.of_the_cluster()), 4)
             return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": share}])
 
-    shared = Shared(plan.maker, rungs, plan.settings, DriversCode.of(plan.job), logins_of(plan.job), mailbox)
+    sign = 1 if plan.mode == "max" else -1
+    shared = Shared(plan.maker, rungs, sign, plan.settings, DriversCode.of(plan.job), logins_of(plan.job), mailbox)
     return tune.with_parameters(RaydetTrial, shared=shared)  # type: ignore[return-value]
 
 
@@ -122,6 +127,7 @@ class JobTrainable(tune.Trainable):
         self._running: Background[Any] | None = None
         self._in_store: dict[int, Any] = {}  # each set of datasets goes to the object store once
         self._folders: list[str] = []  # of the runs that share the training under way
+        self._rungs: tuple[int, ...] = ()  # their steps, for the training under way
         self._reported = 0  # the step of the last rung that Tune has heard of
         with chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
             worker.import_project(shared.maker.job, shared.code.python_path)
@@ -147,6 +153,7 @@ class JobTrainable(tune.Trainable):
             self._lock(paths.join(shared.maker.folder, companion))
         members = {name: self.config, **briefing.companions}
         jobs = [(shared.maker.resolve(values, member), values) for member, values in members.items()]
+        self._rungs = steps_at(shared.rungs, jobs[0][0].steps)
         specs = [spec for resolved, values in jobs if (spec := self._open(resolved, values))]
         if not specs:
             return False
@@ -184,7 +191,7 @@ class JobTrainable(tune.Trainable):
         )
         if isinstance(started, RunResult):
             return None
-        return replace(started, rungs=self._shared.rungs, wandb_config={"swept": values})
+        return replace(started, rungs=self._rungs, wandb_config={"swept": values})
 
     def _hold_folder(self) -> str:
         """Locks the trial's folder, and returns its name."""
@@ -215,22 +222,28 @@ class JobTrainable(tune.Trainable):
                 self._mailbox.decide.remote(self._name, rung.step, True)
             elif rung:
                 self._reported = rung.step
-                number = self._shared.rungs.index(rung.step)
-                result = self._result(rung.data, rung.step, number + 1, self._shared.settings.reduction_factor**number)
-                return result | {
-                    AT_RUNG: True,
-                    "done": not math.isfinite(result["score"]),
-                }  # ASHA would never stop a NaN
+                return self._result_at(rung)
         if self._running.result() == "interrupted":
             raise TrialInterrupted("The trial is saved, and the same command resumes it.")
         return self._final_result()
+
+    def _result_at(self, rung: Event) -> dict[str, Any]:
+        """Runs that share a training may score it differently. It is worth what the best of them says."""
+        scores = {name: metrics[self._shared.maker.metric] for name, metrics in rung.data.items()}
+        finite = [name for name in scores if math.isfinite(scores[name])]
+        best = max(finite or scores, key=lambda name: self._shared.sign * scores[name])
+        passed = max(bisect_right(self._rungs, rung.step), 1)
+        result = self._result(
+            rung.data[best], rung.step, passed, self._shared.settings.reduction_factor ** (passed - 1)
+        )
+        return result | {AT_RUNG: True, BY_RUN: list(scores.items()), "done": not finite}  # ASHA would never stop a NaN
 
     def _final_result(self) -> dict[str, Any]:
         self._let_go()
         results = filter(None, map(RunResult.read, [self._folder, *self._folders]))
         result = max(results, key=lambda result: result.step)
         self._folders = []
-        passed = sum(step < result.step for step in self._shared.rungs)
+        passed = bisect_left(self._rungs, result.step)
         # A trial that ended between rungs must not be entered at the next one.
         rung = passed if result.status == "finished" else passed - 1
         time = self._shared.settings.reduction_factor**rung

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from ray import tune
 from raydet.cluster.mailbox import POLL_SECONDS, Briefing, Ending
 from raydet.cluster.tune.plan import SweepPlan
 from raydet.cluster.tune.searcher import SCORE, Proposer, Values
-from raydet.cluster.tune.trainable import AT_RUNG, run_name
+from raydet.cluster.tune.trainable import AT_RUNG, BY_RUN, run_name
 from raydet.job.roles import changes_training, changes_trial
 from raydet.reporting.events import Event
 from raydet.store.history import read_history
@@ -34,6 +35,7 @@ class Stage:
     listed: list[Trial]  # its part of the sweep's state, which grows
     proposer: Proposer
     most: int
+    can_start: Callable[[SweepResult, Trial], bool]  # whether the budget has room for it
     shares_trainings: bool
     heard: str | None = None  # the scheduler's metric
 
@@ -47,8 +49,9 @@ class Trials(tune.Callback):
     def __init__(self, plan: SweepPlan, state: SweepResult, stage: Stage, mailbox: Any) -> None:
         self._plan, self.state, self._stage, self._mailbox = plan, state, stage, mailbox
         self._proposer = stage.proposer
-        self._unfinished = [trial for trial in stage.listed if not trial.is_over]
+        self._is_search = stage.listed is state.trials
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
+        self._unpaid: Trial | None = None  # the next, if the budget had no room for it. A stopped trial makes some.
         self.open: dict[str, list[Trial]] = {}
         self.running: set[str] = set()  # of the open trials, those that are inside a step
         self._clock = time.monotonic()
@@ -60,10 +63,13 @@ class Trials(tune.Callback):
             if taken_over := read_history(self.state.folder_of(trial)):
                 began_with, trial.values = taken_over[0]["before"], taken_over[-1]["values"]
             # It stands for the point that it began at, or that would be proposed again. Releases differ in their keys.
-            trial.key, trial.training = self._keys(began_with)
+            trial.key, trial.training, trial.length = self._facts(began_with)
             if trial.is_over:
                 self._read_scores(trial)
                 self._proposer.tell(trial.values, self._scores(trial))
+            elif trial.status != "failed" or plan.budget.can_pay(state, trial):
+                trial.status = "interrupted"  # one that has failed is tried again
+        self._unfinished = [trial for trial in stage.listed if trial.is_under_way]
 
     def __reduce__(self) -> Any:
         return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
@@ -82,11 +88,13 @@ class Trials(tune.Callback):
     def has_more(self) -> bool:
         """Whether there may be another trial to open."""
         can_propose = not self._proposer.is_exhausted and len(self._stage.listed) < self._stage.most
+        if self._unpaid:
+            can_propose = bool(self.open) or self._stage.can_start(self.state, self._unpaid)
         return not self.is_stopping and bool(self._unfinished or can_propose)
 
     def open_next(self) -> Trial | None:
         """None if there are no more, or if the searcher wants results first."""
-        first = self._unfinished.pop(0) if self._unfinished else self._propose()
+        first = self._unfinished.pop(0) if self._unfinished else self._next_within_the_budget()
         if first is None:
             return None
         companions = self._companions_of(first) if self._stage.shares_trainings else []
@@ -108,7 +116,18 @@ class Trials(tune.Callback):
         companions = [trial for trial in self._unfinished if can_share(trial.values)]
         self._unfinished = [trial for trial in self._unfinished if trial not in companions]
         later = self._proposer.take_early(can_share, self._stage.most - len(self._stage.listed))
-        return [*companions, *filter(None, map(self._new_trial, later))]
+        return [*companions, *(self._listed(trial) for trial in map(self._new_trial, later) if trial)]
+
+    def _next_within_the_budget(self) -> Trial | None:
+        self._unpaid = self._unpaid or self._propose()
+        if not self._unpaid or not self._stage.can_start(self.state, self._unpaid):
+            return None
+        trial, self._unpaid = self._unpaid, None
+        return self._listed(trial)
+
+    def _listed(self, trial: Trial) -> Trial:
+        self._stage.listed.append(trial)
+        return trial
 
     def _propose(self) -> Trial | None:
         listed, repeats = self._stage.listed, 0
@@ -125,25 +144,25 @@ class Trials(tune.Callback):
         """None if the values come to the same job as those of an earlier trial, whose score they then get."""
         listed = self._stage.listed
         twin = next((trial for trial in listed if trial.values == values), None)
-        key, training = (twin.key, twin.training) if twin else self._keys(values)
-        twin = next((trial for trial in listed if trial.key == key), None)
+        key, training, length = (twin.key, twin.training, twin.length) if twin else self._facts(values)
+        if self._is_search:  # with a fresh seed, a setting needs a run under its own values
+            twin = next((trial for trial in listed if trial.key == key), None)
         if twin is None:
             name = f"{self._stage.prefix}-{len(listed):03}"
-            listed.append(Trial(name, values, key, status="interrupted", training=training))
-            return listed[-1]
+            return Trial(name, values, key, status="interrupted", training=training, length=length)
         if twin.status == "running":
             self._twins.append((values, twin))
         else:
             self._proposer.tell(values, self._scores(twin))
         return None
 
-    def _keys(self, values: Values) -> tuple[str, str | None]:
-        """A trial's `key` and `training`."""
+    def _facts(self, values: Values) -> tuple[str, str | None, int]:
+        """A trial's `key`, `training` and `length`."""
         try:
             resolved = self._plan.resolve(values)
         except RaydetError:  # it fails again, as a trial, where the table shows why
-            return repr(values), None
-        return resolved.run.key(changes_trial), resolved.run.key(changes_training)
+            return repr(values), None, 0
+        return resolved.run.key(changes_trial), resolved.run.key(changes_training), resolved.steps
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self.running = {run_name(trial.trial_id) for trial in trials if trial.status == "RUNNING"}
@@ -153,11 +172,13 @@ class Trials(tune.Callback):
             group = self.open[run_name(trial.trial_id)]
             group[0].values = dict(trial.config)
             if result[AT_RUNG]:
-                score = result[self.state.metric] if math.isfinite(result[self.state.metric]) else None
-                heard = result.get(self._stage.heard or "") if self._stage.heard != self.state.metric else None
+                scores = {name: score for name, score in result[BY_RUN] if math.isfinite(score)}
+                heard = result.get(self._stage.heard or self.state.metric)
                 for member in group:
-                    member.step, is_shared = result["step"], member is not group[0]
-                    self.state.rungs.append(Rung(member.name, member.step, score, not result["done"], heard, is_shared))
+                    member.step, score = result["step"], scores.get(member.name)
+                    rung = Rung(member.name, result["training_iteration"] - 1, member.step, score, not result["done"])
+                    is_shared = member is not group[0]
+                    self.state.rungs.append(replace(rung, heard=None if heard == score else heard, is_shared=is_shared))
             self.save()
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
@@ -213,12 +234,16 @@ class Trials(tune.Callback):
         self.is_stopping = True
         ray.get(self._mailbox.stop_all.remote())
 
-    @property
-    def seconds(self) -> float:
-        """Over all the commands that have run this sweep."""
-        return self.state.seconds + time.monotonic() - self._clock
+    def count_time(self) -> None:
+        """Brings the sweep's seconds up to now."""
+        with self.lock:
+            now = time.monotonic()
+            self.state.seconds += now - self._clock
+            if self._is_search:
+                self.state.search_seconds += now - self._clock
+            self._clock = now
 
     def save(self) -> None:
         with self.lock:
-            self.state.seconds, self._clock = self.seconds, time.monotonic()
+            self.count_time()
             self.state.write()

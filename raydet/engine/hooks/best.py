@@ -37,7 +37,7 @@ class BestHook(StepHook):
         self._patience = patience
         self._is_expected = is_expected
         self._is_scored = is_scored
-        self._sign = 1 if mode == "max" else -1
+        self.sign = 1 if mode == "max" else -1  # times this, a higher score is a better one
         self.basis = f"{metric} {mode} {basis}"  # scores compare only while this stays the same
         self.best: BestScore | None = None
         self._misses = 0
@@ -60,7 +60,7 @@ class BestHook(StepHook):
                 raise TrainingError(f"evaluation.best.metric '{self.metric}' is not scored. {hint}")
 
     def offer(self, value: float) -> None:
-        if math.isfinite(value) and (self.best is None or self._sign * value > self._sign * self.best.value):
+        if math.isfinite(value) and (self.best is None or self.sign * value > self.sign * self.best.value):
             self.best = BestScore(self.step, self.metric, value)
             self._misses = 0
             self._save(self.best)

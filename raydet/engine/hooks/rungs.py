@@ -20,13 +20,13 @@ class RungHook(StepHook):
     activity = "rungs"
 
     def __init__(
-        self, steps: Sequence[int], sources: Sequence[Any], ask: Callable[[int, dict[str, float]], bool], best: BestHook
+        self, steps: Sequence[int], sources: Sequence[Any], ask: Callable[[int], bool], best: BestHook
     ) -> None:
         self._steps = steps
         self._sources = sources
         self._ask = ask
         self._best = best
-        self._scores: dict[str, float] = {}  # those that the scheduler has yet to answer
+        self.scores: dict[str, float] = {}  # those that the scheduler has yet to answer
 
     def is_due(self, step: int) -> bool:
         return step in self._steps and step < self.trainer.max_iter
@@ -42,13 +42,13 @@ class RungHook(StepHook):
             raise TrainingError(
                 f"There is no {self._best.metric} at the rung of step {self.step}. Put it at every rung."
             )
-        self._scores = scores
+        self.scores = scores
 
     def before_step(self) -> None:
         step = self.trainer.step
-        scores = self._scores
-        self._scores = {}
-        if scores and not distributed.from_rank_zero(comm.is_main_process() and self._ask(step, scores)):
+        goes_on = not self.scores or distributed.from_rank_zero(comm.is_main_process() and self._ask(step))
+        scores, self.scores = self.scores, {}
+        if not goes_on:
             # This has turned out to be the last step, which is always evaluated.
             self.trainer.storage.iter = step - 1
             unlogged = {name: value for name, value in scores.items() if self.fresh_scalar(name) is None}
@@ -58,7 +58,7 @@ class RungHook(StepHook):
             raise StopTraining("scheduler")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scores": self._scores}
+        return {"scores": self.scores}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._scores = saved.get("scores", {})
+        self.scores = saved.get("scores", {})

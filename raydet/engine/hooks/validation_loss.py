@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from detectron2.utils import comm
 from raydet.data.loader import AnyDataset, Mapper, Request, Sample, load_batches
 from raydet.engine.hooks.base import StepHook, Weights, scratch_storage
 from raydet.engine.step import model_losses
+from raydet.evaluation.selection import Halves, split_in_halves
 from raydet.job.schema import ValidationLoss
 from raydet.model import state
 from raydet.model.losses.scalars import put_pending
@@ -56,6 +58,7 @@ class ValidationLossHook(StepHook):
         self._mapper = mapper
         self._processes = num_workers
         self._weights = weights
+        self._latest: list[tuple[Request, _BatchLosses]] = []
         chosen = np.linspace(0, len(dataset) - 1, min(max_images, len(dataset))).round().astype(int).tolist()
         batches = [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
         self._requests = [
@@ -86,7 +89,16 @@ class ValidationLossHook(StepHook):
                 for number, request, batch in zip(numbers, requests, batches, strict=True):
                     own[number] = in_batches_that_fit(partial(self._losses, shared, request), batch)
         gathered = {number: losses for part in distributed.from_all_ranks(own) for number, losses in part.items()}
-        return self._mean([gathered[number] for number in range(count)])
+        self._latest = [(self._requests[number], batch) for number in range(count) for batch in gathered[number]]
+        return self._mean(self._latest)
+
+    def on_halves(self, name: str) -> Halves | None:
+        """The latest value of that name, on halves of the batches."""
+        if name not in self._mean(self._latest):
+            return None
+        halves = (list(compress(self._latest, half)) for half in split_in_halves(np.arange(len(self._latest))))
+        losses = [self._mean(batches).get(name, 0) if batches else math.nan for batches in halves]
+        return Halves.of(np.array(losses), len(self._latest))
 
     def _losses(self, shared: state.RankState, request: Request, batch: list[Sample]) -> list[_BatchLosses]:
         state.load_rank_state(self.model, shared, exactly=True)
@@ -109,8 +121,7 @@ class ValidationLossHook(StepHook):
             return [_BatchLosses(values, divisor, counted[0] * len(batch) if counted else divisor)]
         return [_BatchLosses(values, len(batch), len(batch))]
 
-    def _mean(self, by_request: list[list[_BatchLosses]]) -> dict[str, float]:
-        batches = [(request, batch) for request, own in zip(self._requests, by_request, strict=True) for batch in own]
+    def _mean(self, batches: list[tuple[Request, _BatchLosses]]) -> dict[str, float]:
         total = max(sum(batch.count for _, batch in batches), 1)
         means: dict[str, float] = defaultdict(float)
         for request, batch in batches:

@@ -1,0 +1,105 @@
+"""Which setting gets the next fresh seed, once the search is over. Pure functions of the standings.
+
+They decide only how well the runs are spent. The verdict holds whichever runs there are.
+"""
+
+import math
+
+from raydet.evaluation import verdict
+from raydet.evaluation.standings import Entrant, Standings
+
+LEADERS = 2  # how many settings `sweep.confirm` trains again
+_OPTIMISM = 0.5  # standard errors that are added to an estimate, so that a setting with few runs gets another
+_CLOSE_ENOUGH = 0.5  # a rival that can be better by less than so many standard deviations is not worth more seeds
+_RISK_OF_GIVING_UP = 0.005  # on a setting that would have won
+_AT_ONCE = 3  # settings that are trained side by side. More would be chosen with too little known.
+_TRIES_OF_THE_JOB = 3
+
+
+def next_in_the_race(standings: Standings) -> Entrant | None:
+    """None once the answer is known, or if the runs under way must end first."""
+    own = standings.own
+    if job_cannot_train(standings):
+        return None
+    favourites = _favourites(standings)[:_AT_ONCE]
+    unproven = [item for item in favourites if not verdict.is_shown(item.gain)]
+    if unproven and _seeds(own) < max(1, *(len(item.fresh) for item in unproven)):
+        return own
+    # A setting's runs under way at most double what is known of it.
+    return next((item for item in favourites if _under_way(item) < max(1, len(item.fresh_scores))), None)
+
+
+def next_to_confirm(standings: Standings, seeds: int) -> Entrant | None:
+    """For `sweep.confirm`: the leaders and the job all get that many `seeds`, one seed after another."""
+    leaders = [item for item in standings.contenders if item.scores or not _was_stopped(item)] or standings.contenders[
+        :1
+    ]
+    hopeful = [item for item in leaders[:LEADERS] if not verdict.is_ruled_out(item.gain)]
+    if not hopeful or job_cannot_train(standings):
+        return None
+    behind = min([standings.own, *hopeful], key=lambda item: len(item.fresh))
+    return behind if len(behind.fresh) < seeds else None
+
+
+def job_cannot_train(standings: Standings) -> bool:
+    """Whether the job's own values have only failed, so that no gain over them can be measured."""
+    return not standings.own.scores and len(standings.own.failures) >= _TRIES_OF_THE_JOB
+
+
+def smallest_gain(standings: Standings, runs_left: float) -> float | None:
+    """About the least that the runs left can show, if the favourite and the job share them. None if unknown."""
+    known = [item for item in standings.contenders if item.gain]
+    if not known or standings.noise.freedom < 3:
+        return None
+    favourite = max(known, key=lambda item: item.estimate)
+    seeds = int(len(favourite.fresh_scores) + len(standings.own.scores) + max(runs_left, 0)) // 2
+    noise = verdict.Noise(standings.noise.variance, standings.noise.freedom + int(max(runs_left, 0)))
+    risk = verdict.seed_risk(standings.order.index(favourite), len(standings.order), seeds)
+    return math.hypot(noise.times(2 / seeds).reach(risk), favourite.luck or 0)
+
+
+def _favourites(standings: Standings) -> list[Entrant]:
+    """The settings that more seeds could tell something about, the most promising first."""
+    spread = math.sqrt(standings.noise.variance)
+
+    def promise(item: Entrant) -> float:
+        return item.estimate + _OPTIMISM * spread / math.sqrt(max(_seeds(item), 1))
+
+    ranked = sorted(standings.contenders, key=promise, reverse=True)
+    winner = standings.winner
+    if winner is None:
+        # The verdict needs two fresh seeds of some setting to say anything.
+        has_two_seeds = any(len(item.fresh_scores) >= 2 for item in ranked)
+        return [item for item in ranked if _may_beat_the_job(item, standings)] or ([] if has_two_seeds else ranked[:1])
+    rivals = [item for item in ranked if item is not winner and _may_beat_the_winner(item, winner, spread)]
+    return [winner, *rivals] if rivals and _seeds(winner) < _seeds(rivals[0]) else rivals
+
+
+def _may_beat_the_job(item: Entrant, standings: Standings) -> bool:
+    own, noise = standings.own, standings.noise
+    if not noise.freedom or not own.scores:
+        return True
+    most = item.estimate - own.estimate + noise.times(_of_a_difference(item, own)).reach(_RISK_OF_GIVING_UP)
+    return most > (item.luck or 0) and not verdict.is_ruled_out(item.gain)
+
+
+def _may_beat_the_winner(rival: Entrant, winner: Entrant, spread: float) -> bool:
+    most = rival.estimate - winner.estimate + spread * math.sqrt(_of_a_difference(rival, winner))
+    return most > _CLOSE_ENOUGH * spread and not verdict.is_ruled_out(rival.gain)
+
+
+def _of_a_difference(one: Entrant, other: Entrant) -> float:
+    """The variance of the difference between their estimates, as a multiple of one run's."""
+    return 1 / max(len(one.scores), 1) + 1 / max(len(other.scores), 1)
+
+
+def _under_way(item: Entrant) -> int:
+    return sum(trial.is_under_way for trial in item.fresh)
+
+
+def _seeds(item: Entrant) -> int:
+    return len(item.scores) + _under_way(item)
+
+
+def _was_stopped(item: Entrant) -> bool:
+    return not any(trial.is_complete for trial in item.searched)
