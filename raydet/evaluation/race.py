@@ -12,7 +12,6 @@ LEADERS = 2  # how many settings `sweep.confirm` trains again
 _OPTIMISM = 0.5  # standard errors that are added to an estimate, so that a setting with few runs gets another
 _CLOSE_ENOUGH = 0.5  # a rival that can be better by less than so many standard deviations is not worth more seeds
 _RISK_OF_GIVING_UP = 0.005  # on a setting that would have won
-_AT_ONCE = 3  # settings that are trained side by side. More would be chosen with too little known.
 _TRIES_OF_THE_JOB = 3
 
 
@@ -21,12 +20,19 @@ def next_in_the_race(standings: Standings) -> Entrant | None:
     own = standings.own
     if job_cannot_train(standings):
         return None
-    favourites = _favourites(standings)[:_AT_ONCE]
-    unproven = [item for item in favourites if not verdict.is_shown(item.gain)]
-    if unproven and _seeds(own) < max(1, *(len(item.fresh) for item in unproven)):
+    favourites = _favourites(standings)
+    if not favourites:
+        return None
+    first = favourites[0]
+    if not verdict.is_shown(first.gain) and _seeds(own) < max(1, len(first.fresh)):
         return own
-    # A setting's runs under way at most double what is known of it.
-    return next((item for item in favourites if _under_way(item) < max(1, len(item.fresh_scores))), None)
+    # Runs that start before others have ended are chosen with less known. So they at most double what a setting has,
+    # and go only to settings that one more result could put first.
+    if _under_way(first) < max(1, len(first.fresh_scores)):
+        return first
+    margin = math.sqrt(standings.noise.variance / _seeds(first)) if standings.noise.freedom else math.inf
+    close = (item for item in favourites[1:3] if item.estimate > first.estimate - margin)
+    return next((item for item in close if not _under_way(item)), None)
 
 
 def next_to_confirm(standings: Standings, seeds: int) -> Entrant | None:
@@ -54,7 +60,7 @@ def smallest_gain(standings: Standings, runs_left: float) -> float | None:
     favourite = max(known, key=lambda item: item.estimate)
     seeds = int(len(favourite.fresh_scores) + len(standings.own.scores) + max(runs_left, 0)) // 2
     noise = verdict.Noise(standings.noise.variance, standings.noise.freedom + int(max(runs_left, 0)))
-    risk = verdict.seed_risk(standings.order.index(favourite), len(standings.order), seeds)
+    risk = verdict.seed_risk(standings.order.index(favourite), seeds)
     return math.hypot(noise.times(2 / seeds).reach(risk), favourite.luck or 0)
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from scipy.special import stdtrit
 
 from raydet.evaluation.intervals import Interval
+from raydet.evaluation.selection import SPLITS
 
 BySeed = Mapping[int, float]  # a setting's scores, of which higher ones are better
 
 # A look at so many seeds may err this often. Earlier and later looks may err less, so that all come to under 5%.
-_USUAL_SEEDS = 7
-_MOST_RISK = 0.021
+_USUAL_SEEDS = 8
+_MOST_RISK = 0.022
 _RISK_OF_THE_IMAGES = 0.025
 _SMALL_SHARE = 0.1  # of a risk, for the upper end of an interval, and for a second way to work one out
 _ROUNDING = 1e-9
@@ -59,9 +60,9 @@ def image_noise(gaps: Sequence[Sequence[float]], groups: int) -> Noise:
     by_split = np.array(list(zip(*gaps, strict=False))) / 2
     if not by_split.size:
         return Noise()
-    # What one seed alone does on these images is counted among the seeds already.
+    # What one seed alone does on these images is counted among the seeds already. Chance alone leaves a little over.
     of_the_seeds = by_split.var(1, ddof=1).mean() / len(gaps) if len(gaps) > 1 else 0
-    variance = np.square(by_split.mean(1)).mean() - of_the_seeds
+    variance = np.square(by_split.mean(1)).mean() - of_the_seeds * (1 + math.sqrt(2 / SPLITS))
     return Noise(max(float(variance), 0), min(groups - 1, len(by_split)))
 
 
@@ -70,13 +71,13 @@ def image_reach(images: Noise, settings: int) -> float:
     return images.reach(_RISK_OF_THE_IMAGES / settings)
 
 
-def seed_risk(place: int, settings: int, seeds: int) -> float:
+def seed_risk(place: int, seeds: int) -> float:
     """How often one look may err, for the setting that the search put in that `place`, counted from 0.
 
     The fresh seeds had no part in the search. So the better places can take the larger shares of the sweep's risk.
     """
-    share = 1 / (place + 1) ** 2 / sum(1 / number**2 for number in range(1, settings + 1))
-    return _MOST_RISK * share * min(seeds / _USUAL_SEEDS, _USUAL_SEEDS / seeds) ** 2
+    timing = min((seeds / _USUAL_SEEDS) ** 2, (_USUAL_SEEDS / seeds) ** 3)
+    return float(_MOST_RISK * timing / (place + 1) ** 1.7)
 
 
 def gains(
@@ -98,7 +99,7 @@ def gains(
             found.append(None)
         else:
             found.append(
-                _gain(own, scores, noise, seed_risk(place, len(contenders), seeds), luck[place] if luck else 0)
+                _gain(own, scores, noise, seed_risk(place, seeds), luck[place] if luck else 0)
             )
     return found
 
