@@ -35,7 +35,7 @@ def replay(curves, rungs, reduction_factor=3):
 
 def main():
     storage = sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="raydet-benchmark-")
-    job = jobfile.override(common.load_job("circuits-sweep.yaml", {"storage": storage}), sys.argv[2:])
+    job = jobfile.override(common.load_job("circuits-grid.yaml", {"storage": storage}), sys.argv[2:])
     with contextlib.redirect_stdout(sys.stderr):
         sweep = raydet.sweep(job)
     print(common.hardware(), sweep.verdict.text, sep="\n")

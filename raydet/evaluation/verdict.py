@@ -98,9 +98,7 @@ def gains(
         if seeds < 2:
             found.append(None)
         else:
-            found.append(
-                _gain(own, scores, noise, seed_risk(place, seeds), luck[place] if luck else 0)
-            )
+            found.append(_gain(own, scores, noise, seed_risk(place, seeds), luck[place] if luck else 0))
     return found
 
 

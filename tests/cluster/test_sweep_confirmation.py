@@ -82,7 +82,7 @@ def test_the_leader_of_a_search_is_unconfirmed(searched):
 
 
 def test_a_search_prints_the_command_that_confirms_it(searched):
-    assert "`raydet sweep job.yaml sweep.confirm=3`" in searched.printed
+    assert "`raydet sweep job.yaml sweep.budget=18`" in searched.printed
 
 
 def test_confirming_later_keeps_the_trials_of_the_search(searched, confirmed):

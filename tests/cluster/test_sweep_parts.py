@@ -26,7 +26,9 @@ def plan_for(tiny, **sweep):
 @pytest.mark.parametrize("own", [None, MedianStoppingRule("step", grace_period=0, min_samples_required=2)])
 def test_a_scheduler_hears_the_scores_from_before_a_resume(tiny, own):
     scheduler, controller = schedulers.make_scheduler(plan_for(tiny), own), SimpleNamespace(get_live_trials=list)
-    schedulers.replay(scheduler, [Rung("a", 3, 10, True), Rung("b", 3, 50, True), Rung("c", 3, None, False)], [3, 7], 3)
+    schedulers.replay(
+        scheduler, [Rung("a", 0, 3, 10, True), Rung("b", 0, 3, 50, True), Rung("c", 0, 3, None, False)], 3
+    )
     verdicts = []
     for score in (20, 60):
         scheduler.on_trial_add(controller, trial := schedulers._EarlierTrial(str(score)))
@@ -96,7 +98,7 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
     )
     plan = SweepPlan(job, {}, None, False)
     assert len({plan.resolve(values).run.key(changes_trial) for values in space.grid(plan.space)}) == 2 * 2
-    assert (len(reads), plan.rungs) == (1, (2, 4))
+    assert (len(reads), plan.rung_steps) == (1, (2, 4))
 
 
 @pytest.mark.parametrize(

@@ -203,3 +203,18 @@ def test_ap_without_the_shared_images_is_cocos_on_the_others():
     val = replace(val, leakage=Leakage(np.arange(12), none, none, is_shared))
     expected = {"from_shared_groups": 100 * 5 / 12, "bbox/AP_unshared": cocos_ap(val, rows, 1 - is_shared).mean()}
     assert marks_by_set([val], [scored(val, rows)]) == {"val": pytest.approx(expected)}
+
+
+@pytest.mark.parametrize(("classes", "images_of_each"), [(1, 1), (2, 1), (3, 2), (6, 1)])
+def test_equal_models_are_seldom_told_apart_on_rare_classes(classes, images_of_each):
+    """Both models find each object with a chance of one half."""
+    random, box, told_apart = np.random.default_rng(0), [0, 0, 40, 40], []
+    labels = [*np.arange(classes).repeat(images_of_each).tolist(), *[classes] * 20]
+    val = val_of([[(label, box)] for label in labels], [f"class {label}" for label in range(classes + 1)])
+    for _ in range(60):
+        found = [
+            [[image, *box, 0.9, label] for image, label in enumerate(labels) if random.random() < 0.5] for _ in "ab"
+        ]
+        rare = differences(*(kept(val, rows, ["r"] * classes + ["f"]) for rows in found))["rare classes"]
+        told_apart.append(rare.low > 0 or rare.high < 0)
+    assert np.mean(told_apart) <= 0.05

@@ -4,6 +4,7 @@ import math
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
@@ -85,14 +86,14 @@ class SimulatedSweep:
         trial.score, trial.fair_score = max(trial.tries), trial.tries[-1] + held_out_gain(halves.tolist())
 
 
-def outcomes(world, sweeps, budgets=(30,), seed=0, **options):
-    """Shares of the sweeps, and the mean of their trainings. A sweep's budget is raised until it names a winner."""
+def outcomes(world, sweeps, budgets=(30,), seed=0, confirms=(), concurrency=1):
+    """Shares of the sweeps, and the mean of their trainings. A sweep gets each budget until it has a winner."""
     random, found = np.random.default_rng(seed), []
     best = int(np.argmax(world.means))
     for _ in range(sweeps):
         sweep, is_false = SimulatedSweep(world, random), False
-        for budget in budgets:
-            verdict = sweep.run(budget, **options)
+        for budget, confirm in zip_longest(budgets, confirms, fillvalue=0):
+            verdict = sweep.run(budget, confirm, concurrency)
             if verdict and verdict.low is not None:
                 named = int(re.search(r"lr (\d+)", verdict.text)[1])
                 is_false |= not verdict.low <= world.means[named] - world.means[0] <= verdict.high
@@ -104,3 +105,18 @@ def outcomes(world, sweeps, budgets=(30,), seed=0, **options):
     return dict(
         zip(("best named", "false winner", "false bound", "trainings"), np.mean(found, 0).tolist(), strict=True)
     )
+
+
+ONE_AHEAD = World([30] * 11 + [32])
+# Each with the options of `outcomes`.
+NO_WINNER = {
+    "12 equal settings": (World([30] * 12), {}),
+    "luck on the images as large as the seeds'": (World([30] * 12, image_luck=1), {}),
+    "2 evaluations for the job and 20 for the others": (World([30] * 12, evaluations=[2] + [20] * 11), {}),
+    "one run in five diverges": (World([30] * 12, diverges=0.2), {}),
+    "a seed moves all settings alike": (World([30] * 12, seed_luck=3), {}),
+    "one setting is three times as noisy": (World([30] * 12, run_luck=[1] * 11 + [3]), {}),
+    "the budget is raised from 10 to 60, by 5": (World([30] * 12), {"budgets": range(10, 61, 5)}),
+    "2 equal settings, and the budget is raised from 6 to 40, by 2": (World([30] * 2), {"budgets": range(6, 41, 2)}),
+    "confirm is raised from 2 to 10": (World([30] * 12), {"budgets": [math.inf] * 9, "confirms": range(2, 11)}),
+}

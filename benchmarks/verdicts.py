@@ -1,0 +1,27 @@
+"""How often a sweep's verdict is right, in simulated sweeps that go through the real budget, race and verdict.
+
+`python benchmarks/verdicts.py [SWEEPS]` takes about ten minutes for the 2,000 that it does by default.
+"""
+
+import math
+import sys
+
+import common  # noqa: F401 (it puts the tests on the path)
+
+from tests.support.simulated_sweeps import NO_WINNER, ONE_AHEAD, World, outcomes
+
+sweeps = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
+WITH_A_WINNER = {
+    "one of 12 is 2 ahead": (ONE_AHEAD, {}),
+    "the same, 2 trials at a time": (ONE_AHEAD, {"concurrency": 2}),
+    "the same, 8 trials at a time": (ONE_AHEAD, {"concurrency": 8}),
+    "the same, with confirm 3 and no budget": (ONE_AHEAD, {"budgets": [math.inf], "confirms": [3]}),
+    "the same, with luck on the images as large as the seeds'": (World(ONE_AHEAD.means, image_luck=1), {}),
+    "one is 3 ahead": (World([30] * 11 + [33]), {}),
+}
+print("| sweep | the best is named | a false winner | a false bound | trainings |")
+for name, (world, options) in (WITH_A_WINNER | NO_WINNER).items():
+    found = outcomes(world, sweeps, **options)
+    named = f"{found['best named']:.1%}" if name in WITH_A_WINNER else ""
+    errors = f"{found['false winner']:.1%} | {found['false bound']:.1%}"
+    print(f"| {name} | {named} | {errors} | {found['trainings']:.1f} |", flush=True)
