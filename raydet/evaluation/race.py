@@ -48,8 +48,9 @@ def next_to_confirm(standings: Standings, seeds: int) -> Entrant | None:
 
 
 def job_cannot_train(standings: Standings) -> bool:
-    """Whether the job's own values have only failed, so that no gain over them can be measured."""
-    return not standings.own.scores and len(standings.own.failures) >= _TRIES_OF_THE_JOB
+    """Whether the job's own values keep failing, so that no gain over them can be measured."""
+    latest = standings.own.runs[-_TRIES_OF_THE_JOB:]
+    return sum(trial.has_failed for trial in latest) == _TRIES_OF_THE_JOB
 
 
 def smallest_gain(standings: Standings, runs_left: float) -> float | None:

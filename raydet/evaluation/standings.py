@@ -1,7 +1,7 @@
 """Where each setting of a sweep stands against the job's own values, by all the runs so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
@@ -20,24 +20,26 @@ class Entrant:
     values: dict[str, Any]  # none for the job's own
     searched: list[Trial]
     fresh: list[Trial]  # its runs with seeds that the search did not have
-    scores: BySeed  # of those runs that trained these values from start to end
-    estimate: float = 0  # the mean of its scores, or without any a guess from the search
+    trained: dict[int, Trial]  # by seed: those runs that trained these values from start to end
+    scores: BySeed  # of those
+    estimate: float  # the mean of its scores, or without any a guess from the search
     gain: Interval | None = None
     luck: float | None = None  # what a lucky fit to the images can add to that, where the runs tell
-    failure_share: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.failure_share = len(self.failures) / max(len(self.failures) + len(self.scores), 1)
 
     @property
-    def failures(self) -> list[Trial]:
-        """Its runs that diverged or ended in an error."""
-        return [trial for trial in (*self.searched, *self.fresh) if trial.status == "failed"]
+    def runs(self) -> list[Trial]:
+        """In the order in which they began."""
+        return [*self.searched, *self.fresh]
 
     @property
-    def trained(self) -> dict[int, Trial]:
-        """The runs that its scores are of, by seed."""
-        return {_seed(trial): trial for trial in (*self.searched, *self.fresh) if _seed(trial) in self.scores}
+    def failures(self) -> int:
+        """How many of its runs have failed."""
+        return sum(trial.has_failed for trial in self.runs)
+
+    @property
+    def failure_share(self) -> float:
+        """Of its runs that were not stopped."""
+        return self.failures / max(self.failures + len(self.scores), 1)
 
     @property
     def fresh_scores(self) -> BySeed:
@@ -107,12 +109,10 @@ def _entrant(
 ) -> Entrant:
     # The seeds that a scheduler has let through are not a fair sample of a setting's.
     counted = [setting for setting in searched if not any(trial.is_cut_short for trial in setting.trials)]
-    scores = {
-        _seed(trial): sweep.sign * score
-        for setting in (*counted, *fresh)
-        for trial, score in setting.scored
-        if trial.is_complete and not trial.has_taken_over
-    }
+    scored = [pair for setting in (*counted, *fresh) for pair in setting.scored]
+    scored = [(trial, score) for trial, score in scored if trial.is_complete and not trial.has_taken_over]
+    trained = {_seed(trial): trial for trial, _ in scored}
+    scores = {_seed(trial): sweep.sign * score for trial, score in scored}
     trials = [trial for setting in searched for trial in setting.trials]
     estimates = list(scores.values()) or [
         sweep.sign * (_score_if_continued(sweep, trial) if trial.is_cut_short else score)
@@ -120,7 +120,7 @@ def _entrant(
         for trial, score in setting.scored
     ]
     runs = [trial for setting in fresh for trial in setting.trials]
-    return Entrant(values, trials, runs, scores, fmean(estimates) if estimates else 0)
+    return Entrant(values, trials, runs, trained, scores, fmean(estimates) if estimates else 0)
 
 
 def _score_if_continued(sweep: SweepResult, stopped: Trial) -> float:
@@ -136,10 +136,14 @@ def _score_if_continued(sweep: SweepResult, stopped: Trial) -> float:
 
 
 def _luck(entrant: Entrant, own: Entrant, settings: int) -> float | None:
-    """From the runs of both that have one seed. None for a metric that cannot be worked out on half of the images."""
-    ours = own.trained
-    pairs = [(trial, ours[seed]) for seed, trial in entrant.trained.items() if seed in ours] if entrant.fresh else []
-    pairs = [(one, other) for one, other in pairs if one.half_gaps and other.half_gaps]
+    """None for a metric that cannot be worked out on half of the images, and until the setting has a fresh seed."""
+    shared = entrant.trained.keys() & own.trained.keys()
+
+    def halved(item: Entrant) -> list[Trial]:
+        in_order = sorted(item.trained, key=lambda seed: (seed not in shared, seed))
+        return [item.trained[seed] for seed in in_order if item.trained[seed].half_gaps]
+
+    pairs = list(zip(halved(entrant), halved(own), strict=False)) if entrant.fresh else []
     if not pairs:
         return None
     gaps = [

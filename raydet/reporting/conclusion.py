@@ -88,7 +88,9 @@ def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdi
     if own.scores and leader is not own:
         text += f", against {_number(sweep, sweep.sign * own.estimate)} for your job"
     text += ". That is unconfirmed, and may be luck. "
-    text += "Your job has failed with every seed, so sweep from best.yaml." if job_cannot_train(standings) else advice
+    if job_cannot_train(standings):
+        advice = "Your job has failed with its last three seeds. Mend that, or sweep from best.yaml."
+    text += advice
     found = _verdict(sweep, "unconfirmed", _first_run(leader), text)
     return replace(found, gain=leader.estimate - own.estimate) if own.scores else found
 
@@ -122,7 +124,7 @@ def _cost(winner: Entrant, own: Entrant) -> str:
 
 def _counts(sweep: SweepResult) -> str:
     """What became of the settings. One that has failed with any seed counts as failed."""
-    failed = [trial.setting for trial in sweep.runs if trial.status == "failed"]
+    failed = [trial.setting for trial in sweep.runs if trial.has_failed]
     fates = Counter({"trained to the end": 0, "stopped early": 0, "failed": 0, "untried": sweep.untried})
     for setting in sweep.settings:
         if setting.values in failed:

@@ -66,12 +66,17 @@ class Trial:
     @property
     def is_complete(self) -> bool:
         """Whether training its job alone would end just as it did."""
-        return self.score is not None and (self.status == "finished" or self.reason == "patience")
+        return self.score is not None and self.is_over and self.reason != "scheduler"
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a scheduler or a hook has stopped it."""
-        return self.is_over and not self.is_complete
+        """Whether the scheduler has stopped it."""
+        return self.is_over and self.reason == "scheduler"
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has diverged, or ended in an error or without a finite score."""
+        return self.status == "failed" or (self.is_over and self.score is None)
 
 
 @dataclass(frozen=True)
@@ -274,11 +279,14 @@ def setting_key(values: dict[str, Any]) -> str:
 
 
 def steps_of(trials: Iterable[Trial], to_their_ends: bool = False) -> int:
-    """A training that several trials shared counts once. `to_their_ends` adds what those under way have yet to take."""
+    """A training that several trials shared counts once.
+
+    `to_their_ends` adds what they have yet to take. That includes one that has failed, since a resume tries it again.
+    """
     longest: dict[str, int] = {}
     for trial in trials:
         name = trial.trained_with or trial.name
-        longest[name] = max(longest.get(name, 0), trial.length if to_their_ends and trial.is_under_way else trial.step)
+        longest[name] = max(longest.get(name, 0), trial.length if to_their_ends and not trial.is_over else trial.step)
     return sum(longest.values())
 
 

@@ -62,7 +62,9 @@ def test_a_label_maps_score_on_a_half_is_that_of_the_half_alone(scene_job, metri
 def test_a_losss_fair_score_keeps_a_low_point_that_all_images_agree_on(toy):
     """The first step takes the weights to 0, where the loss is least, and momentum then carries them on."""
     watching = {"validation_loss": {"every": 1, "batch_size": 1}, "evaluation.best.metric": "total_val_loss"}
-    result = raydet.train(toy(watching | {"training.lr": 1, "training.steps": 3, "model.overrides.SOLVER.WARMUP_ITERS": 0}))
+    result = raydet.train(
+        toy(watching | {"training.lr": 1, "training.steps": 3, "model.overrides.SOLVER.WARMUP_ITERS": 0})
+    )
     assert result.metrics["total_val_loss"] > 1.5 * result.best.value
     assert result.fair_score == pytest.approx(result.best.value, abs=0.1 * result.metrics["total_val_loss"])
     assert (len(result.half_gaps), result.image_groups) == (SPLITS, 3)

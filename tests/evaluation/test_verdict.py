@@ -127,7 +127,7 @@ def test_a_job_that_only_diverges_is_given_up_and_the_leader_is_named():
     verdict = verdict_of(sweep)
     assert Confirmer(sweep, 0).propose() is None
     assert (verdict.outcome, verdict.values) == ("unconfirmed", {"lr": 0.001})
-    assert "Your job has failed with every seed" in verdict.text
+    assert "Your job has failed with its last three seeds" in verdict.text
 
 
 @pytest.mark.parametrize("ending", [{"score": None}, {"score": 3, "status": "stopped", "reason": "scheduler"}])

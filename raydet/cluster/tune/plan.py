@@ -138,6 +138,9 @@ class SweepPlan:
         """How many settings the search has not come to, where the space has only lists of choices."""
         if not spaces.is_finite(self.space):
             return 0
+        if len(self.jobs) < spaces.size(self.space):  # they are too many to have been checked one by one
+            settings = spaces.size({key: domain for key, domain in self.space.items() if key != "seed"})
+            return max(settings - len(state.settings), 0)
         tried = {trial.key for trial in state.trials}
         lacking = {setting_key(values) for key, values in self.points.items() if key not in tried}
         return len(lacking - {setting_key(trial.values) for trial in state.trials})

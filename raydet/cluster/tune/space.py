@@ -54,18 +54,23 @@ def is_finite(space: Space) -> bool:
     return all(isinstance(domain, Categorical) for domain in space.values())
 
 
+def size(space: Space) -> int:
+    """How many points it has, where a range counts as its two ends."""
+    return math.prod(len(_corners(domain)) for domain in space.values())
+
+
 def grid(space: Space) -> list[dict[str, Any]]:
     if ranges := [key for key, domain in space.items() if not isinstance(domain, Categorical)]:
         raise InputError(f"sweep.search is grid, and {ranges[0]} is a range. List its values, or use random or optuna.")
-    if (size := math.prod(len(_corners(domain)) for domain in space.values())) > MAX_GRID:
-        raise InputError(f"The grid has {size:,} points; the limit is {MAX_GRID:,}. Use sweep.search: random.")
+    if size(space) > MAX_GRID:
+        raise InputError(f"The grid has {size(space):,} points; the limit is {MAX_GRID:,}. Use sweep.search: random.")
     return list(_product(space))
 
 
 def corner_points(space: Space) -> Iterator[dict[str, Any]]:
     """Every choice and both ends of every range: in all combinations, or one at a time where those are too many."""
     values = {key: _corners(domain) for key, domain in space.items()}
-    if math.prod(map(len, values.values())) <= _FULLY_CHECKED:
+    if size(space) <= _FULLY_CHECKED:
         return _product(space)
     first = {key: choices[0] for key, choices in values.items()}
     return (first | {key: value} for key, choices in values.items() for value in choices)

@@ -49,6 +49,7 @@ class Trials(tune.Callback):
     def __init__(self, plan: SweepPlan, state: SweepResult, stage: Stage, mailbox: Any) -> None:
         self._plan, self.state, self._stage, self._mailbox = plan, state, stage, mailbox
         self._proposer = stage.proposer
+        self._unfinished = [trial for trial in stage.listed if not trial.is_over]
         self._is_search = stage.listed is state.trials
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
         self._unpaid: Trial | None = None  # the next, if the budget had no room for it. A stopped trial makes some.
@@ -67,9 +68,8 @@ class Trials(tune.Callback):
             if trial.is_over:
                 self._read_scores(trial)
                 self._proposer.tell(trial.values, self._scores(trial))
-            elif trial.status != "failed" or plan.budget.can_pay(state, trial):
+            else:
                 trial.status = "interrupted"  # one that has failed is tried again
-        self._unfinished = [trial for trial in stage.listed if trial.is_under_way]
 
     def __reduce__(self) -> Any:
         return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
@@ -161,7 +161,7 @@ class Trials(tune.Callback):
         try:
             resolved = self._plan.resolve(values)
         except RaydetError:  # it fails again, as a trial, where the table shows why
-            return repr(values), None, 0
+            return repr(values), None, self._plan.length
         return resolved.run.key(changes_trial), resolved.run.key(changes_training), resolved.steps
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
