@@ -9,7 +9,7 @@ from raydet.evaluation import verdict
 from raydet.evaluation.standings import Entrant, Standings
 
 LEADERS = 2  # how many settings `sweep.confirm` trains again
-_OPTIMISM = 0.5  # standard errors that are added to an estimate, so that a setting with few runs gets another
+_OPTIMISM = 0.3  # standard errors that are added to an estimate, so that a setting with few runs gets another
 _CLOSE_ENOUGH = 0.5  # a rival that can be better by less than so many standard deviations is not worth more seeds
 _RISK_OF_GIVING_UP = 0.005  # on a setting that would have won
 _TRIES_OF_THE_JOB = 3
