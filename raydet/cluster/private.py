@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,17 @@ with private_names_of("ray"):
 __all__ = [
     "DataParallelTrainer",
     "WithoutCheckpointIndex",
+    "end_hyperband_round",
     "end_pbt_round",
+    "first_points",
     "found_no_room",
+    "has_first_scores",
     "has_run",
+    "mutated_keys",
     "new_trial",
     "rank_by_default",
     "read_environment_again",
+    "set_first_points",
     "startable_nodes",
     "time_attribute",
 ]
@@ -93,6 +99,36 @@ def time_attribute(scheduler: object) -> str | None:
 def end_pbt_round(scheduler: Any) -> None:
     """Lets the trials of a synchronous `PopulationBasedTraining` train on to its next comparison."""
     scheduler._next_perturbation_sync += scheduler._perturbation_interval
+
+
+@private_names_of("ray")
+def end_hyperband_round(scheduler: Any, controller: Any) -> None:
+    """Has a `HyperBandScheduler` halve each bracket whose trials all wait for it."""
+    for band in scheduler._hyperbands:
+        for bracket in band:
+            if bracket and any(trial.status == "PAUSED" for trial in bracket.current_trials()):
+                scheduler._process_bracket(controller, bracket)
+
+
+def mutated_keys(scheduler: object) -> list[str]:
+    """The keys that a `PopulationBasedTraining` or a `PB2` changes. Other schedulers have none."""
+    return list(getattr(scheduler, "_hyperparam_mutations", ()))
+
+
+def first_points(searcher: object) -> list[Any]:
+    """The `points_to_evaluate` of one of Tune's searchers."""
+    points = getattr(searcher, "_points_to_evaluate", None)
+    return list(points) if isinstance(points, Iterable) else []  # HyperOpt keeps only a count, once it has a space
+
+
+def set_first_points(searcher: Any, points: list[dict[str, Any]]) -> None:
+    """Replaces `points_to_evaluate`, in a searcher that has no space yet."""
+    searcher._points_to_evaluate = points
+
+
+def has_first_scores(searcher: object) -> bool:
+    """Whether a searcher has `evaluated_rewards`. It then learns from its first points, and does not propose them."""
+    return bool(getattr(searcher, "_evaluated_rewards", None))
 
 
 @private_names_of("ray")
