@@ -220,7 +220,7 @@ def _tune(trainable: type, trials: "Trials", scheduler: Any, concurrency: int, c
     from raydet.cluster.tune.scheduler import ResumeStalledPBT, pauses_trials
     from raydet.cluster.tune.tune_adapters import StopWhenSaved, TrialQueue, taking_turns
 
-    queue = TrialQueue(trials, concurrency, starts_paused=pauses_trials(scheduler))
+    queue = TrialQueue(trials, concurrency, pauses_trials(scheduler), trials.proposer)
     if queue.is_finished():
         return None
     tuner = tune.Tuner(

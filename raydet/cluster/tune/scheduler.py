@@ -8,31 +8,67 @@ from types import SimpleNamespace
 from typing import Any
 
 from ray.tune import Callback, schedulers
+from ray.tune.search import Repeater
 from ray.tune.search.sample import Categorical, Float, Integer
 
 from raydet.cluster import private
 from raydet.cluster.tune.plan import SweepPlan
-from raydet.cluster.tune.searcher import SCORE
+from raydet.cluster.tune.searcher import SCORE, layers_of
 from raydet.cluster.tune.space import Space
 from raydet.cluster.tune.trainable import RUNG_TIME
 from raydet.job import keys
 from raydet.job.metrics import known_mode
 from raydet.run.metric import check_metric, find_mode
 from raydet.store.sweep import Rung
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, suggest
 
 _SOLVER = "model.overrides.SOLVER"
 
 
 def make_scheduler(plan: SweepPlan, own: Any) -> Any:
     """The user's `own` scheduler, or the job's. One that names no metric gets the job's."""
-    if (clock := private.time_attribute(own)) not in ("step", "training_iteration", None):
-        raise InputError(f"The scheduler's time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
+    if own is not None:
+        _check_own(own, plan.space)
+    _check_bohb(own, plan.search)
     scheduler = own or _from_the_job(plan)
     mode = mode_for(scheduler, plan)
     scheduler.set_search_properties(None if scheduler.metric else plan.metric, None)
     scheduler.set_search_properties(None, mode)  # unless it has its own
     return scheduler
+
+
+def _check_own(scheduler: Any, space: Space) -> None:
+    name = type(scheduler).__name__
+    if not isinstance(scheduler, schedulers.TrialScheduler):
+        raise InputError(f"scheduler must be one of ray.tune.schedulers, such as ASHAScheduler(), not {scheduler!r}.")
+    if isinstance(scheduler, schedulers.ResourceChangingScheduler):
+        raise InputError(
+            f"{name} cannot resize a trial, whose workers are set by the job's `scaling`. "
+            "Give `sweep` its base_scheduler instead."
+        )
+    if isinstance(scheduler, schedulers.PopulationBasedTrainingReplay):
+        raise InputError(
+            f"{name} trains one trial with values of its own, so there is nothing to sweep. "
+            "Use the weights of the trial that it would replay, or run PopulationBasedTraining again."
+        )
+    if (clock := private.time_attribute(scheduler)) not in ("step", "training_iteration", None):
+        raise InputError(f"{name}'s time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
+    for key in private.mutated_keys(scheduler):
+        if key not in space:
+            raise InputError(f"{name} changes {key}, which is not in the space. Add it there. {suggest(key, space)}")
+        if not _can_mutate(key):
+            raise InputError(f"{name} changes {key}, which cannot change during a run. Take it out of the scheduler.")
+
+
+def _check_bohb(scheduler: Any, search: Any) -> None:
+    """`TuneBOHB` learns only from what `HyperBandForBOHB` adds to a result, and would otherwise search at random."""
+    *wrappers, searcher = layers_of(search)
+    if type(searcher).__name__ != "TuneBOHB":
+        return
+    if not isinstance(scheduler, schedulers.HyperBandForBOHB):
+        raise InputError("TuneBOHB learns only from its own scheduler. Give `sweep` scheduler=HyperBandForBOHB() too.")
+    if any(isinstance(wrapper, Repeater) for wrapper in wrappers):
+        raise InputError("TuneBOHB learns from the results at rungs, which Repeater holds back. Leave out Repeater.")
 
 
 def _from_the_job(plan: SweepPlan) -> Any:

@@ -79,6 +79,11 @@ class Trials(tune.Callback):
             trial.is_own = self._plan.is_own(trial.values) and not read_history(self.state.folder_of(trial))
 
     @property
+    def proposer(self) -> Proposer:
+        """Where its trials' values come from."""
+        return self._proposer
+
+    @property
     def has_more(self) -> bool:
         """Whether there may be another trial to open."""
         can_propose = not self._proposer.is_exhausted and len(self._stage.listed) < self._stage.most
