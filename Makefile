@@ -13,7 +13,7 @@ RAYS ?= 2.52.0 2.56.0 newest
 # A command that runs another with loopback only, for the targets that also download.
 OFFLINE ?=
 
-.PHONY: env demo weights test lint test-main test-install test-ray test-cluster test-projects test-gpu bench-gpu
+.PHONY: env demo weights test lint test-main test-install test-ray test-searchers test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -85,6 +85,15 @@ test-ray: $(READY)
 			&& $$python -c "import ray; print('Ray', ray.__version__)" \
 			&& $(OFFLINE) $$python -m pytest -m on_each_ray $(ARGS) || exit 1; \
 	done
+
+# Tune's optional searchers, in a virtual environment that takes all else from .env. Ray 2.61 cannot use Ax 1.3.
+# HEBO asks for a numpy older than raydet's, and works without it.
+test-searchers: $(READY)
+	$(PYTHON) -m venv --system-site-packages .rays/searchers
+	.rays/searchers/bin/python -m pip install --quiet --constraint constraints.txt 'ax-platform<1.3' \
+		'bayesian-optimization<2' ConfigSpace hpbandster hyperopt nevergrad zoopt catboost disjoint-set GPy pymoo
+	.rays/searchers/bin/python -m pip install --quiet --no-deps HEBO==0.3.6
+	$(OFFLINE) .rays/searchers/bin/python -m pytest tests/cluster/test_tune_contracts.py $(ARGS)
 
 # The slow tests, and then a head and two nodes in network namespaces, with a real S3 server.
 # Needs root, iproute2, seaweedfs and BCCD. ARGS chooses among the scenarios of three_nodes.py.
