@@ -1,6 +1,7 @@
 """All trials of a sweep are scored on one set and by one formula, or it is refused before Ray starts."""
 
 import pytest
+from ray.tune.schedulers import ASHAScheduler
 
 import raydet
 from raydet import InputError
@@ -50,3 +51,15 @@ def test_what_trials_train_on_may_differ(tiny, shapes):
 def test_a_validation_loss_compares_how_the_same_model_is_trained(tiny):
     space = {"augment": [[], ["mosaic"]], "model.overrides.SOLVER.WEIGHT_DECAY": [0.0, 0.1], "training.batch_size": [2]}
     assert len(SweepPlan(sweep_of(tiny, BY_LOSS, space), {}, None, False).training_steps) == 4
+
+
+def test_a_scheduler_may_not_count_in_steps_where_trials_differ_in_length(tiny):
+    job = sweep_of(tiny, {}, {"training.steps": [4, 8]})
+    with pytest.raises(InputError, match="at the same share of their training"):
+        raydet.sweep(job, scheduler=ASHAScheduler("step"))
+
+
+def test_a_schedulers_own_metric_must_mean_one_thing_too(tiny):
+    job = sweep_of(tiny, {}, {"training.class_loss": ["plain", "balanced"]})
+    with pytest.raises(InputError, match="changes what total_loss measures"):
+        raydet.sweep(job, scheduler=ASHAScheduler(metric="total_loss"))

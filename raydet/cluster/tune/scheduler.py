@@ -28,7 +28,7 @@ _SOLVER = "model.overrides.SOLVER"
 def make_scheduler(plan: SweepPlan, own: Any) -> Any:
     """The user's `own` scheduler, or the job's. One that names no metric gets the job's."""
     if own is not None:
-        _check_own(own, plan.space)
+        _check_own(own, plan)
     _check_bohb(own, plan.search)
     scheduler = own or _from_the_job(plan)
     mode = mode_for(scheduler, plan)
@@ -37,8 +37,8 @@ def make_scheduler(plan: SweepPlan, own: Any) -> Any:
     return scheduler
 
 
-def _check_own(scheduler: Any, space: Space) -> None:
-    name = type(scheduler).__name__
+def _check_own(scheduler: Any, plan: SweepPlan) -> None:
+    name, space = type(scheduler).__name__, plan.space
     if not isinstance(scheduler, schedulers.TrialScheduler):
         raise InputError(f"scheduler must be one of ray.tune.schedulers, such as ASHAScheduler(), not {scheduler!r}.")
     if isinstance(scheduler, schedulers.ResourceChangingScheduler):
@@ -51,8 +51,13 @@ def _check_own(scheduler: Any, space: Space) -> None:
             f"{name} trains one trial with values of its own, so there is nothing to sweep. "
             "Use the weights of the trial that it would replay, or run PopulationBasedTraining again."
         )
-    if (clock := private.time_attribute(scheduler)) not in ("step", "training_iteration", None):
-        raise InputError(f"{name}'s time_attr is '{clock}'. Use 'step', so that trials are compared fairly.")
+    clock = private.time_attribute(scheduler)
+    has_one_length = len(set(plan.training_steps.values())) == 1
+    if clock not in ("training_iteration", None) and not (clock == "step" and has_one_length):
+        raise InputError(
+            f"{name}'s time_attr is '{clock}'. Use 'training_iteration', which counts the rungs, "
+            "so that trials are compared at the same share of their training."
+        )
     for key in private.mutated_keys(scheduler):
         if key not in space:
             raise InputError(f"{name} changes {key}, which is not in the space. Add it there. {suggest(key, space)}")
@@ -118,6 +123,7 @@ def mode_for(listener: Any, plan: SweepPlan) -> str:
         raise InputError(f"{whose} is {metric}, so add a `validation_loss` section.")
     if known_mode(metric):
         check_metric(metric, first.job, first.traits, first.datasets, key=whose)
+    plan.require_same_metric(metric)
     mode = find_mode(metric, first.job, first.builder, first.datasets, whose) or private.mode_of(listener)
     if not mode:
         raise InputError(f"{whose} is '{metric}', and raydet cannot tell whether more or less is better. Set its mode.")

@@ -76,7 +76,8 @@ class Trials(tune.Callback):
 
     def _scores(self, trial: Trial) -> Values | None:
         result = RunResult.read(self.state.folder_of(trial))
-        best = dict.fromkeys((SCORE, self.state.metric), trial.score)
+        (fair_score,) = self.state.fair_scores([trial])
+        best = dict.fromkeys((SCORE, self.state.metric), fair_score)
         return (result.metrics if result else {}) | best if trial.is_over else None
 
     def _read_scores(self, trial: Trial) -> None:
