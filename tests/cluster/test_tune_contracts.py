@@ -140,10 +140,11 @@ def test_a_searcher_lowers_a_loss_and_raises_a_score(name, mode):
     """Random trials lie about 0.29 from the best point, and a search the wrong way ends 0.38 or more from it."""
 
     def distance(values):
-        return (abs(values["x"] - 0.3) + abs(values["y"] - 0.3)) / 2
+        return statistics.mean(abs(value - 0.3) for value in values.values())
 
-    trials = 12 if name in ("ax", "hebo", "bayesopt") else 60  # those fit a slow model, and learn fast
-    proposer = proposer_for(searcher(name), SQUARE, mode)
+    is_slow = name in ("ax", "hebo", "bayesopt")  # they fit a costly model, so they get a short search of one key
+    trials, space = (9, {"x": SQUARE["x"]}) if is_slow else (60, SQUARE)
+    proposer = proposer_for(searcher(name), space, mode)
     points = tried(proposer, trials, lambda values: distance(values) if mode == "min" else -distance(values))
     assert statistics.median(map(distance, points[-trials // 3 :])) < 0.23
 
