@@ -39,6 +39,7 @@ class Briefing:
 
     companions: dict[str, dict[str, Any]] = field(default_factory=dict)  # their values, by name
     last_rung: Rung | None = None  # the last that the scheduler heard of before a resume
+    passed_rungs: int = 0  # it goes through so many without asking the scheduler
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import raydet
+from raydet.data.demo import draw_dataset
 from raydet.job import jobfile
 from raydet.store.sweep import SweepResult
 from tests.cluster.test_sweep_resume import kill_when
@@ -22,16 +23,14 @@ BY_LOSS = {
 }
 
 
-def with_both_sets(tiny, shapes, settings):
-    return tiny(TOY | BY_LOSS | {"data.val.1": {"path": str(shapes / "field_val.json"), "name": "field"}} | settings)
-
-
 @pytest.fixture(scope="module")
-def raced(cluster, workspace, shapes):
+def raced(cluster, workspace):
     """It is killed in its search and again in its race. The grid lacks the job's own rate."""
     with workspace() as tiny:
         sweep = {"space": {"training.lr": [0.001, 0.01, 0.05]}, "budget": 20, "concurrency": 1}
-        job = with_both_sets(tiny, shapes, {"sweep": sweep})
+        draw_dataset(Path("more"), {("studio", "train"): 16, ("studio", "val"): 40})  # a verdict needs many images
+        sets = {role: [{"path": f"more/studio_{role}.json"}] for role in ("train", "val")}
+        job = tiny(TOY | BY_LOSS | {"data": sets, "sweep": sweep})
         Path("sweep.yaml").write_text(jobfile.dump_job(job))
         kill_when(Path("runs/run-sweep/trial-001/run.json").exists, cluster)
         kill_when(Path("runs/run-sweep/confirm-001/run.json").exists, cluster)
@@ -92,9 +91,9 @@ def test_the_weights_are_found_in_a_sweep_that_has_moved(raced, tmp_path):
     ],
     ids=["random", "optuna", "pbt"],
 )
-def test_a_larger_budget_goes_on_with_the_search_and_with_the_race(cluster, tiny, shapes, method):
+def test_a_larger_budget_goes_on_with_the_search_and_with_the_race(cluster, toy, method):
     sweep = {"space": {"training.lr": {"loguniform": [0.02, 0.05]}}, "concurrency": 1, "scheduler": "none"} | method
-    job = with_both_sets(tiny, shapes, {"sweep": sweep})
+    job = toy(BY_LOSS | {"sweep": sweep})
     small = raydet.sweep(jobfile.override(job, {"sweep.budget": 2}))
     assert [trial.is_own for trial in small.runs] == [False, True]
     assert small.verdict.outcome == "unconfirmed"

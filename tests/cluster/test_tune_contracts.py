@@ -374,13 +374,10 @@ STOPPERS = {
     "hyperband": lambda: schedulers.HyperBandScheduler(max_t=2, reduction_factor=2, stop_last_trials=False),
     "bohb": bohb,
 }
-UNEQUAL_RUNGS = pytest.mark.xfail(
-    reason="after a resume, a bracket compares one trial's second rung with the others' first", raises=AssertionError
-)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fifo", "asha", "median", "hyperband", pytest.param("bohb", marks=UNEQUAL_RUNGS)])
+@pytest.mark.parametrize("name", STOPPERS)
 def test_a_scheduler_finds_the_lowest_loss_across_a_resume(cluster, toy, name):
     rates = [0.02, 0.03, 0.04, 0.01]
     job = job_for(toy, space={"training.lr": rates})

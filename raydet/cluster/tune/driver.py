@@ -124,7 +124,14 @@ def _search_stage(plan: "SweepPlan", state: SweepResult, searcher: Any, schedule
     proposer = make_proposer(plan.search, plan.space, plan.job.seed, mode_for(searcher, plan))
     # A scheduler that pauses trials may also give each other weights.
     shares = any(map(only_watches, plan.space)) and not pauses_trials(scheduler)
-    return Stage("trial", state.trials, proposer, plan.trials, plan.budget.can_search, shares, scheduler.metric)
+    stage = Stage("trial", state.trials, proposer, plan.trials, plan.budget.can_search, shares, scheduler.metric)
+    if not pauses_trials(scheduler):
+        return stage
+    # It compares the trials' latest results. So after a resume, all must first catch up with the one that is furthest.
+    unfinished = {trial.name for trial in state.trials if not trial.is_over}
+    return replace(
+        stage, passed_rungs=max((rung.number + 1 for rung in state.rungs if rung.trial in unfinished), default=0)
+    )
 
 
 def _confirmation_stage(plan: "SweepPlan", state: SweepResult) -> "Stage":

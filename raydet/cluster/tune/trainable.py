@@ -168,6 +168,8 @@ class JobTrainable(tune.Trainable):
         task = Task.of("train", spec, self._in_store[id(datasets)], self._mailbox, shared.code, is_trial=True)
         task = replace(task, job=task.job.model_copy(update={"name": name}))  # its name in the mailbox
         ray.get(self._mailbox.clear.remote(name))
+        if briefing.passed_rungs:
+            self._reported = max(self._reported, self._rungs[briefing.passed_rungs - 1])
         if last := briefing.last_rung:
             self._reported = self._reported or last.step
             ray.get(self._mailbox.decide.remote(name, last.step, last.goes_on))

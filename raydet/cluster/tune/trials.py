@@ -38,6 +38,7 @@ class Stage:
     can_start: Callable[[SweepResult, Trial], bool]  # whether the budget has room for it
     shares_trainings: bool
     heard: str | None = None  # the scheduler's metric
+    passed_rungs: int = 0  # at which the scheduler is not asked
 
 
 class Trials(tune.Callback):
@@ -105,7 +106,7 @@ class Trials(tune.Callback):
             return None
         companions = self._companions_of(first) if self._stage.shares_trainings else []
         last_rung = next((rung for rung in reversed(self.state.rungs) if rung.trial == first.name), None)
-        briefing = Briefing({trial.name: trial.values for trial in companions}, last_rung)
+        briefing = Briefing({trial.name: trial.values for trial in companions}, last_rung, self._stage.passed_rungs)
         ray.get(self._mailbox.brief.remote(first.name, briefing))
         with self.lock:
             self.open[first.name] = [first, *companions]
