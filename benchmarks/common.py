@@ -39,13 +39,14 @@ def mean_and_range(scores):
 
 def mean_and_gain(runs, plain, metric):
     """The mean of `runs`, and their paired gain over `plain` with its 95% interval. Both are results by seed."""
-    from raydet.evaluation.verdict import gains
+    from scipy.stats import ttest_rel
 
-    scores, base = ({seed: run.metrics[metric] for seed, run in side.items()} for side in (runs, plain))
-    mean, (gain,) = f"{statistics.mean(scores.values()):.1f}", gains(base, [scores])
-    if runs is plain or gain is None:
-        return mean
-    return f"{mean}, {gain.value:+.1f} ({gain.low:.1f} to {gain.high:.1f})"
+    scores, base = ([side[seed].metrics[metric] for seed in runs] for side in (runs, plain))
+    mean = statistics.mean(scores)
+    if runs is plain or len(scores) < 2:
+        return f"{mean:.1f}"
+    low, high = ttest_rel(scores, base).confidence_interval()
+    return f"{mean:.1f}, {mean - statistics.mean(base):+.1f} ({low:.1f} to {high:.1f})"
 
 
 def load_job(name, overrides=()):

@@ -52,6 +52,7 @@ def scores_on_halves(evaluation: Evaluation, metric: str) -> Halves | None:
     if not found:
         return None
     means = np.ma.masked_invalid([scores for scores, _ in found]).mean(0).filled(np.nan)
+    # Each set is halved about its own mean, which costs one degree of freedom.
     return Halves.of(means, sum(groups for _, groups in found) - (len(found) - 1))
 
 
@@ -92,12 +93,11 @@ def _map_score_on_halves(maps: ScoredMaps, metric: str) -> tuple[np.ndarray, int
 
 def held_out_gain(halves_by_evaluation: Sequence[Sequence[float]]) -> float:
     """How much higher than the last the highest evaluation is, on images that had no part in choosing it."""
-    by_half = list(zip(*halves_by_evaluation, strict=False))
+    by_half = list(zip(*halves_by_evaluation, strict=False))  # an earlier release's checkpoint has fewer splits
     gains = []
     for half, scores in enumerate(by_half):
-        last_best = (
-            len(scores) - 1 - int(np.argmax(scores[::-1]))
-        )  # a half that cannot tell them apart takes the latest
+        # A half that cannot tell them apart takes the latest.
+        last_best = len(scores) - 1 - int(np.argmax(scores[::-1]))
         other = by_half[half ^ 1]
         gains.append(other[last_best] - other[-1])
     return fmean(gains)

@@ -1,5 +1,6 @@
 """Where each setting of a sweep stands against the job's own values, by all the runs so far."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -24,12 +25,17 @@ class Entrant:
     scores: BySeed  # of those
     estimate: float  # the mean of its scores, or without any a guess from the search
     gain: Interval | None = None
-    luck: float | None = None  # what a lucky fit to the images can add to that, where the runs tell
+    image_margin: float | None = None  # what a lucky fit to the images can add to that, where the runs tell
 
     @property
     def runs(self) -> list[Trial]:
         """In the order in which they began."""
         return [*self.searched, *self.fresh]
+
+    @property
+    def has_complete_trial(self) -> bool:
+        """Whether the search has trained it to the end."""
+        return any(trial.is_complete for trial in self.searched)
 
     @property
     def failures(self) -> int:
@@ -38,7 +44,7 @@ class Entrant:
 
     @property
     def failure_share(self) -> float:
-        """Of its runs that were not stopped."""
+        """The share of its runs that have failed, not counting those that were stopped."""
         return self.failures / max(self.failures + len(self.scores), 1)
 
     @property
@@ -49,16 +55,15 @@ class Entrant:
 
 @dataclass(frozen=True)
 class Standings:
-    """The `contenders` are in the search's order. One that fails more often than the job does is `lost` instead."""
+    """The job's own values, and the other settings in the order that the search has put them in."""
 
     own: Entrant
-    contenders: list[Entrant]
-    lost: list[Entrant]
+    challengers: list[Entrant]
     noise: Noise  # of one setting's score, from seed to seed
-    order: list[Entrant]  # the contenders and the lost
 
     @classmethod
     def of(cls, sweep: SweepResult) -> Self:
+        """By the runs that have ended."""
         settings = sweep.settings
         fresh = sweep.settings_of(sweep.confirmation)
 
@@ -66,19 +71,21 @@ class Standings:
             return _entrant(sweep, values, searched, [setting for setting in fresh if setting.values == values])
 
         own = entrant({}, [setting for setting in settings if setting.is_own])
-        order = [entrant(setting.values, [setting]) for setting in _one_for_each_training(settings)]
-        noise = Noise.within(item.scores.values() for item in (own, *order))
+        challengers = [entrant(setting.values, [setting]) for setting in _one_for_each_training(settings)]
+        noise = Noise.pooled(item.scores.values() for item in (own, *challengers))
         tried = sum(not setting.is_own for setting in settings)
-        for item in order:
-            item.luck = _luck(item, own, tried)
-        gains = verdict.gains(
-            own.scores, [item.fresh_scores for item in order], noise, [item.luck or 0 for item in order]
-        )
-        for item, gain in zip(order, gains, strict=True):
-            item.gain = gain
-        allowed = own.failure_share if own.scores else 0
-        contenders = [item for item in order if item.failure_share <= allowed]
-        return cls(own, contenders, [item for item in order if item.failure_share > allowed], noise, order)
+        margins = [_image_margin(item, own, tried) for item in challengers]
+        scores = [item.fresh_scores for item in challengers]
+        gains = verdict.gains(own.scores, scores, noise, [margin or 0 for margin in margins])
+        for item, margin, gain in zip(challengers, margins, gains, strict=True):
+            item.image_margin, item.gain = margin, gain
+        return cls(own, challengers, noise)
+
+    @property
+    def contenders(self) -> list[Entrant]:
+        """The challengers that can still win. One that fails more often than the job does has lost."""
+        allowed = self.own.failure_share if self.own.scores else 0
+        return [item for item in self.challengers if item.failure_share <= allowed]
 
     @property
     def winner(self) -> Entrant | None:
@@ -101,26 +108,34 @@ def _one_for_each_training(settings: Sequence[Setting]) -> list[Setting]:
         if setting.scores and not setting.is_own and not trainings & seen:
             chosen.append(setting)
         seen |= trainings
-    return chosen or others[:1]
+    return chosen or others[:1]  # where all are schedules of the job's own training, the best is raced even if behind
 
 
 def _entrant(
     sweep: SweepResult, values: dict[str, Any], searched: Sequence[Setting], fresh: Sequence[Setting]
 ) -> Entrant:
+    """From the search's trials of these values, and from their runs with fresh seeds."""
     # The seeds that a scheduler has let through are not a fair sample of a setting's.
-    counted = [setting for setting in searched if not any(trial.is_cut_short for trial in setting.trials)]
-    scored = [pair for setting in (*counted, *fresh) for pair in setting.scored]
-    scored = [(trial, score) for trial, score in scored if trial.is_complete and not trial.has_taken_over]
-    trained = {_seed(trial): trial for trial, _ in scored}
-    scores = {_seed(trial): sweep.sign * score for trial, score in scored}
-    trials = [trial for setting in searched for trial in setting.trials]
-    estimates = list(scores.values()) or [
+    unselected = [setting for setting in searched if not any(trial.is_cut_short for trial in setting.trials)]
+    counted = [
+        (trial, sweep.sign * score)
+        for setting in (*unselected, *fresh)
+        for trial, score in setting.scored
+        if trial.is_complete and not trial.has_taken_over
+    ]
+    estimates = [score for _, score in counted] or [
         sweep.sign * (_score_if_continued(sweep, trial) if trial.is_cut_short else score)
         for setting in searched
         for trial, score in setting.scored
     ]
-    runs = [trial for setting in fresh for trial in setting.trials]
-    return Entrant(values, trials, runs, trained, scores, fmean(estimates) if estimates else 0)
+    return Entrant(
+        values,
+        searched=[trial for setting in searched for trial in setting.trials],
+        fresh=[trial for setting in fresh for trial in setting.trials],
+        trained={_seed(trial): trial for trial, _ in counted},
+        scores={_seed(trial): score for trial, score in counted},
+        estimate=fmean(estimates) if estimates else 0,
+    )
 
 
 def _score_if_continued(sweep: SweepResult, stopped: Trial) -> float:
@@ -128,14 +143,14 @@ def _score_if_continued(sweep: SweepResult, stopped: Trial) -> float:
     assert stopped.score is not None
     scored = [rung for rung in sweep.rungs if rung.score is not None]
     last = next((rung for rung in reversed(scored) if rung.trial == stopped.name), None)
-    then = {rung.trial: rung.score or 0 for rung in scored if last and rung.number == last.number}
-    rises = [
-        (trial.score or 0) - then[trial.name] for trial in sweep.trials if trial.is_complete and trial.name in then
-    ]
-    return then[stopped.name] + fmean(rises) if rises else stopped.score
+    at_rung = {rung.trial: rung.score or 0 for rung in scored if last and rung.number == last.number}
+    complete = [trial for trial in sweep.trials if trial.is_complete and trial.name in at_rung]
+    if not complete:
+        return stopped.score
+    return at_rung[stopped.name] + fmean((trial.score or 0) - at_rung[trial.name] for trial in complete)
 
 
-def _luck(entrant: Entrant, own: Entrant, settings: int) -> float | None:
+def _image_margin(entrant: Entrant, own: Entrant, settings: int) -> float | None:
     """None for a metric that cannot be worked out on half of the images, and until the setting has a fresh seed."""
     shared = entrant.trained.keys() & own.trained.keys()
 
@@ -143,10 +158,9 @@ def _luck(entrant: Entrant, own: Entrant, settings: int) -> float | None:
         in_order = sorted(item.trained, key=lambda seed: (seed not in shared, seed))
         return [item.trained[seed] for seed in in_order if item.trained[seed].half_gaps]
 
+    # Runs of one seed are paired first. Where either has failed with a seed, another stands in.
     pairs = list(zip(halved(entrant), halved(own), strict=False)) if entrant.fresh else []
     if not pairs:
         return None
-    gaps = [
-        [theirs - mine for theirs, mine in zip(one.half_gaps, other.half_gaps, strict=False)] for one, other in pairs
-    ]
-    return verdict.image_reach(verdict.image_noise(gaps, pairs[0][0].image_groups), settings)
+    gaps = [list(map(operator.sub, its.half_gaps, jobs.half_gaps)) for its, jobs in pairs]
+    return verdict.image_margin(verdict.image_noise(gaps, pairs[0][0].image_groups), settings)

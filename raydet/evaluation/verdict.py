@@ -1,7 +1,6 @@
 """How much a setting gains over the job's own values, with other seeds and on other images. Pure functions of scores.
 
-An interval holds however often it is looked at, and the intervals of one sweep hold all together. docs/sweeps.md has
-the method, and tests/laws/test_verdicts_hold.py counts how often they fail.
+The intervals are made to hold all together, however often they are looked at. docs/sweeps.md has the method.
 """
 
 import math
@@ -16,11 +15,13 @@ from raydet.evaluation.selection import SPLITS
 
 BySeed = Mapping[int, float]  # a setting's scores, of which higher ones are better
 
-# A look at so many seeds may err this often. Earlier and later looks may err less, so that all come to under 5%.
+# A look at so many seeds may err this often, and earlier and later looks less. These figures are tuned by simulation
+# (benchmarks/verdicts.py). The looks share their runs, so false winners stay under 5% though their chances add to more.
 _USUAL_SEEDS = 8
-_MOST_RISK = 0.022
-_RISK_OF_THE_IMAGES = 0.025
-_SMALL_SHARE = 0.1  # of a risk, for the upper end of an interval, and for a second way to work one out
+_MOST_ALPHA = 0.022
+_EARLY_POWER, _LATE_POWER, _PLACE_POWER = 2, 3, 1.7
+_ALPHA_OF_THE_IMAGES = 0.025
+_SMALL_SHARE = 0.1  # of an alpha, for the upper end of an interval, and for a second way to work one out
 _ROUNDING = 1e-9
 
 
@@ -29,10 +30,10 @@ class Noise:
     """A variance, and the degrees of freedom that it is known with."""
 
     variance: float = 0
-    freedom: int = 0
+    degrees: int = 0
 
     @classmethod
-    def within(cls, groups: Iterable[Collection[float]]) -> "Noise":
+    def pooled(cls, groups: Iterable[Collection[float]]) -> "Noise":
         """That of the values in each group about the group's own mean."""
         squares, freedom = 0.0, 0
         for values in filter(None, groups):
@@ -43,11 +44,11 @@ class Noise:
 
     def times(self, factor: float) -> "Noise":
         """The variance of a mean or a difference of such values."""
-        return Noise(self.variance * factor, self.freedom)
+        return Noise(self.variance * factor, self.degrees)
 
-    def reach(self, risk: float) -> float:
-        """What the error exceeds, in one direction, with that chance. It is Student's."""
-        return float(-stdtrit(self.freedom, risk)) * math.sqrt(self.variance) if self.freedom else 0
+    def margin(self, alpha: float) -> float:
+        """The one-sided margin of Student's t: the error exceeds it with the chance `alpha`."""
+        return float(-stdtrit(self.degrees, alpha)) * math.sqrt(self.variance) if self.degrees else 0
 
 
 def image_noise(gaps: Sequence[Sequence[float]], groups: int) -> Noise:
@@ -60,28 +61,29 @@ def image_noise(gaps: Sequence[Sequence[float]], groups: int) -> Noise:
     by_split = np.array(list(zip(*gaps, strict=False))) / 2
     if not by_split.size:
         return Noise()
-    # What one seed alone does on these images is counted among the seeds already. Chance alone leaves a little over.
+    # What one seed alone does on these images is counted among the seeds already. It is taken out with one standard
+    # error of its own, or chance would leave some over in half of all sweeps.
     of_the_seeds = by_split.var(1, ddof=1).mean() / len(gaps) if len(gaps) > 1 else 0
     variance = np.square(by_split.mean(1)).mean() - of_the_seeds * (1 + math.sqrt(2 / SPLITS))
     return Noise(max(float(variance), 0), min(groups - 1, len(by_split)))
 
 
-def image_reach(images: Noise, settings: int) -> float:
+def image_margin(images: Noise, settings: int) -> float:
     """What luck on the images can add to a gain. Each of the `settings` had its try at fitting them."""
-    return images.reach(_RISK_OF_THE_IMAGES / settings)
+    return images.margin(_ALPHA_OF_THE_IMAGES / settings)
 
 
-def seed_risk(place: int, seeds: int) -> float:
+def seed_alpha(place: int, seeds: int) -> float:
     """How often one look may err, for the setting that the search put in that `place`, counted from 0.
 
-    The fresh seeds had no part in the search. So the better places can take the larger shares of the sweep's risk.
+    The fresh seeds had no part in the search. So the better places can take the larger shares of the sweep's alpha.
     """
-    timing = min((seeds / _USUAL_SEEDS) ** 2, (_USUAL_SEEDS / seeds) ** 3)
-    return float(_MOST_RISK * timing / (place + 1) ** 1.7)
+    timing = min((seeds / _USUAL_SEEDS) ** _EARLY_POWER, (_USUAL_SEEDS / seeds) ** _LATE_POWER)
+    return float(_MOST_ALPHA * timing / (place + 1) ** _PLACE_POWER)
 
 
 def gains(
-    own: BySeed, contenders: Sequence[BySeed], noise: Noise | None = None, luck: Sequence[float] = ()
+    own: BySeed, contenders: Sequence[BySeed], noise: Noise | None = None, image_margins: Sequence[float] = ()
 ) -> list[Interval | None]:
     """Each contender's mean gain over the job's own values. None where its runs cannot tell how sure that is.
 
@@ -89,33 +91,35 @@ def gains(
         own: The job's scores.
         contenders: Those of each other setting, in the search's order, and on seeds that did not choose that order.
         noise: How much the seeds of one setting differ, if more runs than these are known.
-        luck: Each contender's `image_reach`.
+        image_margins: Each contender's `image_margin`.
     """
-    noise = noise or Noise.within(scores.values() for scores in (own, *contenders))
+    noise = noise or Noise.pooled(scores.values() for scores in (own, *contenders))
     found: list[Interval | None] = []
     for place, scores in enumerate(contenders):
         seeds = min(len(own), len(scores))
         if seeds < 2:
             found.append(None)
         else:
-            found.append(_gain(own, scores, noise, seed_risk(place, seeds), luck[place] if luck else 0))
+            found.append(
+                _gain(own, scores, noise, seed_alpha(place, seeds), image_margins[place] if image_margins else 0)
+            )
     return found
 
 
-def _gain(own: BySeed, other: BySeed, noise: Noise, risk: float, luck: float) -> Interval | None:
+def _gain(own: BySeed, other: BySeed, noise: Noise, alpha: float, of_the_images: float) -> Interval | None:
     gain = sum(other.values()) / len(other) - sum(own.values()) / len(own)
     # Quiet settings must not make a noisy one look sure.
-    variances = [max(noise.variance, Noise.within([scores.values()]).variance) / len(scores) for scores in (own, other)]
-    error = Noise(sum(variances), noise.freedom)
+    variances = [max(noise.variance, Noise.pooled([scores.values()]).variance) / len(scores) for scores in (own, other)]
+    error = Noise(sum(variances), noise.degrees)
 
     # Where a seed moves both alike, as when they share a training, the differences by seed tell more.
     differences = [score - own[seed] for seed, score in other.items() if seed in own]
-    paired = Noise.within([differences]).times(1 / max(len(differences), 1))
-    if _ROUNDING < paired.reach(risk * _SMALL_SHARE) < error.reach(risk):
-        gain, error, risk = sum(differences) / len(differences), paired, risk * _SMALL_SHARE
+    paired = Noise.pooled([differences]).times(1 / max(len(differences), 1))
+    if _ROUNDING < paired.margin(alpha * _SMALL_SHARE) < error.margin(alpha):
+        gain, error, alpha = sum(differences) / len(differences), paired, alpha * _SMALL_SHARE
 
-    low = gain - math.hypot(error.reach(risk), luck)
-    high = gain + math.hypot(error.reach(risk * _SMALL_SHARE), luck)
+    low = gain - math.hypot(error.margin(alpha), of_the_images)
+    high = gain + math.hypot(error.margin(alpha * _SMALL_SHARE), of_the_images)
     return Interval(gain, low, high) if max(-low, high) > _ROUNDING else None  # equal scores throughout show nothing
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from raydet.evaluation.intervals import Interval
-from raydet.evaluation.race import job_cannot_train
+from raydet.evaluation.race import FAILURES_IN_A_ROW, job_cannot_train
 from raydet.evaluation.standings import Entrant, Standings
 from raydet.job.metrics import is_score
 from raydet.reporting.text import duration, short_text
@@ -22,13 +22,13 @@ _SUGGESTED_RUNS = 16  # on top of those so far. It is about what the race needs 
 def verdict_of(
     sweep: SweepResult, confirm: int = 0, command: str | None = None, minutes: float | None = None
 ) -> Verdict:
-    """The sweep must have a complete trial.
+    """The outcome of a sweep that has a complete trial, the values to go on with, and a text for the user.
 
     Args:
         sweep: Its state.
         confirm: Its `sweep.confirm`.
         command: The command that runs it, for the advice on how to go on.
-        minutes: Its `sweep.time_budget_minutes`.
+        minutes: Its `sweep.time_budget_minutes`, if that is the limit which it has come to.
     """
     standings = Standings.of(sweep)
     own = standings.own
@@ -42,7 +42,7 @@ def verdict_of(
         leader = max(measured, key=lambda item: item.estimate)
         text = f"No setting was shown to beat your job. The leader, {describe(sweep, leader.values)}, "
         text += f"gains {_gain(sweep, leader)}."
-        if len(standings.order) > 1:
+        if len(standings.challengers) > 1:
             text += " That bounds no other setting's gain."
         return _verdict(sweep, "no_difference", _first_run(own), text, leader.gain)
     return _unconfirmed(sweep, standings, _how_to_go_on(sweep, confirm, command, minutes))
@@ -60,7 +60,7 @@ def _verdict(sweep: SweepResult, outcome: Outcome, run: Trial, text: str, gain: 
 
 
 def _first_run(entrant: Entrant) -> Trial:
-    """That with the job's own seed if there is one, which `best.yaml` trains again. The best would be a lucky one."""
+    """The run whose weights the verdict names. It is the first complete one, since the best would be a lucky one."""
     return next(trial for trial in (*entrant.trained.values(), *entrant.searched) if trial.is_complete)
 
 
@@ -77,7 +77,7 @@ def _why_nothing_can_win(sweep: SweepResult, standings: Standings) -> str | None
 
 def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdict:
     own = standings.own
-    complete = [item for item in (own, *standings.contenders) if any(trial.is_complete for trial in item.searched)]
+    complete = [item for item in (own, *standings.contenders) if item.has_complete_trial]
     leader = max(complete, key=lambda item: item.estimate, default=None)
     if leader is None:
         assert sweep.best
@@ -89,7 +89,7 @@ def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdi
         text += f", against {_number(sweep, sweep.sign * own.estimate)} for your job"
     text += ". That is unconfirmed, and may be luck. "
     if job_cannot_train(standings):
-        advice = "Your job has failed with its last three seeds. Mend that, or sweep from best.yaml."
+        advice = f"Your job has failed with its last {FAILURES_IN_A_ROW} seeds. Mend that, or sweep from best.yaml."
     text += advice
     found = _verdict(sweep, "unconfirmed", _first_run(leader), text)
     return replace(found, gain=leader.estimate - own.estimate) if own.scores else found
@@ -97,12 +97,15 @@ def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdi
 
 def _how_to_go_on(sweep: SweepResult, confirm: int, command: str | None, minutes: float | None) -> str:
     assert sweep.best
-    runs, length = _SUGGESTED_RUNS, sweep.length or sweep.best.step
-    key, value = "sweep.budget", math.ceil(sweep.steps_trained / max(length, 1)) + runs
-    if minutes:
-        key, value = "sweep.time_budget_minutes", math.ceil((sweep.seconds + runs * sweep.best.seconds) / 60 + minutes)
-    elif confirm:
+    if confirm and not minutes:
         return "Its confirmation is not complete. Mend what failed, or raise the budget, and run the same command."
+    runs, length = _SUGGESTED_RUNS, sweep.length or sweep.best.step
+    if minutes:
+        key = "sweep.time_budget_minutes"
+        value = math.ceil(minutes + runs * sweep.best.seconds / 60)
+    else:
+        key = "sweep.budget"
+        value = math.ceil(sweep.steps_trained / max(length, 1)) + runs
     how = f"run `{command} {key}={value}`" if command else f"set {key} to {value}"
     time = f", about {duration(runs * sweep.best.seconds)} one after another" if sweep.best.seconds else ""
     return f"To find out, {how}: about {runs} more trainings of {length:,} steps{time}."
@@ -111,7 +114,7 @@ def _how_to_go_on(sweep: SweepResult, confirm: int, command: str | None, minutes
 def _gain(sweep: SweepResult, entrant: Entrant) -> str:
     gain = entrant.gain
     assert gain
-    where = "" if entrant.luck is not None else " on these validation images"
+    where = "" if entrant.image_margin is not None else " on these validation images"
     return f"{amount(sweep, gain.value)} ({_number(sweep, gain.low)} to {_number(sweep, gain.high)}){where}"
 
 
@@ -127,7 +130,7 @@ def _counts(sweep: SweepResult) -> str:
     failed = [trial.setting for trial in sweep.runs if trial.has_failed]
     fates = Counter({"trained to the end": 0, "stopped early": 0, "failed": 0, "untried": sweep.untried})
     for setting in sweep.settings:
-        if setting.values in failed:
+        if setting.values in failed or (setting.is_own and {} in failed):
             fates["failed"] += 1
         else:
             fates["trained to the end" if setting.complete_share == 1 else "stopped early"] += 1

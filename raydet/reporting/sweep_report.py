@@ -26,7 +26,11 @@ def sweep_content(sweep: SweepResult) -> dict[str, Any]:
     for trial in sweep.runs:
         if trial.is_over and not trial.tries:
             read_scores(trial, sweep)
-    verdict = sweep.verdict or (verdict_of(sweep) if sweep.best else None)
+    verdict = sweep.verdict
+    if sweep.best and not (
+        verdict and verdict.weights
+    ):  # or it would stand above intervals that need not agree with it
+        verdict = verdict_of(sweep)
     parts = list(dict.fromkeys(name for trial in sweep.trials for name in trial.parts))
     fair_scores = dict(zip((trial.name for trial in sweep.runs), sweep.fair_scores(sweep.runs), strict=True))
     at_first_rung, scores = _comparable_scores(sweep)
@@ -35,8 +39,8 @@ def sweep_content(sweep: SweepResult) -> dict[str, Any]:
     return {
         "sweep": sweep,
         "verdict": verdict,
-        "raced": [(describe(sweep, item.values), item) for item in Standings.of(sweep).order if item.fresh],
-        "fair_scores": fair_scores if any(fair_scores[trial.name] != trial.score for trial in sweep.runs) else {},
+        "raced": [(describe(sweep, item.values), item) for item in Standings.of(sweep).challengers if item.fresh],
+        "fair_scores": {} if sweep.is_ranked_by_score() else fair_scores,
         "seeds_text": seeds_text,
         "parts": {name: _title(name) for name in parts},
         "figures": {"Curves": charts.curves(curves, "step", sweep.metric, height=3.8)} if any(curves.values()) else {},

@@ -35,7 +35,7 @@ def trial_table(sweep: SweepResult, trials: Sequence[Trial]) -> Table:
     keys = list(dict.fromkeys(key for trial in trials for key in trial.values))
     rare = [name for name in dict.fromkeys(name for trial in trials for name in trial.parts) if name.endswith("/APr")]
     fair_scores = sweep.fair_scores(list(trials))
-    fair = ["fair"] if fair_scores != [trial.score for trial in trials] else []
+    fair = [] if sweep.is_ranked_by_score() else ["fair"]
     rows = []
     for trial, fair_score in zip(trials[:_ROWS], fair_scores, strict=False):
         scores = [trial.score, *(fair_score for _ in fair), *map(trial.parts.get, rare)]

@@ -52,7 +52,7 @@ class Trial:
     @property
     def setting(self) -> dict[str, Any]:
         """Its values less the seed, which only repeats them."""
-        return {key: value for key, value in self.values.items() if key != "seed"}
+        return without_seed(self.values)
 
     @property
     def is_over(self) -> bool:
@@ -189,6 +189,10 @@ class SweepResult:
         fewest = min((len(trial.tries) for trial in complete if trial.tries), default=0)
         return [self._best_of(fewest, trial) if trial.is_complete else trial.score for trial in trials]
 
+    def is_ranked_by_score(self) -> bool:
+        """Whether no trial's `score` has any luck to take out."""
+        return self.fair_scores(self.runs) == [trial.score for trial in self.runs]
+
     def _best_of(self, count: int, trial: Trial) -> float | None:
         if len(trial.tries) <= count:
             return trial.score
@@ -273,9 +277,14 @@ class SweepResult:
         return text.getvalue()
 
 
+def without_seed(by_key: dict[str, Any]) -> dict[str, Any]:
+    """The seed only repeats a setting, and is no part of it."""
+    return {key: value for key, value in by_key.items() if key != "seed"}
+
+
 def setting_key(values: dict[str, Any]) -> str:
     """The same for values that differ in their seed alone."""
-    return json.dumps(values | {"seed": None}, sort_keys=True, default=str)
+    return json.dumps(without_seed(values), sort_keys=True, default=str)
 
 
 def steps_of(trials: Iterable[Trial], to_their_ends: bool = False) -> int:

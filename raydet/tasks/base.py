@@ -70,8 +70,8 @@ class LabelMapTask(Task):
         """Percentages by their keys."""
         raise NotImplementedError
 
-    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
-        """On some of the images at a time. `parts` says which, as (part, image). One with nothing to score gets NaN."""
+    def main_score_on(self, subsets: np.ndarray, tally: Tally) -> np.ndarray:
+        """The main score on each subset of the images, given as (subset, image). One with nothing to score gets NaN."""
         raise NotImplementedError
 
     def files(self, maps: LabelMaps, names: SegmentNames, image: str) -> list[bytes | Json]:

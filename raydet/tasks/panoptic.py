@@ -35,14 +35,16 @@ class PanopticTask(LabelMapTask):
         truth, predicted = ([item for index in sorted(pairs) for item in pairs[index][side]] for side in (0, 1))
         return _pq_scores(truth, predicted, names) if pairs else {}
 
-    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
+    def main_score_on(self, subsets: np.ndarray, tally: Tally) -> np.ndarray:
         # A class's PQ is one sum over the images divided by another.
-        overlaps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(parts)))
-        segments: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(parts)))
+        overlaps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(subsets)))
+        segments: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(subsets)))
         for image, (truth, predicted) in sorted(tally.panoptic.items()):
-            for category, counts in _pq_results(truth, predicted)["per_class"].items() if truth or predicted else ():
-                overlaps[category] += parts[:, image] * counts["iou"]
-                segments[category] += parts[:, image] * (counts["tp"] + (counts["fp"] + counts["fn"]) / 2)
+            if not (truth or predicted):
+                continue
+            for category, counts in _pq_results(truth, predicted)["per_class"].items():
+                overlaps[category] += subsets[:, image] * counts["iou"]
+                segments[category] += subsets[:, image] * (counts["tp"] + (counts["fp"] + counts["fn"]) / 2)
         quality = 100 * np.array([*overlaps.values()]) / np.ma.masked_equal([*segments.values()], 0)
         return np.asarray(quality.mean(0).filled(np.nan))
 

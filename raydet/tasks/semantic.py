@@ -33,9 +33,9 @@ class SemanticTask(LabelMapTask):
         scores |= {f"IoU-{names.semantic[label]}": value for label, value in zip(present.tolist(), iou, strict=True)}
         return {f"{self.name}/{name}": float(value) for name, value in scores.items()}
 
-    def main_score_on(self, parts: np.ndarray, tally: Tally) -> np.ndarray:
+    def main_score_on(self, subsets: np.ndarray, tally: Tally) -> np.ndarray:
         hits, truth, predicted = (
-            parts[:, list(tally.pixels)] @ counts for counts in np.stack([*tally.pixels.values()], 1)
+            subsets[:, list(tally.pixels)] @ counts for counts in np.stack([*tally.pixels.values()], 1)
         )
         iou = 100 * hits / np.ma.masked_where(truth == 0, truth + predicted - hits)
         return np.asarray(iou.mean(1).filled(np.nan))

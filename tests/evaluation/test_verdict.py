@@ -10,7 +10,7 @@ from raydet.cluster.tune.budget import Budget
 from raydet.cluster.tune.confirmation import Confirmer, fresh_seeds
 from raydet.evaluation.race import smallest_gain
 from raydet.evaluation.standings import Standings
-from raydet.evaluation.verdict import gains, image_noise, seed_risk
+from raydet.evaluation.verdict import gains, image_noise, seed_alpha
 from raydet.reporting.conclusion import verdict_of
 from raydet.store.sweep import Rung, SweepResult, Trial
 from tests.support.simulated_sweeps import SimulatedSweep, World
@@ -42,14 +42,14 @@ def test_an_interval_is_students_for_two_samples_of_one_spread():
     own, other = [10.0, 12.5, 11.0, 9.0], [13.0, 14.0, 12.0, 15.5]
     (gain,) = gains(dict(enumerate(own)), [dict(enumerate(other))])
     test = stats.ttest_ind(other, own, alternative="greater")
-    assert gain.low == pytest.approx(test.confidence_interval(1 - seed_risk(0, 4)).low)
+    assert gain.low == pytest.approx(test.confidence_interval(1 - seed_alpha(0, 4)).low)
 
 
 def test_settings_that_share_their_luck_are_compared_seed_by_seed():
     own, other = [10.0, 20.0, 15.0, 5.0], [10.5, 20.52, 15.49, 5.51]
     (gain,) = gains(dict(enumerate(own)), [dict(enumerate(other))])
     test = stats.ttest_rel(other, own, alternative="greater")
-    assert gain.low == pytest.approx(test.confidence_interval(1 - seed_risk(0, 4) / 10).low)
+    assert gain.low == pytest.approx(test.confidence_interval(1 - seed_alpha(0, 4) / 10).low)
     assert gain.low > 0.4
 
 
@@ -64,7 +64,7 @@ def test_the_variance_over_images_is_the_part_that_all_seeds_share():
     shared, by_seed = random.normal(0, 2, 4000), random.normal(0, 3, (6, 4000))
     assert image_noise(2 * (shared + by_seed), 100).variance == pytest.approx(4, rel=0.15)
     assert image_noise(2 * by_seed, 100).variance == 0
-    assert image_noise(2 * by_seed, 3).freedom == 2
+    assert image_noise(2 * by_seed, 3).degrees == 2
 
 
 def test_a_winner_is_named_with_its_cost_its_weights_and_what_became_of_the_others():
@@ -127,7 +127,7 @@ def test_a_job_that_only_diverges_is_given_up_and_the_leader_is_named():
     verdict = verdict_of(sweep)
     assert Confirmer(sweep, 0).propose() is None
     assert (verdict.outcome, verdict.values) == ("unconfirmed", {"lr": 0.001})
-    assert "Your job has failed with its last three seeds" in verdict.text
+    assert "Your job has failed with its last 3 seeds" in verdict.text
 
 
 @pytest.mark.parametrize("ending", [{"score": None}, {"score": 3, "status": "stopped", "reason": "scheduler"}])
@@ -215,7 +215,7 @@ def test_a_larger_budget_can_show_a_smaller_gain():
     confirm(sweep, OWN, [29, 31])
     confirm(sweep, 0.01, [32, 30])
     # Eleven more runs give each 8 seeds, and the spread of 1 then has 15 degrees of freedom.
-    assert smallest_gain(Standings.of(sweep), 11) == pytest.approx(stats.t.isf(seed_risk(0, 8), 15) * (2 / 8) ** 0.5)
+    assert smallest_gain(Standings.of(sweep), 11) == pytest.approx(stats.t.isf(seed_alpha(0, 8), 15) * (2 / 8) ** 0.5)
     assert smallest_gain(Standings.of(sweep), 2) > 2 * smallest_gain(Standings.of(sweep), 11)
 
 

@@ -1,4 +1,7 @@
-"""What is compared is comparable, and a verdict is seldom false. `benchmarks/verdicts.py` runs more of these sweeps."""
+"""What is compared is comparable, and a verdict is seldom false. `benchmarks/verdicts.py` runs more of these sweeps.
+
+There are few here, so a test fails only where its count would be unlikely if the promised share were true.
+"""
 
 import pytest
 from scipy.stats import binom
@@ -23,7 +26,7 @@ def test_equal_settings_seldom_have_a_winner_or_a_false_bound(name):
 
 
 def test_those_sweeps_would_find_false_winners_without_the_variance_over_images(monkeypatch):
-    monkeypatch.setattr("raydet.evaluation.verdict.image_reach", lambda images, settings: 0)
+    monkeypatch.setattr("raydet.evaluation.verdict.image_margin", lambda images, settings: 0)
     assert outcomes(World([30] * 12, image_luck=1), 60)["false winner"] > 0.2
 
 

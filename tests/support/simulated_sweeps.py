@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from raydet.cluster.tune.budget import Budget
+from raydet.cluster.tune.budget import SEARCH_SHARE, Budget
 from raydet.cluster.tune.confirmation import Confirmer
 from raydet.evaluation.selection import SPLITS, held_out_gain
 from raydet.reporting.conclusion import verdict_of
@@ -44,7 +44,7 @@ class SimulatedSweep:
 
     def run(self, budget=math.inf, confirm=0, concurrency=1):
         """Goes on from where it is, and returns the verdict."""
-        state, limits = self.state, Budget(STEPS, budget, search_share=0.5)
+        state, limits = self.state, Budget(STEPS, budget, search_share=SEARCH_SHARE)
         while self._untried and limits.can_search(state, trial := self._new({KEY: self._untried[0]})):
             self._untried.popleft()
             state.trials.append(trial)

@@ -72,4 +72,5 @@ def smallest_gain_text(state: SweepResult, runs_left: float) -> str | None:
     if not gain:
         return None
     spread = amount(state, standings.noise.variance**0.5)
-    return f"Seeds differ by {spread} (one standard deviation). This budget can show a gain from {amount(state, gain)}."
+    least = amount(state, gain)
+    return f"Seeds differ by {spread} (one standard deviation). This budget can show a gain of {least} or more."

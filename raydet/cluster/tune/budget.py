@@ -6,6 +6,8 @@ from statistics import fmean
 
 from raydet.store.sweep import SweepResult, Trial, steps_of
 
+SEARCH_SHARE = 0.5  # of a budget, where fresh seeds follow the search
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -36,15 +38,16 @@ class Budget:
 
     def can_pay(self, sweep: SweepResult, trial: Trial) -> bool:
         """Whether that run can start, and can be expected to end in time."""
-        return trial.length <= self._steps_left(sweep) and _seconds_of_a_run(sweep) <= self.seconds - sweep.seconds
+        return self.has_steps_for(sweep, trial.length) and _seconds_of_a_run(sweep) <= self.seconds - sweep.seconds
 
     def runs_left(self, sweep: SweepResult, concurrency: int) -> float:
         """About how many whole trainings can still end, with those under way."""
         by_steps = self.trainings - sweep.steps_trained / self.length
         return min(by_steps, concurrency * (self.seconds - sweep.seconds) / max(_seconds_of_a_run(sweep), 1))
 
-    def _steps_left(self, sweep: SweepResult) -> float:
-        return self.trainings * self.length - steps_of(sweep.runs, to_their_ends=True)
+    def has_steps_for(self, sweep: SweepResult, steps: int) -> bool:
+        """Whether so many are left, once the runs under way have ended."""
+        return steps_of(sweep.runs, to_their_ends=True) + steps <= self.trainings * self.length
 
 
 def _seconds_of_a_run(sweep: SweepResult) -> float:

@@ -20,7 +20,6 @@ class Confirmer(Proposer):
     """Races the settings, or gives the leaders so many `seeds`. It reads the sweep, and so needs no state to resume."""
 
     def __init__(self, sweep: SweepResult, own_seed: int, seeds: int = 0) -> None:
-        super().__init__(iter(()))
         self._sweep, self._own_seed, self._seeds = sweep, own_seed, seeds
 
     def propose(self) -> Values | None:

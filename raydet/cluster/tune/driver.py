@@ -49,7 +49,8 @@ def run_sweep(job: Job, fresh: bool, parts: TuneParts, command: str | None = Non
     screen = Screen()
     with _sweeping(job, fresh, parts, screen) as (plan, state):
         if state.best:
-            state.verdict = verdict_of(state, plan.settings.confirm, command, plan.settings.time_budget_minutes)
+            minutes = plan.settings.time_budget_minutes if plan.budget.has_steps_for(state, plan.length) else None
+            state.verdict = verdict_of(state, plan.settings.confirm, command, minutes)
             state.write()
             outcome.write_best_job(plan, state)
             outcome.log_verdict(plan, state, screen.warn)
@@ -62,13 +63,13 @@ def run_sweep(job: Job, fresh: bool, parts: TuneParts, command: str | None = Non
 
 def run_all(job: Job, fresh: bool, screen: Screen) -> SweepResult:
     """Trains every point of the job's space side by side, and draws no conclusion. It resumes as a sweep does."""
-    with _sweeping(job, fresh, TuneParts(), screen, ranks=False) as (_, state):
+    with _sweeping(job, fresh, TuneParts(), screen, compares=False) as (_, state):
         return state
 
 
 @contextmanager
 def _sweeping(
-    job: Job, fresh: bool, parts: TuneParts, screen: Screen, ranks: bool = True
+    job: Job, fresh: bool, parts: TuneParts, screen: Screen, compares: bool = True
 ) -> Iterator[tuple["SweepPlan", SweepResult]]:
     """Runs the trials and their confirmation, and then yields with the folder still locked."""
     with logs.quiet(), ExitStack() as stack:
@@ -82,7 +83,7 @@ def _sweeping(
         from raydet.cluster.tune.trials import Trials
 
         with reading_to_train(job, screen):
-            plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh, ranks=ranks)
+            plan = SweepPlan(job, parts.space, parts.searcher, parts.scheduler is not None, fresh, compares=compares)
         scheduler = make_scheduler(plan, parts.scheduler)
         check = stack.enter_context(exclusive(plan.folder))
         state = _open_state(plan, fresh)
@@ -108,7 +109,7 @@ def _sweeping(
         replay(scheduler, state.rungs, plan.settings.reduction_factor)
         state.ray_results = run(search, scheduler, plan.rungs if plan.stops_early else ())
         state.untried = plan.untried(state)
-        if plan.confirms and state.best and Standings.of(state).order:
+        if plan.confirms and state.best and Standings.of(state).challengers:
             screen.say(confirmation_text(plan), "bold")
             run(_confirmation_stage(plan, state), FIFOScheduler(), ())
         state.status = "finished" if state.best else "failed"

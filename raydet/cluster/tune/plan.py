@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from raydet.cluster.tune import space as spaces
-from raydet.cluster.tune.budget import Budget
+from raydet.cluster.tune.budget import SEARCH_SHARE, Budget
 from raydet.cluster.tune.default_space import can_be_balanced, default_space
 from raydet.cluster.tune.same_metric import what_differs
 from raydet.cluster.tune.searcher import Values
@@ -23,13 +23,12 @@ from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.run.resume import other_settings, require_same_run
 from raydet.store.history import read_history
 from raydet.store.run import differences
-from raydet.store.sweep import SweepResult, as_text, setting_key
+from raydet.store.sweep import SweepResult, as_text, setting_key, without_seed
 from raydet.utils import paths, secrets
 from raydet.utils.errors import InputError
 
 _DEFAULT_TRIALS = 16
 _DEFAULT_POPULATION = 8
-_SEARCH_SHARE = 0.5  # of a budget
 
 
 @dataclass
@@ -58,7 +57,7 @@ class TrialMaker:
 class SweepPlan:
     """`kind` is `sweep` for our own driver, and `tune` for a user's `Tuner`, which brings the space itself.
 
-    Without `ranks`, the trials are only trained side by side, and their scores need not compare.
+    Unless it `compares` them, the trials are only trained side by side, and their scores need not compare.
     """
 
     def __init__(
@@ -69,7 +68,7 @@ class SweepPlan:
         has_scheduler: bool,
         fresh: bool = False,
         kind: str = "sweep",
-        ranks: bool = True,
+        compares: bool = True,
     ) -> None:
         self.settings = settings = job.sweep or Sweep()
         self.folder = paths.join(job.storage, f"{job.name}-{kind}")
@@ -95,7 +94,7 @@ class SweepPlan:
         self.notes: list[str] = []
         self.jobs: list[Job] = []
         self.points: dict[str, Values] = {}  # those that were checked, by the trial that each comes to
-        self._ranks = ranks
+        self._compares = compares
         self._check()
         self.maker.metric = self.metric
         if self.job.hooks and any(map(keys.only_watches, self.space)):
@@ -107,10 +106,14 @@ class SweepPlan:
         self.rung_steps: tuple[int, ...] = ()  # the same, for one trial
         if has_scheduler or settings.scheduler != "none":
             self._place_the_rungs()
-        is_asked_to_stop = has_scheduler or settings.scheduler or settings.rungs
-        # Stopping early may lose a setting that pays late, so it is for grids that a budget cannot pay for in full.
-        is_paid_for = self.is_whole_grid and sum(self.training_steps.values()) <= self.budget.search_steps < math.inf
-        self.stops_early = bool(self.rungs and (is_asked_to_stop or not is_paid_for))
+        self._is_asked_to_stop = bool(has_scheduler or settings.scheduler or settings.rungs)
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether a scheduler acts at the rungs. That may lose a setting which pays late, so a budget avoids it."""
+        if self._is_asked_to_stop or not self.settings.budget or not self.is_whole_grid:
+            return bool(self.rungs)
+        return bool(self.rungs) and sum(self.training_steps.values()) > self.budget.search_steps
 
     @property
     def is_whole_grid(self) -> bool:
@@ -132,14 +135,14 @@ class SweepPlan:
     def budget(self) -> Budget:
         """The job's limits, of which the search gets a share if fresh seeds follow it."""
         trainings, minutes = self.settings.budget or math.inf, self.settings.time_budget_minutes or math.inf
-        return Budget(self.length, trainings, 60 * minutes, _SEARCH_SHARE if self.confirms else 1)
+        return Budget(self.length, trainings, 60 * minutes, SEARCH_SHARE if self.confirms else 1)
 
     def untried(self, state: SweepResult) -> int:
         """How many settings the search has not come to, where the space has only lists of choices."""
         if not spaces.is_finite(self.space):
             return 0
         if len(self.jobs) < spaces.size(self.space):  # they are too many to have been checked one by one
-            settings = spaces.size({key: domain for key, domain in self.space.items() if key != "seed"})
+            settings = spaces.size(without_seed(self.space))
             return max(settings - len(state.settings), 0)
         tried = {trial.key for trial in state.trials}
         lacking = {setting_key(values) for key, values in self.points.items() if key not in tried}
@@ -164,7 +167,7 @@ class SweepPlan:
         try:
             return self.resolve({})
         except InputError:
-            if self.settings.confirm or self.settings.budget:
+            if self.settings.confirm or self.settings.budget:  # with only minutes, the search then has them all
                 raise
             return None
 
@@ -172,11 +175,11 @@ class SweepPlan:
     def own_values(self) -> Values:
         """The job's value for each swept key but the seed."""
         job = Job(**(self.own.job if self.own else self.job).without_secrets())
-        return {key: jobfile.value_at(job, key) for key in self.space if key != "seed"}
+        return {key: jobfile.value_at(job, key) for key in without_seed(self.space)}
 
     def is_own(self, values: Values) -> bool:
         """Whether they come to the job's own values, but for the seed."""
-        setting = {key: value for key, value in values.items() if key != "seed"}
+        setting = without_seed(values)
         return self.own is not None and not differences(self.own.run, self.resolve(setting).run, changes_trial)
 
     def share_a_training(self, one: Values, other: Values) -> bool:
@@ -229,7 +232,7 @@ class SweepPlan:
             self._require_same_metric(self.resolve(values), values, metric)
 
     def _require_same_metric(self, resolved: ResolvedJob, values: Values, metric: str) -> None:
-        if self._ranks and (why := what_differs(self.first, resolved, metric)):
+        if self._compares and (why := what_differs(self.first, resolved, metric)):
             first = next(iter(self.points.values()))
             differing = [key for key in values if values[key] != first[key]]
             one, other = (_point({key: point[key] for key in differing}) for point in (first, values))

@@ -9,12 +9,12 @@ from typing import Any
 
 from ray.tune import Callback, schedulers
 from ray.tune.search import Repeater
-from ray.tune.search.sample import Categorical, Float, Integer
+from ray.tune.search.sample import Categorical
 
 from raydet.cluster import private
 from raydet.cluster.tune.plan import SweepPlan
 from raydet.cluster.tune.searcher import SCORE, layers_of
-from raydet.cluster.tune.space import Space
+from raydet.cluster.tune.space import Space, nearest
 from raydet.cluster.tune.trainable import RUNG_TIME
 from raydet.job import keys
 from raydet.job.metrics import known_mode
@@ -77,13 +77,15 @@ def _check_bohb(scheduler: Any, search: Any) -> None:
 
 
 def _from_the_job(plan: SweepPlan) -> Any:
-    if not plan.stops_early and plan.settings.scheduler != "pbt":
+    if plan.settings.scheduler == "pbt":
+        return _pbt(plan)
+    if not plan.stops_early:
         return schedulers.FIFOScheduler()
-    if plan.settings.scheduler != "pbt":
-        factor = plan.settings.reduction_factor
-        return schedulers.ASHAScheduler(
-            RUNG_TIME, max_t=math.ceil(factor ** len(plan.rungs)) + 1, reduction_factor=factor
-        )
+    factor = plan.settings.reduction_factor
+    return schedulers.ASHAScheduler(RUNG_TIME, max_t=math.ceil(factor ** len(plan.rungs)) + 1, reduction_factor=factor)
+
+
+def _pbt(plan: SweepPlan) -> Any:
     mutable = {key: domain for key, domain in plan.space.items() if _can_mutate(key)}
     if not mutable:
         known = ", ".join([*keys.keys_that(lambda role: role.can_mutate), _SOLVER])
@@ -106,11 +108,7 @@ def _can_mutate(key: str) -> bool:
 
 def _within(space: Space, values: dict[str, Any]) -> dict[str, Any]:
     """PBT multiplies a value, which may take it out of its range."""
-    for key, domain in space.items():
-        if isinstance(domain, Float | Integer):
-            kind = int if isinstance(domain, Integer) else float
-            values[key] = kind(min(max(values[key], domain.lower), domain.upper - (kind is int)))
-    return values
+    return values | {key: nearest(domain, values[key]) for key, domain in space.items()}
 
 
 def mode_for(listener: Any, plan: SweepPlan) -> str:

@@ -24,12 +24,40 @@ _NEED_EVERY_SCORE = ("AxSearch", "BayesOptSearch", "ZOOptSearch")  # told of an 
 
 
 class Proposer:
+    """Where the values of a sweep's runs come from. Most have no use for news of a trial."""
+
+    is_exhausted = False
+
+    def propose(self) -> Values | None:
+        """The next values. None if there are no more, or if it wants results first."""
+        raise NotImplementedError
+
+    def take_early(self, is_wanted: Callable[[Values], bool], within: int) -> list[Values]:
+        """Those of the next `within` proposals that are wanted now. They are not proposed again."""
+        return []
+
+    def tell(self, values: Values, scores: Values | None) -> None:
+        """`scores` has a trial's metrics by name, with its fair one as `score`. It is None for a trial that failed."""
+
+    def follow(self, trial_id: str, values: Values) -> None:
+        """Notes the values that one of Tune's trials has now: first those of a proposal, which PBT may then change."""
+
+    def on_result(self, trial_id: str, result: Values) -> None:
+        """Hears a result at a rung."""
+
+    def on_pause(self, trial_id: str) -> None:
+        """`HyperBandForBOHB` calls this, whether or not the searcher listens."""
+
+    def on_unpause(self, trial_id: str) -> None:
+        """As `on_pause`."""
+
+
+class SequenceProposer(Proposer):
     """Grid and random search: a fixed sequence, so a resumed sweep finds its place by skipping what it has done."""
 
     def __init__(self, sequence: Iterator[Values]) -> None:
         self._sequence = sequence
         self._ahead: deque[Values] = deque()  # taken from the sequence, and not proposed yet
-        self.is_exhausted = False
 
     def propose(self) -> Values | None:
         if not self._ahead:
@@ -38,25 +66,17 @@ class Proposer:
         return self._ahead.popleft() if self._ahead else None
 
     def take_early(self, is_wanted: Callable[[Values], bool], within: int) -> list[Values]:
-        """Those of the next `within` proposals that are wanted now. They are not proposed again."""
         self._ahead += islice(self._sequence, max(within - len(self._ahead), 0))
-        return self._take_from_ahead(is_wanted, within)
-
-    def _take_from_ahead(self, is_wanted: Callable[[Values], bool], within: int) -> list[Values]:
         wanted = [values for values in islice(self._ahead, within) if is_wanted(values)]
         for values in wanted:
             self._ahead.remove(values)
         return wanted
-
-    def tell(self, values: Values, scores: Values | None) -> None:
-        """`scores` has a trial's metrics by name, with its best as `score`. It is None for a trial that failed."""
 
 
 class TuneProposer(Proposer):
     """Any of Tune's searchers. It knows each proposal by an id of its own, since not all of them become trials."""
 
     def __init__(self, searcher: Searcher, space: Space, mode: str, rng: np.random.Generator) -> None:
-        super().__init__(iter(()))
         self._searcher = searcher
         self._inner: Any = layers_of(searcher)[-1]
         self._name = type(self._inner).__name__
@@ -146,23 +166,19 @@ class TuneProposer(Proposer):
         return next((proposal for proposal, proposed in self._open.items() if proposed == values), None)
 
     def follow(self, trial_id: str, values: Values) -> None:
-        """Notes the values that one of Tune's trials has now: first those of a proposal, which PBT may then change."""
         proposal = self._ids.get(trial_id) or self._proposal_of(values)
         if proposal and proposal in self._open:
             self._ids[trial_id], self._open[proposal] = proposal, values
 
     def on_result(self, trial_id: str, result: Values) -> None:
-        """Passes on a result at a rung."""
         if self._ids.get(trial_id) in self._open and self._metric in result:
             self._searcher.on_trial_result(self._ids[trial_id], result)
 
     def on_pause(self, trial_id: str) -> None:
-        """`HyperBandForBOHB` calls this, whether or not the searcher listens."""
         if self._ids.get(trial_id) in self._open and hasattr(self._inner, "on_pause"):
             self._inner.on_pause(self._ids[trial_id])
 
     def on_unpause(self, trial_id: str) -> None:
-        """As `on_pause`."""
         if self._ids.get(trial_id) in self._open and hasattr(self._inner, "on_unpause"):
             self._inner.on_unpause(self._ids[trial_id])
 
@@ -199,7 +215,7 @@ def make_proposer(search: str | Searcher, space: Space, seed: int, mode: str) ->
     if search == "grid":
         # Shuffled, because ASHA stops nobody while each trial is better than the last, as in a sorted grid.
         points = spaces.grid(space)
-        return Proposer(points[index] for index in rng.permutation(len(points)))
+        return SequenceProposer(points[index] for index in rng.permutation(len(points)))
     if isinstance(search, BasicVariantGenerator):
         raise InputError(
             "A sweep does BasicVariantGenerator's work itself. Leave it out, and set sweep.search to grid or random. "
@@ -207,7 +223,7 @@ def make_proposer(search: str | Searcher, space: Space, seed: int, mode: str) ->
         )
     if search != "random":
         raise InputError(f"searcher must be a ray.tune.search.Searcher, such as OptunaSearch(), not {search!r}.")
-    return Proposer(_draw(space, rng) for _ in count())
+    return SequenceProposer(_draw(space, rng) for _ in count())
 
 
 def _draw(space: Space, rng: np.random.Generator) -> Values:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from ray import tune
-from ray.tune.search.sample import Categorical, Domain, Float, Integer, Quantized
+from ray.tune.search.sample import Categorical, Float, Integer
 
-from raydet.cluster.tune.space import Space
+from raydet.cluster.tune.space import Space, ends_of, nearest, step_of
 from raydet.utils.errors import InputError, some, suggest
 
 
@@ -35,7 +35,7 @@ class SearcherSpace:
     def from_searcher(self, point: dict[str, Any]) -> dict[str, Any]:
         """The values of a trial."""
         return {
-            key: self._choices[key][point[key]] if key in self._choices else _nearest(domain, plain(point[key]))
+            key: self._choices[key][point[key]] if key in self._choices else nearest(domain, plain(point[key]))
             for key, domain in self._space.items()
         }
 
@@ -50,13 +50,13 @@ class SearcherSpace:
         domain, value = self._space[key], plain(value)
         if not isinstance(domain, Float | Integer):
             return value
-        if type(value) not in (int, float) or not math.isfinite(value) or _nearest(domain, value) != value:
-            low, high = _ends(domain)
-            steps = f" in steps of {step}" if (step := _step(domain)) else ""
+        if type(value) not in (int, float) or not math.isfinite(value) or nearest(domain, value) != value:
+            low, high = ends_of(domain)
+            steps = f" in steps of {step}" if (step := step_of(domain)) else ""
             raise InputError(
                 f"{key} is {_as_json(value)}, and its range is {low} to {high}{steps}. Change it, or the range."
             )
-        return _nearest(domain, value)
+        return nearest(domain, value)
 
 
 def plain(value: Any) -> Any:
@@ -78,29 +78,3 @@ def _is_same(one: Any, other: Any) -> bool:
     """As in a job file: a tuple is a list and 1 is 1.0, but 1 is not true."""
     one, other = json.loads(_as_json(one)), json.loads(_as_json(other))
     return one == other and isinstance(one, bool) == isinstance(other, bool)
-
-
-def _nearest(domain: Domain, value: Any) -> Any:
-    """Most searchers ignore the steps of a range such as `tune.qrandint`, and some round past its ends."""
-    if not isinstance(domain, Float | Integer):
-        return value
-    if step := _step(domain):
-        value = round(round(value / step) * step, 12)  # or three steps of 0.1 would not be 0.3
-    low, high = _ends(domain)
-    value = min(max(value, low), high)
-    return int(value) if isinstance(domain, Integer) else float(value)
-
-
-def _step(domain: Float | Integer) -> float | None:
-    if isinstance(domain.sampler, Quantized):
-        return domain.sampler.q
-    return 1 if isinstance(domain, Integer) else None
-
-
-def _ends(domain: Float | Integer) -> tuple[float, float]:
-    """The least and the greatest value. `tune.randint` leaves out its upper bound, and `tune.qrandint` does not."""
-    if isinstance(domain, Float):
-        return domain.lower, domain.upper
-    step = _step(domain) or 1
-    high = domain.upper if step > 1 else domain.upper - 1
-    return math.ceil(domain.lower / step) * step, high // step * step

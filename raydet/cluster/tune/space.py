@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ray import tune
-from ray.tune.search.sample import Categorical, Domain, Float, Integer
+from ray.tune.search.sample import Categorical, Domain, Float, Integer, Quantized
 
 from raydet.job.keys import roles_of
 from raydet.utils.errors import InputError, suggest
@@ -84,5 +84,35 @@ def _corners(domain: Domain) -> list[Any]:
     if isinstance(domain, Categorical):
         return list(domain.categories)
     if isinstance(domain, Float | Integer) and math.isfinite(domain.lower):
-        return [domain.lower, domain.upper - isinstance(domain, Integer)]
+        return list(ends_of(domain))
     return [domain.sample()]
+
+
+def nearest(domain: Domain, value: Any) -> Any:
+    """The closest value that the domain has.
+
+    Most searchers ignore the steps of a range such as `tune.qrandint`, and some round past its ends.
+    """
+    if not isinstance(domain, Float | Integer):
+        return value
+    if step := step_of(domain):
+        value = round(round(value / step) * step, 12)  # or three steps of 0.1 would not be 0.3
+    low, high = ends_of(domain)
+    value = min(max(value, low), high)
+    return int(value) if isinstance(domain, Integer) else float(value)
+
+
+def step_of(domain: Float | Integer) -> float | None:
+    """The distance between its values, or None for a range that has all of them."""
+    if isinstance(domain.sampler, Quantized):
+        return domain.sampler.q
+    return 1 if isinstance(domain, Integer) else None
+
+
+def ends_of(domain: Float | Integer) -> tuple[float, float]:
+    """The least and the greatest value. `tune.randint` leaves out its upper bound, and `tune.qrandint` does not."""
+    if isinstance(domain, Float):
+        return domain.lower, domain.upper
+    step = step_of(domain) or 1
+    high = domain.upper if step > 1 else domain.upper - 1
+    return math.ceil(domain.lower / step) * step, high // step * step

@@ -37,7 +37,7 @@ class Stage:
     most: int
     can_start: Callable[[SweepResult, Trial], bool]  # whether the budget has room for it
     shares_trainings: bool
-    heard: str | None = None  # the scheduler's metric
+    scheduler_metric: str | None = None
     passed_rungs: int = 0  # at which the scheduler is not asked
 
 
@@ -49,7 +49,7 @@ class Trials(tune.Callback):
 
     def __init__(self, plan: SweepPlan, state: SweepResult, stage: Stage, mailbox: Any) -> None:
         self._plan, self.state, self._stage, self._mailbox = plan, state, stage, mailbox
-        self._proposer = stage.proposer
+        self.proposer = stage.proposer
         self._unfinished = [trial for trial in stage.listed if not trial.is_over]
         self._is_search = stage.listed is state.trials
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
@@ -68,7 +68,7 @@ class Trials(tune.Callback):
             trial.key, trial.training, trial.length = self._facts(began_with)
             if trial.is_over:
                 self._read_scores(trial)
-                self._proposer.tell(trial.values, self._scores(trial))
+                self.proposer.tell(trial.values, self._scores(trial))
             else:
                 trial.status = "interrupted"  # one that has failed is tried again
 
@@ -76,10 +76,12 @@ class Trials(tune.Callback):
         return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
 
     def _scores(self, trial: Trial) -> Values | None:
+        if not trial.is_over:
+            return None
         result = RunResult.read(self.state.folder_of(trial))
         (fair_score,) = self.state.fair_scores([trial])
         best = dict.fromkeys((SCORE, self.state.metric), fair_score)
-        return (result.metrics if result else {}) | best if trial.is_over else None
+        return (result.metrics if result else {}) | best
 
     def _read_scores(self, trial: Trial) -> None:
         read_scores(trial, self.state)
@@ -87,14 +89,9 @@ class Trials(tune.Callback):
             trial.is_own = self._plan.is_own(trial.values) and not read_history(self.state.folder_of(trial))
 
     @property
-    def proposer(self) -> Proposer:
-        """Where its trials' values come from."""
-        return self._proposer
-
-    @property
     def has_more(self) -> bool:
         """Whether there may be another trial to open."""
-        can_propose = not self._proposer.is_exhausted and len(self._stage.listed) < self._stage.most
+        can_propose = not self.proposer.is_exhausted and len(self._stage.listed) < self._stage.most
         if self._unpaid:
             can_propose = bool(self.open) or self._stage.can_start(self.state, self._unpaid)
         return not self.is_stopping and bool(self._unfinished or can_propose)
@@ -122,7 +119,7 @@ class Trials(tune.Callback):
         can_share = partial(self._plan.share_a_training, first.values)
         companions = [trial for trial in self._unfinished if can_share(trial.values)]
         self._unfinished = [trial for trial in self._unfinished if trial not in companions]
-        later = self._proposer.take_early(can_share, self._stage.most - len(self._stage.listed))
+        later = self.proposer.take_early(can_share, self._stage.most - len(self._stage.listed))
         return [*companions, *(self._listed(trial) for trial in map(self._new_trial, later) if trial)]
 
     def _next_within_the_budget(self) -> Trial | None:
@@ -138,12 +135,12 @@ class Trials(tune.Callback):
 
     def _propose(self) -> Trial | None:
         listed, repeats = self._stage.listed, 0
-        while len(listed) < self._stage.most and (values := self._proposer.propose()) is not None:
+        while len(listed) < self._stage.most and (values := self.proposer.propose()) is not None:
             if trial := self._new_trial(values):
                 return trial
             repeats += 1
             if self._plan.search != "grid" and repeats > _REPEATS_BEFORE_GIVING_UP + len(listed):
-                self._proposer.is_exhausted = True
+                self.proposer.is_exhausted = True
                 break
         return None
 
@@ -160,7 +157,7 @@ class Trials(tune.Callback):
         if twin.status == "running":
             self._twins.append((values, twin))
         else:
-            self._proposer.tell(values, self._scores(twin))
+            self.proposer.tell(values, self._scores(twin))
         return None
 
     def _facts(self, values: Values) -> tuple[str, str | None, int]:
@@ -180,7 +177,7 @@ class Trials(tune.Callback):
             group[0].values = dict(trial.config)
             if result[AT_RUNG]:
                 scores = {name: score for name, score in result[BY_RUN] if math.isfinite(score)}
-                heard = result.get(self._stage.heard or self.state.metric)
+                heard = result.get(self._stage.scheduler_metric or self.state.metric)
                 for member in group:
                     member.step, score = result["step"], scores.get(member.name)
                     rung = Rung(member.name, result["training_iteration"] - 1, member.step, score, not result["done"])
@@ -223,7 +220,7 @@ class Trials(tune.Callback):
             self.save()
         for trial in group:
             for values in [trial.values, *(values for values, twin in self._twins if twin is trial)]:
-                self._proposer.tell(values, self._scores(trial))
+                self.proposer.tell(values, self._scores(trial))
 
     def hear(self, name: str, event: Event) -> None:
         """For the display."""

@@ -16,15 +16,6 @@ from raydet.cluster.tune.trials import Trials
 _MOST_PAUSED = 200  # as many as Tune's own grid search lets wait
 
 
-class _NoSearcher:
-    """In place of a `TuneProposer`, for a grid or a random search, which have no use for news of a trial."""
-
-    def _ignore(self, *news: Any) -> None:
-        pass
-
-    follow = on_result = on_pause = on_unpause = _ignore
-
-
 class TrialQueue(SearchAlgorithm):
     """`Trials`, as Tune's source of trials. It opens the next once fewer than `concurrency` are open.
 
@@ -38,7 +29,7 @@ class TrialQueue(SearchAlgorithm):
         self._most_open = max(concurrency, _MOST_PAUSED) if starts_paused else concurrency
         self._newest: Any = None  # of Tune's trials
         # HyperBandForBOHB looks for it under this name.
-        self.searcher = proposer if isinstance(proposer, TuneProposer) else _NoSearcher()
+        self.searcher = proposer or Proposer()
 
     def __reduce__(self) -> Any:
         return SearchAlgorithm, ()

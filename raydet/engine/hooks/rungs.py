@@ -47,7 +47,8 @@ class RungHook(StepHook):
     def before_step(self) -> None:
         step = self.trainer.step
         goes_on = not self.scores or distributed.from_rank_zero(comm.is_main_process() and self._ask(step))
-        scores, self.scores = self.scores, {}
+        scores = self.scores
+        self.scores = {}  # only now, since `ask` reads them
         if not goes_on:
             # This has turned out to be the last step, which is always evaluated.
             self.trainer.storage.iter = step - 1

@@ -33,7 +33,7 @@ class SelectionHook(StepHook):
         """The fields of result.json, which says what they mean. A metric that cannot be halved has none."""
         if not self._halves:
             return {"fair_score": None, "half_gaps": [], "image_groups": 0}
-        best = max(self._halves.values(), key=fmean)
+        best = max(self._halves.values(), key=fmean) if self._groups else []
         return {
             "fair_score": self._last_score + self._best.sign * held_out_gain(list(self._halves.values())),
             "half_gaps": [first - second for first, second in zip(best[::2], best[1::2], strict=True)],
@@ -48,4 +48,4 @@ class SelectionHook(StepHook):
         if saved["basis"] == self._best.basis:
             self._halves = saved["halves"]
             self._last_score = saved["last_score"]
-            self._groups = saved.get("groups", 0)
+            self._groups = saved.get("groups", 0)  # an earlier release's checkpoint lacks them
