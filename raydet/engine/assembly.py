@@ -117,14 +117,21 @@ def validation_hook(
     settings: ValidationLoss, builder: Builder, sets: Sequence[ValSet], processes: int, weights: Weights
 ) -> ValidationLossHook:
     """The hook of the job's `validation_loss` section."""
+    records = builder.for_validation_loss(sets)
+    group_of = {
+        file: (val.name, group)
+        for val in sets
+        for file, group in zip(val.records.files(), val.leakage.group.tolist(), strict=False)
+    }
     return ValidationLossHook(
-        builder.for_validation_loss(sets),
+        records,
         builder.validation_mapper(),
         settings.every,
         max_images=settings.max_images,
         batch_size=settings.batch_size,
         num_workers=processes,
         weights=weights,
+        groups=[group_of.get(file, file) for file in records.files()],
     )
 
 

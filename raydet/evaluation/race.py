@@ -80,9 +80,9 @@ def _favourites(standings: Standings) -> list[Entrant]:
         winner_is_behind = rivals and _seeds(winner) < _seeds(rivals[0])
         return [winner, *rivals] if winner_is_behind else rivals
     hopeful = [item for item in ranked if _may_beat_the_job(item, standings)]
-    if hopeful or any(len(item.fresh_scores) >= 2 for item in ranked):
-        return hopeful
-    return ranked[:1]  # the verdict needs two fresh seeds of some setting to say anything
+    # The verdict needs two seeds of the job, and two fresh ones of some setting, to say anything.
+    can_conclude = len(standings.own.scores) >= 2 and any(len(item.fresh_scores) >= 2 for item in ranked)
+    return hopeful if hopeful or can_conclude else ranked[:1]
 
 
 def _may_beat_the_job(item: Entrant, standings: Standings) -> bool:

@@ -77,7 +77,7 @@ def _why_nothing_can_win(sweep: SweepResult, standings: Standings) -> str | None
 
 def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdict:
     own = standings.own
-    complete = [item for item in (own, *standings.contenders) if item.has_complete_trial]
+    complete = [item for item in (own, *standings.contenders) if item.scores or item.has_complete_trial]
     leader = max(complete, key=lambda item: item.estimate, default=None)
     if leader is None:
         assert sweep.best
@@ -119,10 +119,13 @@ def _gain(sweep: SweepResult, entrant: Entrant) -> str:
 
 
 def _cost(winner: Entrant, own: Entrant) -> str:
-    theirs, ours = (fmean(trial.seconds for trial in item.trained.values()) for item in (winner, own))
-    if not ours:
+    theirs, ours = ([trial.seconds for trial in item.trained.values()] for item in (winner, own))
+    if not min(ours):
         return ""
-    return f" A training takes {theirs / ours:.2f} times as long: {duration(theirs)} against {duration(ours)}."
+    both = f"{duration(fmean(theirs))} against {duration(fmean(ours))}"
+    if min(theirs) <= max(ours) and min(ours) <= max(theirs):  # the machine's speed varies as much
+        return f" A training takes about as long: {both}."
+    return f" A training takes {fmean(theirs) / fmean(ours):.2f} times as long: {both}."
 
 
 def _counts(sweep: SweepResult) -> str:

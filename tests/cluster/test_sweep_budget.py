@@ -116,3 +116,12 @@ def test_trials_that_share_a_training_each_have_their_own_score_at_a_rung(cluste
     assert result.steps_trained == 8
     assert [rung.score for rung in result.rungs] == [trial.tries[0] for trial in result.trials]
     assert result.rungs[0].score != result.rungs[1].score
+
+
+@pytest.mark.slow
+def test_what_the_race_leaves_goes_to_the_rest_of_the_grid(cluster, toy):
+    """Every rate is far worse than the job's, so the race is short. Half of the budget pays for 14 of the 15."""
+    rates = [number * 1e-5 for number in range(1, 16)]
+    sweep = {"space": {"training.lr": rates}, "budget": 29, "scheduler": "none", "concurrency": 1}
+    result = raydet.sweep(toy(BY_LOSS | {"training.lr": 0.05, "sweep": sweep}))
+    assert (len(result.trials), result.untried, result.verdict.outcome) == (15, 0, "no_difference")

@@ -112,6 +112,7 @@ def test_equal_jobs_share_a_key_and_the_annotations_are_read_once(tiny, monkeypa
         ({"space": {"training.lr": {"loguniform": [0, 1]}}}, "numbers above 0"),
         ({"space": {"training.lr": {"uniform": [1, 2]}}, "search": "grid"}, "is a range"),
         ({"space": {"seed": [1]}, "rungs": [8]}, "Lower them"),
+        ({"space": {"training.steps": [40, 80]}, "budget": 4}, "one trial takes 80. Raise it"),
         ({"space": {"name": ["a"]}}, "cannot be swept"),
         ({"space": {"seed": [1, 2]}, "confirm": 1}, "one seed cannot tell"),
     ],
@@ -141,3 +142,19 @@ def test_only_trials_that_are_watched_differently_share_a_training(tiny):
     plan = SweepPlan(tiny(with_hook), {}, None, False)
     assert not plan.share_a_training({"checkpoint.every": 2}, {"checkpoint.every": 3})
     assert "a hook of yours could act on its scores" in plan.notes[-1]
+
+
+def test_a_shorter_trial_can_join_a_sweep(tiny):
+    by_epochs = {"scaling.workers": 1, "training.steps": None, "training.epochs": 4}
+    jobs = [tiny(by_epochs | {"sweep.space": {"training.batch_size": sizes}}) for sizes in ([2, 4], [2, 4, 8])]
+    before, now = (SweepPlan(job, {}, None, False) for job in jobs)
+    assert before.identity == now.identity
+
+
+def test_rungs_in_steps_are_the_longest_trials(tiny):
+    assert plan_for(tiny, space={"training.steps": [40, 80]}, rungs=[20]).rungs == (0.25,)
+
+
+@pytest.mark.parametrize(("key", "trials"), [("evaluation.class_prior", 16), ("training.ema", space.MAX_GRID)])
+def test_a_budget_sets_the_number_of_trials_only_if_each_costs_a_training(tiny, key, trials):
+    assert plan_for(tiny, space={key: {"uniform": [0.1, 0.9]}}, budget=30).trials == trials

@@ -68,3 +68,9 @@ def test_a_losss_fair_score_keeps_a_low_point_that_all_images_agree_on(toy):
     assert result.metrics["total_val_loss"] > 1.5 * result.best.value
     assert result.fair_score == pytest.approx(result.best.value, abs=0.1 * result.metrics["total_val_loss"])
     assert (len(result.half_gaps), result.image_groups) == (SPLITS, 3)
+
+
+def test_a_loss_on_images_of_one_group_has_no_halves(toy):
+    watching = {"validation_loss.batch_size": 1, "evaluation.best.metric": "total_val_loss"}
+    result = raydet.train(toy(watching | {"data.val.0.group_by": "(val)"}))
+    assert (result.half_gaps, result.fair_score) == ([], None)

@@ -3,10 +3,11 @@
 There are few here, so a test fails only where its count would be unlikely if the promised share were true.
 """
 
+import numpy as np
 import pytest
 from scipy.stats import binom
 
-from tests.support.simulated_sweeps import NO_WINNER, ONE_AHEAD, World, outcomes
+from tests.support.simulated_sweeps import KEY, NO_WINNER, ONE_AHEAD, SimulatedSweep, World, outcomes
 
 
 def test_a_setting_two_standard_deviations_ahead_is_named_in_four_of_five_sweeps():
@@ -50,3 +51,17 @@ def test_no_sweep_takes_more_than_its_budget(budget, concurrency):
 def test_a_clear_answer_leaves_most_of_the_budget():
     assert outcomes(World([30] * 3 + [40]), 20, [100])["trainings"] < 12
     assert outcomes(World([40] + [30] * 3), 20, [100])["trainings"] < 12
+
+
+@pytest.mark.parametrize("has_job_in_space", [True, False])
+@pytest.mark.parametrize(("budget", "outcome"), [(4, "unconfirmed"), (30, "no_difference")])
+def test_a_job_that_beats_every_setting_is_the_one_to_go_on_with(budget, outcome, has_job_in_space):
+    world, random = World([40] + [30] * 11, has_job_in_space=has_job_in_space), np.random.default_rng(0)
+    for _ in range(20):
+        verdict = SimulatedSweep(world, random).run(budget)
+        assert (verdict.outcome, verdict.values) == (outcome, {KEY: 0})
+
+
+def test_what_a_short_race_leaves_goes_to_the_untried_settings():
+    """Half of the budget pays for 20 of the 22."""
+    assert outcomes(World([30] * 20 + [38, 44]), 30, [40])["best named"] == 1

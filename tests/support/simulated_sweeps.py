@@ -28,6 +28,7 @@ class World:
     run_luck: list = field(default_factory=list)  # for each setting, in place of 1
     evaluations: list = field(default_factory=list)  # for each setting. Each has a noise of 1 of its own.
     diverges: float = 0  # the chance of that, for each run
+    has_job_in_space: bool = True
 
 
 class SimulatedSweep:
@@ -36,6 +37,8 @@ class SimulatedSweep:
         self._on_the_images = [self._noise(world.image_luck) for _ in world.means]
         self._of_the_seeds = random.normal(0, world.seed_luck, 1000)
         self._untried = deque(random.permutation(len(world.means)).tolist())
+        if not world.has_job_in_space:
+            self._untried.remove(0)
         self.state = SweepResult("", metric, mode, {}, own_values={KEY: 0}, length=STEPS)
 
     def _noise(self, size):
@@ -44,12 +47,23 @@ class SimulatedSweep:
 
     def run(self, budget=math.inf, confirm=0, concurrency=1):
         """Goes on from where it is, and returns the verdict."""
-        state, limits = self.state, Budget(STEPS, budget, search_share=SEARCH_SHARE)
-        while self._untried and limits.can_search(state, trial := self._new({KEY: self._untried[0]})):
+        state, limits = self.state, Budget(STEPS, budget, search_share=SEARCH_SHARE, takes_leftovers=not confirm)
+        self._search(limits)
+        self._confirm(limits, confirm, concurrency)
+        while state.untried and limits.has_leftovers(state, STEPS):
+            self._search(limits)
+            self._confirm(limits, confirm, concurrency)
+        return verdict_of(state, confirm) if state.best else None
+
+    def _search(self, limits):
+        while self._untried and limits.can_search(self.state, trial := self._new({KEY: self._untried[0]})):
             self._untried.popleft()
-            state.trials.append(trial)
+            self.state.trials.append(trial)
             self._train(trial)
-        state.untried = len(self._untried)
+        self.state.untried = len(self._untried)
+
+    def _confirm(self, limits, confirm, concurrency):
+        state = self.state
         confirmer, running = Confirmer(state, 0, confirm), deque()
         while True:
             values = confirmer.propose() if len(running) < concurrency else None
@@ -59,7 +73,7 @@ class SimulatedSweep:
             elif running:
                 self._train(running.popleft())
             else:
-                return verdict_of(state, confirm) if state.best else None
+                return
 
     def _new(self, values):
         name = f"run-{len(self.state.runs)}"

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from raydet.evaluation.race import next_in_the_race
+from raydet.evaluation.standings import Standings
 from raydet.store.sweep import SweepResult, Trial, steps_of
 
 SEARCH_SHARE = 0.5  # of a budget, where fresh seeds follow the search
+_KEPT_FOR_A_NEW_LEADER = 8  # trainings, when the search goes on with what a race has left
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,14 @@ class Budget:
         trainings: How many of those the sweep may take.
         seconds: How long it may take.
         search_share: The most that the search may have of each. Fresh seeds get all that it leaves.
+        takes_leftovers: Whether the search goes beyond that share while the race needs no more runs.
     """
 
     length: int
     trainings: float = math.inf
     seconds: float = math.inf
     search_share: float = 1
+    takes_leftovers: bool = False
 
     @property
     def search_steps(self) -> float:
@@ -32,9 +37,22 @@ class Budget:
 
     def can_search(self, sweep: SweepResult, trial: Trial) -> bool:
         """Whether that trial can start. A search always has one."""
+        if not sweep.trials:
+            return True
         has_steps = steps_of([*sweep.trials, trial], to_their_ends=True) <= self.search_steps
         has_time = sweep.search_seconds < self.search_share * self.seconds
-        return (has_steps and has_time and self.can_pay(sweep, trial)) or not sweep.trials
+        if has_steps and has_time:
+            return self.can_pay(sweep, trial)
+        return self.has_leftovers(sweep, trial.length)
+
+    def has_leftovers(self, sweep: SweepResult, steps: int) -> bool:
+        """Whether the race is over, and has left enough for a trial of so many steps and for racing that one too."""
+        has_steps = self.has_steps_for(sweep, steps + _KEPT_FOR_A_NEW_LEADER * self.length)
+        has_time = (1 + _KEPT_FOR_A_NEW_LEADER) * _seconds_of_a_run(sweep) <= self.seconds - sweep.seconds
+        if not (self.takes_leftovers and has_steps and has_time):
+            return False
+        is_racing = any(trial.is_under_way for trial in sweep.confirmation)
+        return not is_racing and next_in_the_race(Standings.of(sweep)) is None
 
     def can_pay(self, sweep: SweepResult, trial: Trial) -> bool:
         """Whether that run can start, and can be expected to end in time."""

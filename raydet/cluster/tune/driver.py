@@ -106,12 +106,21 @@ def _sweeping(
             tune = partial(_tune, trainable, trials, scheduler, concurrency, parts.callbacks)
             return _run_trials(tune, trials, plan, mailbox, screen, check, concurrency)
 
+        def search_and_confirm(search: "Stage") -> None:
+            results = run(search, scheduler, plan.rungs if plan.stops_early else ())
+            state.ray_results = state.ray_results if results is None else results
+            state.untried = plan.untried(state)
+            if plan.confirms and state.best and Standings.of(state).challengers:
+                screen.say(confirmation_text(plan), "bold")
+                run(_confirmation_stage(plan, state), FIFOScheduler(), ())
+
         replay(scheduler, state.rungs, plan.settings.reduction_factor)
-        state.ray_results = run(search, scheduler, plan.rungs if plan.stops_early else ())
-        state.untried = plan.untried(state)
-        if plan.confirms and state.best and Standings.of(state).challengers:
-            screen.say(confirmation_text(plan), "bold")
-            run(_confirmation_stage(plan, state), FIFOScheduler(), ())
+        search_and_confirm(search)
+        tried = 0
+        while state.untried and len(state.trials) > tried and plan.budget.has_leftovers(state, plan.length):
+            screen.say(f"The race has left enough to go on with the {state.untried} untried.", "bold")
+            tried = len(state.trials)
+            search_and_confirm(_search_stage(plan, state, None, scheduler))
         state.status = "finished" if state.best else "failed"
         state.write()
         yield plan, state
@@ -152,6 +161,9 @@ def _open_state(plan: "SweepPlan", fresh: bool) -> SweepResult:
         plan.require_same_sweep(state)
     else:
         state = SweepResult(plan.folder, plan.metric, plan.mode, plan.identity)
+    for trial in state.runs if plan.confirms else state.trials:
+        if not trial.is_over and state.seconds < plan.budget.seconds:
+            trial.status = "interrupted"  # one that has failed is tried again, once in each command
     return replace(state, status="running", own_values=plan.own_values, length=plan.length, verdict=None)
 
 

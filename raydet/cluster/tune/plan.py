@@ -85,20 +85,21 @@ class SweepPlan:
                 raise InputError(f"sweep.space: a choice of {key} holds a password. Give it through the environment.")
         self.search = searcher or settings.search or ("grid" if spaces.is_finite(self.space) else "random")
         self.has_budget = bool(settings.budget or settings.time_budget_minutes)
-        self.trials = settings.trials or (
-            spaces.MAX_GRID if self.search == "grid" or self.has_budget else _DEFAULT_TRIALS
-        )
-        if settings.scheduler == "pbt" and self.search != "grid":
-            self.trials = settings.trials or _DEFAULT_POPULATION
+        self.trials = settings.trials or self._default_trials()
         self.training_steps: dict[str, int] = {}  # of the points that were checked, by the training that each needs
         self.notes: list[str] = []
         self.jobs: list[Job] = []
         self.points: dict[str, Values] = {}  # those that were checked, by the trial that each comes to
-        self._compares = compares
+        self._compares, self._has_scheduler = compares, has_scheduler
         self._check()
         self.maker.metric = self.metric
         if self.job.hooks and any(map(keys.only_watches, self.space)):
             self.notes.append("Each trial trains alone, since a hook of yours could act on its scores.")
+        if (longest := max(self.training_steps.values())) > self.budget.trainings * self.length:
+            raise InputError(
+                f"sweep.budget is {settings.budget:g} trainings of your job's {self.length:,} steps, and one trial "
+                f"takes {longest:,}. Raise it."
+            )
         if self.confirms:
             assert self.own
             self.notes += dry_run(self.own).notes
@@ -106,12 +107,22 @@ class SweepPlan:
         self.rung_steps: tuple[int, ...] = ()  # the same, for one trial
         if has_scheduler or settings.scheduler != "none":
             self._place_the_rungs()
-        self._is_asked_to_stop = bool(has_scheduler or settings.scheduler or settings.rungs)
+
+    def _default_trials(self) -> int:
+        if self.search == "grid":
+            return spaces.MAX_GRID
+        if self.settings.scheduler == "pbt":
+            return _DEFAULT_POPULATION
+        # Trials that share a training cost no steps, so a budget would never end a range of those alone.
+        of_training = {key: domain for key, domain in self.space.items() if not keys.only_watches(key)}
+        has_an_end = spaces.is_finite(self.space) or not spaces.is_finite(of_training)
+        return spaces.MAX_GRID if self.has_budget and has_an_end else _DEFAULT_TRIALS
 
     @property
     def stops_early(self) -> bool:
         """Whether a scheduler acts at the rungs. That may lose a setting which pays late, so a budget avoids it."""
-        if self._is_asked_to_stop or not self.settings.budget or not self.is_whole_grid:
+        is_asked_to_stop = self._has_scheduler or self.settings.scheduler or self.settings.rungs
+        if is_asked_to_stop or not self.settings.budget or not self.is_whole_grid:
             return bool(self.rungs)
         return bool(self.rungs) and sum(self.training_steps.values()) > self.budget.search_steps
 
@@ -135,7 +146,12 @@ class SweepPlan:
     def budget(self) -> Budget:
         """The job's limits, of which the search gets a share if fresh seeds follow it."""
         trainings, minutes = self.settings.budget or math.inf, self.settings.time_budget_minutes or math.inf
-        return Budget(self.length, trainings, 60 * minutes, SEARCH_SHARE if self.confirms else 1)
+        if not self.confirms:
+            return Budget(self.length, trainings, 60 * minutes)
+        # While a grid has untried points, the answer is not known.
+        can_go_on = self.search == "grid" and not self._has_scheduler and self.settings.scheduler != "pbt"
+        takes_leftovers = can_go_on and not self.settings.confirm
+        return Budget(self.length, trainings, 60 * minutes, SEARCH_SHARE, takes_leftovers)
 
     def untried(self, state: SweepResult) -> int:
         """How many settings the search has not come to, where the space has only lists of choices."""
@@ -248,26 +264,29 @@ class SweepPlan:
         return str(self.first.job.evaluation.best.mode)
 
     def _place_the_rungs(self) -> None:
-        """Those that the job gives in steps are steps of one whole training."""
+        """Those that the job gives in steps are the longest trial's."""
         written: Sequence[float] | None = self.settings.rungs
         if written is None:
             written = [part / 8 for part in range(1, 8)] if self.settings.scheduler == "pbt" else [1 / 4, 1 / 2]
-        length, steps = self.length, [int(rung) for rung in written]
         if all(rung < 1 for rung in written):
-            length = min(self.training_steps.values())
-            steps = [int(round(share * length, 6)) for share in written]
-        self.rung_steps = tuple(sorted(set(steps) - {0}))
-        if self.rung_steps and self.rung_steps[0] >= length:
-            raise InputError(f"sweep.rungs start at step {steps[0]}, and a training ends at {length}. Lower them.")
-        self.rungs = tuple(Fraction(step, length) for step in self.rung_steps)
+            length, shares = min(self.training_steps.values()), [Fraction(str(rung)) for rung in written]
+        else:
+            length = max(self.training_steps.values())
+            shares = [Fraction(int(rung), length) for rung in written]
+        if shares and shares[0] >= 1:
+            raise InputError(f"sweep.rungs start at step {written[0]}, and the trials end at {length}. Lower them.")
+        by_step = {step: share for step, share in zip(steps_at(shares, length), shares, strict=True) if step}
+        self.rung_steps, self.rungs = tuple(by_step), tuple(by_step.values())
 
     @property
     def identity(self) -> dict[str, Any]:
         """What a resumed sweep may not change beside its trials' settings. The choices may grow."""
-        return {"the swept keys": sorted(self.space), "sweep.rungs": list(self.rung_steps)}
+        return {"the swept keys": sorted(self.space), "sweep.rungs": [float(share) for share in self.rungs]}
 
     def require_same_sweep(self, state: SweepResult) -> None:
         """Refuses to resume if a trial's values no longer give the run that it was, as scores would not compare."""
+        if state.identity["sweep.rungs"] == list(self.rung_steps):  # as formats 1 to 4 have them
+            state.identity["sweep.rungs"] = self.identity["sweep.rungs"]
         if changed := [key for key, value in self.identity.items() if state.identity[key] != value]:
             changes = [f"{key} was {state.identity[key]} and is now {self.identity[key]}" for key in changed]
             raise other_settings(self.folder, changes)

@@ -24,6 +24,7 @@ from raydet.store.sweep import Rung, SweepResult, Trial, read_scores
 from raydet.utils.errors import RaydetError
 
 _REPEATS_BEFORE_GIVING_UP = 300  # proposals in a row that have all been tried
+_LOOKAHEAD = 100  # proposals of a search without an end, among which a training's companions are looked for
 _FINISHING_SECONDS = 300  # for a stopped trial to write its last files
 
 
@@ -50,7 +51,7 @@ class Trials(tune.Callback):
     def __init__(self, plan: SweepPlan, state: SweepResult, stage: Stage, mailbox: Any) -> None:
         self._plan, self.state, self._stage, self._mailbox = plan, state, stage, mailbox
         self.proposer = stage.proposer
-        self._unfinished = [trial for trial in stage.listed if not trial.is_over]
+        self._unfinished = [trial for trial in stage.listed if trial.is_under_way]
         self._is_search = stage.listed is state.trials
         self._twins: list[tuple[Values, Trial]] = []  # proposals that wait for the score of an equal trial
         self._unpaid: Trial | None = None  # the next, if the budget had no room for it. A stopped trial makes some.
@@ -69,8 +70,6 @@ class Trials(tune.Callback):
             if trial.is_over:
                 self._read_scores(trial)
                 self.proposer.tell(trial.values, self._scores(trial))
-            else:
-                trial.status = "interrupted"  # one that has failed is tried again
 
     def __reduce__(self) -> Any:
         return tune.Callback, ()  # Tune pickles its settings. sweep.json is the state.
@@ -119,7 +118,8 @@ class Trials(tune.Callback):
         can_share = partial(self._plan.share_a_training, first.values)
         companions = [trial for trial in self._unfinished if can_share(trial.values)]
         self._unfinished = [trial for trial in self._unfinished if trial not in companions]
-        later = self.proposer.take_early(can_share, self._stage.most - len(self._stage.listed))
+        within = self._stage.most - len(self._stage.listed)
+        later = self.proposer.take_early(can_share, within if self._plan.search == "grid" else min(within, _LOOKAHEAD))
         return [*companions, *(self._listed(trial) for trial in map(self._new_trial, later) if trial)]
 
     def _next_within_the_budget(self) -> Trial | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -36,6 +37,7 @@ class ValidationLossHook(StepHook):
 
     `mapper` must keep the labels, as a training mapper does. One checkpoint gives one value on any number of ranks.
     A loss that training divides by a running count of positives is divided by these images' own count.
+    `groups` has a name for each image, which related images share.
     """
 
     activity = "validation"
@@ -50,6 +52,7 @@ class ValidationLossHook(StepHook):
         batch_size: int = 4,
         num_workers: int = 0,
         weights: Weights = nullcontext,
+        groups: Sequence[Hashable] = (),
     ) -> None:
         self._every = ValidationLoss(every=every, max_images=max_images, batch_size=batch_size).every
         if not len(dataset):
@@ -58,6 +61,7 @@ class ValidationLossHook(StepHook):
         self._mapper = mapper
         self._processes = num_workers
         self._weights = weights
+        self._groups = groups or range(len(dataset))
         self._latest: list[tuple[Request, _BatchLosses]] = []
         chosen = np.linspace(0, len(dataset) - 1, min(max_images, len(dataset))).round().astype(int).tolist()
         batches = [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
@@ -93,12 +97,14 @@ class ValidationLossHook(StepHook):
         return self._mean(self._latest)
 
     def on_halves(self, name: str) -> Halves | None:
-        """The latest value of that name, on halves of the batches."""
+        """The latest value of that name, on halves of the batches. A batch goes with the group of its first image."""
         if name not in self._mean(self._latest):
             return None
-        halves = (list(compress(self._latest, half)) for half in split_in_halves(np.arange(len(self._latest))))
+        numbers: dict[Hashable, int] = {}
+        groups = [numbers.setdefault(self._groups[request.images[0]], len(numbers)) for request, _ in self._latest]
+        halves = (list(compress(self._latest, half)) for half in split_in_halves(np.array(groups)))
         losses = [self._mean(batches).get(name, 0) if batches else math.nan for batches in halves]
-        return Halves.of(np.array(losses), len(self._latest))
+        return Halves.of(np.array(losses), len(numbers))
 
     def _losses(self, shared: state.RankState, request: Request, batch: list[Sample]) -> list[_BatchLosses]:
         state.load_rank_state(self.model, shared, exactly=True)
