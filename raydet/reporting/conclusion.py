@@ -123,7 +123,8 @@ def _cost(winner: Entrant, own: Entrant) -> str:
     if not min(ours):
         return ""
     both = f"{duration(fmean(theirs))} against {duration(fmean(ours))}"
-    if min(theirs) <= max(ours) and min(ours) <= max(theirs):  # the machine's speed varies as much
+    overlap = min(theirs) <= max(ours) and min(ours) <= max(theirs)
+    if overlap or abs(fmean(theirs) - fmean(ours)) < 1:  # the machine's speed varies as much
         return f" A training takes about as long: {both}."
     return f" A training takes {fmean(theirs) / fmean(ours):.2f} times as long: {both}."
 

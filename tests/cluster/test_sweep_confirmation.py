@@ -114,7 +114,8 @@ def test_the_verdict_is_stored(confirmed):
 
 
 def test_the_verdict_is_in_wandb(confirmed):
-    assert confirmed.verdict.text in str(wandb_files.records(confirmed.folder))
+    logged = str(wandb_files.records(confirmed.folder))
+    assert all(part in logged for part in confirmed.verdict.text.split('"'))  # wandb escapes quotes
 
 
 def test_the_verdict_is_in_the_report(confirmed):

@@ -23,7 +23,12 @@ def write_best_job(plan: "SweepPlan", state: SweepResult) -> None:
     base = plan.job
     seed = plan.own.job.seed if plan.own else base.seed
     changes = {"name": f"{base.name}-best", "storage": base.storage, "wandb.group": base.wandb.group, "seed": seed}
-    job = jobfile.load_job(paths.join(paths.parent(state.verdict.weights), "job.yaml"), changes)
+    folder = paths.parent(state.verdict.weights)
+    if state.verdict.values == state.own_values:  # a trial may have come to the same job by other values
+        folder = next(
+            (state.folder_of(run) for run in state.confirmation if run.is_complete and not run.setting), folder
+        )
+    job = jobfile.load_job(paths.join(folder, "job.yaml"), changes)
     comment = " ".join(printable(state.verdict.text).split())
     paths.write_bytes(paths.join(state.folder, "best.yaml"), f"# {comment}\n{jobfile.dump_job(job)}".encode())
 
