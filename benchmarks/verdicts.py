@@ -1,6 +1,6 @@
 """How often a sweep's verdict is right, in simulated sweeps that go through the real budget, race and verdict.
 
-`python benchmarks/verdicts.py [SWEEPS]` takes about ten minutes for the 2,000 that it does by default.
+`python benchmarks/verdicts.py [SWEEPS]` takes some minutes for the 1,000 that it does by default.
 """
 
 import math
@@ -10,7 +10,7 @@ import common  # noqa: F401 (it puts the tests on the path)
 
 from tests.support.simulated_sweeps import NO_WINNER, ONE_AHEAD, World, outcomes
 
-sweeps = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
+sweeps = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
 WITH_A_WINNER = {
     "one of 12 is 2 ahead": (ONE_AHEAD, {}),
     "the same, 2 trials at a time": (ONE_AHEAD, {"concurrency": 2}),
@@ -21,7 +21,8 @@ WITH_A_WINNER = {
 }
 print("| sweep | the best is named | a false winner | a false bound | trainings |")
 for name, (world, options) in (WITH_A_WINNER | NO_WINNER).items():
-    found = outcomes(world, sweeps, **options)
+    is_the_headline = world is ONE_AHEAD and not options
+    found = outcomes(world, 4 * sweeps if is_the_headline else sweeps, **options)
     named = f"{found['best named']:.1%}" if name in WITH_A_WINNER else ""
     errors = f"{found['false winner']:.1%} | {found['false bound']:.1%}"
     print(f"| {name} | {named} | {errors} | {found['trainings']:.1f} |", flush=True)

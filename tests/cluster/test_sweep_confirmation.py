@@ -114,8 +114,8 @@ def test_the_verdict_is_stored(confirmed):
 
 
 def test_the_verdict_is_in_wandb(confirmed):
-    logged = str(wandb_files.records(confirmed.folder))
-    assert all(part in logged for part in confirmed.verdict.text.split('"'))  # wandb escapes quotes
+    summaries = [record["summary"]["update"] for record in wandb_files.records(confirmed.folder) if "summary" in record]
+    assert confirmed.verdict.text in [summary.get("verdict") for summary in summaries]
 
 
 def test_the_verdict_is_in_the_report(confirmed):
