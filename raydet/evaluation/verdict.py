@@ -100,9 +100,8 @@ def gains(
         if seeds < 2:
             found.append(None)
         else:
-            found.append(
-                _gain(own, scores, noise, seed_alpha(place, seeds), image_margins[place] if image_margins else 0)
-            )
+            of_the_images = image_margins[place] if image_margins else 0
+            found.append(_gain(own, scores, noise, seed_alpha(place, seeds), of_the_images))
     return found
 
 

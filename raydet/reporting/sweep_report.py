@@ -27,9 +27,9 @@ def sweep_content(sweep: SweepResult) -> dict[str, Any]:
         if trial.is_over and not trial.tries:
             read_scores(trial, sweep)
     verdict = sweep.verdict
-    if sweep.best and not (
-        verdict and verdict.weights
-    ):  # or it would stand above intervals that need not agree with it
+    # An earlier release's verdict names no weights. It need not agree with the intervals that stand below it.
+    is_current = verdict is not None and verdict.weights is not None
+    if sweep.best and not is_current:
         verdict = verdict_of(sweep)
     parts = list(dict.fromkeys(name for trial in sweep.trials for name in trial.parts))
     fair_scores = dict(zip((trial.name for trial in sweep.runs), sweep.fair_scores(sweep.runs), strict=True))
@@ -65,7 +65,7 @@ def _curve(sweep: SweepResult, trial: Trial) -> list[tuple[float, float]]:
 
 def _comparable_scores(sweep: SweepResult) -> tuple[bool, dict[str, float]]:
     """Trials that were stopped score lower only because they are shorter, so all are then taken at the first rung."""
-    if sweep.rungs and any(trial.reason == "scheduler" for trial in sweep.trials):
+    if sweep.rungs and any(trial.is_cut_short for trial in sweep.trials):
         return True, {rung.trial: rung.score for rung in sweep.rungs if rung.number == 0 and rung.score is not None}
     return False, {
         trial.name: score for setting in sweep.settings for trial, score in setting.scored if trial.is_complete

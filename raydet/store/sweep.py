@@ -66,7 +66,7 @@ class Trial:
     @property
     def is_complete(self) -> bool:
         """Whether training its job alone would end just as it did."""
-        return self.score is not None and self.is_over and self.reason != "scheduler"
+        return self.score is not None and self.is_over and not self.is_cut_short
 
     @property
     def is_cut_short(self) -> bool:

@@ -35,6 +35,5 @@ class Confirmer(Proposer):
 
     def _next_run(self, entrant: Entrant) -> Values:
         had = {trial.values["seed"] for trial in entrant.fresh}
-        return entrant.values | {
-            "seed": next(seed for seed in fresh_seeds(self._sweep, self._own_seed) if seed not in had)
-        }
+        seed = next(seed for seed in fresh_seeds(self._sweep, self._own_seed) if seed not in had)
+        return entrant.values | {"seed": seed}
