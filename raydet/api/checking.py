@@ -1,5 +1,6 @@
 """`raydet check`: all that can be known about a job without training it."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from raydet.data.checks.problems import Problem
+from raydet.data.loader import Sample, samples_in
 from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
 from raydet.engine.assembly import train_loader
+from raydet.engine.project.loader import OwnLoader
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import drawing
@@ -110,17 +113,29 @@ def _free_name(outputs: Outputs, stem: str, suffix: str) -> str:
     return next(name for name in names if outputs.is_ours(name) or not paths.exists(outputs.path(name)))
 
 
-def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
-    """Images just as the model will get them."""
-    builder = resolved.builder
+def _examples(resolved: ResolvedJob) -> list[Sample]:
     job = resolved.job
+    if resolved.builder.own.loader:
+        if not resolved.builder.own_loader_name:  # only its trainer's `__init__` knows how to build it
+            return []
+        batches = OwnLoader(job, resolved.builder, resolved.datasets)
+        samples = samples_in(list(batches.typical_batches(math.ceil(_SHEET_IMAGES / batches.batch_size))))
+        return [sample for sample in samples if "image" in sample][:_SHEET_IMAGES]
     if not job.sampling.sampler:  # batches of one repeat the fewest images, but a user's sampler may need its own size
         job = job.model_copy(update={"training": job.training.model_copy(update={"batch_size": 1})})
-    loader = train_loader(job, builder, resolved.datasets.train, resolved.image_factors)
+    loader = train_loader(job, resolved.builder, resolved.datasets.train, resolved.image_factors)
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
-    samples = loader.examples(_SHEET_IMAGES)
-    pictures = [drawing.draw_sample(sample, builder.image_format, builder.data_metadata.classes) for sample in samples]
+    return samples_in(loader.examples(_SHEET_IMAGES))
+
+
+def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str | None:
+    """Images just as the model will get them. A project's own loader may show none."""
+    builder = resolved.builder
+    classes = builder.data_metadata.classes
+    pictures = [drawing.draw_sample(sample, builder.image_format, classes) for sample in _examples(resolved)]
+    if not pictures:
+        return None
     file = outputs.path(name)
     try:
         with outputs.writing([name]):

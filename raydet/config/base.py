@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from raydet.config.project_trainer import ProjectTrainer
 from raydet.config.traits import ModelTraits
 from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Job
@@ -65,6 +66,7 @@ class Config(ABC):
     """With the job's setup functions and overrides applied. Nothing in it changes once it is opened."""
 
     cfg: Any
+    project: ProjectTrainer
     defaults: Defaults
     loading: Loading
     script: ScriptSettings

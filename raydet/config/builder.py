@@ -12,7 +12,7 @@ from torch import nn
 
 from raydet.config.base import OPTIMIZERS, Config
 from raydet.config.own_mapper import own_mapper
-from raydet.config.project_sampling import OwnSampling
+from raydet.config.traits import OwnCode
 from raydet.data.images.deep_images import PixelScaling
 from raydet.data.loader import Mapper
 from raydet.data.metadata import DataMetadata, detections_needed
@@ -51,6 +51,8 @@ class Builder(ABC):
         mirror: What a flip does to the labels.
     """
 
+    own = OwnCode()  # known once the project has been looked at, which takes a builder
+
     def __init__(
         self,
         config: Config,
@@ -69,7 +71,9 @@ class Builder(ABC):
     def refitted(self, job: Job | None = None, data_metadata: DataMetadata | None = None) -> Self:
         """Another builder of the same config, for another job or other data."""
         data_metadata = data_metadata or self.data_metadata
-        return type(self)(self.config, job or self._job, data_metadata, self.stored_values, self._mirror)
+        refitted = type(self)(self.config, job or self._job, data_metadata, self.stored_values, self._mirror)
+        refitted.own = self.own
+        return refitted
 
     @property
     def needs(self) -> DataRequirements:
@@ -108,6 +112,8 @@ class Builder(ABC):
     def precision(self, model: nn.Module, device: torch.device) -> str:
         """What `training.precision` comes to for this model on this device."""
         wanted = self._job.training.precision
+        if self.own.step:
+            return "fp16" if self.own_step_uses_amp(device) else "fp32"
         if wanted == "auto":
             is_foreign = bool(tuning.foreign_layers(model))
             if self.config.script.amp is False or (is_foreign and not self.config.script.amp):
@@ -115,6 +121,11 @@ class Builder(ABC):
             if is_foreign and device.type == "cuda":
                 return "fp16"  # as detectron2's AMPTrainer
         return tuning.choose_precision(wanted, device)
+
+    def own_step_uses_amp(self, device: torch.device) -> bool:
+        """What a project's step is told in SOLVER.AMP.ENABLED. detectron2's mixed precision needs a GPU."""
+        wanted = self._job.training.precision
+        return device.type == "cuda" and (wanted == "fp16" or (wanted == "auto" and bool(self.config.script.amp)))
 
     def scoring_batch_size(self, model: nn.Module) -> int:
         """A project's model has only ever been scored one image at a time, and may count on that."""
@@ -128,7 +139,10 @@ class Builder(ABC):
         """
         (seed,) = seeds.derive(self._job.seed, Stream.WEIGHTS)
         with seeds.seeded(seed, device), targets.blame(f"the model of {self._job.model.config} cannot be built"):
-            model = self.config.model_from(self.cfg, device, may_download)
+            return self.adapted(self.config.model_from(self.cfg, device, may_download))
+
+    def adapted(self, model: nn.Module) -> nn.Module:
+        """Changes a newly built model's limits and losses, as the job and its data need."""
         if most := self.max_detections:
             allow_detections(model, most, len(self.data_metadata.classes))
         if self.data_metadata.has_unlabelled:
@@ -254,9 +268,14 @@ class Builder(ABC):
             )
         return records
 
-    def own_sampling(self, records: Records) -> OwnSampling | None:
-        """What the project's own loader does with the training set, where that is more than the config says."""
-        return None
+    @property
+    @abstractmethod
+    def own_loader_name(self) -> str | None:
+        """What builds the project's training loader, if that may do more than detectron2's and is not waived."""
+
+    @abstractmethod
+    def build_own_loader(self, processes: int = 0) -> Any:
+        """That loader, over the run's training set."""
 
     def recording_reads(self) -> AbstractContextManager[None]:
         """Notes which of the config's keys are read during a block, for `unhonoured`."""
@@ -267,8 +286,11 @@ class Builder(ABC):
         return model
 
     @abstractmethod
-    def unhonoured(self) -> list[str]:
-        """Once the job has been tried out: sentences on what the project's own script would do, and raydet does not."""
+    def unhonoured(self, source: str) -> list[str]:
+        """Once the job has been tried out: sentences on the config's keys that have no effect.
+
+        `source` is that of the project's code which will run later, and may read them then.
+        """
 
     @abstractmethod
     def build_evaluator(self, dataset_name: str, folder: str) -> Any:

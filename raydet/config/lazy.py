@@ -19,6 +19,7 @@ from raydet.config.base import (
     ScriptSettings,
     with_the_jobs_needs,
 )
+from raydet.config.project_trainer import ProjectTrainer
 from raydet.config.traits import ModelTraits
 from raydet.config.unread_keys import unread_note
 from raydet.data.requirements import DataRequirements
@@ -33,6 +34,11 @@ from raydet.utils.errors import InputError, suggest
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
 _FREE_ON_RESUME = ("train.", "dataloader.test", "dataloader.evaluator", "dataloader.train.num_workers")
 _LIMITS = (".max_detections_per_image", ".test_topk_per_image")
+# What detectron2's own configs build their training loader from, beside the mapper.
+_PLAIN_LOADER = {
+    *("build_detection_train_loader", "get_detection_dataset_dicts", "TrainingSampler"),
+    *("RepeatFactorTrainingSampler", "repeat_factors_from_category_frequency"),
+}
 _PLAIN_EVALUATOR = {"_target_", "dataset_name", "output_dir"}
 # The keys of `train` that raydet follows, or that a key of the job replaces.
 _HONOURED = tuple(
@@ -51,6 +57,7 @@ class LazyFile(Config):
         model = job.model
         if model.trainer:
             raise InputError("model.trainer is for .yaml configs. A LazyConfig names its own parts: remove the key.")
+        self.project = ProjectTrainer(model)
         cfg = self.cfg = LazyConfig.load(path)
         if missing := [name for name in _SECTIONS if OmegaConf.select(cfg, name) is None]:
             raise InputError(f"{path} does not define {', '.join(missing)}. A LazyConfig for training needs them.")
@@ -64,6 +71,7 @@ class LazyFile(Config):
         self.settings = {key: value for key, value in described.items() if not key.startswith(_FREE_ON_RESUME)}
 
         loader = cfg.dataloader.train
+        self.has_own_loader = not _is_plain(loader)
         limits = [value for key, value in described.items() if key.endswith(_LIMITS) and type(value) is int]
         self.defaults = Defaults(
             steps=cfg.train.max_iter,
@@ -74,7 +82,7 @@ class LazyFile(Config):
             val_sets=_set_names(cfg.dataloader.test),
             eval_every=cfg.train.get("eval_period", 0),
             checkpoint_every=OmegaConf.select(cfg, "train.checkpointer.period", default=0),
-            repeat_threshold=_repeat_threshold(loader.get("sampler")),
+            repeat_threshold=OmegaConf.select(loader, "sampler.repeat_factors.repeat_thresh", default=0),
             clip_norm=self._clip_norm(),
             seed=max(cfg.train.get("seed") or 0, 0),
             max_detections=max(limits, default=COCO_LIMIT),
@@ -106,7 +114,7 @@ class LazyFile(Config):
         nodes = [node for _, node in nodes_in(cfg.model)]
         parts = {key for node in nodes for key, value in node.items_ex(resolve=False) if value is not None}
         has_boxes = target_name(target) != "SemanticSegmentor"
-        is_foreign = tuning.is_foreign(target if isinstance(target, str) else target.__module__)
+        is_foreign = _is_foreign(target)
         class_counts: tuple[int, ...] = ()
         if is_foreign:
             class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
@@ -199,13 +207,14 @@ def _set_names(loader: DictConfig) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _repeat_threshold(sampler: DictConfig | None) -> float:
-    if sampler is None or (name := target_name(sampler._target_)) == "TrainingSampler":
-        return 0
-    threshold = OmegaConf.select(sampler, "repeat_factors.repeat_thresh")
-    if name != "RepeatFactorTrainingSampler" or threshold is None:
-        raise InputError(
-            f"dataloader.train.sampler is a {name}. Use TrainingSampler, or RepeatFactorTrainingSampler with a "
-            "repeat_thresh, or remove it and use the job's `sampling`."
-        )
-    return float(threshold)
+def _is_plain(loader: DictConfig) -> bool:
+    """Whether raydet's loader gives the same batches with this one's mapper."""
+    parts = [node._target_ for path, node in nodes_in(loader) if "_target_" in node and path[:1] != ("mapper",)]
+    if loader.get("collate_fn") or any(target_name(part) not in _PLAIN_LOADER or _is_foreign(part) for part in parts):
+        return False
+    repeats = OmegaConf.select(loader, "sampler.repeat_factors")
+    return repeats is None or (isinstance(repeats, DictConfig) and "repeat_thresh" in repeats)
+
+
+def _is_foreign(target: Any) -> bool:
+    return tuning.is_foreign(target if isinstance(target, str) else target.__module__)

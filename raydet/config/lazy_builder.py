@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 import torch
-from detectron2.config import instantiate
-from detectron2.data import DatasetMapper
+from detectron2.config import LazyCall, instantiate
+from detectron2.data import DatasetMapper, get_detection_dataset_dicts
 from detectron2.data.detection_utils import create_keypoint_hflip_indices
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
@@ -22,6 +22,7 @@ from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
+from raydet.job.targets import blame
 from raydet.tasks import MaskTask
 from raydet.utils.secrets import redact
 
@@ -31,8 +32,24 @@ class LazyBuilder(Builder):
 
     config: LazyFile
 
-    def unhonoured(self) -> list[str]:
+    def unhonoured(self, source: str) -> list[str]:
         return self.config.unhonoured()
+
+    @property
+    def own_loader_name(self) -> str | None:
+        name = "dataloader.train"
+        return name if self.config.has_own_loader and name not in self._job.model.waive else None
+
+    def build_own_loader(self, processes: int = 0) -> Any:
+        settings = copy.deepcopy(self.cfg).dataloader.train
+        if "num_workers" in settings:
+            settings.num_workers = processes
+        if OmegaConf.select(settings, "dataset.names") is not None:
+            settings.dataset.names = TRAIN_NAME
+        elif "dataset" in settings:
+            settings.dataset = LazyCall(get_detection_dataset_dicts)(names=TRAIN_NAME, filter_empty=False)
+        with blame("dataloader.train cannot be built"):
+            return instantiate(settings)
 
     def build_evaluator(self, dataset_name: str, folder: str) -> Any:
         settings = copy.deepcopy(self.cfg).dataloader.evaluator

@@ -1,6 +1,6 @@
-"""What is known of a model's behaviour."""
+"""What is known of a model's behaviour, and of its project's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,21 @@ class ModelTraits:
     patches: tuple[str, ...] = ()  # the user's replacements of detectron2's losses
     needs_gpu: bool = False
     needs_workers: bool = False  # the driver could not run the model, so the workers try it out
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """Which of a project's training code is run."""
+
+    loop: bool = False  # its trainer class is instantiated, and takes the steps
+    step: bool = False  # in place of raydet's
+    loader: bool = False  # in place of raydet's
+    hooks: tuple[str, ...] = ()  # by class, less those that raydet's replace
+    asks_for_optimizer: bool = True  # whether its `__init__` calls the builder, which gives the job's
+    asks_for_schedule: bool = True
+    source: str = field(default="", repr=False)  # of its trainer and those hooks
+
+    @property
+    def names(self) -> list[str]:
+        """What of it decides the weights, as the user is told it."""
+        return ["step"] * self.step + ["loader"] * self.loader + [f"hook {name}" for name in self.hooks]

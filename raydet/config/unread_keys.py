@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from raydet.utils.errors import some
+
+_MOST_KEYS = 8
 _SWITCHES = ("enabled", "enable", "ENABLED", "ENABLE")
 # By a word in the config's key.
 _JOB_KEYS = {
@@ -25,7 +28,7 @@ def unread_note(unread: Iterable[str], settings: Mapping[str, Any]) -> list[str]
     keys = [key for key in unread if not _is_switched_off(key, settings)]
     if not keys:
         return []
-    note = f"The config sets keys that nothing reads, so they have no effect: {', '.join(keys)}."
+    note = f"The config sets keys that nothing reads, so they have no effect: {some(keys, _MOST_KEYS)}."
     first_for: dict[str, str] = {}
     for key in keys:
         for words, job_key in _JOB_KEYS.items():

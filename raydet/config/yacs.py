@@ -55,7 +55,7 @@ class YacsConfig(Config):
     def __init__(self, path: str, values: dict[str, Any], job: Job) -> None:
         self._job = job
         self.is_preset = Path(path).parent == PRESETS
-        self.project = ProjectTrainer(job.model.trainer)
+        self.project = ProjectTrainer(job.model)
         self.chosen = flatten(job.model.overrides)
         self._stated = {*flatten(values), *self.chosen}
         self._reads: set[str] = set()
@@ -65,7 +65,7 @@ class YacsConfig(Config):
             key: value for key, value in self.chosen.items() if is_count(value) and counts_classes(key)
         }
         with self.recording_reads(self.cfg):
-            _refuse_what_cannot_work(self.cfg)
+            _refuse_what_cannot_work(self.cfg, self.project.overrides("build_train_loader"))
             self._read_settings(balance)
             self.script = self._script_settings()
             self._read_the_model()
@@ -205,14 +205,15 @@ class YacsConfig(Config):
         """Notes which keys of this config, or of a fitted copy, are read during a block."""
         return config_reads.recording(cfg, self._reads)
 
-    def unhonoured(self) -> list[str]:
-        """Sentences on the keys that are set, and that nothing has read so far."""
+    def unhonoured(self, source: str) -> list[str]:
+        """Sentences on the keys that are set, that nothing has read so far, and that this `source` does not name."""
         changed = [
             key
             for key, value in self._changed.items()
             if key not in _REPLACED_BY_THE_JOB and (key in self.chosen or (key, _plain(value)) not in _base_values())
         ]
-        notes = self.project.unhonoured(changed)
+        changed = [key for key in changed if not re.search(rf"\.{re.escape(key.rpartition('.')[2])}\b", source)]
+        notes = []
         if "SOLVER.REFERENCE_WORLD_SIZE" in changed:
             changed.remove("SOLVER.REFERENCE_WORLD_SIZE")
             notes.append("SOLVER.REFERENCE_WORLD_SIZE is not used: the batch and the rate are the same on any workers.")
@@ -279,8 +280,8 @@ def _set(cfg: CfgNode, key: str, value: Any) -> None:
         raise InputError(f"model.overrides: {key} takes a value like {current!r}, not {value!r}.") from None
 
 
-def _refuse_what_cannot_work(cfg: CfgNode) -> None:
-    if (sampler := cfg.DATALOADER.SAMPLER_TRAIN) not in SAMPLERS:
+def _refuse_what_cannot_work(cfg: CfgNode, has_own_loader: bool) -> None:
+    if (sampler := cfg.DATALOADER.SAMPLER_TRAIN) not in SAMPLERS and not has_own_loader:
         raise InputError(f"DATALOADER.SAMPLER_TRAIN is '{sampler}'. Use {' or '.join(SAMPLERS)}.")
     if cfg.MODEL.LOAD_PROPOSALS:
         raise InputError("MODEL.LOAD_PROPOSALS: precomputed proposals are not read. Use a config that has an RPN.")

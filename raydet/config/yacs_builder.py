@@ -18,11 +18,9 @@ from raydet.config.base import (
     shortest_warm_up,
 )
 from raydet.config.builder import Builder
-from raydet.config.project_sampling import OwnSampling
 from raydet.config.yacs import SAMPLERS, YacsConfig, counts_classes, is_count
 from raydet.data.loader import Mapper
 from raydet.data.metadata import TRAIN_NAME, val_name
-from raydet.data.records import Records
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
 from raydet.tasks import TASKS
@@ -38,12 +36,18 @@ class YacsBuilder(Builder):
     def recording_reads(self) -> AbstractContextManager[None]:
         return self.config.recording_reads(self.cfg)
 
-    def unhonoured(self) -> list[str]:
-        return self.config.unhonoured()
+    def unhonoured(self, source: str) -> list[str]:
+        return self.config.unhonoured(source)
 
-    def own_sampling(self, records: Records) -> OwnSampling | None:
-        with self.recording_reads():
-            return self.config.project.sampling(self.cfg, records, self.config.defaults.repeat_threshold)
+    @property
+    def own_loader_name(self) -> str | None:
+        name = "build_train_loader"
+        return name if self.config.project.overrides(name) and name not in self._job.model.waive else None
+
+    def build_own_loader(self, processes: int = 0) -> Any:
+        cfg = self.cfg.clone()
+        cfg.DATALOADER.NUM_WORKERS = processes
+        return self.config.project.call("build_train_loader", cfg)
 
     def _fitted_cfg(self) -> CfgNode:
         cfg = self.config.cfg.clone()

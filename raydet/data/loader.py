@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,20 @@ class _Batches(Dataset[Any]):
         if isinstance(self._dataset, Records) and self._has_unlabelled:
             sample["unlabelled_classes"] = torch.from_numpy(self._dataset.unlabelled(index))
         return sample
+
+
+def samples_in(batch: Any) -> list[Sample]:
+    """Those of a batch of any form, such as a pair of lists."""
+    if isinstance(batch, dict) and ("image" in batch or "file_name" in batch):
+        return [batch]
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    return [sample for part in parts for sample in samples_in(part)]
+
+
+def input_size(batch: Any) -> tuple[int, int]:
+    """The largest height and width of its images, or zeros if it shows none."""
+    shapes = [sample["image"].shape for sample in samples_in(batch) if hasattr(sample.get("image"), "shape")]
+    return max((shape[-2] for shape in shapes), default=0), max((shape[-1] for shape in shapes), default=0)
 
 
 def _as_is(batch: Any) -> Any:
@@ -225,6 +239,11 @@ class TrainLoader:
         """Cuts this rank's share into `micro_batches` of at most `largest` images. A batch lists them in turn."""
         self.micro_batches = share_out(self.batch_size, comm.get_rank(), comm.get_world_size(), largest)
 
+    def cut_up(self, batch: list[Sample]) -> list[tuple[list[Sample], float]]:
+        """The samples of each micro-batch, with the weight of their loss."""
+        samples = iter(batch)
+        return [(list(islice(samples, len(part.places))), part.weight) for part in self.micro_batches]
+
     def use_sampler_of(self, job: Job) -> None:
         """Draws by the resolved job's `sampling.sampler`, if it has one. Every rank calls this together."""
         if job.sampling.sampler:
@@ -274,6 +293,10 @@ class TrainLoader:
     def batches(self, steps: Iterable[int]) -> Iterator[list[Sample]]:
         """This rank's part of each of these steps' batches."""
         return self._load(map(self.request, steps))
+
+    def typical_batches(self, count: int) -> Iterator[list[Sample]]:
+        """So many micro-batches that stand for the whole run."""
+        return (self.cut_up(batch)[0][0] for batch in self.batches(self.sampler.typical_steps(count)))
 
     def examples(self, count: int) -> list[Sample]:
         """`count` images as the model will get them, each from another batch, in the sizes of the first steps."""

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ from raydet.data.validation import ValSet
 from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
 from raydet.engine.micro_batches import MicroBatches
+from raydet.engine.project.instance import Place, ProjectInstance, output_folder
+from raydet.engine.project.loader import OwnLoader
+from raydet.engine.project.loop import ProjectLoop
 from raydet.engine.spec import RunSpec
 from raydet.engine.step import build_step
 from raydet.engine.trainer import Trainer
@@ -31,41 +35,49 @@ from raydet.model.losses.convert import use_batched_losses
 from raydet.model.losses.dense import DenseDetector
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import gpu
+from raydet.store.weights import deserialise
 from raydet.utils import distributed
 from raydet.utils.errors import InputError, some
 
 
-def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tuple[Trainer, MicroBatches]:
-    """The trainer, and what cuts up its batches."""
+def build_trainer(
+    spec: RunSpec, datasets: Datasets, device: torch.device, finished_steps: int = 0
+) -> tuple[Trainer, MicroBatches | None]:
+    """The trainer, and what cuts up its batches. A project's own step or loader takes them whole."""
     job = spec.job
     builder = spec.builder
     script = builder.config.script
-    model = builder.ready_model(spec.weights, device)
-    precision = builder.precision(model, device)
+    if script.cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
+    processes = loader_processes(job, builder.config.loading, device)
+    loader = loader_of(job, builder, datasets, spec.image_factors, processes)
+    project = None
+    if builder.own.loop:
+        weights = deserialise(spec.weights) if spec.weights else None
+        place = Place(device, output_folder(job), processes, finished_steps)
+        project = ProjectInstance(job, builder, place, weights)
+    model = project.model if project else builder.ready_model(spec.weights, device)
     patched = use_batched_losses(model, job.training.batched_losses)
     if lost := [name for name in spec.traits.patches if name not in patched]:
         raise InputError(
             f"Your code replaces {some(lost)} on the driver, but not on the workers. "
             "Do that when a module is imported, and list the module under `imports`."
         )
-    if script.cudnn_benchmark:
-        torch.backends.cudnn.benchmark = True
-    optimizer = builder.build_optimizer(model)
-    processes = loader_processes(job, builder.config.loading, device)
-    trainer = Trainer(
-        model,
-        optimizer,
-        builder.build_schedule(optimizer),
-        train_loader(job, builder, datasets.train, spec.image_factors, processes),
-        training_step=build_step(job.training.step, builder.cfg, model, job.seed),
-        seed=job.seed,
-        precision=precision,
-        clip_norm=job.training.clip_norm or 0,
-        clip_norm_type=script.clip_norm_type,
-        cfg=builder.cfg,
+    settings: dict[str, Any] = {
+        "training_step": build_step(job.training.step, builder.cfg, model, job.seed),
+        "seed": job.seed,
+        "precision": builder.precision(model, device),
+        "clip_norm": job.training.clip_norm or 0,
+        "clip_norm_type": script.clip_norm_type,
+        "cfg": builder.cfg,
         # DDP overlaps its all-reduce with one plain backward pass, and neither of these need be that.
-        reduces_after_backward=spec.traits.has_reentrant_checkpoints or job.training.step is not None,
-    )
+        "reduces_after_backward": spec.traits.has_reentrant_checkpoints or job.training.step is not None,
+    }
+    if project:
+        trainer: Trainer = ProjectLoop(project, loader, **settings)
+    else:
+        optimizer = builder.build_optimizer(model)
+        trainer = Trainer(model, optimizer, builder.build_schedule(optimizer), loader, **settings)
     if job.training.compile in (True, "inductor"):
         gpu.require_compiler(device)
     if isinstance(model, BatchedDetector) and device.type == "cuda":
@@ -73,7 +85,19 @@ def build_trainer(spec: RunSpec, datasets: Datasets, device: torch.device) -> tu
         has_few_shapes = isinstance(model, DenseDetector) and bool(job.training.compile or job.random_size)
         autotune = has_few_shapes if script.cudnn_benchmark is None else script.cudnn_benchmark
         trainer.kernels = partial(gpu.fast_kernels, tf32=job.training.precision != "fp32", autotune=autotune)
-    return trainer, MicroBatches(trainer, job, script.shares_batch_norm, builder.config.loading.aspect_ratio_grouping)
+    if builder.own.step or isinstance(loader, OwnLoader):
+        return trainer, None
+    groups_by_aspect = builder.config.loading.aspect_ratio_grouping
+    return trainer, MicroBatches(trainer, loader, job, script.shares_batch_norm, groups_by_aspect)
+
+
+def loader_of(
+    job: Job, builder: Builder, datasets: Datasets, image_factors: np.ndarray | None, processes: int = 0
+) -> TrainLoader | OwnLoader:
+    """The project's own training loader if that is run, and else raydet's."""
+    if builder.own.loader:
+        return OwnLoader(job, builder, datasets, processes)
+    return train_loader(job, builder, datasets.train, image_factors, processes)
 
 
 def train_loader(
@@ -109,7 +133,9 @@ def loader_processes(job: Job, loading: Loading, device: torch.device, scoring: 
 
 def loader_hooks(job: Job, trainer: Trainer) -> list[HookBase]:
     """The loader forks here, before any later hook has started a thread."""
-    sizes = [RandomSizeHook(trainer.data_loader, **dict(job.random_size), seed=job.seed)] if job.random_size else []
+    sizes = []
+    if job.random_size and isinstance(trainer.data_loader, TrainLoader):
+        sizes.append(RandomSizeHook(trainer.data_loader, **dict(job.random_size), seed=job.seed))
     return [*sizes, CallbackHook(before_train=lambda running: running.start_loading())]
 
 

@@ -11,7 +11,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from raydet.data.images.reading import BadImage
-from raydet.data.loader import Augmenting, Request, Sample
+from raydet.data.loader import Augmenting, Request, Sample, TrainLoader
 from raydet.engine.step import backward_pass
 from raydet.engine.trainer import Trainer
 from raydet.job.schema import Job
@@ -36,18 +36,22 @@ class MicroBatches:
     """Sets the trainer's micro-batches: as the job says, or with `auto` on a GPU as large as fits.
 
     Args:
-        trainer: Whose loader is told of them.
+        trainer: Whose steps they are for.
+        loader: The trainer's, which is told of them.
         job: For its `training`, `scaling` and `random_size` sections, and its folder.
         shares_batch_norm: Whether small micro-batches share their statistics among the ranks.
         groups_by_aspect: Whether a batch has only wide or only tall images.
     """
 
-    def __init__(self, trainer: Trainer, job: Job, shares_batch_norm: bool, groups_by_aspect: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, loader: TrainLoader, job: Job, shares_batch_norm: bool, groups_by_aspect: bool
+    ) -> None:
         self._trainer = trainer
+        self._loader = loader
         self._job = job
         self._groups_by_aspect = groups_by_aspect
         self._model = trainer.bare_model
-        self._batch_size = trainer.data_loader.batch_size
+        self._batch_size = loader.batch_size
         self._share = math.ceil(self._batch_size / comm.get_world_size())
         self._has_own_norms = shares_batch_norm and bool(shared_norm.live_norms(self._model))
         self.is_measured = self._job.training.accumulate == "auto" and trainer.device.type == "cuda"
@@ -64,7 +68,7 @@ class MicroBatches:
 
     def use(self, largest: int) -> None:
         """Every rank calls this with the same number of images."""
-        loader = self._trainer.data_loader
+        loader = self._loader
         loader.limit_forward_pass(largest)
         passes = len(loader.micro_batches) * comm.get_world_size()
         self.largest = math.ceil(self._batch_size / passes)
@@ -85,7 +89,7 @@ class MicroBatches:
             if comm.is_main_process():
                 fit.write(self._job.folder)
         self.use(min(fit.images, self._share))
-        if (passes := len(self._trainer.data_loader.micro_batches)) > 1:
+        if (passes := len(self._loader.micro_batches)) > 1:
             say(f"A GPU takes {counted(self.largest, 'image')} at a time, so each step has {passes} passes.")
 
     def halve(self, say: Callable[[str], None]) -> None:
@@ -102,7 +106,7 @@ class MicroBatches:
 
     def _largest_samples(self) -> list[Sample]:
         """The largest input, then the one with the most objects, and those that make the most padding."""
-        loader = self._trainer.data_loader
+        loader = self._loader
         records = loader.records
         height, width = records.images.size.T.astype(float)
         extremes = [height * width, records.objects_per_image(), width / height, height / width]

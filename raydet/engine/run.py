@@ -1,7 +1,6 @@
 """One run on one worker: its hooks, and how it resumes, saves and ends."""
 
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,7 +77,7 @@ class Run:
         self._saved_at = time.monotonic()
         self.hooks = HookList(trainer, has_own_scalars=not is_first)
 
-        self._weights: Weights = training.ema.applied if training.ema else nullcontext
+        self._weights: Weights = training.ema.applied if training.ema else trainer.scored_weights
         self._precise_bn: PreciseBnHook | None = None
         if batches := spec.builder.config.script.precise_bn_steps:
             self._precise_bn = PreciseBnHook(batches, self._weights, self._needs_precise_bn)
@@ -108,6 +107,7 @@ class Run:
         if scoring.rungs:
             self._training.rungs[self._job.name] = scoring.rungs
         measuring = [*scoring.measuring_hooks(), *self._hooks_after_an_evaluation()]
+        projects = self._trainer.hooks_after_scoring()
         users = self._users_hooks()
         self._reports = ReportHook(self._training.link, self._writer, control, scoring.is_due)
         checkpoints = CheckpointHook(self._job.checkpoint.every, control, self.save, also_at=self._spec.rungs)
@@ -119,7 +119,7 @@ class Run:
             self._rescoring += users
         starting = scoring.starting_hooks(self._keep_starting_scores)
         stepping = [self.losses, self._precise_bn, CallbackHook(after_step=self._save_final_early), self._skipped]
-        self.hooks.register([*starting, *stepping, *measuring, *users, *deciding, *recording])
+        self.hooks.register([*starting, *stepping, *measuring, *projects, *users, *deciding, *recording])
 
     def _hooks_after_an_evaluation(self) -> list[HookBase]:
         scoring = self._scoring

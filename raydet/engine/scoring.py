@@ -68,7 +68,8 @@ class Scoring:
         self.best: BestHook | None = None
         self.rungs: RungHook | None = None
         metric = job.evaluation.best.metric
-        self.metric_may_come_from_hooks = bool(job.hooks and metric and not is_put_by_raydet(metric))
+        has_hooks = job.hooks or spec.builder.own.hooks
+        self.metric_may_come_from_hooks = bool(has_hooks and metric and not is_put_by_raydet(metric))
         if not datasets.val:
             return
         assert job.evaluation.schedule

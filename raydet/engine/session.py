@@ -71,7 +71,7 @@ class Session(HookBase):
         self._closing = ExitStack()
         self._has_failed = True  # until it has ended
         first = self._waiting[0].spec
-        trainer, self._micro_batches = assembly.build_trainer(first, datasets, device)
+        trainer, self._micro_batches = assembly.build_trainer(first, datasets, device, self._waiting[0].step)
         control = ControlHook(
             link,
             must_save=lambda: any(run.must_save for run in self._runs),
@@ -100,7 +100,7 @@ class Session(HookBase):
         assert steps
         with self._closing:
             self._join(first.step)
-            if self._micro_batches.is_measured and trainer.step < steps:
+            if self._micro_batches and self._micro_batches.is_measured and trainer.step < steps:
                 self._micro_batches.measure(self._link.say)
                 trainer.on_out_of_memory = self._make_room
             self._link.send(Event("start", trainer.step, trainer.hardware))
@@ -139,6 +139,7 @@ class Session(HookBase):
 
     def _make_room(self) -> None:
         """A step has run out of memory. One worker alone can save the step before it, and take it again."""
+        assert self._micro_batches
         self._micro_batches.halve(self._link.say)
         for run in self._runs:
             run.save_last_step()

@@ -13,7 +13,8 @@ from detectron2.utils import comm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raydet.data.loader import Sample, TrainLoader
+from raydet.data.loader import Sample, TrainLoader, input_size
+from raydet.engine.project.loader import OwnLoader
 from raydet.engine.step import Losses, Step, backward_pass, undone_on_failure
 from raydet.model import state
 from raydet.model.losses.detector import BatchedDetector
@@ -22,6 +23,14 @@ from raydet.model.speed import gpu, tuning
 from raydet.utils import distributed, memory, seeds, watchdog
 from raydet.utils.errors import is_out_of_memory
 from raydet.utils.seeds import Stream
+
+DDP_SETTINGS: dict[str, Any] = {
+    "device_ids": None,  # or DDP would copy each image to the GPU, and the batched losses would fetch it back
+    "broadcast_buffers": False,
+    "gradient_as_bucket_view": True,
+    # Without this DDP regroups its buckets after the first step, and a resumed run adds in another order.
+    "find_unused_parameters": True,
+}
 
 
 class Trainer(TrainerBase):
@@ -46,7 +55,7 @@ class Trainer(TrainerBase):
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         scheduler: Any,
-        data_loader: TrainLoader,
+        data_loader: TrainLoader | OwnLoader,
         *,
         training_step: Step,
         seed: int = 0,
@@ -60,7 +69,7 @@ class Trainer(TrainerBase):
         self._own_hooks: list[HookBase] = []
         self._hooks = self._own_hooks
         self.device = state.device_of(model)
-        self.model = _distributed(model.train())
+        self.model = self._for_training(model)
         self.bare_model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
@@ -88,9 +97,31 @@ class Trainer(TrainerBase):
         self._clip_norm = clip_norm
         self._clip_norm_type = clip_norm_type
         self._parameters = list(model.parameters())  # the frozen ones too, as a hook may unfreeze them
-        copies_images = self.device.type == "cuda" and not isinstance(model, BatchedDetector)  # which copies its own
+        # A `BatchedDetector` copies its own images, and a project's batch may have any form.
+        copies_images = not isinstance(model, BatchedDetector) and isinstance(data_loader, TrainLoader)
+        copies_images &= self.device.type == "cuda"
         self._copies = torch.cuda.Stream(self.device) if copies_images else None
         self._batches: Iterator[list[Sample]] | None = None
+
+    def _for_training(self, model: nn.Module) -> nn.Module:
+        return self._with_ddp(model.train())
+
+    @staticmethod
+    def _with_ddp(model: nn.Module) -> nn.Module:
+        return DistributedDataParallel(model, **DDP_SETTINGS) if comm.get_world_size() > 1 else model
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the last step, in the optimizer's largest group."""
+        return float(max(self.optimizer.param_groups, key=lambda group: len(group["params"]))["lr"])
+
+    def scored_weights(self) -> AbstractContextManager[object]:
+        """For a block, the model has the weights that are scored and saved. Here they are the trained ones."""
+        return nullcontext()
+
+    def hooks_after_scoring(self) -> list[HookBase]:
+        """Those that each run is to call once it has scored a step."""
+        return []
 
     @property
     def hooks(self) -> list[HookBase]:
@@ -162,8 +193,7 @@ class Trainer(TrainerBase):
             assert self._batches is not None
             batch = next(self._batches)
         with self.timed("compute"):
-            height, width = (max(sample["image"].shape[side] for sample in batch) for side in (-2, -1))
-            self.input_size = height, width
+            self.input_size = input_size(batch)
             while not self._gradients_of(batch):
                 self.optimizer.zero_grad()
                 memory.release()
@@ -209,19 +239,15 @@ class Trainer(TrainerBase):
     def _accumulate(self, batch: list[Sample]) -> None:
         self.optimizer.zero_grad()
         self.losses = {}
-        micro_batches = self.data_loader.micro_batches
-        shared_divisor = self._shared_divisor(batch)
-        for micro_batch in micro_batches:
-            samples = batch[: len(micro_batch.places)]
-            batch = batch[len(micro_batch.places) :]
-            with (
-                self._gradient_sync(micro_batch is micro_batches[-1] and not self._reduces_after_backward),
-                shared_divisor(),
-            ):
-                losses = self._forward_backward(samples, micro_batch.weight)
+        micro_batches = self.data_loader.cut_up(batch)
+        shared_divisor = self._shared_divisor(micro_batches)
+        for number, (samples, weight) in enumerate(micro_batches, 1):
+            is_last = number == len(micro_batches)
+            with self._gradient_sync(is_last and not self._reduces_after_backward), shared_divisor():
+                losses = self._forward_backward(samples, weight)
             for name, loss in losses.items():
                 value = torch.as_tensor(loss, device=self.device).detach().float().reshape(())
-                self.losses[name] = self.losses.get(name, 0) + value * micro_batch.weight
+                self.losses[name] = self.losses.get(name, 0) + value * weight
         if self._reduces_after_backward:
             distributed.average_gradients([parameter for parameter in self._parameters if parameter.requires_grad])
         for hook in self._hooks:
@@ -238,14 +264,11 @@ class Trainer(TrainerBase):
         with tuning.autocast(self.precision, self.device), self._watching_for_fp16():
             return self.training_step.forward_backward(model, samples, backward)
 
-    def _shared_divisor(self, batch: list[Sample]) -> Callable[[], AbstractContextManager[None]]:
+    def _shared_divisor(self, micro_batches: list[tuple[Any, float]]) -> Callable[[], AbstractContextManager[None]]:
         """For a model that divides by its count of objects: that of the global batch, however it is cut up."""
         if not (dividing_by := getattr(self.bare_model, "dividing_by", None)):
             return nullcontext
-        is_filler = [
-            not micro_batch.weight for micro_batch in self.data_loader.micro_batches for _ in micro_batch.places
-        ]
-        objects = sum(len(sample["instances"]) for sample, spare in zip(batch, is_filler, strict=True) if not spare)
+        objects = sum(len(sample["instances"]) for samples, weight in micro_batches if weight for sample in samples)
         total = max(sum(distributed.from_all_ranks(objects)), 1)
         return partial(dividing_by, total / self.data_loader.batch_size)
 
@@ -266,16 +289,3 @@ class Trainer(TrainerBase):
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager[Any]:
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not wanted else nullcontext()
-
-
-def _distributed(model: nn.Module) -> nn.Module:
-    if comm.get_world_size() == 1:
-        return model
-    return DistributedDataParallel(
-        model,
-        device_ids=None,  # or DDP would copy each image to the GPU, and the batched losses would fetch it back
-        broadcast_buffers=False,
-        gradient_as_bucket_view=True,
-        # Without this DDP regroups its buckets after the first step, and a resumed run adds in another order.
-        find_unused_parameters=True,
-    )

@@ -102,6 +102,12 @@ Switch = Annotated[Auto | bool, _expects("auto, true or false")]
 Balance = bool | Literal["equal"] | dict[str, Positive]
 Format = Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"]
 RepeatBy = Literal["images", "instances"]
+# What a project's trainer class may do beside building parts. With any of these, the class itself is run.
+LoopMethod = Literal[
+    "__init__", "resume_or_load", "build_hooks", "train", "run_step",
+    "before_train", "before_step", "after_step", "after_train",
+]  # fmt: skip
+Waiver = Literal[LoopMethod, "build_train_loader", "dataloader.train"]
 # A list of one may be written without its brackets.
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
@@ -147,6 +153,7 @@ class Model(Section):
     config: Annotated[str, roles.DATA]
     setup: Annotated[Target | tuple[Target, ...] | None, roles.TRAINING] = None
     trainer: Annotated[Target | None, roles.TRAINING] = None
+    waive: Annotated[tuple[Waiver, ...], _OneOrMore, roles.METHOD] = ()  # a resume compares the code that is left
     weights: Annotated[str | None, roles.DATA_PATH] = None
     overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
 

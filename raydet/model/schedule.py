@@ -22,12 +22,14 @@ def checked(scheduler: Any, optimizer: torch.optim.Optimizer, steps: int) -> Any
 
 
 class Schedule:
-    """Brings a newly built scheduler, and so its optimizer, to any later iteration."""
+    """Brings a newly built scheduler, and so its optimizer, to any later iteration. With None, it does nothing."""
 
     def __init__(self, scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
         self._scheduler, self._optimizer, self._iteration = scheduler, optimizer, 0
 
     def move_to(self, iteration: int) -> None:
+        if self._scheduler is None:
+            return
         if type(self._scheduler) is LRMultiplier:
             self._scheduler.last_epoch = iteration
             for group, lr in zip(self._optimizer.param_groups, self._scheduler.get_lr(), strict=True):

@@ -111,7 +111,6 @@ def as_on_rank_zero(model: nn.Module) -> Iterator[RankState]:
             module.training = training
 
 
-@torch.no_grad()
 def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
     """Weights that this same model gave, so none of `load_state_dict`'s upgrades of old formats may apply."""
     own = model.state_dict()
@@ -120,8 +119,15 @@ def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
             name for name in own if own[name].shape != weights[name].shape
         ]
         raise InputError(f"The model's code has changed since its weights were saved: {some(changed)} differ.")
-    for name, value in own.items():
-        value.copy_(weights[name])
+    copy_weights(weights, model)
+
+
+@torch.no_grad()
+def copy_weights(weights: dict[str, torch.Tensor], model: nn.Module) -> None:
+    """Some or all of the model's own, as they are."""
+    own = model.state_dict()
+    for name, value in weights.items():
+        own[name].copy_(value)
 
 
 class Undo:

@@ -11,7 +11,7 @@ from raydet.data import metadata
 from raydet.data.datasets import Datasets
 from raydet.job import keys
 from raydet.job.schema import Job
-from raydet.store.run import CLASSES, ResolvedRun
+from raydet.store.run import CLASSES, OWN_CODE, ResolvedRun
 from raydet.tasks.base import COCO_LIMIT
 from raydet.utils import paths
 
@@ -41,6 +41,7 @@ def with_data(
     assert fingerprint
     return replace(
         run,
+        identity=run.identity | ({OWN_CODE: builder.own.names} if builder.own.names else {}),
         training={"images": len(datasets.train), "boxes": fingerprint.boxes, "fields": fingerprint.fields},
         validation_parts=datasets.val_fingerprint | {"max_detections": _scored_detections(builder)},
         effects={"image weights": _checksum(image_weights), "evaluation steps": _checksum(np.array(eval_steps))},

@@ -15,6 +15,7 @@ from raydet.data import metadata
 from raydet.data.records import Records
 from raydet.data.transforms.geometry import IGNORED_REGIONS
 from raydet.data.transforms.mapper import FastMapper
+from raydet.engine.smoke_step import build_optimizer
 from raydet.engine.smoke_test import smoke_test_on_the_driver
 from raydet.install.uncompiled import HOW_TO_GET_IT
 from raydet.job import targets
@@ -25,10 +26,12 @@ from raydet.model import class_prior, state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import gpu, tuning
 from raydet.run.metric import check_metric
+from raydet.run.own_code import what_is_run
 from raydet.run.resolve import ResolvedJob
 from raydet.store.weights import serialise
 from raydet.utils import private
 from raydet.utils.errors import InputError, some, suggest
+from raydet.utils.secrets import redact
 from raydet.weights.starting import load_starting_weights
 
 _CPU = torch.device("cpu")
@@ -51,10 +54,21 @@ def dry_run(resolved: ResolvedJob, with_weights: bool = True, was_tried: bool = 
         with_weights: Whether to load the starting weights, which a resumed run does not need.
         was_tried: Whether a sweep has tried these settings. A model with no parts of the user's is then only built.
     """
+    notes = what_is_run(resolved.job, resolved.builder.own)
+    try:
+        return _dry_run(resolved, with_weights, was_tried, notes)
+    except InputError as error:
+        known = [*notes, *resolved.builder.config.project.unhonoured()]
+        if known:
+            error.args = (redact("\n  ".join([f"{error}\nWhat may explain it:", *known])),)
+        raise
+
+
+def _dry_run(resolved: ResolvedJob, with_weights: bool, was_tried: bool, notes: list[str]) -> DryRun:
+    """It adds to `notes` as it goes, the worst first: what changes the method, the weights, and then the scores."""
     job = resolved.job
     builder = resolved.builder
     datasets = resolved.datasets
-    notes: list[str] = []
     metadata.register(builder.data_metadata, datasets)
     _check_hooks_and_loggers(job)
     _ = resolved.sampling_summary  # which checks a sampler of the user's
@@ -67,19 +81,22 @@ def dry_run(resolved: ResolvedJob, with_weights: bool = True, was_tried: bool = 
     traits = replace(resolved.traits, needs_gpu=bool(gpu.deformable_layers(model)))
     if traits.needs_gpu and not private.detectron2_is_compiled():
         raise InputError(f"{job.model.config} has deformable convolutions. {HOW_TO_GET_IT}")
-    if was_tried and not (traits.has_evaluator or traits.has_test_augmentation or tuning.foreign_layers(model)):
+    has_own_parts = traits.has_evaluator or builder.own.names or tuning.foreign_layers(model)
+    if was_tried and not (has_own_parts or traits.has_test_augmentation):
         return DryRun(traits, weights, tuple(notes))
     if job.evaluation.class_prior:
         class_prior.class_layers(model)
-    _explain_precision(job, builder, model, notes.append)
+    _explain_loop(job, builder, model, notes.append)
     with builder.recording_reads():
         found = smoke_test_on_the_driver(job, builder, traits, datasets, model, resolved.image_factors)
     _check_compile(job, model)
-    _explain_loop(job, builder, model, notes.append)
+    notes += builder.unhonoured(builder.own.source)
     _explain_ignored_regions(builder, datasets.train, model, notes.append)
+    notes += [*found.notes, *builder.config.project.unhonoured()]
+    _explain_precision(job, builder, model, notes.append)
     if job.evaluation.best.metric and not found.traits.needs_workers:
         check_metric(job.evaluation.best.metric, job, found.traits, datasets, found.scalars)
-    return DryRun(found.traits, weights, (*notes, *found.notes, *builder.unhonoured()))
+    return DryRun(found.traits, weights, tuple(notes))
 
 
 def starting_model(job: Job, builder: Builder, say: Callable[[str], None]) -> nn.Module:
@@ -116,7 +133,8 @@ def _check_compile(job: Job, model: nn.Module) -> None:
 
 def _explain_precision(job: Job, builder: Builder, model: nn.Module, say: Callable[[str], None]) -> None:
     foreign = tuning.foreign_layers(model)
-    if foreign and job.training.precision == "auto" and not isinstance(builder, TransformersBuilder):
+    is_said = builder.own.step or isinstance(builder, TransformersBuilder)
+    if foreign and job.training.precision == "auto" and not is_said:
         choice = "on: mixed precision, where the hardware has it" if builder.config.script.amp else "off: fp32"
         say(
             f"The model has layers of its own ({some(foreign)}), so its precision follows the config's "
@@ -129,7 +147,7 @@ def _explain_loop(job: Job, builder: Builder, model: nn.Module, say: Callable[[s
     has_own_layers = bool(tuning.foreign_layers(model)) and bool(job.imports or job.model.setups)
     if job.model.trainer or not (builder.config.traits.has_foreign_architecture or has_own_layers):
         return
-    built = builder.build_optimizer(model)
+    built = build_optimizer(builder, model)
     optimizer = type(built).__name__
     schedule = builder.schedule_name(builder.build_schedule(built))
     precision: str = job.training.precision
@@ -149,7 +167,7 @@ def _explain_ignored_regions(builder: Builder, train: Records, model: nn.Module,
         return
     if not isinstance(model, BatchedDetector):
         cause = "this model trains with its own losses"
-    elif not isinstance(builder.mapper(is_train=True), FastMapper):
+    elif builder.own.loader or not isinstance(builder.mapper(is_train=True), FastMapper):
         cause = f"the mapper is your own, unless it gives their boxes as `{IGNORED_REGIONS}`"
     else:
         return

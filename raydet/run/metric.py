@@ -38,15 +38,16 @@ def check_metric(
     key: str = "evaluation.best.metric",
 ) -> None:
     """Refuses a metric that nothing will put. `tried` are the names that a dry run gave, once there has been one."""
+    has_hooks = job.hooks or job.model.trainer
     known = [*_own_scores(traits.tasks, datasets), *(tried or ())]
     has_evaluator = job.evaluation.evaluator or traits.has_evaluator or traits.has_test_augmentation
     if metric in known or label_map_tasks(traits.tasks):
         return
-    if not tried and (has_evaluator or job.hooks or not is_score(metric)):
+    if not tried and (has_evaluator or has_hooks or not is_score(metric)):
         return
     if has_evaluator and any(name in re.split(r"[/_-]", metric) for name in datasets.classes):
         return  # a score for one class, which the two images of the dry run may not hold
-    if job.hooks and not get_close_matches(metric, known, cutoff=0.8):
+    if has_hooks and not get_close_matches(metric, known, cutoff=0.8):
         return  # hooks are not run here, as they may have effects, so only a near miss of a known name is refused
     if not job.validation_loss and metric.replace("val_", "", 1) in known:
         raise InputError(f"{key} is {metric}, so add a `validation_loss` section.")

@@ -27,12 +27,14 @@ from raydet.data.splits.seen import Seen
 from raydet.data.splits.stored_split import StoredSplit
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.assembly import scoring_rules
+from raydet.engine.project.survey import survey
 from raydet.engine.smoke_test import let_everything_through
 from raydet.evaluation.rules import ScoringRules
 from raydet.job import jobfile, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
+from raydet.run import own_code
 from raydet.run.ancestry import seen_by
 from raydet.run.describe import describe_model, with_data
 from raydet.run.earlier import EarlierRun, settled_by
@@ -144,14 +146,9 @@ class Resolver:
         problems = _crowded_images(datasets, builder.detection_limit)
         factors = None
         if self._for_training and all(problem.severity != "error" for problem in datasets.problems):
-            if sampling := builder.own_sampling(datasets.train):
-                factors = sampling.factors
-                # A trainer class's own repeat factors replace the config's threshold. The job's comes on top.
-                if sampling.has_own_repeats and job.sampling.repeat_threshold is None:
-                    stored = earlier.job.sampling.repeat_threshold if earlier else None
-                    complete = jobfile.override(complete, {"sampling.repeat_threshold": stored or 0})
-                    builder = builder.refitted(complete)
-            problems += _flips(builder, datasets, is_chosen=job.data.mirror is not None)
+            complete, builder, factors = _with_own_code(job, complete, builder, datasets, earlier)
+            if not builder.own.loader:
+                problems += _flips(builder, datasets, is_chosen=job.data.mirror is not None)
             complete = self._with_mode(complete, builder, datasets, earlier)
         if problems:
             datasets = replace(datasets, problems=(*datasets.problems, *problems))
@@ -210,6 +207,23 @@ class Resolver:
                 "Set evaluation.best.mode to max or min."
             )
         return jobfile.override(job, {"evaluation.best.mode": mode})
+
+
+def _with_own_code(
+    written: Job, job: Job, builder: Builder, datasets: Datasets, earlier: EarlierRun | None
+) -> tuple[Job, Builder, np.ndarray | None]:
+    """The job and its builder once the project has been looked at, and how often its loader draws each image."""
+    with builder.recording_reads():
+        builder.own, sampling = survey(job, builder, datasets)
+    own_code.require_fitting_keys(job, builder, datasets)
+    values = own_code.as_its_script_runs(job) if builder.own.step else {}
+    # A trainer class's own repeat factors replace the config's threshold. The job's comes on top.
+    if sampling.has_own_repeats and written.sampling.repeat_threshold is None:
+        values["sampling.repeat_threshold"] = (earlier and earlier.job.sampling.repeat_threshold) or 0
+    if values:
+        job = jobfile.override(job, values)
+        builder = builder.refitted(job)
+    return job, builder, sampling.factors
 
 
 def inherited_classes(weights: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from raydet.run.dry_run import DryRun, dry_run
 from raydet.run.earlier import EarlierRun
 from raydet.run.end import conclude
 from raydet.run.folder import write_description
+from raydet.run.own_code import require_even_shares
 from raydet.run.resolve import ResolvedJob, Resolver, inherited_classes
 from raydet.run.resume import can_resume, finished_result
 from raydet.store.folders import require_ours, set_aside
@@ -58,6 +59,7 @@ def start_run(
     resumes = not fresh and can_resume(folder)
     found = tried(resolved, not resumes)
     scaling = place(resolved.job)
+    require_even_shares(resolved.job, resolved.builder.own, scaling)
     if found.traits.needs_gpu and not scaling.gpus_per_worker:
         config = resolved.job.model.config
         raise InputError(f"{config} has deformable convolutions, which detectron2 trains on GPUs only.")
@@ -85,7 +87,8 @@ def describe(resolved: ResolvedJob, sampling: dict[str, Any], screen: Screen, no
     """Prints what a run starts by saying: the job, the summary of its `sampling` and its warnings."""
     datasets = resolved.datasets
     screen.job(resolved.job, {val.name: len(val.records) for val in datasets.val}, resolved.eval_steps)
-    screen.sampling(sampling)
+    if not resolved.builder.own.loader:  # which draws the images in its own way
+        screen.sampling(sampling)
     warn_of(resolved, screen, notes)
 
 

@@ -15,6 +15,7 @@ from raydet.utils import paths
 
 FORMAT_VERSION = 4
 CLASSES = "the classes"
+OWN_CODE = "the project's own code that is run"
 TRAINING_DATA = "the training data"
 TRAINING_FIELDS = "the checksum of the training masks, keypoints, label maps or other fields"
 

@@ -1,5 +1,6 @@
 """Errors that are shown as one message, with no traceback, and are never retried."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,9 @@ _OUT_OF_MEMORY = (
     "_STATUS_NOT_INITIALIZED",  # there was no room for the library's handle
     "unable to find an engine to execute this computation",  # cuDNN has none whose workspace fits
     "Unable to find a valid cuDNN algorithm",
+)
+_NEEDS_WORKERS = re.compile(
+    r"cuda|\bgpus?\b|\bcpus?\b|nvidia|process group|not implemented|allocate memory", re.IGNORECASE
 )
 
 
@@ -44,6 +48,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
     return f"Known: {some(by_lower_case.values(), 20) or 'none'}."
+
+
+def needs_workers(error: InputError) -> bool:
+    """Whether the user's code has failed on the driver for lack of what only the workers have, such as a GPU."""
+    cause = error.__cause__
+    return isinstance(cause, NotImplementedError) or bool(cause and _NEEDS_WORKERS.search(str(cause)))
 
 
 def some(items: Iterable[object], most: int = 3) -> str:

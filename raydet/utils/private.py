@@ -64,9 +64,62 @@ def inner_dataset(wrapper: Any) -> Any:
     return getattr(wrapper, "dataset", getattr(wrapper, "_dataset", None))
 
 
+def hooks_of(trainer: Any) -> list[Any]:
+    """The very list that one of detectron2's trainers calls."""
+    return getattr(trainer, "_hooks", [])
+
+
+@contextmanager
+def with_hooks(trainer: Any, hooks: list[Any]) -> Iterator[None]:
+    """For the block, one of detectron2's trainers has only these."""
+    with mock.patch.object(trainer, "_hooks", hooks, create=True):
+        yield
+
+
+def inner_trainer(trainer: Any) -> Any:
+    """The `SimpleTrainer` to which a `DefaultTrainer` hands its step. Any other trainer is its own."""
+    return getattr(trainer, "_trainer", trainer)
+
+
+def eval_function(hook: Any) -> Any:
+    """What an `EvalHook`, or a project's copy of it, calls. None for another hook."""
+    return getattr(hook, "_func", None)
+
+
+def set_eval_results(trainer: Any, results: dict[str, Any]) -> None:
+    """Where a `DefaultTrainer` keeps its latest scores."""
+    trainer._last_eval_results = results
+
+
+@contextmanager
+def samplers_shuffled_by(offset: int) -> Iterator[None]:
+    """detectron2's samplers that are made in the block draw the same images in another order."""
+
+    def set_attribute(sampler: Any, name: str, value: Any) -> None:
+        object.__setattr__(sampler, name, value + offset if name == "_seed" and type(value) is int else value)
+
+    with mock.patch.object(torch.utils.data.Sampler, "__setattr__", set_attribute):
+        yield
+
+
+@contextmanager
+def ddp_made_with(**settings: Any) -> Iterator[None]:
+    """In the block, these arguments of `DistributedDataParallel` take the place of its caller's."""
+    kind = torch.nn.parallel.DistributedDataParallel
+    init = kind.__init__
+
+    def init_with_settings(ddp: Any, module: torch.nn.Module, *devices: Any, **arguments: Any) -> None:
+        init(ddp, module, **arguments | settings)
+        # Copies of an early `DefaultTrainer` call this, which torch has dropped. All our ranks load the same weights.
+        ddp._sync_params_and_buffers = lambda: None
+
+    with mock.patch.object(kind, "__init__", init_with_settings):
+        yield
+
+
 @private_names_of("detectron2")
 def draws_per_pass(sampler: Any, count: int) -> np.ndarray:
-    """How often one of detectron2's training samplers draws each of `count` records. With None, once."""
+    """How often one of detectron2's training samplers draws each of `count` records."""
     draws = np.zeros(count)
     if hasattr(sampler, "_int_part"):
         factors = (sampler._int_part + sampler._frac_part).numpy()[:count]

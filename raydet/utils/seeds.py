@@ -19,6 +19,7 @@ class Stream(IntEnum):
     VALIDATION = 5
     WEIGHTS = 6
     AUGMENT = 7
+    PROJECT = 8
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

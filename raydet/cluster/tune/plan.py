@@ -169,7 +169,7 @@ class SweepPlan:
         train = own.datasets.train
         is_by_loss = own.job.evaluation.best.mode == "min"  # and the balanced loss is another loss
         can_balance = is_long_tailed(train) and not is_by_loss and can_be_balanced(own.job, own.builder)
-        space = default_space(own.job, train, can_balance)
+        space = {} if own.builder.own.loader else default_space(own.job, train, can_balance)
         if not space:
             raise InputError(
                 "The job has no sweep.space, and repeat factors and balance cannot matter for its data and its "

@@ -64,7 +64,8 @@ class LossHook(StepHook):
                 _require_finite(by_step[step], step, rank)
                 for name, value in by_step[step].items():
                     means[name] += value / len(ranks)
-            self._window.append({**means, "total_loss": sum(means.values())})
+            if means:  # a project's step may log none, or a total of its own
+                self._window.append({**means, "total_loss": means.get("total_loss", sum(means.values()))})
 
         names = dict.fromkeys(name for row in reversed(self._window) for name in row)  # a step may lack some
         scalars = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in names}
@@ -73,7 +74,7 @@ class LossHook(StepHook):
             self._training_seconds(),
         )
         scalars["images_per_second"] = len(ranks[0]) * self.trainer.data_loader.batch_size / seconds
-        scalars["lr"] = max(self.trainer.optimizer.param_groups, key=lambda part: len(part["params"]))["lr"]
+        scalars["lr"] = self.trainer.rate
         self.trainer.storage.put_scalars(**scalars, smoothing_hint=False)
         if self.step % self._every == 0:
             self._window = []

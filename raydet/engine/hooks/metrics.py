@@ -25,7 +25,7 @@ class MetricsHook(StepHook):
         self._scalars = ScalarReader(self.trainer.step)
 
     def after_step(self) -> None:
-        if self.fresh_scalar("total_loss") is not None:
+        if self.fresh_scalar("images_per_second") is not None:
             self.flush()
         elif time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
             self._last_progress = time.monotonic()
@@ -34,7 +34,7 @@ class MetricsHook(StepHook):
     def flush(self) -> None:
         for step, scalars in self._scalars.read(self.trainer.storage).items():
             row: Row = {"step": step, **scalars}
-            if "total_loss" in row:
+            if "images_per_second" in row:
                 row["size"] = list(self.trainer.input_size)
             self._log.add(row)
             self._link.send(Event("row", step, row))

@@ -29,9 +29,7 @@ class PreciseBnHook(StepHook):
         """Every rank calls this together."""
         if self._measured[0] == self.trainer.step:
             return
-        loader = self.trainer.data_loader
-        steps = loader.sampler.typical_steps(self._batches)
-        batches = (batch[: len(loader.micro_batches[0].places)] for batch in loader.batches(steps))
+        batches = self.trainer.data_loader.typical_batches(self._batches)
         with self.measuring(self._weights), scratch_storage(self.step), torch.no_grad():
             layers = get_bn_modules(self.model.train())
             buffers = [(layer, layer.running_mean, layer.running_var) for layer in layers]

@@ -1,0 +1,221 @@
+"""Makes a project's trainer as its script does: by its own `__init__`, and then its `resume_or_load`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from detectron2.engine import DefaultTrainer
+from torch import nn
+
+from raydet.config.builder import Builder
+from raydet.engine.project.batches import Feed, Trimmed
+from raydet.engine.project.loader import choosing_images, seed_of_start
+from raydet.engine.trainer import DDP_SETTINGS
+from raydet.job.schema import Job
+from raydet.job.targets import blame
+from raydet.model import state
+from raydet.model.speed import tuning
+from raydet.utils import paths, private
+from raydet.utils.errors import InputError
+from raydet.utils.seeds import Stream, derive, seeded
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where, and from which step, a project's trainer is to run."""
+
+    device: torch.device
+    folder: str  # its OUTPUT_DIR
+    processes: int = 0  # for its loaders
+    finished_steps: int = 0
+    most_images: int | None = None  # of each batch, for a dry run
+
+
+def output_folder(job: Job) -> str:
+    """A project writes where it cannot replace a file of the run's. Its code knows only local paths."""
+    return paths.cache_path(paths.join(job.folder, "project"))
+
+
+class ProjectInstance:
+    """`trainer` is the instance. While its `__init__` runs, its builders give the job's parts.
+
+    Args:
+        job: With nothing left unset.
+        builder: Of the job, with what is known of the project's own code.
+        place: Where it runs.
+        weights: The starting ones, or None where a checkpoint will follow.
+    """
+
+    def __init__(self, job: Job, builder: Builder, place: Place, weights: Tensors | None = None) -> None:
+        self._job = job
+        self._builder = builder
+        self._place = place
+        self.own = builder.own
+        self.project = builder.config.project
+        self.steps = job.training.steps
+        self.feed = Feed()
+        self.first_loader: Any = None  # what `build_train_loader` gave for training
+        self.given_parts: set[str] = set()  # the builders that it asked for the job's own parts
+        self._built: dict[nn.Module, float] = {}  # each model of `build_model`, with its checksum as it was built
+        self.trainer = self.project.kind.__new__(self.project.kind)
+        starting = _loaded_by_raydet(builder, weights) if weights else {}
+        with tempfile.TemporaryDirectory() as scratch, self._as_under_its_script():
+            self._cfg = self._config(_saved(starting, scratch))
+            self._construct()
+            self.model = self._trained_model()
+            state.copy_weights(starting, self.model)
+            if "resume_or_load" in self.project.loop_methods:
+                with blame("model.trainer: resume_or_load failed"):
+                    self.trainer.resume_or_load(resume=False)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The one of the trained model."""
+        return self._part("optimizer")  # type: ignore[no-any-return]
+
+    @property
+    def wrapped_model(self) -> nn.Module:
+        """What its step calls: `model`, or DDP or another module around it."""
+        return self._part("model")  # type: ignore[no-any-return]
+
+    def is_as_built(self, model: nn.Module) -> bool:
+        """Whether one of its models still has its random weights, as a teacher has before its first update."""
+        return self._built.get(model) == _checksum(model)
+
+    def _part(self, name: str) -> Any:
+        for holder in (self.trainer, private.inner_trainer(self.trainer)):
+            if (part := getattr(holder, name, None)) is not None:
+                return part
+        raise InputError(f"model.trainer: after __init__ it has no `{name}`. Set self.{name}, as DefaultTrainer does.")
+
+    @contextmanager
+    def _as_under_its_script(self) -> Iterator[None]:
+        # The local rank need not number a worker's device, and a CPU has no number.
+        ddp = {"device_ids": None, "output_device": None} if self.own.step else DDP_SETTINGS
+        logger = logging.getLogger("detectron2")
+        with ExitStack() as stack:
+            stack.enter_context(seeded(seed_of_start(self._job.seed, self._place.finished_steps), self._place.device))
+            stack.enter_context(private.samplers_shuffled_by(self._place.finished_steps))
+            stack.enter_context(private.ddp_made_with(**ddp))
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)  # or `DefaultTrainer` would send all logs to the screen from now on
+            yield
+
+    def _config(self, weights_file: str) -> Any:
+        cfg, place = self._builder.cfg.clone(), self._place
+        os.makedirs(place.folder, exist_ok=True)
+        cfg.OUTPUT_DIR, cfg.SEED = place.folder, self._job.seed
+        cfg.MODEL.DEVICE, cfg.MODEL.WEIGHTS = str(place.device), weights_file
+        cfg.DATALOADER.NUM_WORKERS = place.processes
+        cfg.SOLVER.AMP.ENABLED = self.own.step and self._builder.own_step_uses_amp(place.device)
+        cfg.TEST.EXPECTED_RESULTS = []
+        return cfg
+
+    def _construct(self) -> None:
+        trainer, project = self.trainer, self.project
+        assert project.target
+        for name in ("build_hooks", "before_train", "before_step", "after_step", "after_train"):
+            if name in project.waived:
+                setattr(trainer, name, partial(getattr(DefaultTrainer, name), trainer))
+        givers: dict[str, Callable[..., Any]] = {
+            "build_model": self._model,
+            "build_optimizer": self._optimizer,
+            "build_lr_scheduler": self._scheduler,
+            "build_train_loader": self._loader,
+        }
+        builders = {name: partial(give, getattr(trainer, name, None)) for name, give in givers.items()}
+        with ExitStack() as stack, blame("model.trainer: __init__ failed"):
+            for name, build in (builders | {"build_writers": list}).items():
+                stack.enter_context(mock.patch.object(trainer, name, build, create=True))
+            trainer.__init__(self._cfg.clone(), **project.target.arguments)
+
+    def _is_first_plain_call(self, name: str, cfg: Any, more: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Any other call asks for something else, such as a discriminator's optimizer or a loader of another set."""
+        if name in self.given_parts or more or options or cfg != self._cfg:
+            return False
+        self.given_parts.add(name)
+        return True
+
+    def _model(self, theirs: Callable[..., Any], cfg: Any, *more: Any, **options: Any) -> Any:
+        """The first has the random weights that the job's model has anywhere. Each later one has others."""
+        device, number = self._place.device, len(self._built)
+        (seed,) = derive(self._job.seed, Stream.WEIGHTS, *([number] if number else []))
+        with seeded(seed, device):
+            model = theirs(cfg, *more, **options) if more or options else self._builder.config.model_from(cfg, device)
+        self._builder.adapted(model)
+        precision = "fp32" if self.own.step else self._builder.precision(model, device)
+        tuning.tune(model, device, precision, self._job.training.channels_last)
+        self._built[model] = _checksum(model)
+        return model
+
+    def _optimizer(self, theirs: Callable[..., Any], cfg: Any, model: nn.Module, *more: Any, **options: Any) -> Any:
+        if self._is_first_plain_call("build_optimizer", cfg, more, options) and self._job.training.optimizer:
+            return self._builder.build_optimizer(model)
+        return theirs(cfg, model, *more, **options)
+
+    def _scheduler(self, theirs: Callable[..., Any], cfg: Any, optimizer: Any, *more: Any, **options: Any) -> Any:
+        if self._is_first_plain_call("build_lr_scheduler", cfg, more, options) and self._job.training.scheduler:
+            return self._builder.build_schedule(optimizer)
+        return theirs(cfg, optimizer, *more, **options)
+
+    def _loader(self, theirs: Callable[..., Any], cfg: Any, *more: Any, **options: Any) -> Any:
+        is_for_training = self._is_first_plain_call("build_train_loader", cfg, more, options)
+        loader: Any = self.feed
+        keeps_its_own = not self.own.loop or (self.own.step and self.own.loader)  # or it is only being looked at
+        if keeps_its_own or not is_for_training:
+            with choosing_images(self._job.seed, self._place.finished_steps):
+                loader = theirs(cfg, *more, **options)
+        if self._place.most_images:
+            loader = Trimmed(loader, self._place.most_images)
+        if is_for_training:
+            self.first_loader = loader
+        return loader
+
+    def _trained_model(self) -> nn.Module:
+        """The model that the run scores and saves. A run is opened by `build_model` alone, so it must be of those."""
+        inside = list(self.wrapped_model.modules())
+        optimised = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        for model in self._built:
+            if model in inside and not optimised.isdisjoint(model.parameters()):
+                break
+        else:
+            model = self._builder.adapted(state.unwrapped(self.wrapped_model))
+        if changed := set(model.state_dict()) ^ set(self._builder.build_model(torch.device("cpu")).state_dict()):
+            raise InputError(
+                f"model.trainer: its __init__ trains another model than build_model gives ({min(changed)} differs), "
+                "and a run is opened by build_model alone. Build the whole model there."
+            )
+        return model
+
+
+def _loaded_by_raydet(builder: Builder, weights: Tensors) -> Tensors:
+    """The part of the starting weights that came from `model.weights`. The rest is for the project's code to set."""
+    loaded = builder.build_model(torch.device("cpu")).state_dict()  # which also holds the layers' versions
+    for name, value in weights.items():
+        if torch.equal(loaded[name], value.cpu()):
+            del loaded[name]
+        else:
+            loaded[name] = value
+    return loaded
+
+
+def _saved(weights: Tensors, folder: str) -> str:
+    """What MODEL.WEIGHTS is set to."""
+    if not weights:
+        return ""
+    file = os.path.join(folder, "starting_weights.pth")
+    torch.save({"model": weights}, file)
+    return file
+
+
+def _checksum(model: nn.Module) -> float:
+    return float(sum(parameter.detach().double().sum() for parameter in model.parameters()))

@@ -1,0 +1,232 @@
+"""A project's trainer takes the steps, and raydet's hooks are called around each."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.engine import CallbackHook, HookBase, TrainerBase
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage, get_event_storage
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from raydet.data.loader import TrainLoader, input_size
+from raydet.engine.hooks.base import StopTraining
+from raydet.engine.project import hooks
+from raydet.engine.project.instance import ProjectInstance
+from raydet.engine.project.loader import OwnLoader
+from raydet.engine.project.memory import ProjectMemory
+from raydet.engine.trainer import Trainer
+from raydet.job.metrics import is_score
+from raydet.job.schema import MAX_STEPS
+from raydet.model import state
+from raydet.model.speed import gpu
+from raydet.utils import distributed, private
+from raydet.utils.errors import InputError
+
+_NOT_A_LOOP = (
+    "model.trainer: its train() is a loop that raydet cannot pause, score or resume, since it does not count "
+    "self.iter up from self.start_iter and call self.before_step() and self.after_step() around each step. "
+    "Add those. Or, to train without what is written in it, set `model.waive: [train]`."
+)
+
+
+class ProjectLoop(Trainer):
+    """The project's own `train` is the loop. Unless the project has its own step too, that calls raydet's.
+
+    `settings` are those of `Trainer`.
+    """
+
+    def __init__(self, instance: ProjectInstance, data_loader: TrainLoader | OwnLoader, **settings: Any) -> None:
+        self._instance = instance
+        self._theirs = theirs = instance.trainer
+        self._has_own_step = instance.own.step
+        super().__init__(instance.model, instance.optimizer, None, data_loader, **settings)  # their hook sets the rate
+        self.scheduler = getattr(theirs, "scheduler", None)
+        self._their_hooks = hooks.ProjectHooks(instance)
+        self._memory = ProjectMemory(instance)
+        self.register_hooks([self._memory])
+        self._has_begun = False
+        self._in_the_step = ExitStack()
+        self._rate = 0.0
+        self._scored_step = -1
+        self._is_a_dry_run = False
+        self.first_inputs: Any = None  # of the model, in the project's own step
+        self._lacks_ddp = comm.get_world_size() > 1 and not _has_ddp(instance.wrapped_model)
+
+    def _for_training(self, model: nn.Module) -> nn.Module:
+        """Its layers stay in the modes that the project's `__init__` gave them."""
+        wrapped = self._instance.wrapped_model
+        return wrapped if self._has_own_step or _has_ddp(wrapped) else self._with_ddp(model)
+
+    @property
+    def rate(self) -> float:
+        return self._rate  # the project's scheduler has moved on by the time that it is logged
+
+    def scored_weights(self) -> Any:
+        return self._their_hooks.scored_weights()
+
+    def hooks_after_scoring(self) -> list[HookBase]:
+        return [CallbackHook(after_step=lambda _: self._after_scoring())]
+
+    def try_a_step(self, steps: int) -> set[str]:
+        """For a dry run: takes the first of so many steps, and returns the names of the scalars that it puts."""
+        self._is_a_dry_run = True
+        self.register_hooks([CallbackHook(before_train=lambda _: self.start_loading())])
+        try:
+            self.train(0, steps)
+        except StopTraining:
+            return set(self.storage.histories())
+        raise InputError(_NOT_A_LOOP)
+
+    def train(self, start_iter: int, max_iter: int) -> None:
+        theirs = self._theirs
+        self.iter = self.start_iter = theirs.iter = theirs.start_iter = start_iter
+        self.max_iter = theirs.max_iter = max_iter
+        for name in ("before_train", "before_step", "after_step", "after_train"):
+            setattr(theirs, name, partial(getattr(self, f"_their_{name}"), getattr(theirs, name, lambda: None)))
+        if not self._has_own_step:
+            theirs.run_step = self.run_step
+        with (
+            torch.jit.optimized_execution(False),  # as in `Trainer.train`
+            EventStorage(start_iter) as theirs.storage,
+            register_optimizer_step_pre_hook(self._before_an_update),
+        ):
+            try:
+                self._their_train()
+                if self.step == start_iter < max_iter:
+                    raise InputError(_NOT_A_LOOP)
+            finally:
+                self._in_the_step.close()
+                self.iter = self.step
+                if self._has_begun:
+                    self.after_train()
+        if self.step < max_iter:
+            raise StopTraining
+
+    def _their_train(self) -> None:
+        theirs = self._theirs
+        is_own = "train" in self._instance.project.loop_methods
+        train = theirs.train if is_own else partial(TrainerBase.train, theirs)
+        parameters = inspect.signature(train).parameters
+        train(self.start_iter, self.max_iter) if {"start_iter", "max_iter"} <= {*parameters} else train()
+        self._begin()  # where no step is left to take
+
+    def start_loading(self) -> None:
+        feed = self._instance.feed
+        if not self._has_own_step:
+            super().start_loading()
+        elif isinstance(self.data_loader, TrainLoader):
+            feed.source = self.data_loader.batches(range(feed.drawn + 1, MAX_STEPS))
+
+    def after_train(self) -> None:
+        self._instance.feed.source = iter(())  # ends the loader's processes
+        super().after_train()
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self.storage = get_event_storage()
+            self._has_begun = True
+            self._memory.restore(self.step)
+            self._rate = super().rate
+            self.before_train()
+
+    def _their_before_train(self, theirs: Callable[[], None]) -> None:
+        theirs()
+        self._begin()
+
+    def _their_after_train(self, theirs: Callable[[], None]) -> None:
+        """Not at a pause, since it may change the weights, and those are then saved to go on from."""
+        if self.step == self.max_iter:
+            theirs()
+
+    def _their_before_step(self, theirs: Callable[[], None]) -> None:
+        self._begin()
+        if self._theirs.iter != self.step:
+            raise InputError(_NOT_A_LOOP)
+        self.iter = self.step
+        self.before_step()
+        with self.timed("hooks"):
+            theirs()
+        self._rate = super().rate
+        if self._has_own_step:
+            self.is_between_steps = False
+            self._in_the_step.enter_context(self.timed("compute"))
+            self._in_the_step.enter_context(self.bare_model.register_forward_pre_hook(self._before_a_pass))
+
+    def _their_after_step(self, theirs: Callable[[], None]) -> None:
+        self._in_the_step.close()
+        if self._is_a_dry_run:
+            raise StopTraining
+        self.is_between_steps = False
+        self.step = self.iter + 1
+        if self._has_own_step:
+            self.losses = self._logged_losses()
+        with self.timed("hooks"), private.with_hooks(self._theirs, self._their_hooks.before_scoring):
+            theirs()
+        self.is_between_steps = True
+        self.after_step()
+
+    def _after_scoring(self) -> None:
+        """Once for a step, however many runs share the training."""
+        if self._scored_step == self.step:
+            return
+        self._scored_step = self.step
+        self._theirs.iter = self.step - 1  # which it is not yet, if a resumed run finishes its last step's hooks
+        if self._their_hooks.after_scoring and (scores := _scores_in(self.storage)):
+            private.set_eval_results(self._theirs, scores)
+        for hook in self._their_hooks.after_scoring:
+            hook.after_step()
+
+    def _before_a_pass(self, model: nn.Module, inputs: Any) -> None:
+        if self.first_inputs is None and self._is_a_dry_run:
+            self.first_inputs = inputs
+        self.input_size = input_size(inputs)
+        if isinstance(self.data_loader, OwnLoader) and torch.is_grad_enabled():
+            self.data_loader.require_unscored(inputs)
+
+    def _before_an_update(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        """What a project's own step leaves to others: the mean over the workers, and the job's clipping."""
+        if not self._has_own_step:
+            return
+        if self.is_between_steps:
+            if self.step == self.start_iter < self.max_iter:
+                raise InputError(_NOT_A_LOOP)
+            return
+        if self._lacks_ddp:
+            distributed.average_gradients([own for group in optimizer.param_groups for own in group["params"]])
+        if optimizer is self.optimizer:
+            self._rate = super().rate
+            gpu.start_momentum(optimizer)
+            if self._clip_norm:
+                scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused optimizer unscales by itself
+                nn.utils.clip_grad_norm_(self._parameters, self._clip_norm * scale, self._clip_norm_type)
+
+    def _logged_losses(self) -> dict[str, torch.Tensor]:
+        """What the step has put as such, which it does on rank 0 alone."""
+        latest = self.storage.latest().items()
+        own = {name: value for name, (value, at) in latest if at == self.iter and "loss" in name.lower()}
+        losses = distributed.from_rank_zero(own)
+        if not all(map(math.isfinite, losses.values())) and state.is_finite(self.bare_model):
+            return {}  # the step has skipped this batch
+        return {name: torch.tensor(value) for name, value in losses.items()}
+
+
+def _has_ddp(model: nn.Module) -> bool:
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
+def _scores_in(storage: EventStorage) -> dict[str, Any]:
+    """The latest, nested by task as `DefaultTrainer.test` gives them."""
+    scores: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, (value, _) in storage.latest().items():
+        if is_score(name):
+            task, _, score = name.partition("/")
+            scores[task][score] = value
+    return dict(scores)

@@ -1,0 +1,107 @@
+"""What it means for a job that its project's own step, loader or hooks are run."""
+
+from typing import Any
+
+from raydet.config.builder import Builder
+from raydet.config.traits import OwnCode
+from raydet.data.datasets import Datasets
+from raydet.job import jobfile
+from raydet.job.schema import Job, Scaling
+from raydet.utils import paths
+from raydet.utils.errors import InputError, some
+
+# Keys of the job, each with the values that ask for nothing.
+_NEED_OUR_STEP: dict[str, tuple[Any, ...]] = {
+    "training.step": (None,),
+    "training.accumulate": ("auto", 1),
+    "training.compile": (False,),
+    "training.precision": ("auto", "fp32", "fp16"),
+}
+_NEED_OUR_LOADER: dict[str, tuple[Any, ...]] = {
+    "sampling.repeat_by": ("images",),
+    "sampling.sampler": (None,),
+    "augment": ([],),
+    "random_size": (None,),
+    "tiling": (None,),
+    "data.mapper": (None,),
+    "data.train_mapper": (None,),
+    "data.mirror": (None,),
+    "data.on_bad_image": ("fail",),
+    "training.accumulate": ("auto", 1),
+    "training.compile": (False,),
+}
+
+
+def require_fitting_keys(job: Job, builder: Builder, datasets: Datasets) -> None:
+    """Refuses a resolved job that asks for something which the project's own code would pass over."""
+    own, defaults = builder.own, builder.config.defaults
+    if own.step:
+        _refuse(job, _NEED_OUR_STEP, "step", _step_waivers(builder))
+    if own.loader:
+        sampling = {"sampling.repeat_threshold": (defaults.repeat_threshold,), "sampling.balance": (defaults.balance,)}
+        _refuse(job, sampling | _NEED_OUR_LOADER, "loader", builder.own_loader_name or "build_train_loader")
+        _require_plain_data(datasets)
+    if not own.asks_for_optimizer:
+        _refuse(job, {"training.optimizer": (None, {"target": "sgd"})}, "optimizer", "__init__")
+    if not own.asks_for_schedule:
+        _refuse(job, {"training.scheduler": (None,)}, "schedule", "__init__")
+    require_even_shares(job, own, job.scaling)
+
+
+def _refuse(job: Job, harmless: dict[str, tuple[Any, ...]], part: str, waiver: str) -> None:
+    values = jobfile.values_at(job, harmless)
+    if keys := [key for key, value in values.items() if value not in harmless[key]]:
+        raise InputError(
+            f"{' and '.join(keys)} cannot work with your project's own {part}, which raydet runs as it is. "
+            f"Remove {'them' if len(keys) > 1 else 'it'}. Or, for raydet's {part}, set `model.waive: [{waiver}]`."
+        )
+
+
+def _step_waivers(builder: Builder) -> str:
+    return "train, run_step" if "train" in builder.config.project.loop_methods else "run_step"
+
+
+def _require_plain_data(datasets: Datasets) -> None:
+    if datasets.train.has_unlabelled:
+        raise InputError(
+            "A training set leaves some classes unlabelled, and your project's own loader would teach them as "
+            "background. If the set never shows them, set `unlabelled: []` on it."
+        )
+    if remote := next(filter(paths.is_remote, datasets.train.files()), None):
+        raise InputError(f"Your project's own loader reads local files, and {remote} is none. Copy or mount the set.")
+
+
+def require_even_shares(job: Job, own: OwnCode, scaling: Scaling) -> None:
+    """A project's step and loader give each worker the same weight, as detectron2's do."""
+    workers, batch_size = scaling.workers, job.training.batch_size or 1
+    if not (own.step or own.loader) or workers == "auto":
+        return
+    counts = range(workers[0], workers[1] + 1) if isinstance(workers, tuple) else [max(workers, 1)]
+    if uneven := [count for count in counts if batch_size % count]:
+        raise InputError(
+            f"Your project's code needs equally many images on each worker, and training.batch_size {batch_size} "
+            f"cannot be divided among {uneven[0]}. Change it, or scaling.workers."
+        )
+
+
+def as_its_script_runs(job: Job) -> dict[str, Any]:
+    """For a project's own step: overrides that leave the model's losses and layout as that step knows them."""
+    values = {"training.channels_last": job.training.channels_last == "auto"}
+    values["training.batched_losses"] = job.training.batched_losses == "auto" and job.training.class_loss == "plain"
+    return {key: False for key, is_unset in values.items() if is_unset}
+
+
+def what_is_run(job: Job, own: OwnCode) -> list[str]:
+    """A sentence on what the job waives, and one on what is run and what the run gives up for that."""
+    notes = [f"As the job says, this code of yours is not run: {', '.join(job.model.waive)}."] * bool(job.model.waive)
+    parts = ["step"] * own.step + ["loader"] * own.loader + [f"hooks ({some(own.hooks)})"] * bool(own.hooks)
+    if not parts:
+        return notes
+    lost = ["a bit-identical resume", "`accumulate`"] * (own.step or own.loader)
+    lost += ["bf16"] * own.step + ["`sampling`", "`augment`"] * own.loader
+    cost = f", and so gives up {_listed(lost)}" if lost else ""
+    return [*notes, f"The run uses your project's own {_listed(parts)}{cost}."]
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
