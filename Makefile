@@ -6,7 +6,8 @@ DETECTRON2 ?= ../detectron2
 PROJECTS ?= $(CURDIR)/.projects
 SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 ShoufaChen/DiffusionDet@1efb36d \
 	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
-	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af
+	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af \
+	facebookresearch/CutLER@cca0a27 ucbdrive/few-shot-object-detection@148a039 facebookresearch/unbiased-teacher@6977c6f
 KUBERAY := v1.7.0
 # For `make test-ray`.
 RAYS ?= 2.52.0 2.56.0 newest

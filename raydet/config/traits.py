@@ -25,6 +25,7 @@ class OwnCode:
     step: bool = False  # in place of raydet's
     loader: bool = False  # in place of raydet's
     hooks: tuple[str, ...] = ()  # by class, less those that raydet's replace
+    reads_batch_size: bool = True  # whether its loader follows `training.batch_size`
     asks_for_optimizer: bool = True  # whether its `__init__` calls the builder, which gives the job's
     asks_for_schedule: bool = True
     source: str = field(default="", repr=False)  # of its trainer and those hooks

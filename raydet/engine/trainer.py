@@ -115,6 +115,10 @@ class Trainer(TrainerBase):
         """The learning rate of the last step, in the optimizer's largest group."""
         return float(max(self.optimizer.param_groups, key=lambda group: len(group["params"]))["lr"])
 
+    def put_logged(self, scalars: dict[str, float]) -> None:
+        """The mean losses and the rate, at a step that is logged."""
+        self.storage.put_scalars(**scalars, smoothing_hint=False)
+
     def scored_weights(self) -> AbstractContextManager[object]:
         """For a block, the model has the weights that are scored and saved. Here they are the trained ones."""
         return nullcontext()

@@ -41,6 +41,8 @@ def require_fitting_keys(job: Job, builder: Builder, datasets: Datasets) -> None
         sampling = {"sampling.repeat_threshold": (defaults.repeat_threshold,), "sampling.balance": (defaults.balance,)}
         _refuse(job, sampling | _NEED_OUR_LOADER, "loader", builder.own_loader_name or "build_train_loader")
         _require_plain_data(datasets)
+    if not own.reads_batch_size:  # so the steps of an epoch are not known
+        _refuse(job, {"training.epochs": (None,)}, "loader", "build_train_loader")
     if not own.asks_for_optimizer:
         _refuse(job, {"training.optimizer": (None, {"target": "sgd"})}, "optimizer", "__init__")
     if not own.asks_for_schedule:
@@ -74,7 +76,7 @@ def _require_plain_data(datasets: Datasets) -> None:
 def require_even_shares(job: Job, own: OwnCode, scaling: Scaling) -> None:
     """A project's step and loader give each worker the same weight, as detectron2's do."""
     workers, batch_size = scaling.workers, job.training.batch_size or 1
-    if not (own.step or own.loader) or workers == "auto":
+    if not (own.step or own.loader) or not own.reads_batch_size or workers == "auto":
         return
     counts = range(workers[0], workers[1] + 1) if isinstance(workers, tuple) else [max(workers, 1)]
     if uneven := [count for count in counts if batch_size % count]:
@@ -92,7 +94,7 @@ def as_its_script_runs(job: Job) -> dict[str, Any]:
 
 
 def what_is_run(job: Job, own: OwnCode) -> list[str]:
-    """A sentence on what the job waives, and one on what is run and what the run gives up for that."""
+    """Sentences on what the job waives, on what is run, and on what the run gives up for that."""
     notes = [f"As the job says, this code of yours is not run: {', '.join(job.model.waive)}."] * bool(job.model.waive)
     parts = ["step"] * own.step + ["loader"] * own.loader + [f"hooks ({some(own.hooks)})"] * bool(own.hooks)
     if not parts:
@@ -100,7 +102,10 @@ def what_is_run(job: Job, own: OwnCode) -> list[str]:
     lost = ["a bit-identical resume", "`accumulate`"] * (own.step or own.loader)
     lost += ["bf16"] * own.step + ["`sampling`", "`augment`"] * own.loader
     cost = f", and so gives up {_listed(lost)}" if lost else ""
-    return [*notes, f"The run uses your project's own {_listed(parts)}{cost}."]
+    notes.append(f"The run uses your project's own {_listed(parts)}{cost}.")
+    if not own.reads_batch_size:
+        notes.append("That loader has its own keys for the size of a batch, so training.batch_size has no effect.")
+    return notes
 
 
 def _listed(items: list[str]) -> str:

@@ -68,14 +68,14 @@ class LossHook(StepHook):
                 self._window.append({**means, "total_loss": means.get("total_loss", sum(means.values()))})
 
         names = dict.fromkeys(name for row in reversed(self._window) for name in row)  # a step may lack some
-        scalars = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in names}
+        mean_losses = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in names}
+        self.trainer.put_logged(mean_losses | {"lr": self.trainer.rate})
         seconds, self._seconds_at_last_row = (
             self._training_seconds() - self._seconds_at_last_row,
             self._training_seconds(),
         )
-        scalars["images_per_second"] = len(ranks[0]) * self.trainer.data_loader.batch_size / seconds
-        scalars["lr"] = self.trainer.rate
-        self.trainer.storage.put_scalars(**scalars, smoothing_hint=False)
+        speed = len(ranks[0]) * self.trainer.data_loader.batch_size / seconds
+        self.trainer.storage.put_scalar("images_per_second", speed, smoothing_hint=False)
         if self.step % self._every == 0:
             self._window = []
 

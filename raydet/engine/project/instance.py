@@ -1,5 +1,6 @@
 """Makes a project's trainer as its script does: by its own `__init__`, and then its `resume_or_load`."""
 
+import copy
 import logging
 import os
 import tempfile
@@ -67,7 +68,9 @@ class ProjectInstance:
         self.given_parts: set[str] = set()  # the builders that it asked for the job's own parts
         self._built: dict[nn.Module, float] = {}  # each model of `build_model`, with its checksum as it was built
         self.trainer = self.project.kind.__new__(self.project.kind)
-        starting = _loaded_by_raydet(builder, weights) if weights else {}
+        as_built = builder.build_model(torch.device("cpu")).state_dict()
+        self._weight_names = set(as_built)
+        starting = _changed(as_built, weights) if weights else {}
         with tempfile.TemporaryDirectory() as scratch, self._as_under_its_script():
             self._cfg = self._config(_saved(starting, scratch))
             self._construct()
@@ -189,7 +192,7 @@ class ProjectInstance:
                 break
         else:
             model = self._builder.adapted(state.unwrapped(self.wrapped_model))
-        if changed := set(model.state_dict()) ^ set(self._builder.build_model(torch.device("cpu")).state_dict()):
+        if changed := set(model.state_dict()) ^ self._weight_names:
             raise InputError(
                 f"model.trainer: its __init__ trains another model than build_model gives ({min(changed)} differs), "
                 "and a run is opened by build_model alone. Build the whole model there."
@@ -197,15 +200,15 @@ class ProjectInstance:
         return model
 
 
-def _loaded_by_raydet(builder: Builder, weights: Tensors) -> Tensors:
+def _changed(as_built: Tensors, weights: Tensors) -> Tensors:
     """The part of the starting weights that came from `model.weights`. The rest is for the project's code to set."""
-    loaded = builder.build_model(torch.device("cpu")).state_dict()  # which also holds the layers' versions
+    changed = copy.copy(as_built)  # which also holds the layers' versions
     for name, value in weights.items():
-        if torch.equal(loaded[name], value.cpu()):
-            del loaded[name]
+        if torch.equal(as_built[name], value.cpu()):
+            del changed[name]
         else:
-            loaded[name] = value
-    return loaded
+            changed[name] = value
+    return changed
 
 
 def _saved(weights: Tensors, folder: str) -> str:

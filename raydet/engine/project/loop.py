@@ -4,8 +4,9 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -69,7 +70,13 @@ class ProjectLoop(Trainer):
     def rate(self) -> float:
         return self._rate  # the project's scheduler has moved on by the time that it is logged
 
-    def scored_weights(self) -> Any:
+    def put_logged(self, scalars: dict[str, float]) -> None:
+        """The project's code puts these names too, and detectron2 insists on one smoothing hint for each."""
+        hints = self.storage.smoothing_hints()
+        for name, value in scalars.items():
+            self.storage.put_scalar(name, value, smoothing_hint=hints.get(name, name != "lr"))
+
+    def scored_weights(self) -> AbstractContextManager[object]:
         return self._their_hooks.scored_weights()
 
     def hooks_after_scoring(self) -> list[HookBase]:
@@ -168,6 +175,8 @@ class ProjectLoop(Trainer):
         self.step = self.iter + 1
         if self._has_own_step:
             self.losses = self._logged_losses()
+        elif self._instance.own.hooks:
+            self._put_losses()
         with self.timed("hooks"), private.with_hooks(self._theirs, self._their_hooks.before_scoring):
             theirs()
         self.is_between_steps = True
@@ -207,6 +216,12 @@ class ProjectLoop(Trainer):
             if self._clip_norm:
                 scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused optimizer unscales by itself
                 nn.utils.clip_grad_norm_(self._parameters, self._clip_norm * scale, self._clip_norm_type)
+
+    def _put_losses(self) -> None:
+        """At every step, as detectron2's step does, since the project's hooks may read them."""
+        ranks = distributed.from_all_ranks({name: float(loss) for name, loss in self.losses.items()})
+        means = {name: fmean(own.get(name, 0) for own in ranks) for name in ranks[0]}
+        self.storage.put_scalars(**{"total_loss": sum(means.values())} | means)
 
     def _logged_losses(self) -> dict[str, torch.Tensor]:
         """What the step has put as such, which it does on rank 0 alone."""

@@ -2,13 +2,16 @@
 
 import re
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
+from raydet.config import config_reads
 from raydet.config.builder import Builder
 from raydet.config.project_loader import OwnSampling, plain_sampling
 from raydet.config.project_trainer import is_own
@@ -36,9 +39,15 @@ def survey(job: Job, builder: Builder, datasets: Datasets) -> tuple[OwnCode, Own
     A step that is detectron2's is not run, and nor is a loader whose batches raydet's own can give.
     """
     own = _of_the_trainer(job, builder) if builder.config.project.loop_methods else OwnCode()
-    sampling = _of_the_loader(job, builder, datasets) if builder.own_loader_name else OwnSampling()
+    if not builder.own_loader_name:
+        return own, OwnSampling()
+    reads: set[str] = set()
+    is_yacs = isinstance(builder.cfg, CfgNode)
+    with config_reads.recording(builder.cfg, reads) if is_yacs else nullcontext():
+        sampling = _of_the_loader(job, builder, datasets)
     if own.loader or sampling is None:
-        return replace(own, loader=True), OwnSampling()
+        reads_batch_size = not is_yacs or "SOLVER.IMS_PER_BATCH" in reads
+        return replace(own, loader=True, reads_batch_size=reads_batch_size), OwnSampling()
     return own, sampling
 
 
@@ -70,6 +79,8 @@ def _of_the_trainer(job: Job, builder: Builder) -> OwnCode:
     except InputError as error:
         if needs_workers(error):  # so nothing is known of it, and all of it is run
             return OwnCode(loop=True, step=True, loader=True)
+        if "build_model" in str(error):  # which a waiver would not mend
+            raise
         raise InputError(f"{str(error).rstrip('.')}. {_how_to_waive(methods)}") from error
     inner = private.inner_trainer(instance.trainer)
     own_hooks = [hook for hook in hooks.ProjectHooks(instance).kept if not hooks.is_schedule(hook)]
