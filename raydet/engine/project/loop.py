@@ -14,6 +14,7 @@ from detectron2.engine import CallbackHook, HookBase, TrainerBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -165,7 +166,8 @@ class ProjectLoop(Trainer):
         if self._has_own_step:
             self.is_between_steps = False
             self._in_the_step.enter_context(self.timed("compute"))
-            self._in_the_step.enter_context(self.bare_model.register_forward_pre_hook(self._before_a_pass))
+            # Not on the model itself, which the step may copy.
+            self._in_the_step.enter_context(register_module_forward_pre_hook(self._before_a_pass))
 
     def _their_after_step(self, theirs: Callable[[], None]) -> None:
         self._in_the_step.close()
@@ -193,7 +195,9 @@ class ProjectLoop(Trainer):
         for hook in self._their_hooks.after_scoring:
             hook.after_step()
 
-    def _before_a_pass(self, model: nn.Module, inputs: Any) -> None:
+    def _before_a_pass(self, module: nn.Module, inputs: Any) -> None:
+        if module is not self.bare_model:
+            return
         if self.first_inputs is None and self._is_a_dry_run:
             self.first_inputs = inputs
         self.input_size = input_size(inputs)

@@ -1,0 +1,251 @@
+"""Trainer classes with their own steps, loops, hooks and loaders, written as projects write them."""
+
+import copy
+import os
+import random
+from pathlib import Path
+
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import CfgNode
+from detectron2.data import build_detection_train_loader, get_detection_dataset_dicts
+from detectron2.data.samplers import TrainingSampler
+from detectron2.engine import DefaultTrainer, HookBase, SimpleTrainer, TrainerBase, hooks
+from detectron2.modeling import META_ARCH_REGISTRY, build_model
+from detectron2.solver import build_lr_scheduler, build_optimizer
+from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+SEEN = []  # the batches that the model has been trained on
+
+
+def add_config(cfg):
+    cfg.MINE = CfgNode({"TEACHER_FROM": 2, "LABELLED": ("train@raydet",)})
+
+
+@META_ARCH_REGISTRY.register()
+class Knobs(nn.Module):
+    """Its losses do not depend on the images, so a script that draws others still gives the same weights."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.first = nn.Parameter(torch.ones(2))
+        self.second = nn.Parameter(torch.ones(2))
+
+    def forward(self, samples):
+        if not self.training:
+            found = {"pred_boxes": Boxes(torch.tensor([[0.0, 0, 60, 60]])), "scores": torch.ones(1)}
+            return [{"instances": Instances((128, 128), pred_classes=torch.zeros(1), **found)} for _ in samples]
+        SEEN.append(samples)
+        pull = 3 + comm.get_rank() - (comm.get_world_size() - 1) / 2  # 3, as a mean over the ranks
+        return {"loss_first": (self.first - pull).square().sum(), "loss_second": (self.second * self.first).sum()}
+
+
+class OwnStep(DefaultTrainer):
+    """Two updates for each step, with a weight for the second loss that grows by a counter of its own."""
+
+    updates = 0
+
+    def run_step(self):
+        for _ in range(2):
+            self.updates += 1
+            losses = self.model(next(self._trainer._data_loader_iter))
+            losses["loss_second"] = losses["loss_second"] * self.updates / 10
+            self.optimizer.zero_grad()
+            sum(losses.values()).backward()
+            self.optimizer.step()
+        self._trainer._write_metrics(losses, 0)
+
+
+class _Halving(SimpleTrainer):
+    def run_step(self):
+        losses = {name: loss / 2 for name, loss in self.model(next(self._data_loader_iter)).items()}
+        self.optimizer.zero_grad()
+        sum(losses.values()).backward()
+        self._write_metrics(losses, 0)
+        self.optimizer.step()
+
+
+class InnerStep(DefaultTrainer):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self._trainer = _Halving(self.model, self.data_loader, self.optimizer)
+
+
+class Copy(SimpleTrainer):
+    """An early `DefaultTrainer` for one GPU, which freezes a layer and steps its scheduler by itself."""
+
+    def __init__(self, cfg):
+        model = self.build_model(cfg)
+        model.second.requires_grad = False
+        super().__init__(model, self.build_train_loader(cfg), self.build_optimizer(cfg, model))
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
+        self.checkpointer = DetectionCheckpointer(model, cfg.OUTPUT_DIR)
+        self.start_iter, self.max_iter, self.cfg = 0, cfg.SOLVER.MAX_ITER, cfg
+
+    build_model = staticmethod(build_model)
+    build_optimizer = staticmethod(build_optimizer)
+    build_train_loader = staticmethod(build_detection_train_loader)
+
+    def resume_or_load(self, resume=True):
+        self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
+
+    def train(self):
+        super().train(self.start_iter, self.max_iter)
+
+    def run_step(self):
+        super().run_step()
+        self.storage.put_scalar("lr", self.optimizer.param_groups[0]["lr"], smoothing_hint=False)
+        self.scheduler.step()
+
+
+class Teacher(DefaultTrainer):
+    """A loop of its own over pairs of batches. The teacher is made half way, and is what the script reports."""
+
+    teacher = None
+
+    @classmethod
+    def build_train_loader(cls, cfg):
+        labelled = get_detection_dataset_dicts(cfg.MINE.LABELLED)
+        return zip(build_detection_train_loader(cfg, dataset=labelled), build_detection_train_loader(cfg), strict=True)
+
+    def build_hooks(self):
+        def student():
+            return {f"{task}_student": scores for task, scores in self.test(self.cfg, self.model).items()}
+
+        def teacher():
+            return self.test(self.cfg, self.teacher or self.model)
+
+        return [hooks.LRScheduler(), hooks.EvalHook(0, teacher), hooks.EvalHook(0, student)]
+
+    def train(self):
+        with EventStorage(self.start_iter) as self.storage:
+            self.before_train()
+            for self.iter in range(self.start_iter, self.max_iter):
+                self.before_step()
+                self.teach(*next(self._trainer._data_loader_iter))
+                self.after_step()
+
+    def teach(self, labelled, unlabelled):
+        student = getattr(self.model, "module", self.model)
+        if self.iter == self.cfg.MINE.TEACHER_FROM:
+            self.teacher = copy.deepcopy(student)
+        losses = self.model(labelled + unlabelled)
+        if self.teacher:
+            losses["loss_taught"] = (student.first - self.teacher.first.detach()).square().sum()
+        self.optimizer.zero_grad()
+        sum(losses.values()).backward()
+        self._trainer._write_metrics(losses, 0)
+        self.optimizer.step()
+        if self.teacher:
+            self.teacher.first.data.lerp_(student.first.data, 0.25)
+
+
+class _Decay(HookBase):
+    """Shrinks a weight by the loss that was just logged. It has no `state_dict`."""
+
+    def before_train(self):
+        self.total = 0.0
+
+    def after_step(self):
+        losses = comm.all_gather(self.trainer.storage.latest().get("total_loss", (0,))[0])
+        self.total += losses[0]
+        getattr(self.trainer.model, "module", self.trainer.model).second.data *= 0.99**self.steps_so_far()
+
+    def steps_so_far(self):
+        self.count = getattr(self, "count", 0) + 1
+        return self.count if self.total else 0
+
+
+class OwnHooks(DefaultTrainer):
+    def build_hooks(self):
+        return [_Decay(), *super().build_hooks()]
+
+
+class _KeepsTheBest(HookBase):
+    def after_step(self):
+        if (latest := self.trainer.storage.latest().get("bbox/AP")) and latest[1] == self.trainer.iter:
+            self.trainer.checkpointer.save("model_best", scores=self.trainer._last_eval_results)
+            self.trainer.storage.put_scalar("scored_at", self.trainer.iter + 1)
+
+
+class AfterScoring(DefaultTrainer):
+    def build_hooks(self):
+        return [*super().build_hooks(), _KeepsTheBest()]
+
+
+class OwnLoop(DefaultTrainer):
+    """Its loop calls no hooks."""
+
+    def train(self):
+        for batch in self.data_loader:
+            self.optimizer.zero_grad()
+            sum(self.model(batch).values()).backward()
+            self.optimizer.step()
+
+
+class NoTrainerBase:
+    build_model = staticmethod(build_model)
+
+    def train(self):
+        raise AssertionError("it is not run")
+
+
+class PartsOnly(TrainerBase):
+    build_model = staticmethod(build_model)
+    build_lr_scheduler = staticmethod(build_lr_scheduler)
+
+
+class BrokenStep(DefaultTrainer):
+    def run_step(self):
+        raise KeyError("no such branch")
+
+
+class MixUp:
+    def __init__(self, loader):
+        self.dataset = loader
+
+    def __iter__(self):
+        return ([sample | {"mixed": True} for sample in batch] for batch in self.dataset)
+
+
+class EditsBatches(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        return MixUp(build_detection_train_loader(cfg))
+
+
+class WrapsItsLoader(DefaultTrainer):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self._trainer = SimpleTrainer(self.model, MixUp(self.data_loader), self.optimizer)
+
+
+class Relabels(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        records = get_detection_dataset_dicts(cfg.DATASETS.TRAIN)
+        return build_detection_train_loader(cfg, dataset=[record | {"mixed": True} for record in records])
+
+
+class _OwnSampler(TrainingSampler):
+    pass
+
+
+class RandomHalf(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        half = random.sample(get_detection_dataset_dicts(cfg.DATASETS.TRAIN), 8)
+        return build_detection_train_loader(cfg, dataset=half, sampler=_OwnSampler(8))
+
+
+class ReadsAFolder(DefaultTrainer):
+    """It takes images from the training set's folder, whatever set they are in."""
+
+    @classmethod
+    def build_train_loader(cls, cfg):
+        records = get_detection_dataset_dicts(cfg.DATASETS.TRAIN)
+        files = sorted(Path(records[0]["file_name"]).parent.glob(cfg.MINE.LABELLED[0]))
+        return build_detection_train_loader(cfg, dataset=[records[0] | {"file_name": os.fspath(own)} for own in files])
