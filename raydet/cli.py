@@ -99,11 +99,23 @@ def init(
         int | None,
         typer.Option(min=0, help="How many GPUs the job is for. By default the cluster's, or else this machine's."),
     ] = None,
+    project: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SCRIPT[:CLASS]",
+            help="A project's train_net.py, which is imported to find its trainer class and setup functions.",
+        ),
+    ] = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="The project's config to train with.")] = None,
+    first: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="FILE", help="A Python file to import before the project, also in the job."),
+    ] = None,
 ) -> None:
-    """Write a commented job file that suits the dataset."""
+    """Write a commented job file that suits the dataset, for one of raydet's models or for your project."""
     from raydet.api.init import command
 
-    command.init(data, out, skip or [], gpus)
+    command.init(data, out, skip or [], gpus, project, config, first or [])
 
 
 @app.command()

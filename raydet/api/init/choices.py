@@ -42,10 +42,9 @@ def choose(train: Records, gpus: int) -> tuple[str, int]:
             f"tiling: {{size: {seen}}}  # in a whole image, the smaller objects would shrink to {shrunk:.0f} pixels\n"
         )
     side = int(np.clip(round(_OBJECT_PIXELS * seen / small_object / 32) * 32, least, most))
-    epochs = 50 if has_gpu else 25
     views = len(train) * (short_side / seen) ** 2
     batch = gpus * max(math.ceil(_BATCH / gpus), _IMAGES_PER_GPU) if has_gpu else _BATCH
-    steps = max(math.ceil(min(epochs * views, _MOST_IMAGES_SEEN) / batch / 100) * 100, 400)
+    steps = suitable_steps(views, batch, gpus)
     rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's rate for this batch size, as it is fine-tuning\n"
     warm_up = _warm_up(batch, steps) if gpus > 1 else ""
     keypoints = _KEEP_BOXES if shape == "keypoints" and has_gpu else ""
@@ -63,6 +62,12 @@ model:
   batch_size: {batch}
 {rate if has_gpu else ""}{_class_loss(train, shape)}{_augment(train, shape == "masks", has_gpu)}{tiling}"""
     return text, steps
+
+
+def suitable_steps(images: float, batch: int, gpus: int) -> int:
+    """The length of a run over so many images, in whole hundreds."""
+    epochs = 50 if gpus else 25
+    return max(math.ceil(min(epochs * images, _MOST_IMAGES_SEEN) / batch / 100) * 100, 400)
 
 
 def _warm_up(batch: int, steps: int) -> str:

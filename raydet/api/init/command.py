@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from raydet.api.init.job_file import write_starter
+from raydet.api.init.project import read_project
 from raydet.cluster import connect
 from raydet.cluster.capacity import Capacity
 from raydet.cluster.first_look import looking_at_images
@@ -17,11 +18,29 @@ from raydet.reporting.console import Screen
 from raydet.utils.errors import InputError, counted, one_line
 
 
-def init(data: str, out: Path, skip: Sequence[str], gpus: int | None) -> None:
-    """Writes a job file for so many GPUs, or with None for those that a job started here would get."""
+def init(
+    data: str,
+    out: Path,
+    skip: Sequence[str],
+    gpus: int | None,
+    script: str | None = None,
+    config: str | None = None,
+    first: Sequence[str] = (),
+) -> None:
+    """Writes a job file for so many GPUs, or with None for those that a job started here would get.
+
+    With a project's `script` and `config`, the job runs that project. The files `first` are imported before it.
+    """
+    if script and not config:
+        raise InputError(f"--project needs --config: the .yaml or .py file that you would give {script} to train.")
+    if not script and (config or first):
+        raise InputError(
+            f"{'--config' if config else '--import'} is for a project. Add --project path/to/train_net.py."
+        )
     screen = Screen()
     whose = ""
     with logs.quiet():
+        project = read_project(script, config, first) if script and config else None
         if gpus is None and connect.will_be_local():
             gpus = torch.cuda.device_count() or int(machine_has_gpu())  # a CPU build of torch counts none
             whose = ", as on this machine. For another, use --gpus"
@@ -29,9 +48,14 @@ def init(data: str, out: Path, skip: Sequence[str], gpus: int | None) -> None:
             gpus = _gpus_of_the_cluster()
             whose = ", as on the cluster now. For another number, use --gpus"
         with looking_at_images(None, screen):
-            datasets = write_starter(data, out, skip, screen.say, gpus)
+            datasets = write_starter(data, out, skip, screen.say, gpus, project)
     for problem in datasets.problems:
         screen.warn(str(problem))
+    if project:
+        setups = ", ".join(setup.target for setup in project.setups)
+        screen.say(f"The project's trainer: {project.trainer or 'none'}. Its setup: {setups or 'none'}.")
+        for note in project.notes:
+            screen.warn(note)
     screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")
     screen.say(f"It is for {counted(gpus, 'GPU') if gpus else 'CPUs'}{whose}.")
     screen.say(f"Next: raydet check {shlex.quote(str(out))}, then raydet train {shlex.quote(str(out))}")

@@ -8,6 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from raydet.api.init.choices import choose
+from raydet.api.init.project import Project
+from raydet.api.init.project_keys import code_keys, length_keys
 from raydet.api.init.sound_split import with_a_sound_split
 from raydet.cluster.tune.default_space import default_space
 from raydet.data.checks import label_files
@@ -26,8 +28,7 @@ from raydet.utils.secrets import redact
 _USUAL_PART = re.compile(r"|_?annotations?(\.\w+)?|default|results?|labels?|data(set)?|obj|classes", re.IGNORECASE)
 _BARE_TEMPLATE = """\
 name: {name}
-model: {{config: raydet/retinanet_r18}}
-data:
+{model}data:
   train:{train}
   val:{val}
 {test}"""
@@ -37,13 +38,15 @@ name: {name}
 {chosen}data:
   train:{train}
   val:{val}
-{test}{background_images}sampling:
-  repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
-validation_loss: {{every: {tenth}}}
-evaluation:
+{test}{background_images}{method}evaluation:
   schedule: {{every: {fifth}, then: [{{at: {late}, every: {tenth}}}]}}  # more often towards the end
 scaling:
   workers: auto  # one for each GPU. 0 runs in this process, where breakpoint() works.
+"""
+_METHOD = """\
+sampling:
+  repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
+validation_loss: {{every: {tenth}}}
 """
 _BACKGROUND = "  background_images: auto  # images with no objects teach the model not to raise false alarms\n"
 _OPEN_QUESTION = """\
@@ -53,8 +56,18 @@ _OPEN_QUESTION = """\
 """
 
 
-def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[str], None], gpus: int = 0) -> Datasets:
-    """Writes a job for the data in `place` and so many GPUs. `say` hears what is done with each annotation file."""
+def write_starter(
+    place: str,
+    file: Path,
+    skip: Sequence[str],
+    say: Callable[[str], None],
+    gpus: int = 0,
+    project: Project | None = None,
+) -> Datasets:
+    """Writes a job for the data in `place` and so many GPUs. `say` hears what is done with each annotation file.
+
+    With a `project`, the job has no key that would change its method.
+    """
     require_new(str(file.absolute()))
     place = paths.join(os.getcwd(), place)
     found = discover(place, skip)
@@ -65,11 +78,18 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
     try:
         data, datasets = with_a_sound_split(data, say)
     except InputError as error:
-        _write(file, _BARE_TEMPLATE.format(name=name, **_sets(data, file)))
+        model = code_keys(project, file) if project else "model: {config: raydet/retinanet_r18}\n"
+        _write(file, _BARE_TEMPLATE.format(name=name, model=model, **_sets(data, file)))
         raise InputError(f"{error}\n{file} is written, for you to edit.") from None
     train = datasets.train
     sets = _sets(data, file, _never_labelled(data.train, datasets))
-    chosen, steps = choose(train, gpus)
+    if project:
+        length, steps = length_keys(project, len(train), gpus)
+        chosen, background, method = code_keys(project, file) + length, "", ""
+    else:
+        chosen, steps = choose(train, gpus)
+        background = _BACKGROUND
+        method = _METHOD.format(threshold=image_weights.suggest_threshold(train), tenth=steps // 10)
     is_in_doubt = any(problem.kind == label_files.KIND for problem in datasets.problems)
     text = _TEMPLATE.format(
         name=name,
@@ -77,14 +97,14 @@ def write_starter(place: str, file: Path, skip: Sequence[str], say: Callable[[st
         boxes=train.boxes_per_class().sum(),
         classes=len(train.classes),
         chosen=chosen,
-        threshold=image_weights.suggest_threshold(train),
-        tenth=steps // 10,
-        fifth=steps // 5,
-        late=steps * 4 // 5,
-        background_images=_OPEN_QUESTION if is_in_doubt else _BACKGROUND,
+        method=method,
+        tenth=max(steps // 10, 1),
+        fifth=max(steps // 5, 1),
+        late=max(steps * 4 // 5, 1),
+        background_images=_OPEN_QUESTION if is_in_doubt else background,
         **sets,
     )
-    _write(file, text + _sweep_as_a_comment(text, train))
+    _write(file, text if project else text + _sweep_as_a_comment(text, train))
     return datasets
 
 
