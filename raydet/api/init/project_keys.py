@@ -36,12 +36,12 @@ def length_keys(project: Project, images: int, gpus: int) -> tuple[str, int]:
     if project.phases:
         lines = [
             f"# {own}. For a shorter run, also scale {', '.join(project.phases)} in model.overrides.",
-            f"# training: {{steps: {steps}}}  # {epochs} epochs",
+            f"# training: {{steps: {steps}}}  # {epochs:,} epochs",
         ]
         return _text(lines), project.steps
     lines = [
         f"training:  # {own}. Its batch size and rate are kept.",
-        f"  steps: {steps}  # {epochs} epochs; warm-up and decay follow",
+        f"  steps: {steps}  # {epochs:,} epochs; warm-up and decay follow",
     ]
     return _text(lines), steps
 

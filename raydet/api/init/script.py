@@ -117,10 +117,15 @@ def _home_of(name: str, places: Sequence[Path]) -> Path | None:
     if name in sys.stdlib_module_names or name in ("detectron2", "raydet"):
         return None
     for place in places:
-        if (place / f"{name}.py").is_file() or any((place / name).rglob("*.py")):
+        if (place / f"{name}.py").is_file() or _is_package(place / name):
             found = PathFinder.find_spec(name)
             return None if found and found.origin and not _is_inside(found.origin, place / name) else place
     return None
+
+
+def _is_package(folder: Path) -> bool:
+    """It need have no __init__.py, but a folder of data is none."""
+    return any(folder.glob("*.py")) or any(folder.glob("*/*.py"))
 
 
 def _is_inside(file: str, module: Path) -> bool:
