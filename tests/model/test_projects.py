@@ -30,7 +30,7 @@ MASKS_ONLY = PROJECT | {"model.overrides.MODEL.META_ARCHITECTURE": "MasksOnly"}
 
 @pytest.fixture(scope="module")
 def by_class(workspace):
-    """A run with the project's trainer class, and with two settings that only its own script would heed."""
+    """A run with the project's trainer class, and with a setting that its hooks read and one that nothing does."""
     unused = {"model.overrides.MODEL_EMA.ENABLED": True, "model.overrides.INPUT.CUSTOM_AUG": "crop"}
     with workspace() as tiny, redirect_stdout(io.StringIO()) as printed:
         result = raydet.train(tiny(WITH_TRAINER | unused))
@@ -68,22 +68,10 @@ def test_the_test_loader_of_a_trainer_class_sizes_the_images_of_a_loaded_model(b
     assert widths == [32]
 
 
-@pytest.mark.parametrize(
-    "warning",
-    [
-        "build_hooks, which is not run (it reads MODEL_EMA.ENABLED). In its place use hooks",
-        "build_train_loader chooses 8 of the 16 images",
-    ],
-    ids=["hooks", "sampler"],
-)
-def test_what_is_not_taken_from_a_trainer_class_is_named_before_training(by_class, warning):
-    assert warning in by_class.said_first
-
-
 def test_only_the_settings_that_nothing_reads_are_named_as_such(by_class):
     (unread,) = (line for line in by_class.said_first.splitlines() if "nothing reads" in line)
-    assert "MODEL_EMA.ENABLED" in unread and "INPUT.CUSTOM_AUG" in unread
-    assert "OUT_CHANNELS" not in unread
+    assert "INPUT.CUSTOM_AUG" in unread
+    assert "OUT_CHANNELS" not in unread and "MODEL_EMA" not in unread
 
 
 def test_a_key_of_the_job_wins_over_the_class_and_a_train_mapper_never_scores(tiny):
@@ -239,7 +227,7 @@ def test_the_validation_loss_is_on_the_training_losss_scale_at_any_batch_size(ti
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model.trainer": "json:loads"}, "not a subclass of detectron2's DefaultTrainer"),
+        ({"model.trainer": "json:loads"}, "not a class that has build_model"),
         ({"model.overrides.SOLVER.OPTIMIZER": "LION"}, "raydet builds SGD, ADAM and ADAMW"),
         ({"model.weights": "zoo"}, "the zoo has no trained checkpoint"),
         ({"evaluation.evaluator": "detectron2.evaluation:COCOEvaluator"}, r"called as f\(cfg, dataset_name\)"),

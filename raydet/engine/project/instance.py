@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from detectron2.engine import DefaultTrainer
+from detectron2.engine import DefaultTrainer, hooks
 from torch import nn
 
 from raydet.config.builder import Builder
@@ -74,6 +74,7 @@ class ProjectInstance:
         with tempfile.TemporaryDirectory() as scratch, self._as_under_its_script():
             self._cfg = self._config(_saved(starting, scratch))
             self._construct()
+            self._see_to_the_jobs_schedule()
             self.model = self._trained_model()
             state.copy_weights(starting, self.model)
             if "resume_or_load" in self.project.loop_methods:
@@ -140,6 +141,12 @@ class ProjectInstance:
             for name, build in (builders | {"build_writers": list}).items():
                 stack.enter_context(mock.patch.object(trainer, name, build, create=True))
             trainer.__init__(self._cfg.clone(), **project.target.arguments)
+
+    def _see_to_the_jobs_schedule(self) -> None:
+        """A trainer with a constant rate has nothing that would step `training.scheduler`."""
+        is_stepped = any(isinstance(hook, hooks.LRScheduler) for hook in private.hooks_of(self.trainer))
+        if self._job.training.scheduler and not is_stepped and "scheduler.step(" not in self.own.source:
+            self.trainer.register_hooks([hooks.LRScheduler()])
 
     def _is_first_plain_call(self, name: str, cfg: Any, more: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """Any other call asks for something else, such as a discriminator's optimizer or a loader of another set."""
