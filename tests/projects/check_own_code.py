@@ -72,7 +72,7 @@ def compare_with_the_script(file, script):
     names = [name for name in storage.histories() if "loss" in name or name == "lr"]
     for name in names:
         theirs = {step + 1: value for value, step in storage.history(name).values()}
-        torch.testing.assert_close(column(folder, name), theirs, rtol=1e-4, atol=1e-7, msg=lambda text: f"{name} {text}")
+        torch.testing.assert_close(column(folder, name), theirs, rtol=1e-4, atol=1e-7)
     reported = getattr(trainer, "model_teacher", trainer.model)
     parameters = dict(reported.named_parameters())
     torch.testing.assert_close({name: weights(folder)[name] for name in parameters}, parameters, rtol=1e-4, atol=1e-5)

@@ -123,7 +123,8 @@ class Teacher(DefaultTrainer):
     def train(self):
         with EventStorage(self.start_iter) as self.storage:
             self.before_train()
-            for self.iter in range(self.start_iter, self.max_iter):
+            for iteration in range(self.start_iter, self.max_iter):
+                self.iter = iteration
                 self.before_step()
                 self.teach(*next(self._trainer._data_loader_iter))
                 self.after_step()
@@ -152,7 +153,7 @@ class _Decay(HookBase):
     def after_step(self):
         losses = comm.all_gather(self.trainer.storage.latest().get("total_loss", (0,))[0])
         self.total += losses[0]
-        getattr(self.trainer.model, "module", self.trainer.model).second.data *= 0.99**self.steps_so_far()
+        getattr(self.trainer.model, "module", self.trainer.model).second.data *= 0.99 ** self.steps_so_far()
 
     def steps_so_far(self):
         self.count = getattr(self, "count", 0) + 1
