@@ -12,6 +12,7 @@ from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
 from raydet.engine.assembly import train_loader
+from raydet.evaluation.label_maps import with_segments
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import drawing
@@ -59,7 +60,7 @@ def check(
             problems.append(_as_problem(error))
     found = _verdict(problems) | {
         "train": sampling,
-        "val": {val.name: _counts(val.records) for val in datasets.val},
+        "val": {val.name: _counts(with_segments(val.records, resolved.builder.data_metadata)) for val in datasets.val},
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
         "suggested_repeat_threshold": image_weights.suggest_threshold(datasets.train),
@@ -120,7 +121,9 @@ def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str:
     if job.random_size:
         loader.use_sizes(draw_sizes(job.random_size, job.seed, _SHEET_IMAGES * job.random_size.interval), 1)
     samples = loader.examples(_SHEET_IMAGES)
-    pictures = [drawing.draw_sample(sample, builder.image_format, builder.data_metadata.classes) for sample in samples]
+    known = builder.data_metadata
+    classes = known.map_classes if resolved.datasets.has_only_label_maps else known.classes
+    pictures = [drawing.draw_sample(sample, builder.image_format, classes) for sample in samples]
     file = outputs.path(name)
     try:
         with outputs.writing([name]):

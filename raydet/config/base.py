@@ -86,6 +86,12 @@ class Config(ABC):
         )
         return changed
 
+    def needing(self, **changes: Any) -> Self:
+        """A copy with these fields of `needs` changed."""
+        changed = copy.copy(self)
+        changed.needs = replace(self.needs, **changes)
+        return changed
+
     def is_library_key(self, key: str) -> bool:
         """Whether a key of `settings` may be there under one version of detectron2, and not under another."""
         return False

@@ -174,6 +174,7 @@ class Builder(ABC):
         if isinstance(mapper, FastMapper):
             mapper.scaling, mapper.tiling = self.scaling, self._job.tiling
             if is_train:
+                mapper.fills_in_masks = self.needs.supports_box_only and not self.needs.project_shapes
                 mapper.swap_labels_by(self._mirror, self.data_metadata.keypoints)
         elif is_train and any(flip.why_not for flip in self._mirror.for_foreign_mapper().flips.values()):
             return with_augmentations(mapper, self._safely_flipped)

@@ -26,8 +26,9 @@ from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
+from raydet.tasks import ShapeTask, shape_tasks
 from raydet.tasks.base import COCO_LIMIT
-from raydet.tasks.choosing import tasks_of
+from raydet.tasks.choosing import tasks_of, with_shapes
 from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
@@ -106,24 +107,23 @@ class LazyFile(Config):
         nodes = [node for _, node in nodes_in(cfg.model)]
         parts = {key for node in nodes for key, value in node.items_ex(resolve=False) if value is not None}
         has_boxes = target_name(target) != "SemanticSegmentor"
-        is_foreign = tuning.is_foreign(target if isinstance(target, str) else target.__module__)
-        class_counts: tuple[int, ...] = ()
-        if is_foreign:
-            class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
+        # Whichever backbone it has, the rest of a model decides what it reads and returns.
+        is_foreign = any(_is_foreign(node) for path, node in nodes_in(cfg.model) if "backbone" not in path)
+        guessed = tasks_of({target_name(target), *map(str, parts)})  # a project's model is then asked
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = DataRequirements(
-            tasks=tasks_of({target_name(target), *map(str, parts)}),
+            tasks=with_shapes(guessed, _shapes_read(loader, is_foreign)),
             supports_box_only=not is_foreign and only_boxes.supports_heads(*map(target_name, heads)),
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
-            project_class_counts=class_counts,
+            keeps_declared_classes=is_foreign or bool(job.model.setups),
         )
         self.needs = with_the_jobs_needs(needs, job, has_boxes, loader.mapper.get("_target_") is not DatasetMapper)
         evaluator = cfg.dataloader.get("evaluator")
         # raydet's own scores are a plain COCOEvaluator's, and come sooner.
         is_plain = isinstance(evaluator, DictConfig) and target_name(evaluator.get("_target_")) == "COCOEvaluator"
         has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
-        self.traits = ModelTraits(needs.tasks, is_foreign, has_evaluator)
+        self.traits = ModelTraits(guessed, is_foreign, has_evaluator)
 
     def unhonoured(self) -> list[str]:
         """Sentences on the keys of `train` that raydet does not follow."""
@@ -144,6 +144,21 @@ class LazyFile(Config):
                 node.device = str(device)
         model: nn.Module = instantiate(cfg.model)
         return model.to(device)
+
+
+def _is_foreign(node: DictConfig) -> bool:
+    """Whether a section is built by a project's code."""
+    target = node.get("_target_")
+    return bool(target) and tuning.is_foreign(str(getattr(target, "__module__", target)))
+
+
+def _shapes_read(loader: DictConfig, is_foreign: bool) -> list[ShapeTask]:
+    """Those that the training mapper is told to read, unless that cannot change what the model learns."""
+    mapper = loader.get("mapper")
+    if not isinstance(mapper, DictConfig):
+        return []
+    can_matter = is_foreign or _is_foreign(mapper) or mapper.get("recompute_boxes")
+    return [task for task in shape_tasks() if can_matter and mapper.get(task.mapper_switch)]
 
 
 def _with_imports(file: Path, seen: set[Path]) -> Iterator[Path]:

@@ -48,8 +48,9 @@ class LazyBuilder(Builder):
         training, data_metadata = self._job.training, self.data_metadata
         cfg.train.max_iter, cfg.train.output_dir = training.steps, self._job.folder
         cfg.optimizer.lr, cfg.dataloader.train.total_batch_size = training.lr, training.batch_size
+        counts_stuff = self._counts_stuff()
         for path, node in nodes_in(cfg.model):
-            semantic = "sem_seg_head" in path
+            semantic = counts_stuff and "sem_seg_head" in path
             counts = {
                 "num_classes": len(data_metadata.map_classes if semantic else data_metadata.classes),
                 "num_keypoints": data_metadata.keypoints,
@@ -71,6 +72,16 @@ class LazyBuilder(Builder):
         if data_metadata.has_rle and mapper.get("use_instance_mask"):
             mapper.instance_mask_format = "bitmask"
         return cfg
+
+    def _counts_stuff(self) -> bool:
+        """Whether `sem_seg_head` has the classes of label maps. A mask transformer keeps its instance decoder there."""
+        stated: dict[bool, set[Any]] = {True: set(), False: set()}
+        for path, node in nodes_in(self.config.cfg.model):
+            if "num_classes" in node and "backbone" not in path:
+                stated["sem_seg_head" in path].add(node.num_classes)
+        # A head that only helps in training shows in no output, but has another count than the rest of the model.
+        is_apart = bool(stated[False]) and stated[True].isdisjoint(stated[False])
+        return self.needs.label_maps or (is_apart and bool(self.data_metadata.map_classes))
 
     def _optimizer(self, model: nn.Module, built_in: Target | None) -> torch.optim.Optimizer:
         settings = copy.deepcopy(self.cfg).optimizer

@@ -103,8 +103,8 @@ class ProjectTrainer:
         is_train = method == "build_train_loader"
         name = next(iter(cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST), "")
         with ExitStack() as stack, seeded(0):
-            if name not in DatasetCatalog or MetadataCatalog.get(name).get("is_empty"):
-                name = stack.enter_context(metadata.stand_in_set())
+            if name not in DatasetCatalog or MetadataCatalog.get(name).get("is_empty", True):
+                name = stack.enter_context(metadata.stand_in_set(name))
                 cfg.DATASETS.TRAIN = (name,) if is_train else cfg.DATASETS.TRAIN
             return self.call(method, cfg, *([] if is_train else [name]))
 

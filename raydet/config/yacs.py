@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model, roi_heads
 from torch import nn
 
 from raydet.config import config_reads, safe_yaml, zoo
@@ -39,6 +39,12 @@ from raydet.utils.errors import InputError, suggest
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 _CLASS_COUNT = re.compile(r"(NUM|N)_(CLASS|CLASSES|THING_CLASSES|CATEGORIES)")
+_HEADS = {
+    "ROI_HEADS": roi_heads.ROI_HEADS_REGISTRY,
+    "ROI_BOX_HEAD": roi_heads.ROI_BOX_HEAD_REGISTRY,
+    "ROI_MASK_HEAD": roi_heads.ROI_MASK_HEAD_REGISTRY,
+    "ROI_KEYPOINT_HEAD": roi_heads.ROI_KEYPOINT_HEAD_REGISTRY,
+}
 # Keys that many projects add in the same way, and that raydet honours without a setup function.
 _COMMON_KEYS = {"OPTIMIZER": "SGD", "BACKBONE_MULTIPLIER": 1.0}
 _REPLACED_BY_THE_JOB = ("VERSION", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATASETS.TRAIN", "DATASETS.TEST")
@@ -150,11 +156,7 @@ class YacsConfig(Config):
         has_boxes = architecture != "SemanticSegmentor"
         module = META_ARCH_REGISTRY.get(architecture).__module__ if architecture in META_ARCH_REGISTRY else ""
         is_foreign = tuning.is_foreign(module) or self.project.overrides("build_model")
-        class_counts: tuple[int, ...] = ()
-        if is_foreign or self._job.model.setups:
-            class_counts = tuple(
-                count for key, count in flatten(cfg).items() if counts_classes(key) and is_count(count)
-            )
+        is_a_projects = is_foreign or bool(self._job.model.setups or self._job.model.trainer) or _has_foreign_heads(cfg)
         heads = {
             "mask_head": cfg.MODEL.MASK_ON and has_boxes,
             "keypoint_head": cfg.MODEL.KEYPOINT_ON,
@@ -166,7 +168,7 @@ class YacsConfig(Config):
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and has_boxes,
             keeps_background=self._is_ours and "DATALOADER.FILTER_EMPTY_ANNOTATIONS" not in self._stated,
-            project_class_counts=class_counts,
+            keeps_declared_classes=is_a_projects,
             omni3d=Omni3dFilter.of_config(cfg.DATASETS),
         )
         self.needs = with_the_jobs_needs(needs, self._job, has_boxes, self.project.overrides("build_train_loader"))
@@ -235,6 +237,15 @@ class YacsConfig(Config):
         is_own = self.project.overrides("build_model")
         model: nn.Module = self.project.call("build_model", cfg) if is_own else build_model(cfg)
         return model
+
+
+def _has_foreign_heads(cfg: CfgNode) -> bool:
+    """Whether the config names ROI heads, or one head of them, that a project has registered."""
+    names = flatten(cfg.clone())  # which does not count as reading them
+    return any(
+        (name := names[f"MODEL.{section}.NAME"]) in registry and tuning.is_foreign(registry.get(name).__module__)
+        for section, registry in _HEADS.items()
+    )
 
 
 def counts_classes(key: str) -> bool:

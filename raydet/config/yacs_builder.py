@@ -21,7 +21,7 @@ from raydet.config.builder import Builder
 from raydet.config.project_sampling import OwnSampling
 from raydet.config.yacs import SAMPLERS, YacsConfig, counts_classes, is_count
 from raydet.data.loader import Mapper
-from raydet.data.metadata import TRAIN_NAME, val_name
+from raydet.data.metadata import TRAIN_NAME
 from raydet.data.records import Records
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
@@ -57,7 +57,7 @@ class YacsBuilder(Builder):
         self._scale_schedule(cfg.SOLVER, job.training.steps or cfg.SOLVER.MAX_ITER)
         cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = job.training.batch_size, job.training.lr
         cfg.SOLVER.REFERENCE_WORLD_SIZE = 0
-        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(map(val_name, data_metadata.val_names))
+        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (TRAIN_NAME,), tuple(data_metadata.val_names)
         cfg.MODEL.DEVICE = "cuda" if job.scaling.gpus_per_worker == 1 else "cpu"
         cfg.OUTPUT_DIR = job.folder
         if self.max_detections:

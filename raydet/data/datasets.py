@@ -103,7 +103,8 @@ def load(
     collected in `problems`, so that the user hears of all of them at once.
     """
     problems = Problems()
-    data = data if for_training else data.model_copy(update={"test": ()})
+    if not for_training:
+        data, needs = data.model_copy(update={"test": ()}), replace(needs, learns_from_boxes=True)
     read = {role: read_sets(data, role, needs, problems) for role in ("train", "val", "test")}
     every_set = [item for sets in read.values() for item in sets]
     _require_one_numbering(every_set)
@@ -210,8 +211,9 @@ def _check_labels(
     sides = [_only(parts, "train"), _only(parts, "fold", "val"), _only(parts, "test")]
     train, val, test = ([(part.item, part.records) for part in side] for side in sides)
     if for_training:
-        require_some(train, [part.shapes for part in sides[0]], problems)
-        require_some(val, [part.shapes for part in sides[1]], problems)
+        optional = needs.project_shapes if needs.learns_from_boxes else []
+        require_some(train, [part.shapes for part in sides[0]], optional, problems)
+        require_some(val, [part.shapes for part in sides[1]], needs.project_shapes, problems)
     if needs.label_maps:
         check_label_maps(train, val, test, needs, problems)
     return skeletons
@@ -248,7 +250,8 @@ def _val_sets(split: Partition, scored: list[_Part], class_ids: Sequence[ClassId
     pairs = zip([*split.fold, *split.val], scored, strict=True)
     sets = [_val_set(item, part.records, class_ids) for item, part in pairs]
     if fold := sets[: len(split.fold)]:
-        sets[: len(fold)] = [replace(fold[0], name="fold", records=Records.join([val.records for val in fold]))]
+        records = Records.join([val.records for val in fold])
+        sets[: len(fold)] = [replace(fold[0], name="fold", records=records, is_held_out=True)]
     return tuple(sets)
 
 
@@ -297,14 +300,16 @@ def _classes(
     if data.classes is not None:
         return labels.chosen_classes(data.classes)
     orders = [item.class_order_without_parent for item in sets]
-    found = labels.label_space(cleaned, orders)
-    if settled.has_begun or any(label is not None for label in labels.positions_in(settled.classes, found)):
+    if settled.has_begun:
         return labels.label_space(cleaned, orders, settled.classes)
-    # A table of the project's own has a row for each declared class, whether or not that has a box.
-    declared = sets[0].class_order
-    if needs.project_class_counts and (sets[0].entry.catalog or len(declared) in needs.project_class_counts):
-        return labels.label_space(cleaned, orders, declared)
-    return found
+    found = labels.label_space(cleaned, orders)
+    is_inherited = any(label is not None for label in labels.positions_in(settled.classes, found))
+    first = settled.classes if is_inherited else ()
+    if needs.keeps_declared_classes:
+        declared = sets[0].class_order_with_parent
+        places = labels.positions_in(first, declared)
+        first += tuple(name for name, place in zip(declared, places, strict=True) if place is None)
+    return labels.label_space(cleaned, orders, first)
 
 
 def _is_background(part: _Part) -> np.ndarray:
@@ -325,7 +330,8 @@ def _val_set(item: LabelledSet, records: Records, class_ids: Sequence[ClassId]) 
     metadata = _metadata(item, records.classes, class_ids)
     if not item.has_only_label_maps:
         metadata.pop("json_file", None)  # it may hold other images and classes; an evaluator gets a file of the run's
-    return ValSet(item.name, records, by_id, annotations.lvis, frequencies, metadata)
+    val = ValSet(item.name, records, by_id, annotations.lvis, frequencies, metadata)
+    return replace(val, catalog=item.entry.catalog, is_held_out=bool(item.entry.holdout))
 
 
 def _metadata(item: LabelledSet, classes: tuple[str, ...], class_ids: Sequence[ClassId]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,9 +12,11 @@ from detectron2.structures import BoxMode
 
 from raydet.data.checks.label_maps import MapClasses
 from raydet.data.datasets import Datasets
+from raydet.data.validation import ValSet
 
 TRAIN_NAME = "train@raydet"
 STORED_METADATA = ("keypoint_names", "keypoint_flip_map", "stuff_classes", "ignore_label")
+_LOANS: ContextVar[ExitStack | None] = ContextVar("loans", default=None)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class DataMetadata:
     class_ids: list[int | str]
     images_per_class: list[int]
     has_rle: bool
-    val_names: list[str]
+    val_names: list[str]  # as in `cfg.DATASETS.TEST`
     metadata: dict[str, Any]
     pixel_range: list[float] | None = None  # for images of more than 8 bits
     has_unlabelled: bool = False
@@ -41,7 +44,7 @@ class DataMetadata:
             class_ids=list(datasets.class_ids),
             images_per_class=datasets.train.images_per_class().tolist(),
             has_rle=datasets.has_rle,
-            val_names=[val.name for val in datasets.val],
+            val_names=_val_names(datasets),
             metadata={key: datasets.metadata[key] for key in STORED_METADATA if key in datasets.metadata},
             pixel_range=list(datasets.train.scaling.range or ()) or None,
             has_unlabelled=any(records.has_unlabelled for records in datasets.all_records),
@@ -85,8 +88,55 @@ def _literals(metadata: dict[str, Any]) -> dict[str, str]:
     return dict(sorted(texts.items()))
 
 
-def val_name(name: str) -> str:
-    return f"{name}@raydet-val"
+def _private_name(val: ValSet) -> str:
+    return f"{val.name}@raydet-val"
+
+
+def _val_names(datasets: Datasets) -> list[str]:
+    """A holdout does not take its set's name, under which a project's loader may look for the training images."""
+    names: list[str] = []
+    for val in datasets.val:
+        own = None if val.is_held_out or val.catalog in names else val.catalog
+        names.append(own or _private_name(val))
+    return names
+
+
+@contextmanager
+def lending_names() -> Iterator[None]:
+    """During the block, `register` serves the run's validation sets under the user's own names too.
+
+    A project's code may choose by a set's name. Afterwards, what the user has registered is back as it was.
+    """
+    token = _LOANS.set(loans := ExitStack())
+    try:
+        with loans:
+            yield
+    finally:
+        _LOANS.reset(token)
+
+
+@contextmanager
+def under_its_own_name(val: ValSet) -> Iterator[str]:
+    """The name that a project's evaluator knows a registered set by. For the block, the catalogs serve it there."""
+    private = _private_name(val)
+    if not val.catalog:
+        yield private
+        return
+    with _lent(val.catalog, DatasetCatalog[private], MetadataCatalog.get(private).as_dict()):
+        yield val.catalog
+
+
+@contextmanager
+def _lent(name: str, load: Callable[[], list[dict[str, Any]]], metadata: dict[str, Any]) -> Iterator[None]:
+    before = [(catalog, catalog.data.get(name)) for catalog in (DatasetCatalog, MetadataCatalog)]
+    _replace(name, load, metadata | {"name": name})
+    try:
+        yield
+    finally:
+        for catalog, entry in before:
+            catalog.data.pop(name, None)
+            if entry is not None:
+                catalog.data[name] = entry
 
 
 def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> None:
@@ -101,11 +151,13 @@ def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> N
         lambda: list(datasets.train) if datasets else [],
         kind | described | train_metadata | data_metadata.metadata | {"is_empty": not is_trained_on},
     )
-    for val in datasets.val if datasets else ():
-        val_metadata = kind | val.metadata | described
+    for val, name in zip(datasets.val, _val_names(datasets), strict=True) if datasets else ():
+        val_metadata = kind | val.metadata | described | {"is_empty": False}
         if val_metadata["evaluator_type"] in ("lvis", "pascal_voc"):  # their evaluators read the original files
             val_metadata |= kind
-        _replace(val_name(val.name), lambda val=val: list(val.records), val_metadata)  # type: ignore[misc]
+        _replace(_private_name(val), lambda val=val: list(val.records), val_metadata)  # type: ignore[misc]
+        if name == val.catalog and (loans := _LOANS.get()):
+            loans.enter_context(under_its_own_name(val))
 
 
 def _without_the_data(data_metadata: DataMetadata) -> dict[str, Any]:
@@ -135,16 +187,13 @@ def described_as(data_metadata: DataMetadata) -> Iterator[None]:
 
 
 @contextmanager
-def stand_in_set() -> Iterator[str]:
-    """The name of a set with one blank record, for a project's loader that is built only to be asked for its mapper."""
+def stand_in_set(name: str = "") -> Iterator[str]:
+    """A set of this `name` with one blank record, for a loader that is built only to be asked for its mapper."""
     box = {"bbox": [0, 0, 1, 1], "bbox_mode": BoxMode.XYWH_ABS, "category_id": 0, "keypoints": [1, 1, 2] * 20}
     record = {"file_name": "", "height": 1, "width": 1, "image_id": 0, "annotations": [box]}
-    name, shared = "stand-in@raydet", MetadataCatalog.get(TRAIN_NAME).as_dict()
-    _replace(name, lambda: [record], shared | {"name": name})
-    try:
+    name = name or "stand-in@raydet"
+    with _lent(name, lambda: [record], MetadataCatalog.get(TRAIN_NAME).as_dict()):
         yield name
-    finally:
-        DatasetCatalog.remove(name)
 
 
 def _replace(name: str, load: Callable[[], list[dict[str, Any]]], metadata: dict[str, Any]) -> None:

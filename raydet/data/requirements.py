@@ -12,11 +12,11 @@ class DataRequirements:
 
     tasks: tuple[str, ...] = (BoxTask.name,)  # whose labels the model trains on
     supports_box_only: bool = True  # whether the model can keep an object with only a box out of the mask's loss
+    learns_from_boxes: bool = False  # a project's mapper and model were seen to do without `project_shapes`
     min_keypoints: int = 0
     filter_empty: bool = True
     keeps_background: bool = False  # the filter then spares the images that have no objects at all
-    # A project's model may number classes by a table of its own. These are the class counts that its config states.
-    project_class_counts: tuple[int, ...] = ()
+    keeps_declared_classes: bool = False  # a project's code may have a table with a row for each, with boxes or not
     omni3d: Omni3dFilter | None = None  # where the config has Omni3D's own settings
     own_mapper: bool = False  # the user's mappers read the images, so raydet need not be able to
     skips_bad_images: bool = False
@@ -27,10 +27,15 @@ class DataRequirements:
         return shape_tasks(self.tasks)
 
     @property
-    def required_shapes(self) -> list[ShapeTask]:
-        """Training can use an image only if all of its objects have these."""
+    def project_shapes(self) -> list[ShapeTask]:
+        """Those for which a project's code, and not raydet's, decides what becomes of an object with only a box."""
         is_a_projects = self.own_mapper or not self.supports_box_only
         return [task for task in self.shapes if is_a_projects and task.is_required_by_projects]
+
+    @property
+    def required_shapes(self) -> list[ShapeTask]:
+        """Training can use an image only if all of its objects have these."""
+        return [] if self.learns_from_boxes else self.project_shapes
 
     @property
     def label_maps(self) -> bool:

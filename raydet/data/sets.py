@@ -95,6 +95,13 @@ class LabelledSet:
         has_parent = bool(order) and order[0] in order[1:] and not boxes[self.records.classes.index(order[0])]
         return order[1:] if has_parent else order
 
+    @property
+    def class_order_with_parent(self) -> tuple[str, ...]:
+        """`class_order`, in which such a parent has a name of its own, so that it keeps its number."""
+        order, real = self.class_order, self.class_order_without_parent
+        is_merged = bool(order) and order[0] in self.entry.rename.values()
+        return order if order == real or is_merged else (f"{order[0]} (parent)", *real)
+
 
 def set_names(datasets: tuple[Dataset, ...], role: str) -> list[str]:
     """Each set's `name`, or else the shortest end of its path that tells it from the others."""

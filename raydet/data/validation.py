@@ -31,6 +31,8 @@ class ValSet:
     frequencies: dict[int, str]  # LVIS's own r, c or f, by label
     metadata: dict[str, Any]
     leakage: Leakage = field(default_factory=Leakage)
+    catalog: str | None = None  # the name that the user has registered it under, or the set that it is held out of
+    is_held_out: bool = False
 
     @property
     def is_panoptic(self) -> bool:

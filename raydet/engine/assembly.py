@@ -169,6 +169,7 @@ def _the_jobs_evaluator(target: Target, cfg: object, dataset_name: str, folder: 
         raise InputError(f"evaluation.evaluator is called as f(cfg, dataset_name), and {error}") from error
 
 
+@metadata.lending_names()
 def evaluate(spec: RunSpec, datasets: Datasets, device: torch.device) -> bytes:
     """A worker's part of `raydet eval`. Rank 0 gets a pickled `Outcome`, which Ray need not open on its way."""
     builder = spec.builder

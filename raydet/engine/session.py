@@ -27,6 +27,7 @@ from raydet.store.writer import WriteFailed
 from raydet.utils import distributed, private
 
 
+@metadata.lending_names()
 def train(spec: RunSpec, datasets: Datasets, device: torch.device, link: Link) -> Status:
     """Trains the run and its companions. Every rank calls this. `running` means that they want other workers."""
     metadata.register(spec.builder.data_metadata, datasets)

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from statistics import fmean
@@ -159,7 +160,10 @@ class Evaluator:
 
     def _evaluation(self, model: nn.Module, batch_size: int) -> Evaluation:
         model = self.tiled(model) if self.tiled else model
-        parts = [self._evaluate(model, val, batch_size) for val in self.sets]
+        parts = []
+        for val in self.sets:
+            with metadata.under_its_own_name(val) if self.other_evaluator else nullcontext("") as name:
+                parts.append(self._evaluate(model, val, name, batch_size))
         sets = tuple(scored for part in parts for scored in part.sets)
         by_set = {val.name: part.scores for val, part in zip(self.sets, parts, strict=True)}
         marks = marks_by_set(self.sets, sets) if comm.is_main_process() else {}
@@ -180,10 +184,10 @@ class Evaluator:
             means |= flatten_results_dict(by_set)
         return Evaluation(means, sets, tuple(maps for part in parts for maps in part.maps))
 
-    def _evaluate(self, model: nn.Module, val: ValSet, batch_size: int) -> Evaluation:
+    def _evaluate(self, model: nn.Module, val: ValSet, catalog_name: str, batch_size: int) -> Evaluation:
         with distributed.sync_errors():
             maps = MapScorer(val, self.rules.data_metadata) if label_map_tasks(self.rules.tasks) else None
-            others = self._other_evaluators(val)
+            others = self._other_evaluators(val, catalog_name)
             for evaluator in others:
                 evaluator.reset()
         detections = self._detect(model, val, batch_size, maps, others)
@@ -266,10 +270,9 @@ class Evaluator:
         requests = [Request(images, images) for images in batches[comm.get_rank() :: comm.get_world_size()]]
         return zip(requests, load_batches(val.records, self.mapper, requests, self.loader_processes), strict=True)
 
-    def _other_evaluators(self, val: ValSet) -> list[DatasetEvaluator]:
+    def _other_evaluators(self, val: ValSet, name: str) -> list[DatasetEvaluator]:
         if not self.other_evaluator:
             return []
-        name = metadata.val_name(val.name)
         folder = f"{self._scratch.name}/{[other.name for other in self.sets].index(val.name)}"
         if self._tasks:
             publish_truth(val, name, folder, shapes=bool(shape_tasks(self.rules.tasks)))

@@ -1,6 +1,7 @@
 """The label maps in a validation set's files, and the names of their classes."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 
 from raydet.data.images.label_maps import read_label_map
 from raydet.data.metadata import DataMetadata
-from raydet.data.records import LABEL_VALUES
+from raydet.data.records import IGNORED, LABEL_VALUES, Records, RecordsBuilder
 from raydet.data.validation import ValSet
 from raydet.job.targets import blame
 from raydet.tasks.base import VOID
@@ -32,6 +33,22 @@ class SegmentNames:
         if is_thing and label in self._things:
             return self._things[label]
         return self.semantic[label] if label < len(self.semantic) else str(label)
+
+
+def with_segments(records: Records, data_metadata: DataMetadata) -> Records:
+    """For counting: a panoptic set that has no objects, with an object of no size for each of its segments."""
+    if len(records.objects.label) or "pan_seg_file_name" not in records.label_map_keys:
+        return records
+    names = SegmentNames(data_metadata)
+    things = set(data_metadata.catalog_metadata.get("thing_dataset_id_to_contiguous_id", {}).values())
+    labels = {name: label for label, name in enumerate(dict.fromkeys([*data_metadata.classes, *names.semantic]))}
+    builder = RecordsBuilder(list(labels))
+    for index in range(len(records)):
+        builder.add_image("", 0, 0, "", {})
+        for item in records.images.extra.fields(index).get("segments_info", ()):
+            name = names(item["category_id"], item.get("isthing", item["category_id"] in things))
+            builder.add_object((0, 0, 0, 0), labels.get(name, IGNORED), bool(item.get("iscrowd")))
+    return replace(records, objects=builder.build().objects, classes=tuple(labels))
 
 
 class TrueMaps:

@@ -14,12 +14,15 @@ from raydet.evaluation.truth import coco_annotations, region_crowds
 def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> None:
     """Written by each run, in its own label space, so that `COCOEvaluator` cannot pick up a stale cache."""
     file = os.path.join(folder, "truth.json")
+    metadata = MetadataCatalog.get(catalog_name)
+    if metadata.get("json_file"):
+        del metadata.json_file
+    metadata.json_file = file
     if os.path.exists(file):
         return
     records = val.records
     ids = [records.images.extra.fields(index)["image_id"] for index in range(len(records))]
     sizes = zip(ids, records.images.size.tolist(), strict=True)
-    metadata = MetadataCatalog.get(catalog_name)
     own_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     regions = np.flatnonzero(records.objects.label < 0).tolist()
     every_class_in_regions = np.array(list(product(regions, range(len(records.classes)))), int).reshape(-1, 2)
@@ -36,6 +39,3 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
     os.makedirs(folder, exist_ok=True)
     with open(file, "w") as stream:
         json.dump(truth, stream, default=lambda number: number.item())  # the user's ids may be numpy's
-    if metadata.get("json_file"):
-        del metadata.json_file
-    metadata.json_file = file

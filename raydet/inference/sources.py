@@ -74,6 +74,7 @@ def is_job(source: Source) -> bool:
     return paths.suffix(os.fspath(source)) in (".yaml", ".yml") and not paths.is_folder(os.fspath(source))
 
 
+@metadata.lending_names()
 def open_model(
     source: Source,
     which: str | None,
@@ -135,7 +136,9 @@ def _from_job(job: Job, for_scoring: bool, on_test: bool, say: Callable[[str], N
     return opened
 
 
+@metadata.lending_names()
 def _load(job: Job, builder: Builder, datasets: Datasets | None) -> tuple[OpenedModel, Loaded]:
+    metadata.register(builder.data_metadata, datasets)
     model = builder.build_model(torch.device("cpu"))
     loaded = load_starting_weights(model, job, builder, datasets.classes_by_id if datasets else ())
     weights = bytes(serialise(state.cpu_copy(model.state_dict())))
@@ -179,7 +182,6 @@ def _without_data(job: Job) -> tuple[OpenedModel, Loaded]:
         data_metadata = DataMetadata(classes, ids, [0] * len(classes), False, [], described, pixel_range)
         complete = jobfile.override(job, unset_values(job, config, None))
         builder = builder_for(config, complete, data_metadata)
-        metadata.register(data_metadata)
         return _load(complete, builder, None)
 
     _, first = load(["unknown"])

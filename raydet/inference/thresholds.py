@@ -47,6 +47,7 @@ def _may_change_scores(key: str) -> bool:
     return not is_harmless and not f"{key}.".startswith("data.test.")
 
 
+@metadata.lending_names()
 def _measured(opened: OpenedModel) -> dict[str, float]:
     assert opened.datasets
     metadata.register(opened.builder.data_metadata, opened.datasets)

@@ -85,12 +85,27 @@ def draw_sample(sample: dict[str, Any], image_format: str, classes: Sequence[str
     picture = Image.fromarray(convert_image_to_rgb(sample["image"].permute(1, 2, 0), image_format))
     for corners in sample.get(IGNORED_REGIONS, ()):
         ImageDraw.Draw(picture, "RGBA").rectangle(corners.tolist(), fill=(128, 128, 128, 160))
-    shapes = []
-    if (instances := sample.get("instances")) is not None:
-        for row, (left, top, right, bottom) in enumerate(instances.gt_boxes.tensor.tolist()):
-            fields = {task.key: task.of_target(instances, row) for task in shape_tasks() if instances.has(task.target)}
-            shapes.append(Shape((left, top, right - left, bottom - top), int(instances.gt_classes[row]), None, fields))
-    return draw(picture, shapes, classes, _CELL)
+    instances = sample.get("instances")
+    count = len(instances) if instances is not None and instances.get_fields() else 0
+    shapes = [shape for row in range(count) if (shape := _target(instances, row, picture.size[::-1]))]
+    # A project's mapper may number classes that the data does not name.
+    unnamed = range(len(classes), max((shape.label + 1 for shape in shapes), default=0))
+    return draw(picture, shapes, [*classes, *map(str, unnamed)], _CELL)
+
+
+def _target(objects: Any, row: int, size: tuple[int, int]) -> Shape | None:
+    """One of a mapper's objects, which need have no box or no class. None if nothing shows where it is."""
+    tasks = [task for task in shape_tasks() if objects.has(task.target)]
+    fields = {task.key: task.of_target(objects, row, size) for task in tasks}
+    if objects.has("gt_boxes"):
+        left, top, right, bottom = getattr(objects.gt_boxes, "tensor", objects.gt_boxes)[row].tolist()
+    else:
+        rows, columns = np.nonzero(label_map([Shape((), 0, None, fields)], size, [1]))
+        if not len(rows):
+            return None
+        left, top, right, bottom = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+    label = int(objects.gt_classes[row]) if objects.has("gt_classes") else 0
+    return Shape((left, top, right - left, bottom - top), label, None, fields)
 
 
 def sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Image:

@@ -43,6 +43,7 @@ class DryRun:
     notes: tuple[str, ...]  # what the user should know
 
 
+@metadata.lending_names()
 def dry_run(resolved: ResolvedJob, with_weights: bool = True, was_tried: bool = False) -> DryRun:
     """Builds every part, takes a step and predicts.
 

@@ -12,8 +12,8 @@ from raydet.data.datasets import Datasets
 from raydet.engine.smoke_test import smoke_test_on_the_driver
 from raydet.job.metrics import Mode, is_score, known_mode
 from raydet.job.schema import Job
-from raydet.tasks import label_map_tasks
-from raydet.utils.errors import InputError, suggest
+from raydet.tasks import choosing, label_map_tasks
+from raydet.utils.errors import InputError, some, suggest
 
 _SCORES = (
     *("AP", "AP50", "AP75", "APs", "APm", "APl", "APr", "APc", "APf"),
@@ -38,6 +38,9 @@ def check_metric(
     key: str = "evaluation.best.metric",
 ) -> None:
     """Refuses a metric that nothing will put. `tried` are the names that a dry run gave, once there has been one."""
+    if lacking := set(choosing.without_labels(traits.tasks, datasets)) & set(metric.split("/")):
+        main = choosing.main_score(traits.tasks, datasets)
+        raise InputError(f"{key} is {metric}, and no validation object has a label for {some(lacking)}. Use {main}.")
     known = [*_own_scores(traits.tasks, datasets), *(tried or ())]
     has_evaluator = job.evaluation.evaluator or traits.has_evaluator or traits.has_test_augmentation
     if metric in known or label_map_tasks(traits.tasks):

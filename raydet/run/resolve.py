@@ -17,6 +17,7 @@ from raydet.config.opening import builder_for, open_config
 from raydet.config.traits import ModelTraits
 from raydet.data import datasets as loading
 from raydet.data import labels, metadata
+from raydet.data.checks.label_maps import NoLabelMaps
 from raydet.data.checks.problems import Problem, Problems, raise_fatal
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import DataMetadata
@@ -28,11 +29,13 @@ from raydet.data.splits.stored_split import StoredSplit
 from raydet.data.transforms.mirror import Mirror
 from raydet.engine.assembly import scoring_rules
 from raydet.engine.smoke_test import let_everything_through
+from raydet.evaluation.label_maps import with_segments
 from raydet.evaluation.rules import ScoringRules
 from raydet.job import jobfile, targets
 from raydet.job.metrics import is_score, is_validation_loss
 from raydet.job.schema import Job, flatten
 from raydet.loggers import wandb_run
+from raydet.run import box_supervision
 from raydet.run.ancestry import seen_by
 from raydet.run.describe import describe_model, with_data
 from raydet.run.earlier import EarlierRun, settled_by
@@ -88,7 +91,7 @@ class ResolvedJob:
         drawn = self.image_weights
         if self.job.sampling.sampler:
             drawn = UserSampler(self.job, self.datasets.train, self.image_weights).survey()
-        return image_weights.summarise(self.datasets.train, drawn)
+        return image_weights.summarise(with_segments(self.datasets.train, self.builder.data_metadata), drawn)
 
     @property
     def eval_steps(self) -> list[int]:
@@ -111,6 +114,7 @@ class Resolver:
         self._for_training = for_training
         self._scored = scored
         self._tasks: dict[str, tuple[str, ...] | None] = {}
+        self._needs_shapes: dict[str, bool] = {}
         self._modes: dict[str, str | None] = {}
         self._classes: dict[str, tuple[str, ...]] = {}  # by starting weights
         self._seen: dict[str, Seen] = {}  # by those, or by a run's folder
@@ -122,6 +126,7 @@ class Resolver:
         raise_fatal(resolved.datasets.problems)
         return resolved
 
+    @metadata.lending_names()
     def despite_problems(self, job: Job, earlier: EarlierRun | None = None) -> ResolvedJob:
         job_values = earlier.resolved.job_values if earlier else {}
         if job_values:
@@ -130,7 +135,7 @@ class Resolver:
         config = self._open(job)
         if not job.data.train and self._for_training:
             job = _with_the_configs_data(job, config)
-        datasets = self._load(job, config, earlier)
+        config, datasets = self._with_its_data(job, config, earlier)
         if not len(datasets.train) and self._for_training:
             raise_fatal(datasets.problems)
         config = _with_scorable_tasks(config, datasets)
@@ -168,6 +173,32 @@ class Resolver:
         if repr(job.model) not in self._tasks:
             self._tasks[repr(job.model)] = _tasks_of_the_model(config)
         return config.scored_as(self._tasks[repr(job.model)] or config.traits.tasks)
+
+    def _with_its_data(self, job: Job, config: Config, earlier: EarlierRun | None) -> tuple[Config, Datasets]:
+        """Where the data lacks labels that the config suggests, a project's code is asked for no more than it uses."""
+        try:
+            datasets = self._load(job, config, earlier)
+        except NoLabelMaps:
+            objects = [task.name for task in object_tasks(config.traits.tasks)]
+            if not (objects and config.traits.has_foreign_architecture):
+                raise
+            config = config.scored_as(objects)
+            datasets = self._load(job, config, earlier)
+        # A config may switch on masks that neither the model predicts nor the data has.
+        unseen = [task for task in config.needs.project_shapes if task.name not in config.traits.tasks]
+        if unused := {task.name for task in unseen if task.is_absent_from(datasets.all_records)}:
+            config = config.needing(tasks=tuple(name for name in config.needs.tasks if name not in unused))
+            datasets = self._load(job, config, earlier)
+        if not (self._for_training and box_supervision.costs_images(job, config.needs, datasets)):
+            return config, datasets
+        lenient = config.needing(learns_from_boxes=True)
+        whole = self._load(job, lenient, earlier)
+        key = repr((job.model, job.data, bool(job.validation_loss)))
+        if key not in self._needs_shapes:
+            complete = jobfile.override(job, unset_values(job, lenient, whole))
+            builder = builder_for(lenient, complete, DataMetadata.of(whole), mirror=whole.mirror)
+            self._needs_shapes[key] = box_supervision.needs_shapes(job, builder, whole)
+        return (config, datasets) if self._needs_shapes[key] else (lenient, whole)
 
     def _load(self, job: Job, config: Config, earlier: EarlierRun | None) -> Datasets:
         data = job.data
@@ -231,7 +262,7 @@ def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
 def _with_scorable_tasks(config: Config, datasets: Datasets) -> Config:
     """A project's model may use label maps in any way. detectron2's own need the labels that they are built for."""
     is_foreign = config.traits.has_foreign_architecture
-    if is_foreign and datasets.has_only_label_maps:
+    if is_foreign or (config.needs.project_shapes and choosing.without_labels(config.traits.tasks[-1:], datasets)):
         config = config.scored_as(choosing.scorable(config.traits.tasks, datasets))
     choosing.require_labels(config.traits.tasks, datasets, is_foreign)
     return config

@@ -110,9 +110,20 @@ class ShapeTask(ObjectTask):
     target: ClassVar[str]  # in the `Instances` that a mapper returns
     output: ClassVar[str]  # of an exported model
     rcnn_switch: ClassVar[str] = ""  # the attribute of detectron2's ROI heads that turns its head on, if it has one
+    mapper_switch: ClassVar[str] = ""  # the argument of detectron2's mapper that makes it read the shape
     is_required_by_projects: ClassVar[bool] = False  # whether their mappers and heads fail on an object without it
 
     # Labels
+
+    def is_absent_from(self, sets: Iterable[Records]) -> bool:
+        """Whether they have objects, and not one of them has the shape."""
+        rows = [(records, np.flatnonzero(records.objects.is_single())) for records in sets]
+        shapes = (records.annotation(int(row)).get(self.key) for records, own in rows for row in own)
+        return any(len(own) for _, own in rows) and all(shape is None for shape in shapes)
+
+    def of_box(self, corners: Sequence[float]) -> Shape:
+        """With `is_required_by_projects`: a shape that stands in for an object's, from left, top, right and bottom."""
+        raise NotImplementedError
 
     def read(self, annotation: Json, records: Records, row: int) -> None:
         """Puts the stored `annotation` of the object at `row` into detectron2's form, in place."""
@@ -190,8 +201,8 @@ class ShapeTask(ObjectTask):
 
     # Pictures
 
-    def of_target(self, objects: Instances, row: int) -> Shape | None:
-        """The shape of one object in a mapper's output."""
+    def of_target(self, objects: Instances, row: int, size: tuple[int, int]) -> Shape | None:
+        """The shape of one object in a mapper's output, whose image has this height and width."""
         return objects.get(self.target).tensor[row].ravel().tolist()
 
     def pixels(self, shape: Shape, size: tuple[int, int]) -> np.ndarray:

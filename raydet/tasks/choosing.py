@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from raydet.tasks import TASKS, KeypointTask, MaskTask, PanopticTask, SemanticTask, label_map_tasks, object_tasks
+from raydet.tasks import (
+    TASKS,
+    BoxTask,
+    KeypointTask,
+    MaskTask,
+    PanopticTask,
+    SemanticTask,
+    ShapeTask,
+    label_map_tasks,
+    object_tasks,
+    shape_tasks,
+)
 from raydet.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,6 +26,11 @@ if TYPE_CHECKING:
 def tasks_of(parts: Collection[str]) -> tuple[str, ...]:
     """By the `parts` that a config names: its architecture's class, and heads such as `mask_head`."""
     return tuple(name for name, task in TASKS.items() if task.is_in_model(parts))
+
+
+def with_shapes(names: Sequence[str], shapes: Collection[ShapeTask]) -> tuple[str, ...]:
+    """These tasks and `shapes`, if the tasks are about objects."""
+    return tuple(name for name, task in TASKS.items() if name in names or (task in shapes and object_tasks(names)))
 
 
 def tasks_in(output: object) -> tuple[str, ...] | None:
@@ -37,12 +53,24 @@ def trained_as(stated: Sequence[str], seen: Sequence[str]) -> tuple[str, ...]:
 
 
 def scorable(names: Sequence[str], datasets: Datasets) -> tuple[str, ...]:
-    """Less the objects, where the data has none. A model that was not seen to predict is taken to fit its data."""
+    """Less the objects or the label maps, where the data has none. The last is one that the data can score.
+
+    A model that was not seen to predict is taken to fit its data.
+    """
     if not datasets.has_only_label_maps:
-        return tuple(names)
+        if not any(records.label_map_keys for records in datasets.all_records):
+            names = [task.name for task in object_tasks(names)] or names
+        if names[-1] not in without_labels(names, datasets):
+            return tuple(names)
+        return (*(name for name in names if name != BoxTask.name), BoxTask.name)
     is_panoptic = all("pan_seg_file_name" in records.label_map_keys for records in datasets.all_records)
     by_the_data = PanopticTask.name if is_panoptic else SemanticTask.name
     return tuple(task.name for task in label_map_tasks(names)) or (by_the_data,)
+
+
+def without_labels(names: Iterable[str], datasets: Datasets) -> list[str]:
+    """Those shapes that no validation object has. The model still predicts them."""
+    return [task.name for task in shape_tasks(names) if task.is_absent_from(val.records for val in datasets.val)]
 
 
 def require_labels(names: Sequence[str], datasets: Datasets, is_foreign: bool) -> None:

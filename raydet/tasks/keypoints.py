@@ -35,6 +35,7 @@ class KeypointTask(ShapeTask):
     target = "gt_keypoints"
     output = "keypoints"
     rcnn_switch = "keypoint_on"
+    mapper_switch = "use_keypoint"
     max_detections = 20
     region_margin = 1  # COCO lets the points of an ignored object lie one box's side away
 

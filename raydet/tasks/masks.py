@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 from pycocotools import mask as rle
 
 from raydet.tasks.base import Json, Shape, ShapeTask
@@ -36,8 +37,13 @@ class MaskTask(ShapeTask):
     target = "gt_masks"
     output = "masks"
     rcnn_switch = "mask_on"
+    mapper_switch = "use_instance_mask"
     covers_pixels = True
     is_required_by_projects = True
+
+    def of_box(self, corners: Sequence[float]) -> Shape:
+        left, top, right, bottom = corners
+        return [[left, top, right, top, right, bottom, left, bottom]]
 
     def read(self, annotation: Json, records: Records, row: int) -> None:
         stored = annotation.pop(self.key, None)
@@ -103,7 +109,7 @@ class MaskTask(ShapeTask):
         objects = records.objects
         if shape is None:  # a crowd without a mask covers its box
             left, top, width, height = objects.box[row].tolist()
-            return {self.key: [[left, top, left + width, top, left + width, top + height, left, top + height]]}
+            return {self.key: self.of_box((left, top, left + width, top + height))}
         fields = {self.key: as_text(shape)}
         if np.isnan(objects.area[row]):
             fields["area"] = float(rle.area(_as_rle(shape, *records.images.size[objects.image[row]].tolist())))
@@ -128,13 +134,16 @@ class MaskTask(ShapeTask):
 
         return pyarrow.struct({"size": pyarrow.list_(pyarrow.int64()), "counts": pyarrow.string()})
 
-    def of_target(self, objects: Instances, row: int) -> Shape | None:
+    def of_target(self, objects: Instances, row: int, size: tuple[int, int]) -> Shape | None:
         masks = objects.gt_masks
         if not has_mask(objects)[row]:
             return None
         if hasattr(masks, "polygons"):
             return [polygon.tolist() for polygon in masks.polygons[row]]
-        return rle.encode(np.asfortranarray(getattr(masks, "tensor", masks)[row].numpy(), np.uint8))
+        plane = np.asarray(getattr(masks, "tensor", masks)[row]) > 0.5
+        if plane.shape != size:  # some mappers give them at the stride of the model's output
+            plane = np.asarray(Image.fromarray(plane).resize(size[::-1]))
+        return rle.encode(np.asfortranarray(plane, np.uint8))
 
     def pixels(self, shape: Shape, size: tuple[int, int]) -> np.ndarray:
         return rle.decode(_as_rle(shape, *size)) > 0

@@ -34,12 +34,11 @@ def test_a_format_without_an_order_is_sorted():
     assert load(["a/labels.json"]).classes == ("bolt", "nut")
 
 
-def test_a_projects_model_keeps_a_row_for_each_class_that_its_config_counts(tiny):
+def test_a_projects_model_keeps_a_row_for_each_declared_class(tiny):
     data = {"data.train": [write_set("a", photos([0]), ("zebra", "none", "apple"), [[("zebra", BOX), ("apple", BOX)]])]}
     project = {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy", "data.val": []}
-    assert Resolver()(tiny(data | project)).datasets.classes == ("zebra", "apple")
-    counted = {"model.overrides.MODEL.ROI_HEADS.NUM_CLASSES": 3}
-    assert Resolver()(tiny(data | project | counted)).datasets.classes == ("zebra", "none", "apple")
+    assert Resolver()(tiny(data | {"data.val": []})).datasets.classes == ("zebra", "apple")
+    assert Resolver()(tiny(data | project)).datasets.classes == ("zebra", "none", "apple")
 
 
 @pytest.mark.parametrize("weights", ["", "model_best.pth"])

@@ -11,6 +11,7 @@ import traceback
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -124,6 +125,10 @@ def import_project(job: Job, python_path: tuple[str, ...]) -> None:
     """`python_path` is relative to this process's copy of the working directory."""
     sys.path += [folder for folder in map(os.path.abspath, python_path) if folder not in sys.path]
     targets.import_project(job)
+    # One of these may register a set as it is imported, which detectron2 refuses once the run serves that name.
+    for module in job.user_modules:
+        with suppress(Exception):  # a worker need not have them all, and whatever calls one reports its fault
+            import_module(module)
 
 
 def load_for(job: Job, code: DriversCode, pickled: bytes) -> Any:

@@ -16,6 +16,10 @@ Side = Sequence[tuple[LabelledSet, Records]]  # the sets of one role, each with 
 _HOW_TO_NAME_VALUES = "list each class's value on the dataset, as in `{catalog: NAME, label_values: [0, 255]}`"
 
 
+class NoLabelMaps(InputError):
+    """None of the job's sets has any."""
+
+
 @dataclass(frozen=True)
 class MapClasses:
     """What the numbers in a job's semantic label maps mean."""
@@ -46,9 +50,10 @@ class MapClasses:
 
 def check_label_maps(train: Side, val: Side, test: Side, needs: DataRequirements, problems: Problems) -> None:
     """Refuses maps that cannot be read, do not fit their images, or would teach or score the wrong classes."""
+    error = InputError if any(records.label_map_keys for _, records in (*train, *val)) else NoLabelMaps
     for item, records in (*train, *val, *test):
         if not records.label_map_keys:
-            raise InputError(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
+            raise error(f"{item.origin} has no `sem_seg_file_name`. Use a DatasetCatalog set that has label maps.")
     first, records = (*train, *val)[0]
     classes = MapClasses.of(first.annotations.metadata, records.classes)
     if not classes.names:

@@ -48,11 +48,11 @@ def _checked_shapes(records: Records, name: str, task: ShapeTask) -> Iterator[Sh
         yield shape
 
 
-def require_some(side: Side, found: Sequence[Shapes], problems: Problems) -> None:
-    """Refuses sets that have objects, and among them all not one with a shape that the model needs."""
+def require_some(side: Side, found: Sequence[Shapes], spared: Sequence[ShapeTask], problems: Problems) -> None:
+    """Refuses sets that have objects, and among them all not one with a shape that is needed and not `spared`."""
     objects = sum(int(own.objects.is_single().sum()) for _, own in side)
     for task in found[0].lacks if objects else ():
-        if sum(int(own.lacks[task].sum()) for own in found) == objects:
+        if task not in spared and sum(int(own.lacks[task].sum()) for own in found) == objects:
             message = f"the model needs {task.noun} labels, and no object has any. Use a model for boxes"
             origins = some([item.origin for item, _ in side])
             problems.add(f"no_{task.noun}", origins, message, side[0][1].classes, fatal=True)

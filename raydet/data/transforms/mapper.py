@@ -1,5 +1,6 @@
 """detectron2's DatasetMapper, but it reads any image correctly and decodes no more pixels than it needs."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from raydet.data.transforms.mirror import Mirror
 from raydet.data.transforms.random_tile import random_tile
 from raydet.data.transforms.resize import fit_inside
 from raydet.job.schema import Tiling
-from raydet.tasks.masks import HAS_MASK
+from raydet.tasks.masks import HAS_MASK, MaskTask
 
 
 class FastMapper(DatasetMapper):
@@ -27,6 +28,7 @@ class FastMapper(DatasetMapper):
     scaling = PixelScaling()
     tiling: Tiling | None = None
     mirror: Mirror | None = None
+    fills_in_masks = True  # an object with only a box gets that as its mask, which only some models know to pass over
 
     def swap_labels_by(self, mirror: Mirror, keypoints: int) -> None:
         """In place of its parent's own swap, which knows only keypoints and horizontal flips."""
@@ -69,15 +71,20 @@ class FastMapper(DatasetMapper):
             if not annotations:  # it has no masks to recompute the boxes from
                 return utils.annotations_to_instances([], size)
             part: dict[str, Any] = {"annotations": annotations}
-            self._transform_annotations(part, applied, size)
+            mapper._transform_annotations(part, applied, size)
             return part["instances"]
 
+        mapper = self
+        is_outlined = all(item.get("iscrowd") or "segmentation" in item for item in record["annotations"])
+        if self.use_instance_mask and not (is_outlined or self.fills_in_masks):
+            mapper = copy.copy(self)  # its parent, too, gives no masks for an image that lacks them
+            mapper.use_instance_mask = mapper.recompute_boxes = False
         regions, whole, only_boxes = [], [], []
         for item in record["annotations"]:
             if item.get("iscrowd"):
-                regions.append(_corners(item))
-            elif self.use_instance_mask and "segmentation" not in item:
-                only_boxes.append(item | {"segmentation": _box_as_mask(item)})
+                regions.append(corners_of(item))
+            elif mapper.use_instance_mask and "segmentation" not in item:
+                only_boxes.append(item | {"segmentation": MaskTask().of_box(corners_of(item))})
             else:
                 whole.append(item)
         record["instances"] = instances_of(whole)
@@ -103,11 +110,6 @@ class FastMapper(DatasetMapper):
         return transform if isinstance(transform, transforms.ResizeTransform) else None
 
 
-def _corners(annotation: dict[str, Any]) -> list[float]:
+def corners_of(annotation: dict[str, Any]) -> list[float]:
     """Left, top, right and bottom."""
     return list(BoxMode.convert(list(map(float, annotation["bbox"])), annotation["bbox_mode"], BoxMode.XYXY_ABS))
-
-
-def _box_as_mask(annotation: dict[str, Any]) -> list[list[float]]:
-    left, top, right, bottom = _corners(annotation)
-    return [[left, top, right, top, right, bottom, left, bottom]]
