@@ -5,24 +5,37 @@ from typing import Any
 
 from raydet.job import jobfile, keys
 from raydet.job.schema import flatten
+from raydet.tasks import TASKS, label_map_tasks
 from raydet.utils import paths, yamlio
 from raydet.utils.class_ids import unique_ids
 
 # This range maps each 16-bit value to its high byte.
 _HIGH_BYTE = [127.5, 127.5 + 255 * 256]
 _SHAPES_THE_WEIGHTS = re.compile(r"(NUM|N)_(CLASS|CLASSES|THING_CLASSES|CATEGORIES)$|^SOLVER\.WARMUP_ITERS$")
+_SEM_SEG_COUNT = re.compile(r"model\.(?!.*backbone\.)(.+\.)?sem_seg_head\.(.+\.)?num_classes")
 
 
 def migrate_run(folder: str | None, content: dict[str, Any]) -> dict[str, Any]:
-    """From format 1, 2 or 3. `folder` is None for the copy in a weights file, which began with format 3."""
+    """From formats 1 to 4. `folder` is None for the copy in a weights file, which began with format 3."""
     if folder and "training" not in content:
         _from_format_2(folder, content)
     content.pop("merges_case", None)
     content.pop("unmended", None)
-    content["settings"] = {}
-    if folder and paths.is_file(job_file := paths.join(folder, "job.yaml")):
-        content["settings"] = keys.free_settings(jobfile.load_job(job_file))
+    if "settings" not in content:
+        content["settings"] = {}
+        if folder and paths.is_file(job_file := paths.join(folder, "job.yaml")):
+            content["settings"] = keys.free_settings(jobfile.load_job(job_file))
+    content["config_values"] = _sem_seg_counts(content) | content.get("config_values", {})
     return content
+
+
+def _sem_seg_counts(content: dict[str, Any]) -> dict[str, int]:
+    """Up to format 4, a LazyConfig's `sem_seg_head` counted stuff, or kept its count, also in a model of instances."""
+    if label_map_tasks(content.get("tasks") or TASKS):
+        return {}
+    stuff = len(content["facts"]["metadata"].get("stuff_classes", ()))
+    stated = {key: value for key, value in content["identity"].items() if _SEM_SEG_COUNT.fullmatch(key)}
+    return {key: stuff or value for key, value in stated.items() if stuff or isinstance(value, int)}
 
 
 def _from_format_2(folder: str, content: dict[str, Any]) -> None:

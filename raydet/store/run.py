@@ -13,7 +13,7 @@ from raydet.store import documents
 from raydet.store.migrations import migrate_run
 from raydet.utils import paths
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CLASSES = "the classes"
 TRAINING_DATA = "the training data"
 TRAINING_FIELDS = "the checksum of the training masks, keypoints, label maps or other fields"

@@ -15,13 +15,14 @@ import raydet
 from raydet import InputError
 from raydet.api.checking import check
 from raydet.config import yacs
+from raydet.inference.saved_run import SavedRun
 from raydet.reporting.drawing import draw_sample
 from raydet.run.earlier import EarlierRun
 from raydet.run.resolve import Resolver
 from raydet.run.resume import require_same_run
 from raydet.utils import yamlio
 from tests.support import label_project
-from tests.support.jobs import write_coco
+from tests.support.jobs import edit_json, write_coco
 
 MINE = "tests.support.label_project"
 MASK_ON = {"imports": [MINE], "model.overrides.MODEL.MASK_ON": True}
@@ -97,6 +98,15 @@ def test_an_instance_model_counts_things_in_its_sem_seg_head(lazy_job, model):
     resolved = Resolver()(lazy_job(f"L({model})(sem_seg_head=dict(num_classes=80), loss=dict(num_classes=80))"))
     assert resolved.builder.cfg.model.sem_seg_head.num_classes == 2
     assert "sem_seg" not in resolved.traits.tasks
+
+
+def test_a_run_of_format_4_keeps_the_count_that_its_weights_have(lazy_job):
+    job = lazy_job("L(Outliner)(sem_seg_head=dict(num_classes=80))")
+    folder = raydet.train(job).folder
+    assert SavedRun.open(folder).builder().cfg.model.sem_seg_head.num_classes == 2
+    edit_json(Path(folder, "run.json"), lambda content: content.update(version=4))
+    assert SavedRun.open(folder).builder().cfg.model.sem_seg_head.num_classes == 80
+    assert Resolver()(job, EarlierRun.read(folder)).builder.cfg.model.sem_seg_head.num_classes == 80
 
 
 @pytest.mark.parametrize(("stated", "fitted"), [(80, 3), (54, 2)])
