@@ -15,6 +15,7 @@ from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
 from raydet.engine.assembly import train_loader
 from raydet.engine.project.loader import OwnLoader
+from raydet.evaluation.label_maps import with_segments
 from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import drawing
@@ -62,7 +63,7 @@ def check(
             problems.append(_as_problem(error))
     found = _verdict(problems) | {
         "train": sampling,
-        "val": {val.name: _counts(val.records) for val in datasets.val},
+        "val": {val.name: _counts(with_segments(val.records, resolved.builder.data_metadata)) for val in datasets.val},
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
         "suggested_repeat_threshold": image_weights.suggest_threshold(datasets.train),
@@ -132,7 +133,8 @@ def _examples(resolved: ResolvedJob) -> list[Sample]:
 def _write_sheet(resolved: ResolvedJob, outputs: Outputs, name: str) -> str | None:
     """Images just as the model will get them. A project's own loader may show none."""
     builder = resolved.builder
-    classes = builder.data_metadata.classes
+    known = builder.data_metadata
+    classes = known.map_classes if resolved.datasets.has_only_label_maps else known.classes
     pictures = [drawing.draw_sample(sample, builder.image_format, classes) for sample in _examples(resolved)]
     if not pictures:
         return None

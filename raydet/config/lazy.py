@@ -27,8 +27,9 @@ from raydet.job import targets
 from raydet.job.schema import Job, flatten
 from raydet.model.losses import only_boxes
 from raydet.model.speed import tuning
+from raydet.tasks import ShapeTask, shape_tasks
 from raydet.tasks.base import COCO_LIMIT
-from raydet.tasks.choosing import tasks_of
+from raydet.tasks.choosing import tasks_of, with_shapes
 from raydet.utils.errors import InputError, suggest
 
 _SECTIONS = ("model", "optimizer", "lr_multiplier", "train", "dataloader.train", "dataloader.test")
@@ -75,7 +76,7 @@ class LazyFile(Config):
         limits = [value for key, value in described.items() if key.endswith(_LIMITS) and type(value) is int]
         self.defaults = Defaults(
             steps=cfg.train.max_iter,
-            batch_size=loader.total_batch_size,
+            batch_size=loader.get("total_batch_size", 1),
             lr=cfg.optimizer.get("lr", 0.001),
             weights=cfg.train.get("init_checkpoint", ""),
             train_sets=_set_names(loader),
@@ -114,24 +115,24 @@ class LazyFile(Config):
         nodes = [node for _, node in nodes_in(cfg.model)]
         parts = {key for node in nodes for key, value in node.items_ex(resolve=False) if value is not None}
         has_boxes = target_name(target) != "SemanticSegmentor"
-        is_foreign = _is_foreign(target)
-        class_counts: tuple[int, ...] = ()
-        if is_foreign:
-            class_counts = tuple(node.num_classes for node in nodes if "num_classes" in node) or (0,)
+        # Whichever backbone it has, the rest of a model decides what it reads and returns.
+        is_foreign = any(_is_foreign(node) for path, node in nodes_in(cfg.model) if "backbone" not in path)
+        guessed = tasks_of({target_name(target), *map(str, parts)})  # a project's model is then asked
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = DataRequirements(
-            tasks=tasks_of({target_name(target), *map(str, parts)}),
+            tasks=with_shapes(guessed, _shapes_read(loader, is_foreign)),
             supports_box_only=not is_foreign and only_boxes.supports_heads(*map(target_name, heads)),
             min_keypoints=OmegaConf.select(loader, "dataset.min_keypoints", default=0),
             filter_empty=OmegaConf.select(loader, "dataset.filter_empty", default=True) and has_boxes,
-            project_class_counts=class_counts,
+            keeps_declared_classes=is_foreign or bool(job.model.setups),
         )
-        self.needs = with_the_jobs_needs(needs, job, has_boxes, loader.mapper.get("_target_") is not DatasetMapper)
+        has_own_mapper = OmegaConf.select(loader, "mapper._target_") is not DatasetMapper
+        self.needs = with_the_jobs_needs(needs, job, has_boxes, has_own_mapper or self.has_own_loader)
         evaluator = cfg.dataloader.get("evaluator")
         # raydet's own scores are a plain COCOEvaluator's, and come sooner.
         is_plain = isinstance(evaluator, DictConfig) and target_name(evaluator.get("_target_")) == "COCOEvaluator"
         has_evaluator = evaluator is not None and not (is_plain and {*evaluator.keys()} <= _PLAIN_EVALUATOR)
-        self.traits = ModelTraits(needs.tasks, is_foreign, has_evaluator)
+        self.traits = ModelTraits(guessed, is_foreign, has_evaluator)
 
     def unhonoured(self) -> list[str]:
         """Sentences on the keys of `train` that raydet does not follow."""
@@ -152,6 +153,21 @@ class LazyFile(Config):
                 node.device = str(device)
         model: nn.Module = instantiate(cfg.model)
         return model.to(device)
+
+
+def _is_foreign(node: DictConfig) -> bool:
+    """Whether a section is built by a project's code."""
+    target = node.get("_target_")
+    return bool(target) and tuning.is_foreign(str(getattr(target, "__module__", target)))
+
+
+def _shapes_read(loader: DictConfig, is_foreign: bool) -> list[ShapeTask]:
+    """Those that the training mapper is told to read, unless that cannot change what the model learns."""
+    mapper = loader.get("mapper")
+    if not isinstance(mapper, DictConfig):
+        return []
+    can_matter = is_foreign or _is_foreign(mapper) or mapper.get("recompute_boxes")
+    return [task for task in shape_tasks() if can_matter and mapper.get(task.mapper_switch)]
 
 
 def _with_imports(file: Path, seen: set[Path]) -> Iterator[Path]:
@@ -209,12 +225,11 @@ def _set_names(loader: DictConfig) -> list[str]:
 
 def _is_plain(loader: DictConfig) -> bool:
     """Whether raydet's loader gives the same batches with this one's mapper."""
-    parts = [node._target_ for path, node in nodes_in(loader) if "_target_" in node and path[:1] != ("mapper",)]
-    if loader.get("collate_fn") or any(target_name(part) not in _PLAIN_LOADER or _is_foreign(part) for part in parts):
+    # A dataset that names no set in the catalog gives way to the job's, whatever builds it.
+    passed_over = ("mapper",) if _set_names(loader) else ("mapper", "dataset")
+    parts = [node for path, node in nodes_in(loader) if "_target_" in node and not (path and path[0] in passed_over)]
+    if any(target_name(part._target_) not in _PLAIN_LOADER or _is_foreign(part) for part in parts):
         return False
     repeats = OmegaConf.select(loader, "sampler.repeat_factors")
-    return repeats is None or (isinstance(repeats, DictConfig) and "repeat_thresh" in repeats)
-
-
-def _is_foreign(target: Any) -> bool:
-    return tuning.is_foreign(target if isinstance(target, str) else target.__module__)
+    has_plain_repeats = repeats is None or (isinstance(repeats, DictConfig) and "repeat_thresh" in repeats)
+    return has_plain_repeats and not loader.get("collate_fn")

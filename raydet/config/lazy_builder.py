@@ -24,6 +24,7 @@ from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
 from raydet.job.targets import blame
 from raydet.tasks import MaskTask
+from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
 
 
@@ -64,9 +65,12 @@ class LazyBuilder(Builder):
         cfg = copy.deepcopy(self.config.cfg)
         training, data_metadata = self._job.training, self.data_metadata
         cfg.train.max_iter, cfg.train.output_dir = training.steps, self._job.folder
-        cfg.optimizer.lr, cfg.dataloader.train.total_batch_size = training.lr, training.batch_size
+        cfg.optimizer.lr = training.lr
+        if "total_batch_size" in cfg.dataloader.train:
+            cfg.dataloader.train.total_batch_size = training.batch_size
+        counts_stuff = self._counts_stuff()
         for path, node in nodes_in(cfg.model):
-            semantic = "sem_seg_head" in path
+            semantic = counts_stuff and "sem_seg_head" in path
             counts = {
                 "num_classes": len(data_metadata.map_classes if semantic else data_metadata.classes),
                 "num_keypoints": data_metadata.keypoints,
@@ -82,12 +86,22 @@ class LazyBuilder(Builder):
         for key, value in self.stored_values.items():
             if key.startswith("model."):
                 OmegaConf.update(cfg, key, value, merge=False)
-        mapper = cfg.dataloader.train.mapper
+        mapper = cfg.dataloader.train.get("mapper") or {}
         if "use_instance_mask" in mapper and MaskTask() not in self.needs.shapes:
             mapper.use_instance_mask = mapper.recompute_boxes = False
         if data_metadata.has_rle and mapper.get("use_instance_mask"):
             mapper.instance_mask_format = "bitmask"
         return cfg
+
+    def _counts_stuff(self) -> bool:
+        """Whether `sem_seg_head` has the classes of label maps. A mask transformer keeps its instance decoder there."""
+        stated: dict[bool, set[Any]] = {True: set(), False: set()}
+        for path, node in nodes_in(self.config.cfg.model):
+            if "num_classes" in node and "backbone" not in path:
+                stated["sem_seg_head" in path].add(node.num_classes)
+        # A head that only helps in training shows in no output, but has another count than the rest of the model.
+        is_apart = bool(stated[False]) and stated[True].isdisjoint(stated[False])
+        return self.needs.label_maps or (is_apart and bool(self.data_metadata.map_classes))
 
     def _optimizer(self, model: nn.Module, built_in: Target | None) -> torch.optim.Optimizer:
         settings = copy.deepcopy(self.cfg).optimizer
@@ -114,7 +128,11 @@ class LazyBuilder(Builder):
         return instantiate(settings)
 
     def _mapper(self, is_train: bool) -> Mapper:
-        settings = copy.deepcopy(self.cfg).dataloader["train" if is_train else "test"].mapper
+        side = "train" if is_train else "test"
+        if not (settings := copy.deepcopy(self.cfg).dataloader[side].get("mapper")):
+            raise InputError(
+                f"dataloader.{side} has no `mapper`, which this job needs. Name one in data.{side}_mapper."
+            )
         if settings._target_ is DatasetMapper:
             settings._target_ = FastMapper
         if settings.get("use_keypoint"):

@@ -82,7 +82,8 @@ def smoke_test_on_the_driver(
         if not needs_workers(error):
             raise
     build_optimizer(builder, model)
-    builder.mapper(is_train=True)  # so that the keys which it reads are known
+    if not builder.own.loader:
+        builder.mapper(is_train=True)  # so that the keys which it reads are known
     return Findings(replace(traits, needs_workers=True))
 
 

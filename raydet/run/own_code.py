@@ -35,14 +35,15 @@ _NEED_OUR_LOADER: dict[str, tuple[Any, ...]] = {
 def require_fitting_keys(job: Job, builder: Builder, datasets: Datasets) -> None:
     """Refuses a resolved job that asks for something which the project's own code would pass over."""
     own, defaults = builder.own, builder.config.defaults
+    loader = builder.own_loader_name or "build_train_loader"
     if own.step:
         _refuse(job, _NEED_OUR_STEP, "step", _step_waivers(builder))
     if own.loader:
         sampling = {"sampling.repeat_threshold": (defaults.repeat_threshold,), "sampling.balance": (defaults.balance,)}
-        _refuse(job, sampling | _NEED_OUR_LOADER, "loader", builder.own_loader_name or "build_train_loader")
+        _refuse(job, sampling | _NEED_OUR_LOADER, "loader", loader)
         _require_plain_data(datasets)
     if not own.reads_batch_size:  # so the steps of an epoch are not known
-        _refuse(job, {"training.epochs": (None,)}, "loader", "build_train_loader")
+        _refuse(job, {"training.epochs": (None,)}, "loader", loader)
     if not own.asks_for_optimizer:
         _refuse(job, {"training.optimizer": (None, {"target": "sgd"})}, "optimizer", "__init__")
     if not own.asks_for_schedule:

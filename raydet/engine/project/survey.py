@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -41,19 +40,22 @@ def survey(job: Job, builder: Builder, datasets: Datasets) -> tuple[OwnCode, Own
     own = _of_the_trainer(job, builder) if builder.config.project.loop_methods else OwnCode()
     if not builder.own_loader_name:
         return own, OwnSampling()
+    if not isinstance(builder.cfg, CfgNode):  # a LazyConfig shows by itself that its loader is no plain one
+        _build_loader(job, builder, datasets)
+        return OwnCode(loader=True, reads_batch_size="total_batch_size" in builder.cfg.dataloader.train), OwnSampling()
     reads: set[str] = set()
-    is_yacs = isinstance(builder.cfg, CfgNode)
-    with config_reads.recording(builder.cfg, reads) if is_yacs else nullcontext():
-        sampling = _of_the_loader(job, builder, datasets)
+    with config_reads.recording(builder.cfg, reads):
+        loader = _build_loader(job, builder, datasets)
+    with targets.blame("the dataset of build_train_loader cannot be read"):
+        threshold = builder.config.defaults.repeat_threshold
+        sampling = plain_sampling(loader, builder.cfg.SOLVER.IMS_PER_BATCH, datasets.train, threshold)
     if own.loader or sampling is None:
-        reads_batch_size = not is_yacs or "SOLVER.IMS_PER_BATCH" in reads
-        return replace(own, loader=True, reads_batch_size=reads_batch_size), OwnSampling()
+        return replace(own, loader=True, reads_batch_size="SOLVER.IMS_PER_BATCH" in reads), OwnSampling()
     return own, sampling
 
 
-def _of_the_loader(job: Job, builder: Builder, datasets: Datasets) -> OwnSampling | None:
-    """None for a loader that must be run. One that reads a set with validation images in it is refused."""
-    assert job.training.batch_size
+def _build_loader(job: Job, builder: Builder, datasets: Datasets) -> Any:
+    """One that reads a set with validation images in it is refused."""
     guard = OwnLoader(job, builder, datasets)
     read = DatasetCatalog.get
 
@@ -64,10 +66,7 @@ def _of_the_loader(job: Job, builder: Builder, datasets: Datasets) -> OwnSamplin
         return records
 
     with mock.patch.object(DatasetCatalog, "get", checked), choosing_images(job.seed, 0):
-        loader = builder.build_own_loader()
-    with targets.blame(f"the dataset of {builder.own_loader_name} cannot be read"):
-        threshold = builder.config.defaults.repeat_threshold
-        return plain_sampling(loader, job.training.batch_size, datasets.train, threshold)
+        return builder.build_own_loader()
 
 
 def _of_the_trainer(job: Job, builder: Builder) -> OwnCode:
