@@ -86,7 +86,7 @@ class LazyBuilder(Builder):
         for key, value in self.stored_values.items():
             if key.startswith("model."):
                 OmegaConf.update(cfg, key, value, merge=False)
-        mapper = cfg.dataloader.train.get("mapper") or {}
+        mapper = cfg.dataloader.train.get("mapper") or DictConfig({})
         if "use_instance_mask" in mapper and MaskTask() not in self.needs.shapes:
             mapper.use_instance_mask = mapper.recompute_boxes = False
         if data_metadata.has_rle and mapper.get("use_instance_mask"):
@@ -131,7 +131,7 @@ class LazyBuilder(Builder):
         side = "train" if is_train else "test"
         if not (settings := copy.deepcopy(self.cfg).dataloader[side].get("mapper")):
             raise InputError(
-                f"dataloader.{side} has no `mapper`, which this job needs. Name one in data.{side}_mapper."
+                f"dataloader.{side} has no `mapper`. This job needs one: set data.{side}_mapper."
             )
         if settings._target_ is DatasetMapper:
             settings._target_ = FastMapper
