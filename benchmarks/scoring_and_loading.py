@@ -43,7 +43,7 @@ def evaluate(device, folder, kind):
         start = time.perf_counter()
         ap = build_evaluator(job, builder, builder.config.traits, datasets.val)(model).scores.get("bbox/AP")
         return time.perf_counter() - start, ap
-    model, name = builder.build_model(device), metadata.val_name(val.name)
+    model, (name,) = builder.build_model(device), builder.cfg.DATASETS.TEST
     state.load_weights(model, weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         publish_truth(val, name, scratch, shapes=False)

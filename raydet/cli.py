@@ -107,7 +107,7 @@ def init(
         ),
     ] = None,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="The project's config to train with.")] = None,
-    first: Annotated[
+    imports: Annotated[
         list[str] | None,
         typer.Option("--import", metavar="FILE", help="A Python file to import before the project, also in the job."),
     ] = None,
@@ -115,7 +115,7 @@ def init(
     """Write a commented job file that suits the dataset, for one of raydet's models or for your project."""
     from raydet.api.init import command
 
-    command.init(data, out, skip or [], gpus, project, config, first or [])
+    command.init(data, out, skip or [], gpus, project, config, imports or [])
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """A config that is fitted to a job and its data: all that the engine needs from it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -51,7 +52,7 @@ class Builder(ABC):
         mirror: What a flip does to the labels.
     """
 
-    own = OwnCode()  # known once the project has been looked at, which takes a builder
+    own = OwnCode()  # see `running`
 
     def __init__(
         self,
@@ -72,8 +73,13 @@ class Builder(ABC):
         """Another builder of the same config, for another job or other data."""
         data_metadata = data_metadata or self.data_metadata
         refitted = type(self)(self.config, job or self._job, data_metadata, self.stored_values, self._mirror)
-        refitted.own = self.own
-        return refitted
+        return refitted.running(self.own)
+
+    def running(self, own: OwnCode) -> Self:
+        """A copy for a run in which this much of the project's own code trains. Finding that out takes a builder."""
+        changed = copy.copy(self)
+        changed.own = own
+        return changed
 
     @property
     def needs(self) -> DataRequirements:

@@ -95,12 +95,13 @@ class LazyBuilder(Builder):
 
     def _counts_stuff(self) -> bool:
         """Whether `sem_seg_head` has the classes of label maps. A mask transformer keeps its instance decoder there."""
-        stated: dict[bool, set[Any]] = {True: set(), False: set()}
+        in_the_head: set[int] = set()
+        elsewhere: set[int] = set()
         for path, node in nodes_in(self.config.cfg.model):
             if "num_classes" in node and "backbone" not in path:
-                stated["sem_seg_head" in path].add(node.num_classes)
+                (in_the_head if "sem_seg_head" in path else elsewhere).add(node.num_classes)
         # A head that only helps in training shows in no output, but has another count than the rest of the model.
-        is_apart = bool(stated[False]) and stated[True].isdisjoint(stated[False])
+        is_apart = bool(elsewhere) and in_the_head.isdisjoint(elsewhere)
         return self.needs.label_maps or (is_apart and bool(self.data_metadata.map_classes))
 
     def _optimizer(self, model: nn.Module, built_in: Target | None) -> torch.optim.Optimizer:
@@ -130,9 +131,7 @@ class LazyBuilder(Builder):
     def _mapper(self, is_train: bool) -> Mapper:
         side = "train" if is_train else "test"
         if not (settings := copy.deepcopy(self.cfg).dataloader[side].get("mapper")):
-            raise InputError(
-                f"dataloader.{side} has no `mapper`. This job needs one: set data.{side}_mapper."
-            )
+            raise InputError(f"dataloader.{side} has no `mapper`. This job needs one: set data.{side}_mapper.")
         if settings._target_ is DatasetMapper:
             settings._target_ = FastMapper
         if settings.get("use_keypoint"):

@@ -60,7 +60,8 @@ def plain_sampling(loader: Any, batch_size: int, records: Records, repeat_thresh
     kinds = tuple(map(type, layers))
     if kinds[: len(outer)] != outer or set(kinds[len(outer) :]) != {MapDataset}:
         return None
-    collate, sampler = layers[len(outer) - 2].collate_fn, layers[len(outer) - 1].sampler
+    *_, data_loader, iterable = layers[: len(outer)]
+    collate, sampler = data_loader.collate_fn, iterable.sampler
     is_plain = (
         (collate is trivial_batch_collator or isinstance(collate, operator.itemgetter))
         and type(sampler) in _PLAIN_SAMPLERS

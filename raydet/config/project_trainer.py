@@ -17,13 +17,18 @@ from raydet.job.schema import LoopMethod, Model
 from raydet.utils.errors import InputError
 from raydet.utils.seeds import seeded
 
-_REPLACED_BY = {"test": "scoring", "build_writers": "loggers"}
+
+def own_classes(kind: type) -> list[type]:
+    """A trainer's or a hook's class and its bases, less those of detectron2's engine."""
+    return [
+        base for base in kind.__mro__ if base is not object and not base.__module__.startswith("detectron2.engine.")
+    ]
 
 
 def is_own(kind: type, method: str) -> bool:
     """Whether a project defines this method of a class, and not detectron2's engine."""
     owner = next((base for base in kind.__mro__ if method in vars(base)), object)
-    return owner is not object and not owner.__module__.startswith("detectron2.engine.")
+    return owner in own_classes(kind)
 
 
 class ProjectTrainer:
@@ -33,7 +38,7 @@ class ProjectTrainer:
         self.target = target = model.trainer
         self.waived = model.waive
         self._mappers: dict[bool, Mapper | None] = {}
-        if target and not (inspect.isclass(self.kind) and hasattr(self.kind, "build_model")):
+        if target and not (inspect.isclass(self.trainer_class) and hasattr(self.trainer_class, "build_model")):
             raise InputError(
                 f"model.trainer: '{target.target}' is not a class that has build_model. Name the class that your "
                 "script trains with. If it has no such method, derive one that has: `build_model(cls, cfg)`."
@@ -45,13 +50,13 @@ class ProjectTrainer:
         return self.__dict__ | {"_mappers": {}}  # a project's mapper need not survive pickling
 
     @property
-    def kind(self) -> Any:
+    def trainer_class(self) -> Any:
         """The class itself."""
         return targets.find(self.target) if self.target else object
 
     def overrides(self, method: str) -> bool:
         """Whether the project defines the method, be it waived or not."""
-        return is_own(self.kind, method)
+        return is_own(self.trainer_class, method)
 
     @property
     def loop_methods(self) -> list[str]:
@@ -60,7 +65,7 @@ class ProjectTrainer:
 
     def call(self, method: str, cfg: Any, *arguments: Any, **offered: Any) -> Any:
         """Calls one of the class's builders. An instance method gets an object that has only `cfg`."""
-        trainer = self.kind.__new__(self.kind)
+        trainer = self.trainer_class.__new__(self.trainer_class)
         trainer.cfg = cfg
         function = getattr(trainer, method)
         with targets.blame(f"model.trainer: {method} failed"):
@@ -95,7 +100,7 @@ class ProjectTrainer:
 
         replaced = {"test": staticmethod(test), "build_evaluator": staticmethod(lambda *arguments, **options: None)}
         with targets.blame("model.trainer: test_with_TTA failed"):
-            type("Trainer", (self.kind,), replaced).test_with_TTA(cfg, model)  # type: ignore[attr-defined]
+            type("Trainer", (self.trainer_class,), replaced).test_with_TTA(cfg, model)  # type: ignore[attr-defined]
             return wrapped[0]
 
     def unhonoured(self) -> list[str]:
@@ -103,6 +108,6 @@ class ProjectTrainer:
         notes = []
         if self.overrides("build_test_loader") and self._mappers.get(False, True) is None:
             notes.append("build_test_loader has no MapDataset, so the stock mapper scores. Set data.test_mapper.")
-        if replaced := {method: ours for method, ours in _REPLACED_BY.items() if self.overrides(method)}:
-            notes.append(f"In place of your {' and '.join(replaced)}, raydet's {' and '.join(replaced.values())} run.")
+        if replaced := [f"{method}()" for method in ("test", "build_writers") if self.overrides(method)]:
+            notes.append(f"raydet scores and logs by itself, and does not use your {' and '.join(replaced)} for that.")
         return notes

@@ -33,4 +33,12 @@ class OwnCode:
     @property
     def names(self) -> list[str]:
         """What of it decides the weights, as the user is told it."""
-        return ["step"] * self.step + ["loader"] * self.loader + [f"hook {name}" for name in self.hooks]
+        names = [name for name, is_own in (("step", self.step), ("loader", self.loader)) if is_own]
+        if self.hooks:
+            names.append(f"hooks ({', '.join(self.hooks)})")
+        return names
+
+    @property
+    def steps_its_scheduler(self) -> bool:
+        """Whether its code does that by itself, and not through detectron2's hook."""
+        return "scheduler.step(" in self.source

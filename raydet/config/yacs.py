@@ -214,7 +214,7 @@ class YacsConfig(Config):
             for key, value in self._changed.items()
             if key not in _REPLACED_BY_THE_JOB and (key in self.chosen or (key, _plain(value)) not in _base_values())
         ]
-        changed = [key for key in changed if not re.search(rf"\.{re.escape(key.rpartition('.')[2])}\b", source)]
+        changed = [key for key in changed if not re.search(rf"\.{re.escape(key)}\b", source)]
         notes = []
         if "SOLVER.REFERENCE_WORLD_SIZE" in changed:
             changed.remove("SOLVER.REFERENCE_WORLD_SIZE")

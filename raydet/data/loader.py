@@ -111,10 +111,11 @@ class _Batches(Dataset[Any]):
 
 def samples_in(batch: Any) -> list[Sample]:
     """Those of a batch of any form, such as a pair of lists."""
-    if isinstance(batch, dict) and ("image" in batch or "file_name" in batch):
-        return [batch]
-    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
-    return [sample for part in parts for sample in samples_in(part)]
+    if isinstance(batch, dict):
+        return [batch] if "image" in batch or "file_name" in batch else samples_in(list(batch.values()))
+    if isinstance(batch, list | tuple):
+        return [sample for part in batch for sample in samples_in(part)]
+    return []
 
 
 def input_size(batch: Any) -> tuple[int, int]:
@@ -239,7 +240,7 @@ class TrainLoader:
         """Cuts this rank's share into `micro_batches` of at most `largest` images. A batch lists them in turn."""
         self.micro_batches = share_out(self.batch_size, comm.get_rank(), comm.get_world_size(), largest)
 
-    def cut_up(self, batch: list[Sample]) -> list[tuple[list[Sample], float]]:
+    def split_into_micro_batches(self, batch: list[Sample]) -> list[tuple[list[Sample], float]]:
         """The samples of each micro-batch, with the weight of their loss."""
         samples = iter(batch)
         return [(list(islice(samples, len(part.places))), part.weight) for part in self.micro_batches]
@@ -296,7 +297,7 @@ class TrainLoader:
 
     def typical_batches(self, count: int) -> Iterator[list[Sample]]:
         """So many micro-batches that stand for the whole run."""
-        return (self.cut_up(batch)[0][0] for batch in self.batches(self.sampler.typical_steps(count)))
+        return (self.split_into_micro_batches(batch)[0][0] for batch in self.batches(self.sampler.typical_steps(count)))
 
     def examples(self, count: int) -> list[Sample]:
         """`count` images as the model will get them, each from another batch, in the sizes of the first steps."""

@@ -22,6 +22,7 @@ from raydet.engine.project.instance import Place, ProjectInstance
 from raydet.engine.project.loader import OwnLoader
 from raydet.engine.project.loop import ProjectLoop
 from raydet.engine.step import Step, backward_pass, build_step, model_losses, require_a_sound_step
+from raydet.job.metrics import is_named_as_a_loss
 from raydet.job.schema import Job
 from raydet.job.targets import blame
 from raydet.model import state
@@ -47,9 +48,9 @@ def try_a_step(
     """None after a bad image or a NaN. Training itself reports those, with the image or the step."""
     own = builder.own
     is_plain = not (job.training.step or own.step or own.loader)
-    take_step = partial(_own_step if own.step else _our_step, job, builder, datasets, model, image_factors)
+    take_step = partial(_project_step if own.step else _raydet_step, job, builder, datasets, model, image_factors)
     try:
-        validated = None if is_plain or not job.validation_loss else _validation_losses(builder, datasets, model)
+        validated = _validation_losses(builder, datasets, model) if job.validation_loss and not is_plain else None
         try:
             step = take_step(IMAGES)
         except InputError:
@@ -66,7 +67,7 @@ def try_a_step(
     return replace(step, losses=frozenset(losses))
 
 
-def load(records: Records, mapper: Any, images: list[int], augmenter: Augmenter | None = None) -> list[Sample]:
+def load_batch(records: Records, mapper: Any, images: list[int], augmenter: Augmenter | None = None) -> list[Sample]:
     """One batch. Every entry of `augment` is applied, whatever its chance."""
     entries, others = augmenter.everything() if augmenter else ((), 0)
     request = Request(images, images, augmenting=[Augmenting(entries, images[:1] * others)] * len(images))
@@ -85,7 +86,7 @@ def build_optimizer(builder: Builder, model: nn.Module) -> torch.optim.Optimizer
 def _validation_losses(builder: Builder, datasets: Datasets, model: nn.Module) -> list[str]:
     """They are the model's own, whatever the step."""
     what = "validation_loss needs a model that takes a list of samples and returns its losses. Remove it, as it fails"
-    batch = load(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0] * IMAGES)
+    batch = load_batch(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0] * IMAGES)
     with blame(what), torch.no_grad():
         losses = model_losses(model.train(), batch)
         if not isinstance(losses, Mapping):
@@ -93,7 +94,7 @@ def _validation_losses(builder: Builder, datasets: Datasets, model: nn.Module) -
     return list(losses)
 
 
-def _own_step(
+def _project_step(
     job: Job,
     builder: Builder,
     datasets: Datasets,
@@ -104,17 +105,17 @@ def _own_step(
     loader = loader_of(job, builder, datasets, image_factors)
     with tempfile.TemporaryDirectory() as folder:
         place = Place(state.device_of(model), folder, most_images=most_images)
-        project = ProjectInstance(job, builder, place, model.state_dict())
-        use_batched_losses(project.model, job.training.batched_losses)
-        loop = ProjectLoop(project, loader, training_step=Step(), seed=job.seed)
-        with blame(f"the step of {project.project.kind.__name__} fails"):
+        instance = ProjectInstance(job, builder, place, model.state_dict())
+        use_batched_losses(instance.model, job.training.batched_losses)
+        loop = ProjectLoop(instance, loader, training_step=Step(), seed=job.seed)
+        with blame(f"the step of {instance.project.trainer_class.__name__} fails"):
             scalars = loop.try_a_step(job.training.steps or 1)
     if isinstance(loader, OwnLoader):
         loader.require_the_jobs_data(loop.first_inputs)
-    return TriedStep(frozenset(name for name in scalars if "loss" in name.lower()), frozenset(scalars))
+    return TriedStep(frozenset(filter(is_named_as_a_loss, scalars)), frozenset(scalars))
 
 
-def _our_step(
+def _raydet_step(
     job: Job,
     builder: Builder,
     datasets: Datasets,
@@ -127,7 +128,10 @@ def _our_step(
     else:
         drawn = datasets.train if image_factors is None else datasets.train.take(np.flatnonzero(image_factors))
         images = _telling_images(drawn)
-        batch, place = load(drawn, builder.mapper(is_train=True), images, builder.augmenter()), drawn.file(images[0])
+        batch, place = (
+            load_batch(drawn, builder.mapper(is_train=True), images, builder.augmenter()),
+            drawn.file(images[0]),
+        )
     optimizer = build_optimizer(builder, model)
     step = build_step(job.training.step, builder.cfg, model.train(), job.seed)
     with blame(f"a training step fails on {place}, with {len(datasets.train.classes)} classes"):

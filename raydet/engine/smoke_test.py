@@ -13,7 +13,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.images.reading import BadImage
 from raydet.data.records import Records
 from raydet.engine.assembly import build_evaluator
-from raydet.engine.smoke_step import IMAGES, build_optimizer, load, try_a_step
+from raydet.engine.smoke_step import IMAGES, build_optimizer, load_batch, try_a_step
 from raydet.job.schema import Job
 from raydet.job.targets import blame
 from raydet.model import outputs, state
@@ -102,7 +102,7 @@ def _predict(
     if not datasets.val and (traits.has_foreign_architecture or builder.needs.own_mapper):
         return traits.tasks  # nothing is scored, so the user's code need not be able to predict
     try:
-        batch = load(records, mapper, [0])
+        batch = load_batch(records, mapper, [0])
     except BadImage:
         if datasets.val:
             raise
@@ -122,7 +122,7 @@ def _predict(
 
 def _evaluate(job: Job, builder: Builder, datasets: Datasets, model: nn.Module, found: Findings) -> Findings:
     if job.validation_loss and len(datasets.train):
-        load(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0])
+        load_batch(builder.for_validation_loss(datasets.val), builder.validation_mapper(), [0])
     few = tuple(replace(val, records=_with_objects(val.records)) for val in datasets.val)
 
     def scored(so_far: Findings, is_final: bool = False) -> Findings:

@@ -111,7 +111,7 @@ class Trainer(TrainerBase):
         return DistributedDataParallel(model, **DDP_SETTINGS) if comm.get_world_size() > 1 else model
 
     @property
-    def rate(self) -> float:
+    def lr(self) -> float:
         """The learning rate of the last step, in the optimizer's largest group."""
         return float(max(self.optimizer.param_groups, key=lambda group: len(group["params"]))["lr"])
 
@@ -243,7 +243,7 @@ class Trainer(TrainerBase):
     def _accumulate(self, batch: list[Sample]) -> None:
         self.optimizer.zero_grad()
         self.losses = {}
-        micro_batches = self.data_loader.cut_up(batch)
+        micro_batches = self.data_loader.split_into_micro_batches(batch)
         shared_divisor = self._shared_divisor(micro_batches)
         for number, (samples, weight) in enumerate(micro_batches, 1):
             is_last = number == len(micro_batches)

@@ -22,6 +22,11 @@ def is_score(name: str) -> bool:
     return bool(re.search(rf"(^|/)({'|'.join(TASKS)})(_TTA)?/(A[PR]|m?IoU|fwIoU|[mp]?ACC|[PSR]Q)", name))
 
 
+def is_named_as_a_loss(name: str) -> bool:
+    """All that tells the losses among the scalars that a project's step logs."""
+    return "loss" in name.lower()
+
+
 def is_validation_loss(name: str) -> bool:
     """Whether it is named as the validation loss hook names its keys."""
     return name == "total_val_loss" or (name.startswith("val_") and "/" not in name)

@@ -48,7 +48,9 @@ def _needs(task: ShapeTask, builder: Builder, records: Records) -> bool:
     if not lacking.any():
         return False
     # detectron2 looks at an image's first object alone, so a mixed image can fail where a bare one does not.
-    kinds = ((lacking == objects) & (objects > 0), (lacking > 0) & (lacking < objects))
+    has_no_shapes = (lacking == objects) & (objects > 0)
+    has_some_shapes = (lacking > 0) & (lacking < objects)
+    kinds = (has_no_shapes, has_some_shapes)
     tried = [_with_shapes_first(task, records[int(kind.argmax())]) for kind in kinds if kind.any()]
     is_whole = (lacking == 0) & (objects > 0)
     whole = _attempt(builder, records[int(is_whole.argmax())] if is_whole.any() else _filled_in(task, tried[0]))

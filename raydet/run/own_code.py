@@ -8,7 +8,7 @@ from raydet.data.datasets import Datasets
 from raydet.job import jobfile
 from raydet.job.schema import Job, Scaling
 from raydet.utils import paths
-from raydet.utils.errors import InputError, some
+from raydet.utils.errors import InputError
 
 # Keys of the job, each with the values that ask for nothing.
 _NEED_OUR_STEP: dict[str, tuple[Any, ...]] = {
@@ -89,21 +89,26 @@ def require_even_shares(job: Job, own: OwnCode, scaling: Scaling) -> None:
 
 def as_its_script_runs(job: Job) -> dict[str, Any]:
     """For a project's own step: overrides that leave the model's losses and layout as that step knows them."""
-    values = {"training.channels_last": job.training.channels_last == "auto"}
-    values["training.batched_losses"] = job.training.batched_losses == "auto" and job.training.class_loss == "plain"
-    return {key: False for key, is_unset in values.items() if is_unset}
+    values = {}
+    if job.training.channels_last == "auto":
+        values["training.channels_last"] = False
+    if job.training.batched_losses == "auto" and job.training.class_loss == "plain":
+        values["training.batched_losses"] = False
+    return values
 
 
 def what_is_run(job: Job, own: OwnCode) -> list[str]:
     """Sentences on what the job waives, on what is run, and on what the run gives up for that."""
-    notes = [f"As the job says, this code of yours is not run: {', '.join(job.model.waive)}."] * bool(job.model.waive)
-    parts = ["step"] * own.step + ["loader"] * own.loader + [f"hooks ({some(own.hooks)})"] * bool(own.hooks)
-    if not parts:
-        return notes
-    lost = ["a bit-identical resume", "`accumulate`"] * (own.step or own.loader)
-    lost += ["bf16"] * own.step + ["`sampling`", "`augment`"] * own.loader
-    cost = f", and so gives up {_listed(lost)}" if lost else ""
-    notes.append(f"The run uses your project's own {_listed(parts)}{cost}.")
+    notes = []
+    if job.model.waive:
+        notes.append(f"As the job says, this code of yours is not run: {', '.join(job.model.waive)}.")
+    if own.step or own.loader:
+        lost = ["a bit-identical resume", "`accumulate`"]
+        lost += ["bf16"] if own.step else []
+        lost += ["`sampling`", "`augment`"] if own.loader else []
+        notes.append(f"The run uses your project's own {_listed(own.names)}, and so gives up {_listed(lost)}.")
+    elif own.hooks:
+        notes.append(f"The run uses your project's own {_listed(own.names)}.")
     if not own.reads_batch_size:
         notes.append("That loader has its own keys for the size of a batch, so training.batch_size has no effect.")
     return notes

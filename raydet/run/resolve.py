@@ -185,8 +185,12 @@ class Resolver:
         if unused := {task.name for task in unseen if task.is_absent_from(datasets.all_records)}:
             config = config.needing(tasks=tuple(name for name in config.needs.tasks if name not in unused))
             datasets = self._load(job, config, earlier)
-        if not (self._for_training and box_supervision.costs_images(job, config.needs, datasets)):
-            return config, datasets
+        if self._for_training and box_supervision.costs_images(job, config.needs, datasets):
+            return self._with_boxes_alone(job, config, earlier) or (config, datasets)
+        return config, datasets
+
+    def _with_boxes_alone(self, job: Job, config: Config, earlier: EarlierRun | None) -> tuple[Config, Datasets] | None:
+        """With the images whose objects lack a mask, if the project's code can train on those."""
         lenient = config.needing(learns_from_boxes=True)
         whole = self._load(job, lenient, earlier)
         key = repr((job.model, job.data, bool(job.validation_loss)))
@@ -194,7 +198,7 @@ class Resolver:
             complete = jobfile.override(job, unset_values(job, lenient, whole))
             builder = builder_for(lenient, complete, DataMetadata.of(whole), mirror=whole.mirror)
             self._needs_shapes[key] = box_supervision.needs_shapes(job, builder, whole)
-        return (config, datasets) if self._needs_shapes[key] else (lenient, whole)
+        return None if self._needs_shapes[key] else (lenient, whole)
 
     def _load(self, job: Job, config: Config, earlier: EarlierRun | None) -> Datasets:
         data = job.data
@@ -244,7 +248,8 @@ def _with_own_code(
 ) -> tuple[Job, Builder, np.ndarray | None]:
     """The job and its builder once the project has been looked at, and how often its loader draws each image."""
     with builder.recording_reads():
-        builder.own, sampling = survey(job, builder, datasets)
+        own, sampling = survey(job, builder, datasets)
+    builder = builder.running(own)
     own_code.require_fitting_keys(job, builder, datasets)
     values = own_code.as_its_script_runs(job) if builder.own.step else {}
     # A trainer class's own repeat factors replace the config's threshold. The job's comes on top.
@@ -275,7 +280,9 @@ def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:
 def _with_scorable_tasks(config: Config, datasets: Datasets) -> Config:
     """A project's model may use label maps in any way. detectron2's own need the labels that they are built for."""
     is_foreign = config.traits.has_foreign_architecture
-    if is_foreign or (config.needs.project_shapes and choosing.without_labels(config.traits.tasks[-1:], datasets)):
+    own_task = config.traits.tasks[-1:]
+    learns_unlabelled_shapes = config.needs.project_shapes and choosing.without_labels(own_task, datasets)
+    if is_foreign or learns_unlabelled_shapes:
         config = config.scored_as(choosing.scorable(config.traits.tasks, datasets))
     choosing.require_labels(config.traits.tasks, datasets, is_foreign)
     return config

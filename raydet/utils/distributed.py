@@ -58,16 +58,20 @@ def average_gradients(parameters: list[torch.nn.Parameter]) -> None:
         own.grad = part.copy_(mean.view(part.shape)) if is_used else None
 
 
+def prepare_ranks_alone() -> None:
+    """Every rank calls this together. After that, a rank may enter `each_rank_alone` without the others."""
+    if comm.get_world_size() > 1 and dist.group.WORLD not in _alone:
+        _alone[dist.group.WORLD] = dist.new_subgroups(1)[0]
+
+
 @contextmanager
 def each_rank_alone() -> Iterator[None]:
     """Every rank enters this together. In the block its collectives reach no other, so it may fail half way."""
     if comm.get_world_size() == 1:
         yield
         return
-    world = dist.group.WORLD
-    if world not in _alone:
-        _alone[world] = dist.new_subgroups(1)[0]
-    with private.as_the_world(_alone[world]):
+    prepare_ranks_alone()
+    with private.as_the_world(_alone[dist.group.WORLD]):
         yield
 
 

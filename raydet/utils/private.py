@@ -1,6 +1,7 @@
 """Every use of a private name of detectron2, torch or wandb, so that an upgrade has one place to look."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,13 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from raydet.utils.errors import private_names_of
+
+LAZY_CONFIG_MODULES = "detectron2._cfg_loader"  # how the names of the files that a LazyConfig imports begin
+# Source code that reaches into a trainer's loader, as to change its mapper.
+REACHES_INTO_THE_LOADER = re.compile(
+    r"\.data_loader\.(dataset|sampler|batch_sampler)|len\(self\.(\w*trainer\.)*data_loader"
+    r"|trainer\.(_data_loader_iter|data_loader) = |reset_data_loader"
+)
 
 
 def set_local_process_group(group: Any) -> None:

@@ -155,6 +155,7 @@ def test_a_loader_that_reads_the_validation_images_by_another_name_is_refused(jo
         ("OwnLoop", {}, r"train\(\) is a loop that raydet cannot pause.*model.waive: \[train\]"),
         ("NoTrainerBase", {}, "list these in model.waive: train"),
         ("Copy", {"model.waive": ["__init__"]}, "list these in model.waive: resume_or_load, train, run_step"),
+        ("CountsEpochs", {}, "makes the run 40 steps long, and the job has 6. Set training.steps: 40"),
         ("OwnStep", {"training.accumulate": 2}, r"training.accumulate cannot work.*waive: \[run_step\]"),
         ("InnerStep", {"training.precision": "bf16"}, "training.precision cannot work with your project's own step"),
         ("Copy", {"training.scheduler": "tests.support.project:falling"}, "training.scheduler cannot work"),

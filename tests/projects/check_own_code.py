@@ -99,7 +99,7 @@ def require_an_unbroken_teacher(folder):
     name = "roi_heads.box_predictor.cls_score.weight"
     saved = [torch.load(file) for file in sorted(Path(folder).glob("checkpoints/*/state.pt"))]
     students = [state["model"][name] for state in saved]
-    attributes = [state["hooks"]["ProjectMemory#1"]["attributes"]["trainer"] for state in saved]
+    attributes = [state["hooks"]["ProjectState#1"]["attributes"]["trainer"] for state in saved]
     teachers = [own["modules"]["model_teacher"]["weights"][name] for own in attributes]
     for earlier in (1, 2):
         assert not torch.equal(teachers[earlier], students[earlier])

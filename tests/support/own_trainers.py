@@ -199,6 +199,12 @@ class PartsOnly(TrainerBase):
     build_lr_scheduler = staticmethod(build_lr_scheduler)
 
 
+class CountsEpochs(DefaultTrainer):
+    def __init__(self, cfg):
+        cfg.SOLVER.MAX_ITER = 10 * 16 // cfg.SOLVER.IMS_PER_BATCH
+        super().__init__(cfg)
+
+
 class BrokenStep(DefaultTrainer):
     def run_step(self):
         raise KeyError("no such branch")

@@ -25,22 +25,22 @@ def init(
     gpus: int | None,
     script: str | None = None,
     config: str | None = None,
-    first: Sequence[str] = (),
+    imports: Sequence[str] = (),
 ) -> None:
     """Writes a job file for so many GPUs, or with None for those that a job started here would get.
 
-    With a project's `script` and `config`, the job runs that project. The files `first` are imported before it.
+    With a project's `script` and `config`, the job runs that project. The files of `imports` are imported before it.
     """
     if script and not config:
         raise InputError(f"--project needs --config: the .yaml or .py file that you would give {script} to train.")
-    if not script and (config or first):
+    if not script and (config or imports):
         raise InputError(
             f"{'--config' if config else '--import'} is for a project. Add --project path/to/train_net.py."
         )
     screen = Screen()
     whose = ""
     with logs.quiet():
-        project = read_project(script, config, first) if script and config else None
+        project = read_project(script, config, imports) if script and config else None
         if gpus is None and connect.will_be_local():
             gpus = torch.cuda.device_count() or int(machine_has_gpu())  # a CPU build of torch counts none
             whose = ", as on this machine. For another, use --gpus"

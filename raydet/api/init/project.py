@@ -38,14 +38,14 @@ class Project:
     notes: Sequence[str]  # on what the script does and the job does not
 
 
-def read_project(project: str, config: str, first: Sequence[str] = ()) -> Project:
+def read_project(project: str, config: str, shim_files: Sequence[str] = ()) -> Project:
     """Imports the script that `project` names, as FILE or FILE:CLASS, and reads it. Its `main` is not run.
 
-    `first` are files to import before it.
+    `shim_files` are imported before it.
     """
     typed, chosen = _split(project)
     script = python_file(typed, "--project")
-    shims = [python_file(name, "--import") for name in first]
+    shims = [python_file(name, "--import") for name in shim_files]
     found = _find(config, script)
     folders = [*(shim.parent for shim in shims), *folders_for(script, Path(found) if isinstance(found, Path) else None)]
     module, added = import_script(script, folders, shims)

@@ -170,10 +170,11 @@ class SweepPlan:
         is_by_loss = own.job.evaluation.best.mode == "min"  # and the balanced loss is another loss
         can_balance = is_long_tailed(train) and not is_by_loss and can_be_balanced(own.job, own.builder)
         space = {} if own.builder.own.loader else default_space(own.job, train, can_balance)
+        drawn_by = "your project's loader" if own.builder.own.loader else "its sampler"
         if not space:
             raise InputError(
-                "The job has no sweep.space, and repeat factors and balance cannot matter for its data and its "
-                "sampler. Add a space, such as `sweep: {space: {training.lr: [0.001, 0.003]}}`."
+                "The job has no sweep.space, and repeat factors and balance cannot matter for its data and "
+                f"{drawn_by}. Add a space, such as `sweep: {{space: {{training.lr: [0.001, 0.003]}}}}`."
             )
         return space
 

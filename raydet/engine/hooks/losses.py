@@ -69,7 +69,7 @@ class LossHook(StepHook):
 
         names = dict.fromkeys(name for row in reversed(self._window) for name in row)  # a step may lack some
         mean_losses = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in names}
-        self.trainer.put_logged(mean_losses | {"lr": self.trainer.rate})
+        self.trainer.put_logged(mean_losses | {"lr": self.trainer.lr})
         seconds, self._seconds_at_last_row = (
             self._training_seconds() - self._seconds_at_last_row,
             self._training_seconds(),

@@ -1,35 +1,21 @@
 """Saves and restores what objects hold, without their help: modules, optimizers, tensors and plain values."""
 
 import copy
-from collections import Counter, OrderedDict
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import ProxyTypes
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from raydet.engine.project.plain_values import MAPPINGS, as_plain, restored, tensors_in
 from raydet.model import state
 
 Saved = dict[str, dict[str, dict[Any, Any]]]  # by the path of the holder, then by kind, then by name
-_MAPPINGS = (dict, OrderedDict, Counter)
 _SET_BY_THE_LOOP = ("iter", "start_iter", "max_iter")
-
-
-def as_plain(value: Any) -> Any:
-    """What a checkpoint can hold of it. Raises `TypeError` for what could be loaded only by running pickled code."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, torch.Tensor) or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(map(as_plain, value))
-    if type(value) in _MAPPINGS:
-        return type(value)({as_plain(key): as_plain(item) for key, item in value.items()})
-    raise TypeError(type(value).__name__)
 
 
 class Attributes:
@@ -66,7 +52,7 @@ class Attributes:
 
     def restore(self, saved: Saved, with_schedulers: bool) -> None:
         """Also at the start of a new run, with nothing."""
-        self._at_the_start = {}
+        self._at_the_start.clear()  # so that `save` leaves nothing out
         self._at_the_start = {path: {"values": kinds["values"]} for path, kinds in self.save().items()}
         for path, holder in self._holders(with_schedulers).items():
             if path not in saved:
@@ -79,10 +65,10 @@ class Attributes:
                     state.copy_weights(module["weights"], present[name])
             for name, own in saved[path]["states"].items():
                 if _has_state(present.get(name)):
-                    present[name].load_state_dict(own)
+                    present[name].load_state_dict(restored(own))
             for name, value in saved[path]["values"].items():
                 if name in present or isinstance(holder, dict):
-                    holder[name] = _restored(present.get(name), value, state.device_of(self._models[0]))
+                    holder[name] = restored(value, present.get(name), state.device_of(self._models[0]))
 
     def _like(self, weights: dict[str, torch.Tensor]) -> nn.Module | None:
         """In the place of a copy of the model that was made in the middle of the run."""
@@ -92,8 +78,9 @@ class Attributes:
         """Each is a list or a dict. An object is there as the dict of its attributes."""
         holders: dict[str, Any] = {}
         seen = set(map(id, self._roots.values()))
-        pending = [(name, vars(root)) for name, root in self._roots.items()]
-        for path, holder in pending:
+        pending = deque((name, vars(root)) for name, root in self._roots.items())
+        while pending:
+            path, holder = pending.popleft()
             holders[path] = holder
             for name, value in self._items(holder):
                 is_wanted = with_schedulers or not isinstance(value, LRScheduler)
@@ -104,8 +91,10 @@ class Attributes:
 
     def _items(self, holder: Any) -> Iterator[tuple[Any, Any]]:
         elsewhere = set(map(id, (*self._others, *self._roots.values())))
+        is_a_trainer = any(holder is vars(root) for root in self._roots.values() if hasattr(root, "run_step"))
         for name, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            is_left_out = type(value) in ProxyTypes or id(value) in elsewhere or name in _SET_BY_THE_LOOP
+            is_left_out = type(value) in ProxyTypes or id(value) in elsewhere
+            is_left_out |= is_a_trainer and name in _SET_BY_THE_LOOP
             if type(name) in (str, int) and not is_left_out:
                 yield name, value
 
@@ -118,22 +107,15 @@ def _has_state(value: Any) -> bool:
 
 def _inside(value: Any) -> Any:
     """The list or dict to look further into, for a value that is not saved whole."""
-    if type(value) in (list, tuple, *_MAPPINGS):
+    if type(value) in (list, tuple, *MAPPINGS):
         with suppress(TypeError):
             as_plain(value)
             return None
         return list(value) if isinstance(value, tuple) else value
     if isinstance(value, nn.Module | torch.Tensor | type) or _has_state(value) or not hasattr(value, "__dict__"):
         return None
-    has_tensors = any(isinstance(part, nn.Module) or _tensors_in(part) for part in vars(value).values())
+    has_tensors = any(isinstance(part, nn.Module) or tensors_in(part) for part in vars(value).values())
     return vars(value) if has_tensors or isinstance(value, LRScheduler) else None
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    parts = value.values() if type(value) in _MAPPINGS else value if type(value) in (list, tuple) else ()
-    return [tensor for part in parts for tensor in _tensors_in(part)]
 
 
 def _not_yet_taken(module: nn.Module, taken: set[int]) -> dict[str, torch.Tensor]:
@@ -144,22 +126,6 @@ def _not_yet_taken(module: nn.Module, taken: set[int]) -> dict[str, torch.Tensor
 
 
 def _must_be_saved(value: Any, first: Any, taken: set[int]) -> bool:
-    if tensors := _tensors_in(value):
+    if tensors := tensors_in(value):
         return not all(tensor.data_ptr() in taken for tensor in tensors)
-    return bool(_tensors_in(first) or value != first)
-
-
-@torch.no_grad()
-def _restored(present: Any, saved: Any, device: torch.device) -> Any:
-    """Tensors are filled in place where they can be, since an optimizer may hold them too."""
-    if isinstance(saved, torch.Tensor):
-        if not isinstance(present, torch.Tensor):
-            return saved.to(device)
-        return present.copy_(saved) if present.shape == saved.shape else saved.to(present.device)
-    if isinstance(saved, dict):
-        there = present if isinstance(present, dict) else {}
-        return type(saved)({key: _restored(there.get(key), item, device) for key, item in saved.items()})
-    if isinstance(saved, list | tuple):
-        by_place = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
-        return type(saved)(_restored(by_place.get(place), item, device) for place, item in enumerate(saved))
-    return saved
+    return bool(tensors_in(first) or value != first)

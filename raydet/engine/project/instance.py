@@ -67,14 +67,15 @@ class ProjectInstance:
         self.first_loader: Any = None  # what `build_train_loader` gave for training
         self.given_parts: set[str] = set()  # the builders that it asked for the job's own parts
         self._built: dict[nn.Module, float] = {}  # each model of `build_model`, with its checksum as it was built
-        self.trainer = self.project.kind.__new__(self.project.kind)
+        self.trainer = self.project.trainer_class.__new__(self.project.trainer_class)
         as_built = builder.build_model(torch.device("cpu")).state_dict()
         self._weight_names = set(as_built)
         starting = _changed(as_built, weights) if weights else {}
         with tempfile.TemporaryDirectory() as scratch, self._as_under_its_script():
             self._cfg = self._config(_saved(starting, scratch))
             self._construct()
-            self._see_to_the_jobs_schedule()
+            self._require_the_jobs_length()
+            self._add_scheduler_hook()
             self.model = self._trained_model()
             state.copy_weights(starting, self.model)
             if "resume_or_load" in self.project.loop_methods:
@@ -90,6 +91,13 @@ class ProjectInstance:
     def wrapped_model(self) -> nn.Module:
         """What its step calls: `model`, or DDP or another module around it."""
         return self._part("model")  # type: ignore[no-any-return]
+
+    def optimised(self) -> list[nn.Parameter]:
+        """The parameters of all the trainer's optimizers."""
+        held = (*vars(self.trainer).values(), *vars(private.inner_trainer(self.trainer)).values())
+        optimizers = dict.fromkeys(value for value in held if isinstance(value, torch.optim.Optimizer))
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
 
     def is_as_built(self, model: nn.Module) -> bool:
         """Whether one of its models still has its random weights, as a teacher has before its first update."""
@@ -142,10 +150,18 @@ class ProjectInstance:
                 stack.enter_context(mock.patch.object(trainer, name, build, create=True))
             trainer.__init__(self._cfg.clone(), **project.target.arguments)
 
-    def _see_to_the_jobs_schedule(self) -> None:
+    def _require_the_jobs_length(self) -> None:
+        """Its schedule is made for the length that it has worked out, as from a number of epochs."""
+        if (own := getattr(self.trainer, "max_iter", self.steps)) != self.steps:
+            raise InputError(
+                f"model.trainer: its __init__ makes the run {own} steps long, and the job has {self.steps}. "
+                f"Set training.steps: {own}."
+            )
+
+    def _add_scheduler_hook(self) -> None:
         """A trainer with a constant rate has nothing that would step `training.scheduler`."""
         is_stepped = any(isinstance(hook, hooks.LRScheduler) for hook in private.hooks_of(self.trainer))
-        if self._job.training.scheduler and not is_stepped and "scheduler.step(" not in self.own.source:
+        if self._job.training.scheduler and not is_stepped and not self.own.steps_its_scheduler:
             self.trainer.register_hooks([hooks.LRScheduler()])
 
     def _is_first_plain_call(self, name: str, cfg: Any, more: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -180,8 +196,7 @@ class ProjectInstance:
     def _loader(self, theirs: Callable[..., Any], cfg: Any, *more: Any, **options: Any) -> Any:
         is_for_training = self._is_first_plain_call("build_train_loader", cfg, more, options)
         loader: Any = self.feed
-        keeps_its_own = not self.own.loop or (self.own.step and self.own.loader)  # or it is only being looked at
-        if keeps_its_own or not is_for_training:
+        if (self.own.step and self.own.loader) or not is_for_training:
             with choosing_images(self._job.seed, self._place.finished_steps):
                 loader = theirs(cfg, *more, **options)
         if self._place.most_images:

@@ -24,8 +24,8 @@ HOW_TO_NAME_THE_DATA = f"Have it read cfg.DATASETS.TRAIN, or set the key that it
 @contextmanager
 def choosing_images(seed: int, finished_steps: int) -> Iterator[None]:
     """For building a project's loader. On a resume it chooses the same images, and draws them in another order."""
-    (own,) = derive(seed, Stream.PROJECT, comm.get_rank())
-    with seeded(own), private.samplers_shuffled_by(finished_steps):
+    (of_this_rank,) = derive(seed, Stream.PROJECT, comm.get_rank())
+    with seeded(of_this_rank), private.samplers_shuffled_by(finished_steps):
         yield
 
 
@@ -78,7 +78,7 @@ class OwnLoader:
         """So many batches that stand for the whole run."""
         return islice(self.batches([1]), count)
 
-    def cut_up(self, batch: Any) -> list[tuple[Any, float]]:
+    def split_into_micro_batches(self, batch: Any) -> list[tuple[Any, float]]:
         """The batch itself, with the weight of its loss."""
         return [(batch, 1.0)]
 

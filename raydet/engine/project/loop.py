@@ -3,11 +3,12 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 from detectron2.engine import CallbackHook, HookBase, TrainerBase
@@ -20,12 +21,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from raydet.data.loader import TrainLoader, input_size
 from raydet.engine.hooks.base import StopTraining
-from raydet.engine.project import hooks
+from raydet.engine.project.checkpointing import ProjectState
+from raydet.engine.project.hooks import sort_hooks
 from raydet.engine.project.instance import ProjectInstance
 from raydet.engine.project.loader import OwnLoader
-from raydet.engine.project.memory import ProjectMemory
+from raydet.engine.project.scored_weights import scored_weights
 from raydet.engine.trainer import Trainer
-from raydet.job.metrics import is_score
+from raydet.job.metrics import is_named_as_a_loss, is_score
 from raydet.job.schema import MAX_STEPS
 from raydet.model import state
 from raydet.model.speed import gpu
@@ -51,16 +53,18 @@ class ProjectLoop(Trainer):
         self._has_own_step = instance.own.step
         super().__init__(instance.model, instance.optimizer, None, data_loader, **settings)  # their hook sets the rate
         self.scheduler = getattr(theirs, "scheduler", None)
-        self._their_hooks = hooks.ProjectHooks(instance)
-        self._memory = ProjectMemory(instance)
-        self.register_hooks([self._memory])
+        self._their_hooks = sort_hooks(theirs)
+        private.hooks_of(theirs)[:] = self._their_hooks.kept
+        distributed.prepare_ranks_alone()
+        self._state = ProjectState(instance)
+        self.register_hooks([self._state])
         self._has_begun = False
         self._in_the_step = ExitStack()
-        self._rate = 0.0
+        self._lr = 0.0
         self._scored_step = -1
         self._is_a_dry_run = False
         self.first_inputs: Any = None  # of the model, in the project's own step
-        self._lacks_ddp = comm.get_world_size() > 1 and not _has_ddp(instance.wrapped_model)
+        self._lacks_ddp = self._has_own_step and comm.get_world_size() > 1 and not _has_ddp(instance.wrapped_model)
 
     def _for_training(self, model: nn.Module) -> nn.Module:
         """Its layers stay in the modes that the project's `__init__` gave them."""
@@ -68,8 +72,8 @@ class ProjectLoop(Trainer):
         return wrapped if self._has_own_step or _has_ddp(wrapped) else self._with_ddp(model)
 
     @property
-    def rate(self) -> float:
-        return self._rate  # the project's scheduler has moved on by the time that it is logged
+    def lr(self) -> float:
+        return self._lr  # the project's scheduler has moved on by the time that it is logged
 
     def put_logged(self, scalars: dict[str, float]) -> None:
         """The project's code puts these names too, and detectron2 insists on one smoothing hint for each."""
@@ -78,7 +82,7 @@ class ProjectLoop(Trainer):
             self.storage.put_scalar(name, value, smoothing_hint=hints.get(name, name != "lr"))
 
     def scored_weights(self) -> AbstractContextManager[object]:
-        return self._their_hooks.scored_weights()
+        return scored_weights(self._instance, self._their_hooks.evaluations)
 
     def hooks_after_scoring(self) -> list[HookBase]:
         return [CallbackHook(after_step=lambda _: self._after_scoring())]
@@ -97,8 +101,14 @@ class ProjectLoop(Trainer):
         theirs = self._theirs
         self.iter = self.start_iter = theirs.iter = theirs.start_iter = start_iter
         self.max_iter = theirs.max_iter = max_iter
-        for name in ("before_train", "before_step", "after_step", "after_train"):
-            setattr(theirs, name, partial(getattr(self, f"_their_{name}"), getattr(theirs, name, lambda: None)))
+        wrappers = {
+            "before_train": self._their_before_train,
+            "before_step": self._their_before_step,
+            "after_step": self._their_after_step,
+            "after_train": self._their_after_train,
+        }
+        for name, wrapper in wrappers.items():
+            setattr(theirs, name, partial(wrapper, getattr(theirs, name, lambda: None)))
         if not self._has_own_step:
             theirs.run_step = self.run_step
         with (
@@ -108,7 +118,7 @@ class ProjectLoop(Trainer):
         ):
             try:
                 self._their_train()
-                if self.step == start_iter < max_iter:
+                if self._has_yet_to_step:
                     raise InputError(_NOT_A_LOOP)
             finally:
                 self._in_the_step.close()
@@ -118,12 +128,18 @@ class ProjectLoop(Trainer):
         if self.step < max_iter:
             raise StopTraining
 
+    @property
+    def _has_yet_to_step(self) -> bool:
+        return bool(self.step == self.start_iter < self.max_iter)
+
     def _their_train(self) -> None:
         theirs = self._theirs
         is_own = "train" in self._instance.project.loop_methods
         train = theirs.train if is_own else partial(TrainerBase.train, theirs)
-        parameters = inspect.signature(train).parameters
-        train(self.start_iter, self.max_iter) if {"start_iter", "max_iter"} <= {*parameters} else train()
+        if {"start_iter", "max_iter"} <= inspect.signature(train).parameters.keys():
+            train(self.start_iter, self.max_iter)
+        else:
+            train()
         self._begin()  # where no step is left to take
 
     def start_loading(self) -> None:
@@ -141,8 +157,10 @@ class ProjectLoop(Trainer):
         if not self._has_begun:
             self.storage = get_event_storage()
             self._has_begun = True
-            self._memory.restore(self.step)
-            self._rate = super().rate
+            self._state.restore(self.step)
+            for parameter in self._instance.optimised() if self._lacks_ddp else ():
+                torch.distributed.broadcast(parameter.data, 0)  # as DDP begins
+            self._lr = super().lr
             self.before_train()
 
     def _their_before_train(self, theirs: Callable[[], None]) -> None:
@@ -162,12 +180,14 @@ class ProjectLoop(Trainer):
         self.before_step()
         with self.timed("hooks"):
             theirs()
-        self._rate = super().rate
+        self._lr = super().lr
         if self._has_own_step:
             self.is_between_steps = False
             self._in_the_step.enter_context(self.timed("compute"))
             # Not on the model itself, which the step may copy.
-            self._in_the_step.enter_context(register_module_forward_pre_hook(self._before_a_pass))
+            self._in_the_step.enter_context(register_module_forward_pre_hook(self._before_forward))
+            if self._lacks_ddp:
+                self._in_the_step.enter_context(_averaging_gradients(self._instance.optimised))
 
     def _their_after_step(self, theirs: Callable[[], None]) -> None:
         self._in_the_step.close()
@@ -195,7 +215,7 @@ class ProjectLoop(Trainer):
         for hook in self._their_hooks.after_scoring:
             hook.after_step()
 
-    def _before_a_pass(self, module: nn.Module, inputs: Any) -> None:
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if module is not self.bare_model:
             return
         if self.first_inputs is None and self._is_a_dry_run:
@@ -205,17 +225,15 @@ class ProjectLoop(Trainer):
             self.data_loader.require_unscored(inputs)
 
     def _before_an_update(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-        """What a project's own step leaves to others: the mean over the workers, and the job's clipping."""
+        """The job's clipping, which a project's own step knows nothing of."""
         if not self._has_own_step:
             return
         if self.is_between_steps:
-            if self.step == self.start_iter < self.max_iter:
+            if self._has_yet_to_step:
                 raise InputError(_NOT_A_LOOP)
             return
-        if self._lacks_ddp:
-            distributed.average_gradients([own for group in optimizer.param_groups for own in group["params"]])
         if optimizer is self.optimizer:
-            self._rate = super().rate
+            self._lr = super().lr
             gpu.start_momentum(optimizer)
             if self._clip_norm:
                 scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused optimizer unscales by itself
@@ -224,17 +242,30 @@ class ProjectLoop(Trainer):
     def _put_losses(self) -> None:
         """At every step, as detectron2's step does, since the project's hooks may read them."""
         ranks = distributed.from_all_ranks({name: float(loss) for name, loss in self.losses.items()})
-        means = {name: fmean(own.get(name, 0) for own in ranks) for name in ranks[0]}
+        means = {name: fmean(losses.get(name, 0) for losses in ranks) for name in ranks[0]}
         self.storage.put_scalars(**{"total_loss": sum(means.values())} | means)
 
     def _logged_losses(self) -> dict[str, torch.Tensor]:
         """What the step has put as such, which it does on rank 0 alone."""
         latest = self.storage.latest().items()
-        own = {name: value for name, (value, at) in latest if at == self.iter and "loss" in name.lower()}
-        losses = distributed.from_rank_zero(own)
+        losses = {name: value for name, (value, at) in latest if at == self.iter and is_named_as_a_loss(name)}
+        losses = distributed.from_rank_zero(losses)
         if not all(map(math.isfinite, losses.values())) and state.is_finite(self.bare_model):
             return {}  # the step has skipped this batch
         return {name: torch.tensor(value) for name, value in losses.items()}
+
+
+@contextmanager
+def _averaging_gradients(parameters: Callable[[], list[nn.Parameter]]) -> Iterator[None]:
+    """In the block, each backward pass ends with the mean over the workers, as it does under DDP."""
+    backward = torch.Tensor.backward
+
+    def backward_and_average(loss: torch.Tensor, *arguments: Any, **options: Any) -> None:
+        backward(loss, *arguments, **options)
+        distributed.average_gradients(parameters())
+
+    with mock.patch.object(torch.Tensor, "backward", backward_and_average):
+        yield
 
 
 def _has_ddp(model: nn.Module) -> bool:

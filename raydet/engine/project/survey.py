@@ -1,7 +1,7 @@
 """Finds out which of a project's training code must be run, by building its loader and its trainer once."""
 
-import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -13,11 +13,11 @@ from detectron2.data import DatasetCatalog
 from raydet.config import config_reads
 from raydet.config.builder import Builder
 from raydet.config.project_loader import OwnSampling, plain_sampling
-from raydet.config.project_trainer import is_own
+from raydet.config.project_trainer import is_own, own_classes
 from raydet.config.traits import OwnCode
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import TRAIN_NAME
-from raydet.engine.project import hooks
+from raydet.engine.project.hooks import is_schedule, sort_hooks
 from raydet.engine.project.instance import Place, ProjectInstance
 from raydet.engine.project.loader import OwnLoader, choosing_images
 from raydet.job import targets
@@ -25,11 +25,7 @@ from raydet.job.schema import Job
 from raydet.utils import private
 from raydet.utils.errors import InputError, needs_workers
 
-# Code that reaches into the trainer's loader, as to change its mapper, needs the one that the project has built.
-_REACHES_INTO_THE_LOADER = re.compile(
-    r"\.data_loader\.(dataset|sampler|batch_sampler)|len\(self\.(\w*trainer\.)*data_loader"
-    r"|trainer\.(_data_loader_iter|data_loader) = |reset_data_loader"
-)
+_ALL = OwnCode(loop=True, step=True, loader=True)
 
 
 def survey(job: Job, builder: Builder, datasets: Datasets) -> tuple[OwnCode, OwnSampling]:
@@ -70,37 +66,35 @@ def _build_loader(job: Job, builder: Builder, datasets: Datasets) -> Any:
 
 
 def _of_the_trainer(job: Job, builder: Builder) -> OwnCode:
-    methods = builder.config.project.loop_methods
+    project = builder.config.project
     _require_runnable(job, builder)
+    builder.build_model(torch.device("cpu"))  # a fault in this is none that a waiver would mend
     try:
         with tempfile.TemporaryDirectory() as folder:
-            instance = ProjectInstance(job, builder, Place(torch.device("cpu"), folder))
+            found = _of_the_instance(ProjectInstance(job, builder.running(_ALL), Place(torch.device("cpu"), folder)))
     except InputError as error:
-        if needs_workers(error):  # so nothing is known of it, and all of it is run
-            return OwnCode(loop=True, step=True, loader=True)
-        if "build_model" in str(error):  # which a waiver would not mend
-            raise
-        raise InputError(f"{str(error).rstrip('.')}. {_how_to_waive(methods)}") from error
-    inner = private.inner_trainer(instance.trainer)
-    own_hooks = [hook for hook in hooks.ProjectHooks(instance).kept if not hooks.is_schedule(hook)]
-    source = _source_of([instance.trainer, inner, *own_hooks])
+        if not needs_workers(error):
+            raise InputError(f"{str(error).rstrip('.')}. {_how_to_waive(project.loop_methods)}") from error
+        found = replace(_ALL, source=_source_of([project.trainer_class]))  # nothing more can be known of it here
+    return _less_the_waived(found, job.model.waive, "train" in project.loop_methods)
+
+
+def _of_the_instance(instance: ProjectInstance) -> OwnCode:
+    theirs = instance.trainer
+    inner = private.inner_trainer(theirs)
+    own_hooks = [hook for hook in sort_hooks(theirs).kept if not is_schedule(hook)]
+    source = _source_of([type(part) for part in (theirs, inner, *own_hooks)])
     loader = instance.first_loader
     needs_its_loader = (
         loader is None  # it has not asked `build_train_loader`
         or getattr(inner, "data_loader", loader) is not loader
-        or bool(_REACHES_INTO_THE_LOADER.search(source))
+        or bool(private.REACHES_INTO_THE_LOADER.search(source))
     )
-    has_own_step = (
-        "run_step" in methods
-        or is_own(type(inner), "run_step")
-        or instance.wrapped_model is not instance.model
-        or needs_its_loader
-    )
-    has_own_step = "train" in methods or (has_own_step and "run_step" not in job.model.waive)
+    has_run_step = is_own(type(theirs), "run_step") or is_own(type(inner), "run_step")
     return OwnCode(
         loop=True,
-        step=has_own_step,
-        loader=has_own_step and needs_its_loader and "build_train_loader" not in job.model.waive,
+        step=has_run_step or needs_its_loader or instance.wrapped_model is not instance.model,
+        loader=needs_its_loader,
         hooks=tuple(type(hook).__name__ for hook in own_hooks),
         asks_for_optimizer="build_optimizer" in instance.given_parts,
         asks_for_schedule="build_lr_scheduler" in instance.given_parts,
@@ -108,16 +102,24 @@ def _of_the_trainer(job: Job, builder: Builder) -> OwnCode:
     )
 
 
-def _source_of(parts: list[Any]) -> str:
-    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
-    return "".join(targets.source_of(kind) for kind in kinds if not kind.__module__.startswith("detectron2.engine."))
+def _less_the_waived(found: OwnCode, waived: Sequence[str], has_own_train: bool) -> OwnCode:
+    """Whatever a project's own `train` calls between its hooks is its step."""
+    if has_own_train and "run_step" in waived:
+        raise InputError("model.waive: the class's own train() decides what its step is. Waive `train` too.")
+    has_own_step = has_own_train or (found.step and "run_step" not in waived)
+    has_own_loader = has_own_step and found.loader and "build_train_loader" not in waived
+    return replace(found, step=has_own_step, loader=has_own_loader)
+
+
+def _source_of(kinds: list[type]) -> str:
+    return "".join(map(targets.source_of, dict.fromkeys(own for kind in kinds for own in own_classes(kind))))
 
 
 def _require_runnable(job: Job, builder: Builder) -> None:
     project = builder.config.project
     if "__init__" in job.model.waive:
         cause = "the job waives __init__"
-    elif not all(hasattr(project.kind, name) for name in ("before_step", "after_step")):
+    elif not all(hasattr(project.trainer_class, name) for name in ("before_step", "after_step")):
         cause = "the class has no before_step and after_step, as detectron2's TrainerBase has"
     else:
         return

@@ -44,8 +44,7 @@ def foreign_layers(model: nn.Module) -> list[str]:
 
 def is_foreign(module_name: str) -> bool:
     """Whether code is a project's. Those that are installed with detectron2, such as PointRend, count too."""
-    # detectron2 names the files that a LazyConfig imports as modules of its own.
-    is_guest = module_name.startswith(("detectron2.projects.", "detectron2._cfg_loader"))
+    is_guest = module_name.startswith(("detectron2.projects.", private.LAZY_CONFIG_MODULES))
     return is_guest or module_name.partition(".")[0] not in _KNOWN_PACKAGES
 
 

@@ -14,15 +14,16 @@ from detectron2.engine import HookBase
 from torch.optim.lr_scheduler import LRScheduler
 
 from raydet.config.project_trainer import is_own
-from raydet.engine.project.attributes import Attributes, as_plain
+from raydet.engine.project.attributes import Attributes
 from raydet.engine.project.hooks import is_schedule
 from raydet.engine.project.instance import ProjectInstance
+from raydet.engine.project.plain_values import as_plain, restored
 from raydet.model.schedule import Schedule
 from raydet.utils import private
 from raydet.utils.errors import TrainingError
 
 
-class ProjectMemory(HookBase):
+class ProjectState(HookBase):
     """As under the project's script, all workers get rank 0's state back. Make it before the first step."""
 
     state_is_shared = True
@@ -65,7 +66,7 @@ class ProjectMemory(HookBase):
         with self._only_their_own():
             for name, part in self._with_state.items():
                 if saved["declared"].get(name):
-                    part.load_state_dict(saved["declared"][name])
+                    part.load_state_dict(restored(saved["declared"][name]))
 
     def restore(self, step: int) -> None:
         """Gives back the rest. It follows the project's `before_train`, which may make some of that anew."""
@@ -97,5 +98,5 @@ def _declared_by(name: str, part: Any) -> Any:
     except TypeError as error:
         raise TrainingError(
             f"The state_dict of your {name} could not be loaded without running pickled code ({error}). "
-            "Use tensors, Python numbers, strings, lists and dicts in it."
+            "Use tensors, arrays, numbers, strings, lists and dicts in it."
         ) from None
