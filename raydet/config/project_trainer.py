@@ -20,9 +20,7 @@ from raydet.utils.seeds import seeded
 
 def own_classes(kind: type) -> list[type]:
     """A trainer's or a hook's class and its bases, less those of detectron2's engine."""
-    return [
-        base for base in kind.__mro__ if base is not object and not base.__module__.startswith("detectron2.engine.")
-    ]
+    return [base for base in kind.__mro__[:-1] if not base.__module__.startswith("detectron2.engine.")]
 
 
 def is_own(kind: type, method: str) -> bool:

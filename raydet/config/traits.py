@@ -40,5 +40,5 @@ class OwnCode:
 
     @property
     def steps_its_scheduler(self) -> bool:
-        """Whether its code does that by itself, and not through detectron2's hook."""
-        return "scheduler.step(" in self.source
+        """Whether its step does that by itself, and not through detectron2's hook."""
+        return self.step and "scheduler.step(" in self.source

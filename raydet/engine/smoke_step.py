@@ -128,10 +128,8 @@ def _raydet_step(
     else:
         drawn = datasets.train if image_factors is None else datasets.train.take(np.flatnonzero(image_factors))
         images = _telling_images(drawn)
-        batch, place = (
-            load_batch(drawn, builder.mapper(is_train=True), images, builder.augmenter()),
-            drawn.file(images[0]),
-        )
+        batch = load_batch(drawn, builder.mapper(is_train=True), images, builder.augmenter())
+        place = drawn.file(images[0])
     optimizer = build_optimizer(builder, model)
     step = build_step(job.training.step, builder.cfg, model.train(), job.seed)
     with blame(f"a training step fails on {place}, with {len(datasets.train.classes)} classes"):

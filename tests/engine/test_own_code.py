@@ -156,6 +156,7 @@ def test_a_loader_that_reads_the_validation_images_by_another_name_is_refused(jo
         ("NoTrainerBase", {}, "list these in model.waive: train"),
         ("Copy", {"model.waive": ["__init__"]}, "list these in model.waive: resume_or_load, train, run_step"),
         ("CountsEpochs", {}, "makes the run 40 steps long, and the job has 6. Set training.steps: 40"),
+        ("Copy", {"model.waive": ["run_step"]}, "Waive `train` too"),
         ("OwnStep", {"training.accumulate": 2}, r"training.accumulate cannot work.*waive: \[run_step\]"),
         ("InnerStep", {"training.precision": "bf16"}, "training.precision cannot work with your project's own step"),
         ("Copy", {"training.scheduler": "tests.support.project:falling"}, "training.scheduler cannot work"),
@@ -189,6 +190,11 @@ def test_what_the_job_waives_gives_way_to_raydets_own(job_of, trainer, waived):
     folder = raydet.train(job_of(trainer, {"model.waive": waived})).folder
     torch.testing.assert_close(weights(folder), weights(plain.folder))
     assert images_seen(own_trainers.SEEN[-6:]) == batches
+
+
+def test_the_schedule_goes_on_without_the_step_that_stepped_it(job_of):
+    folder = raydet.train(job_of("Copy", {"model.waive": ["train", "run_step"]})).folder
+    assert list(column(folder, "lr").values()) == pytest.approx([0.02, 0.02, 0.01, 0.01, 0.005, 0.005])
 
 
 def test_a_run_does_not_go_on_by_another_method_than_it_began_with(job_of):

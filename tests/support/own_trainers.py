@@ -3,8 +3,10 @@
 import copy
 import os
 import random
+from collections import deque
 from pathlib import Path
 
+import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
@@ -145,19 +147,17 @@ class Teacher(DefaultTrainer):
 
 
 class _Decay(HookBase):
-    """Shrinks a weight by the loss that was just logged. It has no `state_dict`."""
+    """Shrinks a weight by how many losses it has seen logged. It has no `state_dict`."""
 
     def before_train(self):
-        self.total = 0.0
+        self.iter, self.recent, self.totals = 0, deque(maxlen=2), np.zeros(1)
 
     def after_step(self):
         losses = comm.all_gather(self.trainer.storage.latest().get("total_loss", (0,))[0])
-        self.total += losses[0]
-        getattr(self.trainer.model, "module", self.trainer.model).second.data *= 0.99 ** self.steps_so_far()
-
-    def steps_so_far(self):
-        self.count = getattr(self, "count", 0) + 1
-        return self.count if self.total else 0
+        self.recent.append(bool(losses[0]))
+        self.totals += sum(self.recent)
+        self.iter += 1
+        getattr(self.trainer.model, "module", self.trainer.model).second.data *= 0.999 ** (self.iter + self.totals[0])
 
 
 class OwnHooks(DefaultTrainer):

@@ -20,7 +20,7 @@ from raydet.engine.project.batches import Feed, Trimmed
 from raydet.engine.project.loader import choosing_images, seed_of_start
 from raydet.engine.trainer import DDP_SETTINGS
 from raydet.job.schema import Job
-from raydet.job.targets import blame
+from raydet.job.targets import blame, source_of
 from raydet.model import state
 from raydet.model.speed import tuning
 from raydet.utils import paths, private
@@ -159,9 +159,13 @@ class ProjectInstance:
             )
 
     def _add_scheduler_hook(self) -> None:
-        """A trainer with a constant rate has nothing that would step `training.scheduler`."""
-        is_stepped = any(isinstance(hook, hooks.LRScheduler) for hook in private.hooks_of(self.trainer))
-        if self._job.training.scheduler and not is_stepped and not self.own.steps_its_scheduler:
+        """Where nothing would step the job's own schedule, or the one that a waived step has stepped."""
+        is_stepped = self.own.steps_its_scheduler or any(
+            isinstance(hook, hooks.LRScheduler) or "scheduler.step(" in source_of(type(hook))
+            for hook in private.hooks_of(self.trainer)
+        )
+        is_wanted = self._job.training.scheduler or {"train", "run_step"} & {*self.project.waived}
+        if is_wanted and not is_stepped and hasattr(self.trainer, "scheduler"):
             self.trainer.register_hooks([hooks.LRScheduler()])
 
     def _is_first_plain_call(self, name: str, cfg: Any, more: tuple[Any, ...], options: dict[str, Any]) -> bool:
