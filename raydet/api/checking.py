@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from raydet.data import metadata
 from raydet.data.checks.problems import Problem
 from raydet.data.loader import Sample, samples_in
 from raydet.data.records import Records
@@ -114,8 +115,10 @@ def _free_name(outputs: Outputs, stem: str, suffix: str) -> str:
     return next(name for name in names if outputs.is_ours(name) or not paths.exists(outputs.path(name)))
 
 
+@metadata.lending_names()
 def _examples(resolved: ResolvedJob) -> list[Sample]:
     job = resolved.job
+    metadata.register(resolved.builder.data_metadata, resolved.datasets)
     if resolved.builder.own.loader:
         if not resolved.builder.own_loader_name:  # only its trainer's `__init__` knows how to build it
             return []

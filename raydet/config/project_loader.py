@@ -43,6 +43,13 @@ def mapper_of(loader: Any) -> Mapper | None:
     return mappers[0] if mappers else None
 
 
+def inner_parts(loader: Any) -> list[Any]:
+    """The datasets, samplers and mappers in it."""
+    _, *layers = _layers(loader)
+    samplers = [layer.sampler for layer in layers if isinstance(layer, ToIterableDataset)]
+    return [*layers, *samplers, *(mapper for layer in layers for mapper in private.mappers_in(layer))]
+
+
 def _in_turn(mappers: list[Mapper], record: Sample) -> Sample:
     return reduce(lambda sample, mapper: mapper(sample), mappers, record)
 

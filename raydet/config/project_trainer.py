@@ -1,5 +1,6 @@
 """The class that `model.trainer` names: what it overrides, and the parts that it builds."""
 
+import ast
 import copy
 import inspect
 from contextlib import ExitStack
@@ -61,6 +62,17 @@ class ProjectTrainer:
         """Those of its own that only an instance can run, less what the job waives."""
         return [name for name in get_args(LoopMethod) if self.overrides(name) and name not in self.waived]
 
+    def hooks_outside_the_class(self) -> str | None:
+        """The place where the class's own script registers a hook, other than the one for TEST.AUG."""
+        module = inspect.getmodule(self.trainer_class) if self.target else None
+        statements = ast.parse(targets.source_of(module)).body
+        for node in (node for part in statements if not isinstance(part, ast.ClassDef) for node in ast.walk(part)):
+            if not (isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "register_hooks"):
+                continue
+            if "test_with_TTA" not in ast.unparse(node):
+                return f"{inspect.getfile(self.trainer_class)}, line {node.lineno},"
+        return None
+
     def call(self, method: str, cfg: Any, *arguments: Any, **offered: Any) -> Any:
         """Calls one of the class's builders. An instance method gets an object that has only `cfg`."""
         trainer = self.trainer_class.__new__(self.trainer_class)
@@ -80,6 +92,7 @@ class ProjectTrainer:
         cfg = cfg.clone()
         cfg.SOLVER.IMS_PER_BATCH *= comm.get_world_size()  # so that any number of workers divides it
         cfg.DATALOADER.NUM_WORKERS = 0
+        cfg.DATASETS.TRAIN = metadata.training_set_names()
         is_train = method == "build_train_loader"
         name = next(iter(cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST), "")
         with ExitStack() as stack, seeded(0):

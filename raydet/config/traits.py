@@ -25,6 +25,10 @@ class OwnCode:
     step: bool = False  # in place of raydet's
     loader: bool = False  # in place of raydet's
     hooks: tuple[str, ...] = ()  # by class, less those that raydet's replace
+    reported: tuple[int, int] = (0, 0)  # which call of `test` in which of its evaluations gives the run's scores
+    scores_another_model: bool = False  # than the trained one, in that call
+    best: tuple[str, str] | None = None  # the metric and the mode that its `BestCheckpointer` goes by
+    reads_lr: bool = True  # whether its optimizer follows `training.lr`
     reads_batch_size: bool = True  # whether its loader follows `training.batch_size`
     asks_for_optimizer: bool = True  # whether its `__init__` calls the builder, which gives the job's
     asks_for_schedule: bool = True

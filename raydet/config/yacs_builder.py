@@ -20,7 +20,7 @@ from raydet.config.base import (
 from raydet.config.builder import Builder
 from raydet.config.yacs import SAMPLERS, YacsConfig, counts_classes, is_count
 from raydet.data.loader import Mapper
-from raydet.data.metadata import TRAIN_NAME
+from raydet.data.metadata import TRAIN_NAME, training_set_names
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
 from raydet.tasks import TASKS
@@ -46,7 +46,7 @@ class YacsBuilder(Builder):
 
     def build_own_loader(self, processes: int = 0) -> Any:
         cfg = self.cfg.clone()
-        cfg.DATALOADER.NUM_WORKERS = processes
+        cfg.DATASETS.TRAIN, cfg.DATALOADER.NUM_WORKERS = training_set_names(), processes
         return self.config.project.call("build_train_loader", cfg)
 
     def _fitted_cfg(self) -> CfgNode:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,18 @@ from raydet.utils.imports import without_collection
 
 
 @dataclass(frozen=True)
+class TrainSet:
+    """One of the sets that the training records are joined from."""
+
+    name: str
+    catalog: str | None
+    images: range  # its place among them
+
+
+@dataclass(frozen=True)
 class Datasets:
     train: Records
+    train_sets: tuple[TrainSet, ...]
     val: tuple[ValSet, ...]
     class_ids: tuple[ClassId, ...]  # each class's id in the first of the user's files that has one, if that is free
     catalog: str | None  # the first set's name, if it is in `DatasetCatalog`
@@ -119,7 +130,7 @@ def load(
     classes = _classes(data, [part.item for part in used], [part.records for part in used], needs, settled)
     _relabel(parts, classes, split, needs, settled, for_training, problems)
     skeletons = _check_labels(parts, needs, settled, for_training, problems)
-    train = _training_set(parts, needs, for_training, problems)
+    train, train_sets = _training_set(parts, needs, for_training, problems)
 
     class_ids = _class_ids(used, classes)
     val_sets = _val_sets(split, _only(parts, "fold", "val"), class_ids)
@@ -135,6 +146,7 @@ def load(
         metadata["keypoint_flip_map"] = [(names[one], names[other]) for one, other in swaps]
     return Datasets(
         train=train,
+        train_sets=train_sets,
         val=val_sets,
         class_ids=class_ids,
         catalog=first.entry.catalog,
@@ -219,11 +231,13 @@ def _check_labels(
     return skeletons
 
 
-def _training_set(parts: list[_Part], needs: DataRequirements, for_training: bool, problems: Problems) -> Records:
+def _training_set(
+    parts: list[_Part], needs: DataRequirements, for_training: bool, problems: Problems
+) -> tuple[Records, tuple[TrainSet, ...]]:
     """The images that can be trained on, as one set. It reports how the other sets differ from it."""
     training = _only(parts, "train")
     if not training:
-        return parts[0].records.take(np.arange(0))
+        return parts[0].records.take(np.arange(0)), ()
     trainable = [
         cleaning.drop_untrainable_images(
             part.records, part.item.origin, needs, part.shapes, _is_background(part), problems
@@ -237,7 +251,9 @@ def _training_set(parts: list[_Part], needs: DataRequirements, for_training: boo
     joined = Records.join(trainable)
     if not all(part.item.has_only_label_maps for part in parts if part.role != "test"):
         labels.report_gaps(joined, [part.records for part in _only(parts, "fold", "val")], problems)
-    return joined
+    places = (range(*ends) for ends in pairwise(accumulate(map(len, trainable), initial=0)))
+    sets = (TrainSet(part.item.name, part.item.entry.catalog, own) for part, own in zip(training, places, strict=True))
+    return joined, tuple(own for own in sets if own.images)
 
 
 def _class_ids(parts: list[_Part], classes: tuple[str, ...]) -> tuple[ClassId, ...]:

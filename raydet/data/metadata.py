@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from raydet.data.checks.label_maps import MapClasses
-from raydet.data.datasets import Datasets
+from raydet.data.datasets import Datasets, TrainSet
 from raydet.data.validation import ValSet
 
 TRAIN_NAME = "train@raydet"
+_RENUMBERED = ("name", "thing_classes", "thing_colors", "class_image_count", "thing_dataset_id_to_contiguous_id")
 STORED_METADATA = ("keypoint_names", "keypoint_flip_map", "stuff_classes", "ignore_label")
 _LOANS: ContextVar[ExitStack | None] = ContextVar("loans", default=None)
 
@@ -103,7 +105,7 @@ def _val_names(datasets: Datasets) -> list[str]:
 
 @contextmanager
 def lending_names() -> Iterator[None]:
-    """During the block, `register` serves the run's validation sets under the user's own names too.
+    """During the block, `register` serves the run's sets under the user's own names too.
 
     A project's code may choose by a set's name. Afterwards, what the user has registered is back as it was.
     """
@@ -151,6 +153,8 @@ def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> N
         lambda: list(datasets.train) if datasets else [],
         kind | described | train_metadata | data_metadata.metadata | {"is_empty": not is_trained_on},
     )
+    if datasets and is_trained_on:
+        _register_training_sets(datasets, described)
     for val, name in zip(datasets.val, _val_names(datasets), strict=True) if datasets else ():
         val_metadata = kind | val.metadata | described | {"is_empty": False}
         if val_metadata["evaluator_type"] in ("lvis", "pascal_voc"):  # their evaluators read the original files
@@ -160,12 +164,41 @@ def register(data_metadata: DataMetadata, datasets: Datasets | None = None) -> N
             loans.enter_context(under_its_own_name(val))
 
 
+def _register_training_sets(datasets: Datasets, described: dict[str, Any]) -> None:
+    """Each by itself. Under a name of the user's it has no held-out image, whatever code looks it up."""
+    joined = MetadataCatalog.get(TRAIN_NAME)
+    shared = {key: value for key, value in joined.as_dict().items() if key != "name"}
+    taken = set(_val_names(datasets))
+    names = []
+    for own in datasets.train_sets:
+        load = partial(_records_of, datasets, own)
+        private = TRAIN_NAME if len(datasets.train_sets) == 1 else f"{own.name}@raydet-train"
+        if private != TRAIN_NAME:
+            _replace(private, load, shared)
+        lent = own.catalog if own.catalog not in taken else None
+        if lent and (loans := _LOANS.get()):
+            taken.add(lent)
+            kept = {key: value for key, value in MetadataCatalog.get(lent).as_dict().items() if key not in _RENUMBERED}
+            loans.enter_context(_lent(lent, load, shared | kept | described | {"is_empty": False}))
+        names.append((lent, private))
+    joined.set(raydet_sets=names)
+
+
+def _records_of(datasets: Datasets, own: TrainSet) -> list[dict[str, Any]]:
+    return datasets.train[own.images.start : own.images.stop]
+
+
+def training_set_names() -> tuple[str, ...]:
+    """What a project's loader finds in `cfg.DATASETS.TRAIN`: a name for each set, the user's own while that is lent."""
+    names = MetadataCatalog.get(TRAIN_NAME).get("raydet_sets", [(None, TRAIN_NAME)])
+    return tuple(own if own and MetadataCatalog.get(own).get("is_empty") is False else ours for own, ours in names)
+
+
 def _without_the_data(data_metadata: DataMetadata) -> dict[str, Any]:
     """What could not be stored, such as an array, comes from the project's own registration, where that has run."""
     name = data_metadata.catalog
     registered = MetadataCatalog.get(name).as_dict() if name in MetadataCatalog else {}
-    renumbered = ("name", "thing_classes", "thing_colors", "class_image_count", "thing_dataset_id_to_contiguous_id")
-    return {key: value for key, value in registered.items() if key not in renumbered} | data_metadata.catalog_metadata
+    return {key: value for key, value in registered.items() if key not in _RENUMBERED} | data_metadata.catalog_metadata
 
 
 def _describe(data_metadata: DataMetadata) -> dict[str, Any]:

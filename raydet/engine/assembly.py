@@ -22,7 +22,7 @@ from raydet.engine.hooks import RandomSizeHook, ValidationLossHook
 from raydet.engine.hooks.base import Weights
 from raydet.engine.micro_batches import MicroBatches
 from raydet.engine.project.instance import Place, ProjectInstance, output_folder
-from raydet.engine.project.loader import OwnLoader
+from raydet.engine.project.loader import DataGuard, OwnLoader
 from raydet.engine.project.loop import ProjectLoop
 from raydet.engine.spec import RunSpec
 from raydet.engine.step import build_step
@@ -74,7 +74,7 @@ def build_trainer(
         "reduces_after_backward": spec.traits.has_reentrant_checkpoints or job.training.step is not None,
     }
     if project:
-        trainer: Trainer = ProjectLoop(project, loader, **settings)
+        trainer: Trainer = ProjectLoop(project, loader, DataGuard(datasets), **settings)
     else:
         optimizer = builder.build_optimizer(model)
         trainer = Trainer(model, optimizer, builder.build_schedule(optimizer), loader, **settings)

@@ -107,7 +107,7 @@ class Run:
         if scoring.rungs:
             self._training.rungs[self._job.name] = scoring.rungs
         measuring = [*scoring.measuring_hooks(), *self._hooks_after_an_evaluation()]
-        projects = self._trainer.hooks_after_scoring()
+        projects = self._trainer.hooks_after_scoring(scoring.scheduled_scores, scoring.score)
         users = self._users_hooks()
         self._reports = ReportHook(self._training.link, self._writer, control, scoring.is_due)
         checkpoints = CheckpointHook(self._job.checkpoint.every, control, self.save, also_at=self._spec.rungs)

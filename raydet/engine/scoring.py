@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from detectron2.engine import HookBase
+from torch import nn
 
 from raydet.data.datasets import Datasets
 from raydet.engine import assembly
 from raydet.engine.hooks import BestHook, EvaluationHook, ValidationLossHook
-from raydet.engine.hooks.base import Weights
+from raydet.engine.hooks.base import Weights, scratch_storage
 from raydet.engine.hooks.rungs import RungHook
 from raydet.engine.hooks.starting_scores import StartingScoresHook
 from raydet.engine.spec import RunSpec
@@ -18,6 +20,7 @@ from raydet.evaluation.evaluator import Evaluation, Evaluator
 from raydet.evaluation.selection import Halves, scores_on_halves
 from raydet.job.metrics import is_put_by_raydet, is_validation_loss
 from raydet.store.result import BestScore
+from raydet.utils import distributed
 
 
 @dataclass
@@ -108,6 +111,16 @@ class Scoring:
     def scheduled_at(self, step: int) -> Evaluation | None:
         """This step's evaluation, if the run's own schedule asked for it."""
         return self.current if self.is_due(step) else None
+
+    def scheduled_scores(self) -> dict[str, float]:
+        """This step's, on every rank, if the run's own schedule asked for them."""
+        return self.evaluation.latest if self.evaluation and self.scheduled_at(self._trainer.step) else {}
+
+    def score(self, model: nn.Module) -> dict[str, float]:
+        """Another model than the run's, such as a student beside its teacher. Every rank calls this together."""
+        assert self.evaluation
+        with self.evaluation.measuring(nullcontext), scratch_storage(self._trainer.step):
+            return distributed.from_rank_zero(self._evaluator.evaluator(model).scores)
 
     def halves_at(self, step: int) -> Halves | None:
         """The best metric on halves of the images, if the run's own schedules have scored it at this step."""

@@ -19,7 +19,7 @@ from raydet.data.transforms.augment import Augmenter
 from raydet.engine.assembly import loader_of
 from raydet.engine.project.batches import trimmed
 from raydet.engine.project.instance import Place, ProjectInstance
-from raydet.engine.project.loader import OwnLoader
+from raydet.engine.project.loader import DataGuard, OwnLoader
 from raydet.engine.project.loop import ProjectLoop
 from raydet.engine.step import Step, backward_pass, build_step, model_losses, require_a_sound_step
 from raydet.job.metrics import is_named_as_a_loss
@@ -103,15 +103,16 @@ def _project_step(
     most_images: int | None,
 ) -> TriedStep:
     loader = loader_of(job, builder, datasets, image_factors)
+    guard = DataGuard(datasets)
     with tempfile.TemporaryDirectory() as folder:
         place = Place(state.device_of(model), folder, most_images=most_images)
         instance = ProjectInstance(job, builder, place, model.state_dict())
         use_batched_losses(instance.model, job.training.batched_losses)
-        loop = ProjectLoop(instance, loader, training_step=Step(), seed=job.seed)
+        loop = ProjectLoop(instance, loader, guard, training_step=Step(), seed=job.seed)
         with blame(f"the step of {instance.project.trainer_class.__name__} fails"):
             scalars = loop.try_a_step(job.training.steps or 1)
-    if isinstance(loader, OwnLoader):
-        loader.require_the_jobs_data(loop.first_inputs)
+    if builder.own.loader:
+        guard.require_the_jobs_data(loop.first_inputs)
     return TriedStep(frozenset(filter(is_named_as_a_loss, scalars)), frozenset(scalars))
 
 
@@ -143,7 +144,7 @@ def _own_batch(job: Job, builder: Builder, datasets: Datasets, most_images: int 
     loader = OwnLoader(job, builder, datasets)
     with blame(f"{builder.own_loader_name} gives no batch"):
         batch = next(loader.batches([1]))
-    loader.require_the_jobs_data(batch)
+    DataGuard(datasets).require_the_jobs_data(batch)
     return trimmed(batch, most_images) if most_images else batch
 
 

@@ -123,8 +123,10 @@ class Trainer(TrainerBase):
         """For a block, the model has the weights that are scored and saved. Here they are the trained ones."""
         return nullcontext()
 
-    def hooks_after_scoring(self) -> list[HookBase]:
-        """Those that each run is to call once it has scored a step."""
+    def hooks_after_scoring(
+        self, scores: Callable[[], dict[str, float]], score: Callable[[nn.Module], dict[str, float]]
+    ) -> list[HookBase]:
+        """Those that each run is to call after its evaluation. `scores` gives the step's, and `score` any model's."""
         return []
 
     @property

@@ -107,7 +107,7 @@ LoopMethod = Literal[
     "__init__", "resume_or_load", "build_hooks", "train", "run_step",
     "before_train", "before_step", "after_step", "after_train",
 ]  # fmt: skip
-Waiver = Literal[LoopMethod, "build_train_loader", "dataloader.train"]
+Waiver = Literal[LoopMethod, "register_hooks", "build_train_loader", "dataloader.train"]
 # A list of one may be written without its brackets.
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 

@@ -58,6 +58,11 @@ def source_of(code: Any) -> str:
         return ""
 
 
+def is_the_users(file: str) -> bool:
+    """Whether a source file is neither Python's, an installed library's nor raydet's."""
+    return not file.startswith(("<", sys.prefix, sys.base_prefix, _PACKAGE))
+
+
 @contextmanager
 def blame(what: str) -> Iterator[None]:
     """Reports a failure of the user's code or config as bad input, with the line that raised it."""
@@ -67,7 +72,6 @@ def blame(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix))]
-        own = [frame for frame in own if not frame.filename.startswith(_PACKAGE)]
+        own = [frame for frame in frames if is_the_users(frame.filename)]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         raise InputError(f"{what}: {one_line(error)}{where}") from error

@@ -109,6 +109,12 @@ def what_is_run(job: Job, own: OwnCode) -> list[str]:
         notes.append(f"The run uses your project's own {_listed(own.names)}, and so gives up {_listed(lost)}.")
     elif own.hooks:
         notes.append(f"The run uses your project's own {_listed(own.names)}.")
+    if own.scores_another_model:
+        notes.append(
+            "The weights that are scored and saved are those that your evaluation tests, once they have learnt."
+        )
+    if not own.reads_lr:
+        notes.append("Your optimizer does not read SOLVER.BASE_LR, so training.lr has no effect.")
     if not own.reads_batch_size:
         notes.append("That loader has its own keys for the size of a batch, so training.batch_size has no effect.")
     return notes

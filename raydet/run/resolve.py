@@ -252,6 +252,8 @@ def _with_own_code(
     builder = builder.running(own)
     own_code.require_fitting_keys(job, builder, datasets)
     values = own_code.as_its_script_runs(job) if builder.own.step else {}
+    if own.best and datasets.val and not written.evaluation.best.metric:
+        values["evaluation.best.metric"], values["evaluation.best.mode"] = own.best
     # A trainer class's own repeat factors replace the config's threshold. The job's comes on top.
     if sampling.has_own_repeats and written.sampling.repeat_threshold is None:
         values["sampling.repeat_threshold"] = (earlier and earlier.job.sampling.repeat_threshold) or 0

@@ -94,6 +94,13 @@ def eval_function(hook: Any) -> Any:
     return getattr(hook, "_func", None)
 
 
+def metric_of_best_checkpointer(hook: Any) -> tuple[str, str] | None:
+    """Its metric and its mode. None for another hook."""
+    if not hasattr(hook, "_val_metric"):
+        return None
+    return hook._val_metric, "max" if hook._compare(1, 0) else "min"
+
+
 def set_eval_results(trainer: Any, results: dict[str, Any]) -> None:
     """Where a `DefaultTrainer` keeps its latest scores."""
     trainer._last_eval_results = results

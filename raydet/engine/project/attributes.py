@@ -1,7 +1,8 @@
 """Saves and restores what objects hold, without their help: modules, optimizers, tensors and plain values."""
 
 import copy
-from collections import deque
+import sys
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,15 +12,18 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from raydet.engine.project.instance import ProjectInstance
 from raydet.engine.project.plain_values import MAPPINGS, as_plain, restored, tensors_in
+from raydet.job.targets import is_the_users
 from raydet.model import state
+from raydet.utils import private
 
 Saved = dict[str, dict[str, dict[Any, Any]]]  # by the path of the holder, then by kind, then by name
 _SET_BY_THE_LOOP = ("iter", "start_iter", "max_iter")
 
 
 class Attributes:
-    """Those of the `roots`, and of the containers, schedulers and holders of tensors among them.
+    """Those of the `roots`, and of the containers, schedulers, holders of tensors and user's objects among them.
 
     Args:
         roots: By a name that is the same on every start.
@@ -50,7 +54,7 @@ class Attributes:
                         kinds["values"][name] = plain
         return saved
 
-    def restore(self, saved: Saved, with_schedulers: bool) -> None:
+    def restore(self, saved: Saved, with_schedulers: bool = True) -> None:
         """Also at the start of a new run, with nothing."""
         self._at_the_start.clear()  # so that `save` leaves nothing out
         self._at_the_start = {path: {"values": kinds["values"]} for path, kinds in self.save().items()}
@@ -99,6 +103,24 @@ class Attributes:
                 yield name, value
 
 
+def parts_of(instance: ProjectInstance) -> dict[str, Any]:
+    """A project's trainers and hooks, by a name that is the same on every start."""
+    parts = {"trainer": instance.trainer}
+    if (inner := private.inner_trainer(instance.trainer)) is not instance.trainer:
+        parts["inner trainer"] = inner
+    seen: Counter[str] = Counter()
+    for hook in instance.hooks.kept:
+        kind = type(hook).__qualname__
+        seen[kind] += 1
+        parts[f"{kind}#{seen[kind]}"] = hook
+    return parts
+
+
+def attributes_of(instance: ProjectInstance) -> Attributes:
+    """All that those hold, beside the trained model and its optimizer."""
+    return Attributes(parts_of(instance), [instance.model, instance.wrapped_model], [instance.optimizer])
+
+
 def _has_state(value: Any) -> bool:
     """A scheduler's own state holds its settings too, which a longer run changes. So its attributes are saved."""
     methods = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
@@ -115,7 +137,11 @@ def _inside(value: Any) -> Any:
     if isinstance(value, nn.Module | torch.Tensor | type) or _has_state(value) or not hasattr(value, "__dict__"):
         return None
     has_tensors = any(isinstance(part, nn.Module) or tensors_in(part) for part in vars(value).values())
-    return vars(value) if has_tensors or isinstance(value, LRScheduler) else None
+    is_data = hasattr(value, "__iter__") or hasattr(value, "__getitem__")  # a loader, a dataset or a config
+    is_a_helper = (
+        is_the_users(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "<>") and not is_data
+    )
+    return vars(value) if has_tensors or is_a_helper or isinstance(value, LRScheduler) else None
 
 
 def _not_yet_taken(module: nn.Module, taken: set[int]) -> dict[str, torch.Tensor]:

@@ -4,23 +4,23 @@ Its script saves some of that at most, as it is seldom interrupted. raydet pause
 whatever it can find.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 from detectron2.engine import HookBase
 from torch.optim.lr_scheduler import LRScheduler
 
 from raydet.config.project_trainer import is_own
-from raydet.engine.project.attributes import Attributes
+from raydet.engine.project.attributes import attributes_of, parts_of
 from raydet.engine.project.hooks import is_schedule
 from raydet.engine.project.instance import ProjectInstance
 from raydet.engine.project.plain_values import as_plain, restored
 from raydet.model.schedule import Schedule
 from raydet.utils import private
-from raydet.utils.errors import TrainingError
+from raydet.utils.errors import InputError, TrainingError
 
 
 class ProjectState(HookBase):
@@ -30,16 +30,9 @@ class ProjectState(HookBase):
 
     def __init__(self, instance: ProjectInstance) -> None:
         self._instance = instance
-        theirs = instance.trainer
-        parts = {"trainer": theirs}
-        if (inner := private.inner_trainer(theirs)) is not theirs:
-            parts["inner trainer"] = inner
-        seen: Counter[str] = Counter()
-        for hook in private.hooks_of(theirs):
-            kind = type(hook).__qualname__
-            seen[kind] += 1
-            parts[f"{kind}#{seen[kind]}"] = hook
-        self._attributes = Attributes(parts, [instance.model, instance.wrapped_model], [instance.optimizer])
+        parts = parts_of(instance)
+        self._attributes = attributes_of(instance)
+        self.has_unused_gradients = False  # as a step leaves that accumulates them over several
         self._with_state = {
             name: part for name, part in parts.items() if is_own(type(part), "state_dict") and not is_schedule(part)
         }
@@ -58,11 +51,39 @@ class ProjectState(HookBase):
             "schedule": self._schedule,
             "rates": self._rates(),
             "batches": self._instance.feed.drawn,
+            "optimizer": type(self._instance.optimizer).__name__,
+            "layers": self._layers(),
         }
+
+    def _layers(self) -> dict[str, Any]:
+        """A hook may have frozen or thawed some once, and will not do so again."""
+        model = self._instance.model
+        parameters = dict(model.named_parameters())
+        return {
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "evaluating": [name for name, module in model.named_modules() if not module.training],
+            "gradients": {name: own.grad for name, own in parameters.items()} if self.has_unused_gradients else {},
+        }
+
+    def _restore_layers(self, saved: dict[str, Any]) -> None:
+        model = self._instance.model
+        frozen, evaluating = set(saved["frozen"]), set(saved["evaluating"])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+            if (gradient := saved["gradients"].get(name)) is not None:
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        for name, module in model.named_modules():
+            module.training = name not in evaluating
+        self.has_unused_gradients = bool(saved["gradients"])
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Gives back what the project's `state_dict` methods gave, at the moment when its script would."""
         self._saved = saved
+        if saved["optimizer"] != type(self._instance.optimizer).__name__:
+            raise InputError(
+                f"Your trainer has changed to {saved['optimizer']} in the middle of the run, and cannot be resumed "
+                "with that. Start a run of another `name`, with model.weights set to this one's folder."
+            )
         with self._only_their_own():
             for name, part in self._with_state.items():
                 if saved["declared"].get(name):
@@ -73,6 +94,8 @@ class ProjectState(HookBase):
         saved, self._saved = self._saved, {}
         instance = self._instance
         instance.feed.drawn = saved.get("batches", step)
+        if saved:
+            self._restore_layers(saved["layers"])
         is_same_schedule = saved.get("schedule") == self._schedule
         self._attributes.restore(saved.get("attributes", {}), with_schedulers=is_same_schedule)
         if is_same_schedule:

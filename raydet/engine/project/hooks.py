@@ -19,6 +19,7 @@ class SortedHooks:
     before_scoring: list[Any] = field(default_factory=list)
     after_scoring: list[Any] = field(default_factory=list)  # they follow its evaluation, and may act on the scores
     evaluations: list[Callable[[], Any]] = field(default_factory=list)  # what its evaluation hooks would call
+    best: tuple[str, str] | None = None  # the metric and the mode of its `BestCheckpointer`
 
     @property
     def kept(self) -> list[Any]:
@@ -31,10 +32,12 @@ def sort_hooks(trainer: Any) -> SortedHooks:
     found = SortedHooks()
     for hook in private.hooks_of(trainer):
         function = private.eval_function(hook)
-        if _calls_test(function, trainer):
+        if "test_with_TTA" in names_in(function):  # which raydet's last evaluation calls
+            continue
+        if _calls_test(function, type(trainer), set()):
             found.evaluations.append(function)
         elif type(hook).__name__ in _REPLACED:
-            continue
+            found.best = private.metric_of_best_checkpointer(hook) or found.best
         elif found.evaluations:
             found.after_scoring.append(hook)
         else:
@@ -42,9 +45,11 @@ def sort_hooks(trainer: Any) -> SortedHooks:
     return found
 
 
-def _calls_test(function: Any, trainer: Any) -> bool:
-    """The trainer's `test`, or a method such as `test_with_TTA`."""
-    return any("test" in name.split("_") and hasattr(type(trainer), name) for name in names_in(function))
+def _calls_test(function: Any, trainer_class: type, seen: set[str]) -> bool:
+    """By itself, or through other methods of the trainer's."""
+    methods = {name for name in names_in(function) if hasattr(trainer_class, name)} - seen
+    seen |= methods
+    return "test" in methods or any(_calls_test(getattr(trainer_class, name), trainer_class, seen) for name in methods)
 
 
 def is_schedule(hook: Any) -> bool:

@@ -16,18 +16,26 @@ from detectron2.engine import DefaultTrainer, hooks
 from torch import nn
 
 from raydet.config.builder import Builder
+from raydet.data import metadata
 from raydet.engine.project.batches import Feed, Trimmed
+from raydet.engine.project.hooks import sort_hooks
 from raydet.engine.project.loader import choosing_images, seed_of_start
 from raydet.engine.trainer import DDP_SETTINGS
-from raydet.job.schema import Job
+from raydet.job.schema import Job, flatten
 from raydet.job.targets import blame, source_of
 from raydet.model import state
 from raydet.model.speed import tuning
-from raydet.utils import paths, private
-from raydet.utils.errors import InputError
+from raydet.utils import private
+from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import Stream, derive, seeded
 
 Tensors = dict[str, torch.Tensor]
+_READ_BY = {
+    "build_model": ("MODEL.", "INPUT."),
+    "build_optimizer": ("SOLVER.",),
+    "build_lr_scheduler": ("SOLVER.",),
+    "build_train_loader": ("MODEL.", "INPUT.", "DATASETS.", "DATALOADER.", "SOLVER.IMS_PER_BATCH"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,8 @@ class Place:
 
 
 def output_folder(job: Job) -> str:
-    """A project writes where it cannot replace a file of the run's. Its code knows only local paths."""
-    return paths.cache_path(paths.join(job.folder, "project"))
+    """A project writes where it cannot replace a file of the run's. Its code cannot write to a bucket."""
+    return os.path.join(job.folder, "project") if os.path.isdir(job.folder) else tempfile.mkdtemp(prefix="raydet-")
 
 
 class ProjectInstance:
@@ -66,7 +74,7 @@ class ProjectInstance:
         self.feed = Feed()
         self.first_loader: Any = None  # what `build_train_loader` gave for training
         self.given_parts: set[str] = set()  # the builders that it asked for the job's own parts
-        self._built: dict[nn.Module, float] = {}  # each model of `build_model`, with its checksum as it was built
+        self._built: dict[nn.Module, Any] = {}  # each model of `build_model`, with the config that it was given
         self.trainer = self.project.trainer_class.__new__(self.project.trainer_class)
         as_built = builder.build_model(torch.device("cpu")).state_dict()
         self._weight_names = set(as_built)
@@ -81,6 +89,10 @@ class ProjectInstance:
             if "resume_or_load" in self.project.loop_methods:
                 with blame("model.trainer: resume_or_load failed"):
                     self.trainer.resume_or_load(resume=False)
+        self.hooks = sort_hooks(self.trainer)
+        private.hooks_of(self.trainer)[:] = self.hooks.kept
+        held = (*self._built, *vars(self.trainer).values())
+        self._checksums = {model: _checksum(model) for model in held if isinstance(model, nn.Module)}
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -99,9 +111,9 @@ class ProjectInstance:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
 
-    def is_as_built(self, model: nn.Module) -> bool:
-        """Whether one of its models still has its random weights, as a teacher has before its first update."""
-        return self._built.get(model) == _checksum(model)
+    def has_learnt_nothing(self, model: nn.Module) -> bool:
+        """Whether another of its models is as it was made, like a teacher that is frozen or is yet to be updated."""
+        return model is not self.model and self._checksums.get(model) == _checksum(model)
 
     def _part(self, name: str) -> Any:
         for holder in (self.trainer, private.inner_trainer(self.trainer)):
@@ -127,6 +139,7 @@ class ProjectInstance:
         os.makedirs(place.folder, exist_ok=True)
         cfg.OUTPUT_DIR, cfg.SEED = place.folder, self._job.seed
         cfg.MODEL.DEVICE, cfg.MODEL.WEIGHTS = str(place.device), weights_file
+        cfg.DATASETS.TRAIN = metadata.training_set_names()
         cfg.DATALOADER.NUM_WORKERS = place.processes
         cfg.SOLVER.AMP.ENABLED = self.own.step and self._builder.own_step_uses_amp(place.device)
         cfg.TEST.EXPECTED_RESULTS = []
@@ -170,10 +183,18 @@ class ProjectInstance:
 
     def _is_first_plain_call(self, name: str, cfg: Any, more: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """Any other call asks for something else, such as a discriminator's optimizer or a loader of another set."""
-        if name in self.given_parts or more or options or cfg != self._cfg:
+        if name in self.given_parts or more or options or self._changes(cfg, _READ_BY[name]):
             return False
         self.given_parts.add(name)
         return True
+
+    def _changes(self, cfg: Any, sections: tuple[str, ...]) -> dict[str, Any]:
+        """The values in these sections that differ from those that its `__init__` was given."""
+        given = flatten(self._cfg)
+        listed = flatten(cfg).items()
+        return {
+            key: value for key, value in listed if key.startswith(sections) and key in given and given[key] != value
+        }
 
     def _model(self, theirs: Callable[..., Any], cfg: Any, *more: Any, **options: Any) -> Any:
         """The first has the random weights that the job's model has anywhere. Each later one has others."""
@@ -184,7 +205,7 @@ class ProjectInstance:
         self._builder.adapted(model)
         precision = "fp32" if self.own.step else self._builder.precision(model, device)
         tuning.tune(model, device, precision, self._job.training.channels_last)
-        self._built[model] = _checksum(model)
+        self._built[model] = cfg.clone()
         return model
 
     def _optimizer(self, theirs: Callable[..., Any], cfg: Any, model: nn.Module, *more: Any, **options: Any) -> Any:
@@ -218,6 +239,14 @@ class ProjectInstance:
                 break
         else:
             model = self._builder.adapted(state.unwrapped(self.wrapped_model))
+        changes = self._changes(self._built.get(model, self._cfg), _READ_BY["build_model"])
+        if keys := [
+            f"{key}: {value}" for key, value in changes.items() if key not in ("MODEL.WEIGHTS", "MODEL.DEVICE")
+        ]:
+            raise InputError(
+                "model.trainer: its __init__ changes the model's config, and a run is opened without that. "
+                f"Set these in model.overrides too: {some(keys, 8)}."
+            )
         if changed := set(model.state_dict()) ^ self._weight_names:
             raise InputError(
                 f"model.trainer: its __init__ trains another model than build_model gives ({min(changed)} differs), "

@@ -43,6 +43,27 @@ def _files(records: Records) -> set[str]:
     return set(map(os.path.abspath, records.files()))
 
 
+class DataGuard:
+    """Checks the images that a project's own code has drawn."""
+
+    def __init__(self, datasets: Datasets) -> None:
+        self._training_files = _files(datasets.train)
+        self._scored_files = {file for val in datasets.val for file in _files(val.records)} - self._training_files
+
+    def require_unscored(self, batch: Any) -> None:
+        """Refuses a batch, or a list of records, that has a validation image."""
+        if leaked := files_of(samples_in(batch)) & self._scored_files:
+            raise InputError(
+                f"Your project trains on {min(leaked)}, which is a validation image. {HOW_TO_NAME_THE_DATA}"
+            )
+
+    def require_the_jobs_data(self, batch: Any) -> None:
+        """Refuses a batch that names its images, if none of them is in `data.train`."""
+        files = files_of(samples_in(batch))
+        if files and not files & self._training_files:
+            raise InputError(f"Your project trains on {min(files)}, which is not in data.train. {HOW_TO_NAME_THE_DATA}")
+
+
 class OwnLoader:
     """It offers the trainer what `TrainLoader` does. A batch may have any form, and is never cut up."""
 
@@ -52,8 +73,7 @@ class OwnLoader:
         self._seed = job.seed
         self._builder = builder
         self._processes = processes
-        self._training_files = _files(datasets.train)
-        self._scored_files = {file for val in datasets.val for file in _files(val.records)} - self._training_files
+        self._guard = DataGuard(datasets)
 
     def batches(self, steps: Iterable[int]) -> Iterator[Any]:
         """Without end, for a run that begins at the first of these steps. It starts loading at once."""
@@ -68,7 +88,7 @@ class OwnLoader:
             has_given = False
             for batch in loader if number else first_pass:
                 watchdog.progress()
-                self.require_unscored(batch)
+                self._guard.require_unscored(batch)
                 has_given = True
                 yield batch
             if not has_given:
@@ -81,18 +101,3 @@ class OwnLoader:
     def split_into_micro_batches(self, batch: Any) -> list[tuple[Any, float]]:
         """The batch itself, with the weight of its loss."""
         return [(batch, 1.0)]
-
-    def require_unscored(self, batch: Any) -> None:
-        """Refuses a batch, or a list of records, that has a validation image."""
-        if leaked := files_of(samples_in(batch)) & self._scored_files:
-            raise InputError(
-                f"Your training loader draws {min(leaked)}, which is a validation image. {HOW_TO_NAME_THE_DATA}"
-            )
-
-    def require_the_jobs_data(self, batch: Any) -> None:
-        """Refuses a batch that names its images, if none of them is in `data.train`."""
-        files = files_of(samples_in(batch))
-        if files and not files & self._training_files:
-            raise InputError(
-                f"Your training loader draws {min(files)}, which is not in data.train. {HOW_TO_NAME_THE_DATA}"
-            )

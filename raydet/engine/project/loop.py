@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -22,12 +21,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from raydet.data.loader import TrainLoader, input_size
 from raydet.engine.hooks.base import StopTraining
 from raydet.engine.project.checkpointing import ProjectState
-from raydet.engine.project.hooks import sort_hooks
+from raydet.engine.project.evaluations import ProjectEvaluations, Scores, nested
 from raydet.engine.project.instance import ProjectInstance
-from raydet.engine.project.loader import OwnLoader
-from raydet.engine.project.scored_weights import scored_weights
+from raydet.engine.project.loader import DataGuard, OwnLoader
 from raydet.engine.trainer import Trainer
-from raydet.job.metrics import is_named_as_a_loss, is_score
+from raydet.job.metrics import is_named_as_a_loss
 from raydet.job.schema import MAX_STEPS
 from raydet.model import state
 from raydet.model.speed import gpu
@@ -47,15 +45,17 @@ class ProjectLoop(Trainer):
     `settings` are those of `Trainer`.
     """
 
-    def __init__(self, instance: ProjectInstance, data_loader: TrainLoader | OwnLoader, **settings: Any) -> None:
+    def __init__(
+        self, instance: ProjectInstance, data_loader: TrainLoader | OwnLoader, guard: DataGuard, **settings: Any
+    ) -> None:
+        self._guard = guard
         self._instance = instance
         self._theirs = theirs = instance.trainer
         self._has_own_step = instance.own.step
         super().__init__(instance.model, instance.optimizer, None, data_loader, **settings)  # their hook sets the rate
         self.scheduler = getattr(theirs, "scheduler", None)
-        self._their_hooks = sort_hooks(theirs)
-        private.hooks_of(theirs)[:] = self._their_hooks.kept
-        distributed.prepare_ranks_alone()
+        self._evaluations = ProjectEvaluations(instance, instance.hooks)
+        self._has_exited = False
         self._state = ProjectState(instance)
         self.register_hooks([self._state])
         self._has_begun = False
@@ -82,10 +82,10 @@ class ProjectLoop(Trainer):
             self.storage.put_scalar(name, value, smoothing_hint=hints.get(name, name != "lr"))
 
     def scored_weights(self) -> AbstractContextManager[object]:
-        return scored_weights(self._instance, self._their_hooks.evaluations)
+        return self._evaluations.scored_weights()
 
-    def hooks_after_scoring(self) -> list[HookBase]:
-        return [CallbackHook(after_step=lambda _: self._after_scoring())]
+    def hooks_after_scoring(self, scores: Callable[[], Scores], score: Callable[[nn.Module], Scores]) -> list[HookBase]:
+        return [CallbackHook(after_step=lambda _: self._after_scoring(scores(), score))]
 
     def try_a_step(self, steps: int) -> set[str]:
         """For a dry run: takes the first of so many steps, and returns the names of the scalars that it puts."""
@@ -176,13 +176,17 @@ class ProjectLoop(Trainer):
         self._begin()
         if self._theirs.iter != self.step:
             raise InputError(_NOT_A_LOOP)
+        if self._instance.own.hooks and any(distributed.from_all_ranks(self._has_exited)):
+            raise StopTraining
         self.iter = self.step
         self.before_step()
         with self.timed("hooks"):
             theirs()
+        self.optimizer = self._instance.optimizer  # which its hooks may replace
         self._lr = super().lr
         if self._has_own_step:
             self.is_between_steps = False
+            self._state.has_unused_gradients = True
             self._in_the_step.enter_context(self.timed("compute"))
             # Not on the model itself, which the step may copy.
             self._in_the_step.enter_context(register_module_forward_pre_hook(self._before_forward))
@@ -199,21 +203,37 @@ class ProjectLoop(Trainer):
             self.losses = self._logged_losses()
         elif self._instance.own.hooks:
             self._put_losses()
-        with self.timed("hooks"), private.with_hooks(self._theirs, self._their_hooks.before_scoring):
+        with (
+            self.timed("hooks"),
+            private.with_hooks(self._theirs, self._instance.hooks.before_scoring),
+            self._may_exit(),
+        ):
             theirs()
         self.is_between_steps = True
         self.after_step()
 
-    def _after_scoring(self) -> None:
+    @contextmanager
+    def _may_exit(self) -> Iterator[None]:
+        """A hook may stop early by `sys.exit()`. The run then ends in order, before the next step."""
+        try:
+            yield
+        except SystemExit as wish:
+            if wish.code or not self._instance.own.hooks:
+                raise
+            self._has_exited = True
+
+    def _after_scoring(self, scores: Scores, score: Callable[[nn.Module], Scores]) -> None:
         """Once for a step, however many runs share the training."""
         if self._scored_step == self.step:
             return
         self._scored_step = self.step
         self._theirs.iter = self.step - 1  # which it is not yet, if a resumed run finishes its last step's hooks
-        if self._their_hooks.after_scoring and (scores := _scores_in(self.storage)):
-            private.set_eval_results(self._theirs, scores)
-        for hook in self._their_hooks.after_scoring:
-            hook.after_step()
+        with self._may_exit():
+            if scores:
+                private.set_eval_results(self._theirs, nested(scores))
+                self.storage.put_scalars(**self._evaluations.run(scores, score), smoothing_hint=False)
+            for hook in self._instance.hooks.after_scoring:
+                hook.after_step()
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if module is not self.bare_model:
@@ -221,8 +241,8 @@ class ProjectLoop(Trainer):
         if self.first_inputs is None and self._is_a_dry_run:
             self.first_inputs = inputs
         self.input_size = input_size(inputs)
-        if isinstance(self.data_loader, OwnLoader) and torch.is_grad_enabled():
-            self.data_loader.require_unscored(inputs)
+        if torch.is_grad_enabled():
+            self._guard.require_unscored(inputs)
 
     def _before_an_update(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         """The job's clipping, which a project's own step knows nothing of."""
@@ -234,6 +254,7 @@ class ProjectLoop(Trainer):
             return
         if optimizer is self.optimizer:
             self._lr = super().lr
+            self._state.has_unused_gradients = False
             gpu.start_momentum(optimizer)
             if self._clip_norm:
                 scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused optimizer unscales by itself
@@ -270,13 +291,3 @@ def _averaging_gradients(parameters: Callable[[], list[nn.Parameter]]) -> Iterat
 
 def _has_ddp(model: nn.Module) -> bool:
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
-
-
-def _scores_in(storage: EventStorage) -> dict[str, Any]:
-    """The latest, nested by task as `DefaultTrainer.test` gives them."""
-    scores: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, (value, _) in storage.latest().items():
-        if is_score(name):
-            task, _, score = name.partition("/")
-            scores[task][score] = value
-    return dict(scores)

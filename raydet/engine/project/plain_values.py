@@ -14,8 +14,10 @@ def as_plain(value: Any) -> Any:
     """Raises `TypeError` for anything but tensors, arrays of numbers, scalars and Python's containers of them."""
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or isinstance(value, torch.Tensor) or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, torch.Tensor):
+        return value.detach()
     if isinstance(value, np.ndarray):
         return {_KIND: "array", "items": torch.from_numpy(value.copy())}
     if type(value) is deque:
@@ -32,9 +34,9 @@ def as_plain(value: Any) -> Any:
 
 @torch.no_grad()
 def restored(saved: Any, present: Any = None, device: torch.device | str = "cpu") -> Any:
-    """The value that `as_plain` was given. The tensors and dicts that are `present` are filled in place.
+    """The value that `as_plain` was given. What is `present` is filled in place, since others may hold it too.
 
-    That keeps a tensor in its optimizer, and a `defaultdict` its default. Other tensors go to `device`.
+    A tensor that is not present goes to `device`.
     """
     if isinstance(saved, torch.Tensor):
         if not isinstance(present, torch.Tensor):
@@ -42,20 +44,35 @@ def restored(saved: Any, present: Any = None, device: torch.device | str = "cpu"
         return present.copy_(saved) if present.shape == saved.shape else saved.to(present.device)
     if isinstance(saved, list | tuple):
         by_place = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
-        return type(saved)(restored(item, by_place.get(place), device) for place, item in enumerate(saved))
+        items = type(saved)(restored(item, by_place.get(place), device) for place, item in enumerate(saved))
+        return _filled(present, items)
     if not isinstance(saved, dict):
         return saved
     if saved.get(_KIND) == "array":
-        return saved["items"].numpy()
+        return _filled(present, saved["items"].numpy())
     if saved.get(_KIND) == "deque":
-        return deque(restored(saved["items"], None, device), saved["most"])
+        return _filled(present, deque(restored(saved["items"], None, device), saved["most"]))
     if saved.get(_KIND) == "set":
-        return set(saved["items"])
-    filled = present if isinstance(present, dict) else type(saved)()
-    items = {key: restored(item, filled.get(key), device) for key, item in saved.items()}
-    filled.clear()
-    filled.update(items)
-    return filled
+        return _filled(present, set(saved["items"]))
+    there = present if isinstance(present, dict) else {}
+    return _filled(present, type(saved)({key: restored(item, there.get(key), device) for key, item in saved.items()}))
+
+
+def _filled(present: Any, value: Any) -> Any:
+    """`present` with the content of `value`, or `value` itself if `present` cannot take that."""
+    if isinstance(value, tuple) or not isinstance(present, type(value)):
+        return value
+    if isinstance(value, np.ndarray):
+        if (present.shape, present.dtype) != (value.shape, value.dtype) or not present.flags.writeable:
+            return value
+        present[...] = value
+    elif isinstance(value, dict | set):
+        present.clear()
+        present.update(value)
+    else:
+        present.clear()
+        present.extend(value)
+    return present
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

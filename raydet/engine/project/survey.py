@@ -12,14 +12,15 @@ from detectron2.data import DatasetCatalog
 
 from raydet.config import config_reads
 from raydet.config.builder import Builder
-from raydet.config.project_loader import OwnSampling, plain_sampling
+from raydet.config.project_loader import OwnSampling, inner_parts, plain_sampling
 from raydet.config.project_trainer import is_own, own_classes
 from raydet.config.traits import OwnCode
 from raydet.data.datasets import Datasets
 from raydet.data.metadata import TRAIN_NAME
-from raydet.engine.project.hooks import is_schedule, sort_hooks
+from raydet.engine.project.evaluations import ProjectEvaluations
+from raydet.engine.project.hooks import is_schedule
 from raydet.engine.project.instance import Place, ProjectInstance
-from raydet.engine.project.loader import OwnLoader, choosing_images
+from raydet.engine.project.loader import DataGuard, choosing_images
 from raydet.job import targets
 from raydet.job.schema import Job
 from raydet.utils import private
@@ -33,7 +34,8 @@ def survey(job: Job, builder: Builder, datasets: Datasets) -> tuple[OwnCode, Own
 
     A step that is detectron2's is not run, and nor is a loader whose batches raydet's own can give.
     """
-    own = _of_the_trainer(job, builder) if builder.config.project.loop_methods else OwnCode()
+    _require_no_hooks_in_main(job, builder)
+    own = _of_the_parts(job, builder) if job.model.trainer else OwnCode()
     if not builder.own_loader_name:
         return own, OwnSampling()
     if not isinstance(builder.cfg, CfgNode):  # a LazyConfig shows by itself that its loader is no plain one
@@ -50,9 +52,35 @@ def survey(job: Job, builder: Builder, datasets: Datasets) -> tuple[OwnCode, Own
     return own, sampling
 
 
+def _of_the_parts(job: Job, builder: Builder) -> OwnCode:
+    project = builder.config.project
+    own = OwnCode()
+    reads: set[str] = set()
+    with config_reads.recording(builder.cfg, reads):
+        if project.loop_methods:
+            own = _of_the_trainer(job, builder)
+        elif project.overrides("build_optimizer") and job.training.lr != builder.config.defaults.lr:
+            builder.build_schedule(builder.build_optimizer(builder.build_model(torch.device("cpu"))))
+        else:
+            return own
+    is_unread = config_reads.unread(["SOLVER.BASE_LR"], reads) and ".SOLVER.BASE_LR" not in own.source
+    return replace(own, reads_lr=not is_unread or job.training.lr == builder.config.defaults.lr)
+
+
+def _require_no_hooks_in_main(job: Job, builder: Builder) -> None:
+    """A job that has `hooks` is taken to have brought them along."""
+    if job.hooks or "register_hooks" in job.model.waive:
+        return
+    if place := builder.config.project.hooks_outside_the_class():
+        raise InputError(
+            f"{place} registers a hook outside the trainer class, and raydet runs only the class. Move it into "
+            "build_hooks, or name it in the job's `hooks`. To train without it, set `model.waive: [register_hooks]`."
+        )
+
+
 def _build_loader(job: Job, builder: Builder, datasets: Datasets) -> Any:
     """One that reads a set with validation images in it is refused."""
-    guard = OwnLoader(job, builder, datasets)
+    guard = DataGuard(datasets)
     read = DatasetCatalog.get
 
     def checked(name: str) -> Any:
@@ -82,24 +110,35 @@ def _of_the_trainer(job: Job, builder: Builder) -> OwnCode:
 def _of_the_instance(instance: ProjectInstance) -> OwnCode:
     theirs = instance.trainer
     inner = private.inner_trainer(theirs)
-    own_hooks = [hook for hook in sort_hooks(theirs).kept if not is_schedule(hook)]
+    own_hooks = [hook for hook in instance.hooks.kept if not is_schedule(hook)]
     source = _source_of([type(part) for part in (theirs, inner, *own_hooks)])
     loader = instance.first_loader
     needs_its_loader = (
         loader is None  # it has not asked `build_train_loader`
         or getattr(inner, "data_loader", loader) is not loader
+        or _holds_a_part_of(loader, [theirs, type(theirs), *own_hooks])
         or bool(private.REACHES_INTO_THE_LOADER.search(source))
     )
     has_run_step = is_own(type(theirs), "run_step") or is_own(type(inner), "run_step")
+    reported, scores_another_model = ProjectEvaluations(instance, instance.hooks).find_reported()
     return OwnCode(
         loop=True,
         step=has_run_step or needs_its_loader or instance.wrapped_model is not instance.model,
         loader=needs_its_loader,
         hooks=tuple(type(hook).__name__ for hook in own_hooks),
+        reported=reported,
+        scores_another_model=scores_another_model,
+        best=instance.hooks.best,
         asks_for_optimizer="build_optimizer" in instance.given_parts,
         asks_for_schedule="build_lr_scheduler" in instance.given_parts,
         source=source,
     )
+
+
+def _holds_a_part_of(loader: Any, holders: list[Any]) -> bool:
+    """As a hook does that switches the mapper's strong augmentation off near the end."""
+    parts = set(map(id, inner_parts(loader)))
+    return any(id(value) in parts for holder in holders for value in vars(holder).values())
 
 
 def _less_the_waived(found: OwnCode, waived: Sequence[str], has_own_train: bool) -> OwnCode:
