@@ -110,9 +110,7 @@ def what_is_run(job: Job, own: OwnCode) -> list[str]:
     elif own.hooks:
         notes.append(f"The run uses your project's own {_listed(own.names)}.")
     if own.scores_another_model:
-        notes.append(
-            "The weights that are scored and saved are those that your evaluation tests, once they have learnt."
-        )
+        notes.append("The run scores and saves the weights that your own evaluation tests.")
     if not own.reads_lr:
         notes.append("Your optimizer does not read SOLVER.BASE_LR, so training.lr has no effect.")
     if not own.reads_batch_size:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import register_coco_instances
 
 import raydet
 from raydet import InputError
@@ -14,7 +15,7 @@ from tests.support.jobs import column, differing, hook, weights
 from tests.support.ranks import train_on_ranks
 
 MINE = "tests.support.own_trainers"
-TRAINERS = ["OwnStep", "InnerStep", "Copy", "Teacher", "OwnHooks"]
+TRAINERS = ["OwnStep", "InnerStep", "Copy", "Teacher", "OwnHooks", "Accumulates"]
 STOP_AT_3 = {"hooks": [hook("Signal", step=2, name="SIGINT")]}  # it takes effect one step later
 LAZY = f"""
 from detectron2.config import LazyCall as L
@@ -110,6 +111,69 @@ def test_an_own_step_starts_from_the_jobs_weights_and_is_clipped_as_the_job_says
     assert weights(folder)["first"].tolist() == pytest.approx([5 - 0.02 * 0.5 / 2**0.5] * 2)
 
 
+@pytest.mark.parametrize(
+    ("trainer", "reported"),
+    [
+        ("ReportsItsMean", "mean"),
+        ("SwapsItsMeanIn", "mean"),
+        ("ScoresItsMeanAtTheEnd", "mean"),
+        ("OnlyPrintsItsMean", "model"),
+    ],
+)
+def test_the_saved_weights_are_those_whose_scores_the_script_reports(job_of, trainer, reported):
+    script = as_its_script_trains(job_of(trainer))
+    assert not torch.equal(script.mean.module.first, script.model.first)
+    folder = raydet.train(job_of(trainer, {"evaluation.schedule.every": 2})).folder
+    wanted = script.mean.module if reported == "mean" else script.model
+    torch.testing.assert_close(dict(weights(folder)), dict(wanted.state_dict()))
+
+
+def test_an_evaluation_hook_acts_once_on_each_real_score(job_of):
+    settings = {"evaluation.schedule.every": 2, "validation_loss.every": 1, "model.overrides.SOLVER.WARMUP_ITERS": 0}
+    folder = raydet.train(job_of("CutsTheRate", settings)).folder
+    assert list(column(folder, "lr").values()) == [0.02, 0.02, 0.01, 0.01, 0.005, 0.005]
+    assert column(folder, "seen/AP") == {step: score + 1 for step, score in column(folder, "bbox/AP").items()}
+
+
+def test_a_hook_may_exit_and_a_best_checkpointer_names_the_metric(job_of):
+    result = raydet.train(job_of("StopsEarly"))
+    assert (result.status, result.step, result.best.metric, result.best.step) == ("stopped", 4, "distance", 2)
+
+
+def test_a_hook_that_is_registered_outside_the_class_is_refused_until_it_is_waived(job_of):
+    Path("hooked_script.py").write_text(
+        f"from {MINE} import PartsOnly\n"
+        "class Trainer(PartsOnly): pass\n"
+        "def main(cfg):\n"
+        "    Trainer(cfg).register_hooks([MovingAverage()])\n"
+    )
+    settings = {"python_path": [str(Path.cwd())], "model.trainer": "hooked_script:Trainer"}
+    with pytest.raises(InputError, match=r"hooked_script.py, line 4, registers a hook outside"):
+        raydet.train(job_of("", settings))
+    assert raydet.train(job_of("", settings | {"model.waive": "register_hooks"})).step == 6
+
+
+def test_a_trainer_that_changes_its_mapper_keeps_its_loader(job_of):
+    raydet.train(job_of("ClosesItsAugmentation"))
+    assert [batch[0]["strong"] for batch in own_trainers.SEEN[-6:]] == [True] * 4 + [False] * 2
+
+
+def test_a_loader_finds_each_training_set_under_a_name_of_its_own(job_of):
+    raydet.train(job_of("OneOfEachSet"))
+    assert [name.partition("_")[0] for name in images_seen(own_trainers.SEEN[-6:])] == ["studio", "field"] * 6
+
+
+def test_a_training_set_that_is_looked_up_by_its_registered_name_has_no_held_out_image(job_of, shapes, monkeypatch):
+    for catalog in (DatasetCatalog, MetadataCatalog):
+        monkeypatch.setattr(catalog, "data", dict(catalog.data))
+    register_coco_instances("studio", {}, str(shapes / "studio_train.json"), str(shapes))
+    data = {"data": {"train": [{"catalog": "studio", "holdout": 0.25}]}, "training.steps": 12}
+    job = job_of("OneOfEachSet", data | {"model.overrides.MINE.MORE_SETS": ["studio"]})
+    raydet.train(job)
+    assert set(images_seen(own_trainers.SEEN)) <= {Path(file).name for file in Resolver()(job).datasets.train.files()}
+    assert len(DatasetCatalog.get("studio")) > len(Resolver()(job).datasets.train)
+
+
 def test_own_hooks_leave_the_step_to_raydet(job_of):
     whole = raydet.train(job_of("OwnHooks", {"name": "whole"}))
     assert differing(whole.folder, raydet.train(job_of("OwnHooks", {"training.accumulate": 2})).folder) == []
@@ -157,6 +221,7 @@ def test_a_loader_that_reads_the_validation_images_by_another_name_is_refused(jo
         ("Copy", {"model.waive": ["__init__"]}, "list these in model.waive: resume_or_load, train, run_step"),
         ("CountsEpochs", {}, "makes the run 40 steps long, and the job has 6. Set training.steps: 40"),
         ("Copy", {"model.waive": ["run_step"]}, "Waive `train` too"),
+        ("ChangesItsModel", {}, r"in model.overrides too: MODEL.PIXEL_MEAN: \[1.0, 2.0, 3.0\]"),
         ("OwnStep", {"training.accumulate": 2}, r"training.accumulate cannot work.*waive: \[run_step\]"),
         ("InnerStep", {"training.precision": "bf16"}, "training.precision cannot work with your project's own step"),
         ("Copy", {"training.scheduler": "tests.support.project:falling"}, "training.scheduler cannot work"),

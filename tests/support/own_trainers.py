@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import sys
 from collections import deque
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
-from detectron2.data import build_detection_train_loader, get_detection_dataset_dicts
+from detectron2.data import DatasetMapper, build_detection_train_loader, get_detection_dataset_dicts
 from detectron2.data.samplers import TrainingSampler
 from detectron2.engine import DefaultTrainer, HookBase, SimpleTrainer, TrainerBase, hooks
 from detectron2.modeling import META_ARCH_REGISTRY, build_model
@@ -24,7 +25,7 @@ SEEN = []  # the batches that the model has been trained on
 
 
 def add_config(cfg):
-    cfg.MINE = CfgNode({"TEACHER_FROM": 2, "LABELLED": ("train@raydet",)})
+    cfg.MINE = CfgNode({"TEACHER_FROM": 2, "LABELLED": ("train@raydet",), "MORE_SETS": ()})
 
 
 @META_ARCH_REGISTRY.register()
@@ -175,6 +176,135 @@ class _KeepsTheBest(HookBase):
 class AfterScoring(DefaultTrainer):
     def build_hooks(self):
         return [*super().build_hooks(), _KeepsTheBest()]
+
+
+class _Thaw(HookBase):
+    done = False
+
+    def before_train(self):
+        self.trainer.model.second.requires_grad = False
+
+    def before_step(self):
+        if not self.done and self.trainer.iter >= 1:
+            self.done = self.trainer.model.second.requires_grad = True
+
+
+class _Tally:
+    """A helper that holds only a number."""
+
+    count = 0
+
+
+class Accumulates(DefaultTrainer):
+    """It thaws a layer once, and updates at every second step."""
+
+    def build_hooks(self):
+        self.tally = _Tally()
+        return [_Thaw(), *super().build_hooks()]
+
+    def run_step(self):
+        losses = self.model(next(self._trainer._data_loader_iter))
+        sum(losses.values()).backward()
+        self._trainer._write_metrics(losses, 0)
+        self.tally.count += 1
+        if self.tally.count % 2 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class _Evaluates(DefaultTrainer):
+    """It keeps a mean of the weights so far, and its one evaluation hook calls `evaluate`."""
+
+    def build_hooks(self):
+        self.mean = torch.optim.swa_utils.AveragedModel(self.model)
+        averaging = hooks.CallbackHook(after_step=lambda _: self.mean.update_parameters(self.model))
+        return [hooks.LRScheduler(), averaging, hooks.EvalHook(2, lambda: self.evaluate())]
+
+
+class ReportsItsMean(_Evaluates):
+    def evaluate(self):
+        return copy.deepcopy(self.test(self.cfg, self.mean))
+
+
+class SwapsItsMeanIn(_Evaluates):
+    def swap(self):
+        for one, other in zip(self.model.parameters(), self.mean.parameters(), strict=True):
+            one.data, other.data = other.data.clone(), one.data.clone()
+
+    def evaluate(self):
+        self.swap()
+        scores = self.test(self.cfg, self.model)
+        self.swap()
+        return scores
+
+
+class ScoresItsMeanAtTheEnd(_Evaluates):
+    def evaluate(self):
+        return self.test(self.cfg, self.model)
+
+    def ema_test(self, cfg, model):
+        return self.test(cfg, self.mean)
+
+
+class OnlyPrintsItsMean(_Evaluates):
+    def evaluate(self):
+        scores = self.test(self.cfg, self.model)
+        print(self.test(self.cfg, self.mean))
+        return scores
+
+
+class CutsTheRate(DefaultTrainer):
+    def build_hooks(self):
+        def evaluate():
+            scores = self.test(self.cfg, self.model)
+            self.optimizer.param_groups[0]["lr"] /= 2
+            return scores | {"seen": {"AP": scores["bbox"]["AP"] + 1}}
+
+        return [hooks.EvalHook(2, evaluate)]
+
+
+class _Exit(HookBase):
+    def after_step(self):
+        self.trainer.storage.put_scalar("distance", abs(self.trainer.iter - 1))
+        if self.trainer.iter == 3:
+            sys.exit(0)
+
+
+class StopsEarly(DefaultTrainer):
+    def build_hooks(self):
+        return [*super().build_hooks(), _Exit(), hooks.BestCheckpointer(1, self.checkpointer, "distance", "min")]
+
+
+class _Marking(DatasetMapper):
+    is_strong = True
+
+    def __call__(self, record):
+        return super().__call__(record) | {"strong": self.is_strong}
+
+
+class ClosesItsAugmentation(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        cls.mapper = _Marking(cfg, True)
+        return build_detection_train_loader(cfg, mapper=cls.mapper, aspect_ratio_grouping=False)
+
+    def before_step(self):
+        self.mapper.is_strong = self.iter < 4
+        super().before_step()
+
+
+class OneOfEachSet(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        sets = [get_detection_dataset_dicts([name]) for name in (*cfg.DATASETS.TRAIN, *cfg.MINE.MORE_SETS)]
+        loaders = [build_detection_train_loader(cfg, dataset=records) for records in sets]
+        return ([batch[0] for batch in batches] for batches in zip(*loaders, strict=True))
+
+
+class ChangesItsModel(DefaultTrainer):
+    def __init__(self, cfg):
+        cfg.MODEL.PIXEL_MEAN = [1.0, 2.0, 3.0]
+        super().__init__(cfg)
 
 
 class OwnLoop(DefaultTrainer):

@@ -42,27 +42,29 @@ class ProjectEvaluations:
         self._instance = instance
         self._theirs = instance.trainer
         self._of_hooks = hooks.evaluations
-        self._all = [*hooks.evaluations, *self._others(hooks)]
+        self._elsewhere = self._outside_the_hooks(hooks)
         distributed.prepare_ranks_alone()
 
-    def _others(self, hooks: SortedHooks) -> list[Callable[[], Any]]:
-        """Ways to score that are in no evaluation hook. They are only watched."""
+    def _outside_the_hooks(self, hooks: SortedHooks) -> Callable[[], Any] | None:
+        """A way to score that is in no evaluation hook. It says which weights are reported, and is not run for more."""
         theirs = self._theirs
         if hasattr(theirs, "ema_test"):  # the name under which D2Go's heirs score a moving average at the end
-            return [partial(theirs.ema_test, theirs.cfg, theirs.model)]
+            return partial(theirs.ema_test, theirs.cfg, theirs.model)
         for hook in () if hooks.evaluations else hooks.kept:
             if found := _TESTS_AN_ATTRIBUTE.search(source_of(type(hook))):
-                return [partial(_test_attribute, theirs, hook, found[1])]
-        return []
+                return partial(_test_attribute, theirs, hook, found[1])
+        return None
 
     def find_reported(self) -> tuple[Call, bool]:
         """For an instance that is then thrown away: the call whose scores keep their names, such as `bbox/AP`.
 
         Also whether that call scores another module than the trained one.
         """
+        if self._elsewhere:
+            return (0, 0), True
         calls: list[tuple[Call, nn.Module]] = []
         reported = []
-        for number, evaluate in enumerate(self._all):
+        for number, evaluate in enumerate(self._of_hooks):
             places = count()
 
             def test(model: nn.Module, number: int = number, places: Iterator[int] = places) -> dict[str, Any]:
@@ -81,12 +83,13 @@ class ProjectEvaluations:
         """For the block, the trained model has the weights that are reported. One rank may enter it alone."""
         model = self._instance.model
         number, place = self._instance.own.reported
-        if not self._all or (_is_detectron2s(self._all[number]) and not is_own(type(self._theirs), "test")):
+        evaluate = self._elsewhere or (self._of_hooks[number] if self._of_hooks else None)
+        if not evaluate or (_is_detectron2s(evaluate) and not is_own(type(self._theirs), "test")):
             yield
             return
         trained = _copy_of(model)
         try:
-            state.copy_weights(self._weights_at(self._all[number], place) or trained, model)
+            state.copy_weights(self._weights_at(evaluate, place) or trained, model)
             yield
         finally:
             state.copy_weights(trained, model)
