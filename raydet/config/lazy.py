@@ -219,14 +219,23 @@ def _set(cfg: DictConfig, key: str, value: Any) -> None:
 
 
 def _set_names(loader: DictConfig) -> list[str]:
-    names = OmegaConf.select(loader, "dataset.names", default=[])
+    names: Any = next((node.names for node in naming_sets(loader)), [])
     return [names] if isinstance(names, str) else list(names)
+
+
+def naming_sets(loader: DictConfig) -> list[DictConfig]:
+    """The sections of its `dataset` that name sets in the catalog, which may lie inside a wrapper such as a mosaic."""
+    return [node for path, node in nodes_in(loader) if path[:1] == ("dataset",) and "names" in node]
+
+
+def keeps_its_dataset(loader: DictConfig) -> bool:
+    """A `dataset` that only lists records for the mapper, from no set in the catalog, gives way to the job's."""
+    return bool(naming_sets(loader)) or not loader.get("mapper")
 
 
 def _is_plain(loader: DictConfig) -> bool:
     """Whether raydet's loader gives the same batches with this one's mapper."""
-    # A dataset that names no set in the catalog gives way to the job's, whatever builds it.
-    passed_over = ("mapper",) if _set_names(loader) else ("mapper", "dataset")
+    passed_over = ("mapper",) if keeps_its_dataset(loader) else ("mapper", "dataset")
     parts = [node for path, node in nodes_in(loader) if "_target_" in node and not (path and path[0] in passed_over)]
     if any(target_name(part._target_) not in _PLAIN_LOADER or _is_foreign(part) for part in parts):
         return False

@@ -17,9 +17,9 @@ from raydet.config.base import (
     shortest_warm_up,
 )
 from raydet.config.builder import Builder
-from raydet.config.lazy import LazyFile, nodes_in, target_name
+from raydet.config.lazy import LazyFile, keeps_its_dataset, naming_sets, nodes_in, target_name
 from raydet.data.loader import Mapper
-from raydet.data.metadata import TRAIN_NAME
+from raydet.data.metadata import TRAIN_NAME, training_set_names
 from raydet.data.transforms.mapper import FastMapper
 from raydet.job.schema import Target, flatten
 from raydet.job.targets import blame
@@ -45,9 +45,11 @@ class LazyBuilder(Builder):
         settings = copy.deepcopy(self.cfg).dataloader.train
         if "num_workers" in settings:
             settings.num_workers = processes
-        if OmegaConf.select(settings, "dataset.names") is not None:
-            settings.dataset.names = TRAIN_NAME
-        elif "dataset" in settings:
+        for node in naming_sets(settings):
+            if node.names in (self.config.defaults.train_sets, *self.config.defaults.train_sets[:1]):
+                names = training_set_names()
+                node.names = names[0] if isinstance(node.names, str) and len(names) == 1 else list(names)
+        if "dataset" in settings and not keeps_its_dataset(settings):
             settings.dataset = LazyCall(get_detection_dataset_dicts)(names=TRAIN_NAME, filter_empty=False)
         with blame("dataloader.train cannot be built"):
             return instantiate(settings)

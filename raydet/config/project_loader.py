@@ -72,6 +72,7 @@ def plain_sampling(loader: Any, batch_size: int, records: Records, repeat_thresh
     is_plain = (
         (collate is trivial_batch_collator or isinstance(collate, operator.itemgetter))
         and type(sampler) in _PLAIN_SAMPLERS
+        and private.shuffles(sampler)
         and type(listed) in (DatasetFromList, list)
         and loader.batch_size == batch_size
     )

@@ -98,8 +98,11 @@ class YacsBuilder(Builder):
         """Warm-up and decay keep their share of the run, unless the job sets them itself."""
         ratio = steps / solver.MAX_ITER
         if "SOLVER.STEPS" not in self.config.chosen:
-            scaled = {round(step * ratio) for step in solver.STEPS}
-            solver.STEPS = tuple(sorted(step for step in scaled if 0 < step < steps))
+            scaled = sorted(round(step * ratio) for step in solver.STEPS)
+            if self.config.project.overrides("build_lr_scheduler"):  # which may have a factor for each
+                solver.STEPS = _kept_apart(scaled, steps)
+            else:
+                solver.STEPS = tuple(dict.fromkeys(step for step in scaled if 0 < step < steps))
         if "SOLVER.WARMUP_ITERS" not in self.config.chosen and solver.WARMUP_ITERS:
             least = 1 if self.config.is_preset else math.ceil(shortest_warm_up(solver.WARMUP_ITERS, steps))
             solver.WARMUP_ITERS = max(round(solver.WARMUP_ITERS * ratio), least)
@@ -168,6 +171,15 @@ class YacsBuilder(Builder):
             cfg.DATALOADER.REPEAT_THRESHOLD = float(job.sampling.repeat_threshold or 0)
             cfg.DATALOADER.SAMPLER_TRAIN = SAMPLERS[bool(job.sampling.repeat_threshold)]
         return cfg
+
+
+def _kept_apart(milestones: list[int], steps: int) -> tuple[int, ...]:
+    """As many, and rising. None is at the very last step, which detectron2's schedule refuses."""
+    apart = [0]
+    for milestone in milestones:
+        step = max(milestone, apart[-1] + 1)
+        apart.append(step + 1 if step == steps else step)
+    return tuple(apart[1:])
 
 
 def _with_backbone_rate(groups: list[Any], model: nn.Module, lr: float, multiplier: float) -> list[dict[str, Any]]:

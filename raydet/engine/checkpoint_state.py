@@ -1,13 +1,13 @@
 """Everything that a trainer and a run's hooks need to go on exactly as they would have."""
 
 import pickle
-from collections import Counter
 from typing import Any, Protocol
 
 import torch
 from detectron2.utils import comm
 
 from raydet.engine.hook_list import HookList
+from raydet.engine.project.hooks import by_name
 from raydet.engine.trainer import Trainer
 from raydet.model import state
 from raydet.store.weights import deserialise, serialise
@@ -114,14 +114,8 @@ def _of_this_rank(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _named(trainer: Trainer, hooks: HookList) -> dict[str, Stateful]:
-    """The step and all the hooks, by class. Two of one class are told apart by their order."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for part in (trainer.training_step, *trainer.hooks, *hooks.hooks):
-        kind = type(part).__qualname__
-        seen[kind] += 1
-        named[f"{kind}#{seen[kind]}"] = part
-    return named
+    """The step and all the hooks."""
+    return by_name([trainer.training_step, *trainer.hooks, *hooks.hooks])
 
 
 def _states_of_this_rank(parts: dict[str, Stateful]) -> dict[str, Any]:

@@ -133,6 +133,12 @@ def ddp_made_with(**settings: Any) -> Iterator[None]:
 
 
 @private_names_of("detectron2")
+def shuffles(sampler: Any) -> bool:
+    """Whether one of detectron2's training samplers does."""
+    return bool(sampler._shuffle)
+
+
+@private_names_of("detectron2")
 def draws_per_pass(sampler: Any, count: int) -> np.ndarray:
     """How often one of detectron2's training samplers draws each of `count` records."""
     draws = np.zeros(count)

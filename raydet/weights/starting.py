@@ -76,7 +76,7 @@ def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_
     report = loader.report
     skipped = [name for name, *_ in report.incorrect_shapes]
     if {*skipped, *report.missing_keys} >= {name for name, _ in model.named_parameters()}:
-        raise InputError(f"model.weights: no layer of {source} fits this model. Use weights of the same architecture.")
+        raise _nothing_fits(source, report.unexpected_keys, next(iter(model.state_dict())))
     loaded.is_whole = {*skipped, *report.missing_keys}.isdisjoint(name for name, _ in model.named_parameters())
     if skipped:
         loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
@@ -85,6 +85,14 @@ def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_
     if absent := [name for name in report.missing_keys if wanted in name and name.endswith(".weight")]:
         loaded.notes.append(f"{source} lacks layers, which start anew: {some(_layers(absent))}.")
     return loaded
+
+
+def _nothing_fits(source: str, unused: list[str], first_name: str) -> InputError:
+    """A teacher and its student are often saved as one model."""
+    fix = "Use weights of the same architecture"
+    if prefixes := [name.removesuffix(first_name) for name in unused if name.endswith(f".{first_name}")]:
+        fix = f"It holds such a model under {some(map(repr, prefixes))}. Save one's weights, without that prefix"
+    return InputError(f"model.weights: no layer of {source} fits this model. {fix}.")
 
 
 def _match_classes(

@@ -21,15 +21,18 @@ LAZY = f"""
 from detectron2.config import LazyCall as L
 from detectron2.data import build_detection_train_loader
 from detectron2.model_zoo import get_config
-from {MINE} import Knobs, MixUp
+from {MINE} import Knobs, MixUp, marked
 
 model = L(Knobs)(cfg=None)
 train, optimizer = get_config("common/train.py").train, get_config("common/optim.py").SGD
 lr_multiplier = get_config("common/coco_schedule.py").lr_multiplier_1x
 dataloader = get_config("common/data/coco.py").dataloader
 dataloader.train.mapper.augmentations = dataloader.test.mapper.augmentations = []
-dataloader.train._target_ = lambda **settings: MixUp(build_detection_train_loader(**settings))
 """
+LAZY_LOADERS = {
+    "lazy loader": "dataloader.train._target_ = lambda **settings: MixUp(build_detection_train_loader(**settings))",
+    "lazy dataset": "dataloader.train.dataset = L(marked)(records=dataloader.train.dataset)",
+}
 
 
 @pytest.fixture
@@ -87,6 +90,28 @@ def test_two_ranks_that_are_stopped_and_resumed_give_the_weights_of_the_script(j
     script = as_its_script_trains(job_of(trainer))
     train_on_ranks(job_of(trainer), 2, stop_at=3)
     torch.testing.assert_close(dict(weights(train_on_ranks(job_of(trainer), 2))), dict(reported_by(script)))
+
+
+def test_a_hook_that_exchanges_messages_runs_at_the_same_point_on_all_ranks(job_of):
+    assert column(train_on_ranks(job_of("InsertsAHook"), 2), "ranks") == dict.fromkeys(range(1, 7), 2)
+
+
+def test_a_projects_schedule_keeps_all_its_milestones(job_of):
+    Path("knobs.yaml").write_text(Path("knobs.yaml").read_text().replace("STEPS: [4]", "STEPS: [2, 3, 6]"))
+    folder = raydet.train(job_of("FactorForEachMilestone", {"training.steps": 3})).folder
+    assert list(column(folder, "lr").values()) == [0.02, 0.01, 0.005]
+
+
+def test_a_loader_that_does_not_shuffle_keeps_its_order(job_of):
+    raydet.train(job_of("InOrder"))
+    files = [Path(file).name for file in Resolver()(job_of("InOrder")).datasets.train.files()]
+    assert images_seen(own_trainers.SEEN[-6:]) == [*files, *files[:8]]
+
+
+def test_weights_of_a_teacher_and_a_student_in_one_file_are_named_as_such(job_of):
+    torch.save({"model": {f"{half}.first": torch.ones(2) for half in ("teacher", "student")}}, "both.pth")
+    with pytest.raises(InputError, match=r"It holds such a model under 'teacher.', 'student.'"):
+        raydet.train(job_of("Teacher", {"model.weights": "both.pth"}))
 
 
 def test_a_run_that_is_made_longer_follows_the_longer_schedule(job_of):
@@ -187,10 +212,10 @@ def test_a_hook_after_the_evaluation_sees_its_scores_and_cannot_replace_the_runs
     assert "raydet" in torch.load(Path(folder, "model_best.pth"))
 
 
-@pytest.mark.parametrize("trainer", ["EditsBatches", "WrapsItsLoader", "Relabels", "lazy"])
+@pytest.mark.parametrize("trainer", ["EditsBatches", "WrapsItsLoader", "Relabels", *LAZY_LOADERS])
 def test_the_model_gets_the_batches_of_the_projects_loader(job_of, trainer, capsys):
-    Path("lazy.py").write_text(LAZY)
-    lazy = {"model": {"config": "lazy.py", "weights": "none"}, "training.steps": 6} if trainer == "lazy" else {}
+    Path("lazy.py").write_text(LAZY + LAZY_LOADERS.get(trainer, ""))
+    lazy = {"model": {"config": "lazy.py", "weights": "none"}, "training.steps": 6} if trainer in LAZY_LOADERS else {}
     raydet.train(job_of(trainer, lazy))
     assert [[sample["mixed"] for sample in batch] for batch in own_trainers.SEEN[-6:]] == [[True] * 4] * 6
     assert "gives up a bit-identical resume, `accumulate`" in " ".join(capsys.readouterr().out.split())

@@ -307,6 +307,35 @@ class ChangesItsModel(DefaultTrainer):
         super().__init__(cfg)
 
 
+class _Reduces(HookBase):
+    def after_step(self):
+        self.trainer.storage.put_scalar("ranks", sum(comm.all_gather(1)))
+
+
+class InsertsAHook(DefaultTrainer):
+    def build_hooks(self):
+        listed = super().build_hooks()
+        listed.insert(-1, _Reduces())
+        return listed
+
+
+class InOrder(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        return build_detection_train_loader(cfg, sampler=TrainingSampler(16, shuffle=False))
+
+
+class FactorForEachMilestone(DefaultTrainer):
+    @classmethod
+    def build_lr_scheduler(cls, cfg, optimizer):
+        factors = dict(zip(cfg.SOLVER.STEPS, (0.5, 0.25, 0.1), strict=True))
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda iteration: factors.get(iteration, 1))
+
+
+def marked(records):
+    return [record | {"mixed": True} for record in records]
+
+
 class OwnLoop(DefaultTrainer):
     """Its loop calls no hooks."""
 

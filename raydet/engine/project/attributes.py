@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from raydet.engine.project.hooks import by_name
 from raydet.engine.project.instance import ProjectInstance
 from raydet.engine.project.plain_values import MAPPINGS, as_plain, restored, tensors_in
 from raydet.job.targets import is_the_users
@@ -108,12 +109,7 @@ def parts_of(instance: ProjectInstance) -> dict[str, Any]:
     parts = {"trainer": instance.trainer}
     if (inner := private.inner_trainer(instance.trainer)) is not instance.trainer:
         parts["inner trainer"] = inner
-    seen: Counter[str] = Counter()
-    for hook in instance.hooks.kept:
-        kind = type(hook).__qualname__
-        seen[kind] += 1
-        parts[f"{kind}#{seen[kind]}"] = hook
-    return parts
+    return parts | by_name(instance.hooks.kept)
 
 
 def attributes_of(instance: ProjectInstance) -> Attributes:

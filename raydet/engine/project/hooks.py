@@ -1,12 +1,13 @@
 """Which of a project's hooks are run, and when."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from detectron2.engine import hooks
 
-from raydet.utils import private
+from raydet.utils import distributed, private
 
 # By name, since many projects keep a copy of detectron2's file.
 _REPLACED = ("IterationTimer", "PeriodicCheckpointer", "BestCheckpointer", "PeriodicWriter", "PreciseBN")
@@ -28,7 +29,7 @@ class SortedHooks:
 
 
 def sort_hooks(trainer: Any) -> SortedHooks:
-    """Those that the project's trainer has registered."""
+    """Those that the project's trainer has registered. Every rank calls this together."""
     found = SortedHooks()
     for hook in private.hooks_of(trainer):
         function = private.eval_function(hook)
@@ -42,7 +43,29 @@ def sort_hooks(trainer: Any) -> SortedHooks:
             found.after_scoring.append(hook)
         else:
             found.before_scoring.append(hook)
-    return found
+    return _as_on_rank_zero(found)
+
+
+def _as_on_rank_zero(found: SortedHooks) -> SortedHooks:
+    """Only rank 0 has a writer at the end of its list, so `hooks.insert(-1, ...)` puts a hook elsewhere on the others.
+
+    It must have one side on all, since it may exchange messages, and so does raydet's scoring.
+    """
+    named = by_name(found.kept)
+    is_late = distributed.from_rank_zero({name: hook in found.after_scoring for name, hook in named.items()})
+    late = [hook for name, hook in named.items() if is_late.get(name, hook in found.after_scoring)]
+    return replace(found, before_scoring=[hook for hook in found.kept if hook not in late], after_scoring=late)
+
+
+def by_name(listed: list[Any]) -> dict[str, Any]:
+    """By class. Two of one class are told apart by their order."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for part in listed:
+        kind = type(part).__qualname__
+        seen[kind] += 1
+        named[f"{kind}#{seen[kind]}"] = part
+    return named
 
 
 def _calls_test(function: Any, trainer_class: type, seen: set[str]) -> bool:

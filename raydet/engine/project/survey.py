@@ -16,7 +16,6 @@ from raydet.config.project_loader import OwnSampling, inner_parts, plain_samplin
 from raydet.config.project_trainer import is_own, own_classes
 from raydet.config.traits import OwnCode
 from raydet.data.datasets import Datasets
-from raydet.data.metadata import TRAIN_NAME
 from raydet.engine.project.evaluations import ProjectEvaluations
 from raydet.engine.project.hooks import is_schedule
 from raydet.engine.project.instance import Place, ProjectInstance
@@ -85,7 +84,7 @@ def _build_loader(job: Job, builder: Builder, datasets: Datasets) -> Any:
 
     def checked(name: str) -> Any:
         records = read(name)
-        if name != TRAIN_NAME:
+        if name not in builder.data_metadata.val_names:  # it may only count those, and each batch is checked too
             guard.require_unscored(records)
         return records
 
