@@ -40,6 +40,8 @@ def check_metric(
     """Refuses a metric that nothing will put. `tried` are the names that a dry run gave, once there has been one."""
     if lacking := set(choosing.without_labels(traits.tasks, datasets)) & set(metric.split("/")):
         main = choosing.main_score(traits.tasks, datasets)
+        if lacking & set(main.split("/")):  # no metric would do, which the data's own problems say
+            return
         raise InputError(f"{key} is {metric}, and no validation object has a label for {some(lacking)}. Use {main}.")
     has_hooks = job.hooks or job.model.trainer
     known = [*_own_scores(traits.tasks, datasets), *(tried or ())]
