@@ -178,6 +178,7 @@ def test_a_best_metric_that_has_no_labels_is_refused(scene_job):
 
 @pytest.mark.parametrize("name", ["val_boxes", "train_boxes"])
 def test_a_trainer_gets_the_runs_own_set_under_the_users_name_which_is_then_given_back(scene_job, name):
+    DatasetCatalog.get(name)  # detectron2 adds the classes to a set's metadata when it is first read
     before = DatasetCatalog[name], MetadataCatalog.get(name), MetadataCatalog.get(name).as_dict()
     data = {
         "data.val": [{"catalog": name, "name": "other"}],
