@@ -144,7 +144,7 @@ def _own_batch(job: Job, builder: Builder, datasets: Datasets, most_images: int 
     loader = OwnLoader(job, builder, datasets)
     with blame(f"{builder.own_loader_name} gives no batch"):
         batch = next(loader.batches([1]))
-    DataGuard(datasets).require_the_jobs_data(batch)
+    loader.guard.require_the_jobs_data(batch)
     return trimmed(batch, most_images) if most_images else batch
 
 

@@ -97,18 +97,27 @@ def load_rank_state(model: nn.Module, state: RankState, exactly: bool = False) -
 
 
 @contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """After the block, each layer is in train or eval mode as it was before."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
 def as_on_rank_zero(model: nn.Module) -> Iterator[RankState]:
     """For the block, every rank has rank 0's model. Then each gets its own back, with its train and eval modes."""
     own = rank_state(model)
-    modes = [(module, module.training) for module in model.modules()]
     shared = distributed.from_rank_zero(own)
     load_rank_state(model, shared, exactly=True)
-    try:
-        yield shared
-    finally:
-        load_rank_state(model, own, exactly=True)
-        for module, training in modes:
-            module.training = training
+    with keeping_modes(model):
+        try:
+            yield shared
+        finally:
+            load_rank_state(model, own, exactly=True)
 
 
 def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:

@@ -38,11 +38,11 @@ class _Reached(BaseException):
 class ProjectEvaluations:
     """Every rank makes it together. `instance.own.reported` says whose scores are the run's."""
 
-    def __init__(self, instance: ProjectInstance, hooks: SortedHooks) -> None:
+    def __init__(self, instance: ProjectInstance) -> None:
         self._instance = instance
         self._theirs = instance.trainer
-        self._of_hooks = hooks.evaluations
-        self._elsewhere = self._outside_the_hooks(hooks)
+        self._of_hooks = instance.hooks.evaluations
+        self._elsewhere = self._outside_the_hooks(instance.hooks)
         distributed.prepare_ranks_alone()
 
     def _outside_the_hooks(self, hooks: SortedHooks) -> Callable[[], Any] | None:
@@ -65,10 +65,9 @@ class ProjectEvaluations:
         calls: list[tuple[Call, nn.Module]] = []
         reported = []
         for number, evaluate in enumerate(self._of_hooks):
-            places = count()
 
-            def test(model: nn.Module, number: int = number, places: Iterator[int] = places) -> dict[str, Any]:
-                calls.append(((number, next(places)), model))
+            def test(model: nn.Module, place: int, number: int = number) -> dict[str, Any]:
+                calls.append(((number, place), model))
                 return {"bbox": {"AP": len(calls) - 1.0}}  # which tells the calls apart
 
             with self._testing_by(test), redirect_stdout(io.StringIO()), suppress(Exception):
@@ -94,23 +93,28 @@ class ProjectEvaluations:
         finally:
             state.copy_weights(trained, model)
 
-    def _weights_at(self, evaluate: Callable[[], Any], place: int) -> Tensors | None:
+    def _weights_at(self, evaluate: Callable[[], Any], wanted: int) -> Tensors | None:
         """None for a model of another shape, and for one that has not learnt yet."""
         instance = self._instance
-        places = count()
+        shapes = _shapes(instance.model)
         found: list[Tensors] = []
 
-        def test(model: nn.Module) -> dict[str, Any]:
-            if next(places) < place:
+        def test(model: nn.Module, place: int) -> dict[str, Any]:
+            if place < wanted:
                 return {"bbox": {"AP": 0.0}}
-            alike = (part for part in model.modules() if _shapes(part) == _shapes(instance.model))
+            alike = (part for part in model.modules() if _shapes(part) == shapes)
             if (tested := next(alike, None)) is not None and not instance.has_learnt_nothing(tested):
                 found.append(_copy_of(tested))
             raise _Reached
 
         attributes = attributes_of(instance)
         before = copy.deepcopy(attributes.save())
-        with self._testing_by(test), _keeping_modes(instance.model), distributed.each_rank_alone(), suppress(_Reached):
+        with (
+            self._testing_by(test),
+            state.keeping_modes(instance.model),
+            distributed.each_rank_alone(),
+            suppress(_Reached),
+        ):
             evaluate()
         attributes.restore(before)  # it may have swapped a moving average in, and had no time to swap it back
         return found[0] if found else None
@@ -122,12 +126,11 @@ class ProjectEvaluations:
         """
         added: Scores = {}
         for number, evaluate in enumerate(self._of_hooks):
-            places = count()
 
-            def test(model: nn.Module, number: int = number, places: Iterator[int] = places) -> dict[str, Any]:
-                if (number, next(places)) == self._instance.own.reported:
+            def test(model: nn.Module, place: int, number: int = number) -> dict[str, Any]:
+                if (number, place) == self._instance.own.reported:
                     return nested(scores)
-                with _keeping_modes(model):
+                with state.keeping_modes(model):
                     return nested(score(model))
 
             if not _is_detectron2s(evaluate):
@@ -135,11 +138,15 @@ class ProjectEvaluations:
                     added |= flatten_results_dict(evaluate() or {})
         return {name: float(value) for name, value in added.items() if name not in scores}
 
-    def _testing_by(self, test: Callable[[nn.Module], dict[str, Any]]) -> AbstractContextManager[Any]:
-        """A `test` that calls another may first put other weights into the model, so the innermost is replaced."""
+    def _testing_by(self, test: Callable[[nn.Module, int], dict[str, Any]]) -> AbstractContextManager[Any]:
+        """In the block, `test` gets the model of each call of the trainer's, and the place of that call.
+
+        A `test` that calls another may first put other weights into the model, so the innermost is replaced.
+        """
+        places = count()
 
         def stand_in(cfg: Any, model: nn.Module, *arguments: Any, **options: Any) -> dict[str, Any]:
-            return test(state.unwrapped(model))
+            return test(state.unwrapped(model), next(places))
 
         owners: list[Any] = [base for base in type(self._theirs).__mro__ if "test" in vars(base)]
         innermost = [base for base in owners if "test" not in names_in(base.test)] or owners[-1:]
@@ -165,14 +172,6 @@ def _test_attribute(trainer: Any, hook: Any, path: str) -> Any:
 
 def _is_detectron2s(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("detectron2.engine.")
-
-
-@contextmanager
-def _keeping_modes(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    yield
-    for module, training in modes:
-        module.training = training
 
 
 def _copy_of(model: nn.Module) -> Tensors:

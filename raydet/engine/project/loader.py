@@ -73,7 +73,7 @@ class OwnLoader:
         self._seed = job.seed
         self._builder = builder
         self._processes = processes
-        self._guard = DataGuard(datasets)
+        self.guard = DataGuard(datasets)
 
     def batches(self, steps: Iterable[int]) -> Iterator[Any]:
         """Without end, for a run that begins at the first of these steps. It starts loading at once."""
@@ -88,7 +88,7 @@ class OwnLoader:
             has_given = False
             for batch in loader if number else first_pass:
                 watchdog.progress()
-                self._guard.require_unscored(batch)
+                self.guard.require_unscored(batch)
                 has_given = True
                 yield batch
             if not has_given:

@@ -54,7 +54,7 @@ class ProjectLoop(Trainer):
         self._has_own_step = instance.own.step
         super().__init__(instance.model, instance.optimizer, None, data_loader, **settings)  # their hook sets the rate
         self.scheduler = getattr(theirs, "scheduler", None)
-        self._evaluations = ProjectEvaluations(instance, instance.hooks)
+        self._evaluations = ProjectEvaluations(instance)
         self._has_exited = False
         self._state = ProjectState(instance)
         self.register_hooks([self._state])

@@ -119,7 +119,7 @@ def _of_the_instance(instance: ProjectInstance) -> OwnCode:
         or bool(private.REACHES_INTO_THE_LOADER.search(source))
     )
     has_run_step = is_own(type(theirs), "run_step") or is_own(type(inner), "run_step")
-    reported, scores_another_model = ProjectEvaluations(instance, instance.hooks).find_reported()
+    reported, scores_another_model = ProjectEvaluations(instance).find_reported()
     return OwnCode(
         loop=True,
         step=has_run_step or needs_its_loader or instance.wrapped_model is not instance.model,
