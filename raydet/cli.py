@@ -188,19 +188,18 @@ def evaluate(
 def audit(
     source: Annotated[
         str,
-        typer.Argument(
-            metavar="RUN|JOB.yaml", help="A run, for its validation and test sets, or a job, for its training sets."
-        ),
+        typer.Argument(metavar="RUN|JOB.yaml", help="A run, for its validation sets, or a job, for its training sets."),
     ],
     overrides: Overrides = None,
     folds: Annotated[int | None, typer.Option(min=2, help="How many models a job is trained as. By default 3.")] = None,
     out: Annotated[
         str | None, typer.Option("--out", "-o", help="The folder to write to. By default RUN/audit, or NAME-audit.")
     ] = None,
+    test: Annotated[bool, typer.Option("--test", help="Also audit a run's data.test.")] = False,
     fresh: Fresh = False,
 ) -> None:
     """Rank the labels that are likely to be wrong. Your files are not changed."""
-    raydet.audit(source, overrides or [], folds=folds, out=out, fresh=fresh)
+    raydet.audit(source, overrides or [], folds=folds, out=out, test=test, fresh=fresh)
 
 
 @app.command()

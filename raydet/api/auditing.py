@@ -34,6 +34,7 @@ def audit(
     *,
     folds: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    test: bool = False,
     fresh: bool = False,
 ) -> str:
     """Ranks likely label errors, and returns the folder that it wrote them to.

@@ -155,6 +155,7 @@ class Model(Section):
     trainer: Annotated[Target | None, roles.TRAINING] = None
     waive: Annotated[tuple[Waiver, ...], _OneOrMore, roles.METHOD] = ()  # a resume compares the code that is left
     weights: Annotated[str | None, roles.DATA_PATH] = None
+    rename: Annotated[dict[str, str], roles.TRAINING] = {}  # a class of the starting weights, and its name now
     overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
 
     @field_validator("setup", mode="plain")
@@ -280,6 +281,7 @@ class Data(Section):
     test: Annotated[tuple[Dataset, ...], _OneOrMore, replace(roles.SCORED_DATA, can_be_swept=False)] = ()
     fold: Annotated[Fold | None, replace(roles.TRAINING, decides_data=True)] = None
     folds_file: Annotated[str | None, roles.DATA_PATH] = None
+    corrections: Annotated[tuple[str, ...], _OneOrMore, roles.DATA_PATH] = ()
     near_duplicates: Annotated[Literal["auto", "ignore"], roles.DATA] = "auto"
     classes: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, roles.DATA] = None
     mapper: Annotated[Target | None, roles.TRAINING] = None
