@@ -267,20 +267,50 @@ def export(
 
 @app.command()
 def label(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder whose training sets have `unlabelled`.")],
+    run: Run,
+    folder: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FOLDER]", help="New images. Without it, the training sets' `unlabelled` classes are filled in."
+        ),
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Choose so many images of FOLDER, and copy them. By default all.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="The folder to write to. By default RUN/labelled.")
+        str | None,
+        typer.Option("--out", "-o", help="The folder to write to. By default prelabels, or else RUN/labelled."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="An earlier batch's folder, or a dataset, whose images are left out."),
+    ] = None,
+    threshold: Annotated[
+        str | None, typer.Option(help="The lowest score to keep. By default each class's best on validation data.")
     ] = None,
     weights: Which = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Ray's workers. By default none for few images, and else all that fit.")
+    ] = None,
 ) -> None:
-    """Fill in the training sets' unlabelled classes with the model's boxes, and write a job for a second round."""
+    """Pre-label new images, the most useful first. Or fill in the classes that training sets leave unlabelled."""
+    which = weights and weights.value
+    if folder is not None:
+        least = _threshold(threshold or "best")
+        from raydet.api.labelling import Request, prelabel
+
+        prelabel(Request(run, folder, out or "prelabels", count, skip or [], least, which, workers))
+        return
+    flags = {"--count": count, "--skip": skip or None, "--threshold": threshold, "--workers": workers}
+    if given := [flag for flag, value in flags.items() if value is not None]:
+        raise InputError(f"{given[0]} is for new images. Name their folder: raydet label RUN FOLDER")
     from raydet.inference import label as labelling
     from raydet.reporting import logs
     from raydet.reporting.console import Screen
 
     screen = Screen()
     with logs.quiet():
-        job = labelling.label(run, out or _inside(run, "labelled"), weights and weights.value, screen.say)
+        job = labelling.label(run, Path(out) if out else _inside(run, "labelled"), which, screen.say)
     screen.say(f"Next: raydet train {shlex.quote(str(job))}")
 
 

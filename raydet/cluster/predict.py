@@ -1,4 +1,4 @@
-"""`raydet predict --workers`: Ray Data runs a pool of model actors over parts of the inputs."""
+"""Prediction in parts that outlast a kill. Ray Data runs a pool of model actors over them."""
 
 import hashlib
 import json
@@ -7,15 +7,16 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 import numpy as np
 import torch
 
 from raydet.cluster import connect
-from raydet.cluster.capacity import Capacity, place
+from raydet.cluster.capacity import Capacity, place, worker_range
 from raydet.data import metadata
 from raydet.inference.inputs import Input
 from raydet.inference.predict import GROUP, Outcome, Settings, detect
@@ -31,6 +32,7 @@ from raydet.utils import paths
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact_all
 
+Workers = int | Literal["auto"]  # with 0, this process predicts
 PART = 16 * GROUP  # files; a whole number of groups, so that batches are those of a single process
 
 
@@ -48,12 +50,17 @@ class PartPredictor:
         self._predictor, self._settings = Predictor(model, device), settings
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, Any]:
-        (number,), (files,), outcome = batch["part"].tolist(), batch["files"], Outcome()
-        rows = detect(self._predictor, enumerate(pickle.loads(files), number * PART), self._settings, outcome)
-        are_numbers = all(isinstance(own, int) for own in self._predictor.class_ids)
-        stamp = str(batch["stamp"][0])
-        content = encode_part(rows, are_numbers, lambda: redact_all(asdict(outcome)) | {"stamp": stamp})
+        (number,) = batch["part"].tolist()
+        (files,) = batch["files"]
+        content = _part(self._predictor, number, pickle.loads(files), self._settings, str(batch["stamp"][0]))
         return {"part": batch["part"], "parquet": np.array([content], object)}
+
+
+def _part(predictor: Predictor, number: int, files: list[Input], settings: Settings, stamp: str) -> bytes:
+    outcome = Outcome()
+    rows = detect(predictor, enumerate(files, number * PART), settings, outcome)
+    are_numbers = all(isinstance(own, int) for own in predictor.class_ids)
+    return encode_part(rows, are_numbers, lambda: redact_all(asdict(outcome)) | {"stamp": stamp})
 
 
 class PartedPrediction:
@@ -72,7 +79,7 @@ class PartedPrediction:
             "--draw": settings.draw,
             "part sizes": PART,
         }
-        self._identity = json.loads(documents.encode(identity))
+        self.identity = json.loads(documents.encode(identity))
 
     @staticmethod
     def names(files: list[Input]) -> list[str]:
@@ -82,7 +89,7 @@ class PartedPrediction:
     def goes_on(self) -> bool:
         """Whether the folder holds this very prediction. Refuses to give up another that is only half done."""
         stored = self._store.identity()
-        differing = [name for name, value in self._identity.items() if stored.get(name) != value]
+        differing = self._differences(stored)
         if stored and differing and not stored.get("is_done"):
             raise InputError(
                 f"{self._settings.out} was begun with other {' and '.join(differing)}, and is not finished. "
@@ -90,24 +97,33 @@ class PartedPrediction:
             )
         return not differing
 
-    def run(self, workers: int, advance: Callable[[int], None], check: Callable[[], None]) -> Outcome:
+    def forget_another(self) -> None:
+        """Deletes the parts in the folder, unless they are of this very prediction."""
+        if self._differences(self._store.identity()):
+            self._store.remove()
+
+    def _differences(self, stored: dict[str, Any]) -> list[str]:
+        return [name for name, value in self.identity.items() if stored.get(name) != value]
+
+    def run(self, workers: Workers, advance: Callable[[int], None], check: Callable[[], None]) -> Outcome:
         """Predicts the parts that are not there, or whose files have changed, or that had an unreadable file."""
         store, parts = self._store, self._parts
-        store.begin(self._identity)
+        store.begin(self.identity)
         waiting = {number: files for number, files in enumerate(parts) if not self._is_done(number)}
         advance(sum(len(files) for number, files in enumerate(parts) if number not in waiting))
         if waiting:
-            with connect.connected():
-                for row in _predicted(self._opened, waiting, self._settings, workers):
+            with connect.connected() if workers else nullcontext():
+                arguments = (self._opened, waiting, self._settings)
+                for number, content in _predicted(*arguments, workers) if workers else _predicted_here(*arguments):
                     check()
-                    store.write(row["part"], row["parquet"])
-                    advance(len(parts[row["part"]]))
+                    store.write(number, content)
+                    advance(len(parts[number]))
         outcome = Outcome()
         for summary in filter(None, map(store.summary, range(len(parts)))):
             outcome.detections += summary["detections"]
             outcome.unreadable += summary["unreadable"]
             outcome.at_the_limit += summary["at_the_limit"]
-        store.begin(self._identity | {"is_done": not outcome.unreadable})
+        store.begin(self.identity | {"is_done": not outcome.unreadable})
         return outcome
 
     def _is_done(self, number: int) -> bool:
@@ -130,7 +146,18 @@ def _checksum(weights: bytes) -> str:
     return digest.hexdigest()
 
 
-def _predicted(opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings, workers: int) -> Iterator[Any]:
+def _predicted_here(
+    opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings
+) -> Iterator[tuple[int, bytes]]:
+    predictor = Predictor(opened, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    for number, files in parts.items():
+        yield number, _part(predictor, number, files, settings, _stamp(files))
+
+
+def _predicted(
+    opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings, workers: Workers
+) -> Iterator[tuple[int, bytes]]:
+    """Each part's number and content, in any order."""
     import ray.data
 
     wanted = {"scaling": {"workers": workers}, "training.batch_size": None}
@@ -140,10 +167,11 @@ def _predicted(opened: OpenedModel, parts: dict[int, list[Input]], settings: Set
     predicted = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
         PartPredictor,
         fn_constructor_args=(job, ray.put(cloudpickle.dumps(opened)), settings),
-        compute=ray.data.ActorPoolStrategy(size=min(workers, len(items)), max_tasks_in_flight_per_actor=2),
+        compute=ray.data.ActorPoolStrategy(size=min(worker_range(job)[1], len(items)), max_tasks_in_flight_per_actor=2),
         batch_size=1,
         num_cpus=float(job.scaling.cpus_per_worker),
         num_gpus=float(job.scaling.gpus_per_worker),
     )
     for batch in predicted.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        yield from batch.to_pylist()  # type: ignore[union-attr]
+        for row in batch.to_pylist():  # type: ignore[union-attr]
+            yield row["part"], row["parquet"]

@@ -57,6 +57,21 @@ class PredictionParts:
     def write(self, number: int, content: bytes) -> None:
         paths.write_bytes(paths.join(self._out, self.name(number)), content)
 
+    def remove(self) -> None:
+        """Deletes the parts and their manifest."""
+        paths.remove(paths.join(self._out, "detections"))
+
+    def count(self) -> int:
+        """How many parts there are, once all are written."""
+        return sum(name.endswith(".parquet") for name in paths.listing(paths.join(self._out, "detections")))
+
+    def rows(self, number: int, columns: list[str] | None = None) -> list[dict[str, Any]]:
+        """A written part's detections, with all their fields or only with `columns`."""
+        from pyarrow import parquet
+
+        with paths.open_input(paths.join(self._out, self.name(number))) as file:
+            return list(parquet.ParquetFile(file).read(columns, use_threads=False).to_pylist())
+
     def summary(self, number: int) -> dict[str, Any] | None:
         """What a written part says about itself, with its number of `detections`."""
         from pyarrow import parquet

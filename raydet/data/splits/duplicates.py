@@ -58,6 +58,14 @@ class ImageFiles:
         verdicts = index.current().answers("verdicts", _close_look, work, keys)
         return np.array([verdict[0] if verdict else Likeness.DIFFERENT for verdict in verdicts], int)
 
+    def are_copies(self, one: int, other: int) -> bool:
+        """For a single pair. The verdict is not kept, since the index is saved whole after each question."""
+        checksums = self.entries["checksum"]
+        first, second = (
+            _photo(self.files[image], int(checksums[image]), self.boxes(image).tobytes()) for image in (one, other)
+        )
+        return likeness.is_copy(first, second, 0)
+
 
 def find_duplicates(photos: ImageFiles, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of duplicates, and of namesakes that show one scene, as far as they lead to an image that `is_wanted`."""
