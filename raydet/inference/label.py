@@ -1,8 +1,9 @@
 """`raydet label`: a run's training sets with the model's boxes for their unlabelled classes."""
 
-import os
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,20 @@ from raydet.data.sets import LabelledSet, named
 from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_by_class
 from raydet.data.splits.names import are_listed
 from raydet.data.unlabelled import mark_unlabelled, taught_labels
+from raydet.data.writers import coco
+from raydet.data.writers.from_records import labelled_image
+from raydet.data.writers.labelled import LabelledImage, LabelSet, common_folder, detected_objects
 from raydet.evaluation.scoring import Detections
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
 from raydet.run.ancestry import stored_split
-from raydet.store import documents
 from raydet.store.outputs import require_new
-from raydet.tasks import shape_tasks
 from raydet.utils import paths
-from raydet.utils.class_ids import ClassId, unique_ids
+from raydet.utils.class_ids import unique_ids
 from raydet.utils.errors import InputError, some
 
 _SAME_OBJECT_IOU = 0.6  # a detection that overlaps a person's box so much is that object under another name
-_OURS = ("id", "image_id", "category_id", "bbox", "bbox_mode", "iscrowd")
 
 
 def label(run: str, out: Path, which: str | None, say: Callable[[str], None]) -> Path:
@@ -118,36 +119,24 @@ def _detect(predictor: Predictor, records: Records, thresholds: dict[str, float]
 
 def _write(records: Records, found: Detections, categories: list[dict[str, Any]], file: Path) -> dict[str, Any]:
     """Writes a COCO file, and returns the dataset entry for it."""
-    files, ids = records.files(), [category["id"] for category in categories]
-    root = (
-        paths.parent(files[0]) if paths.is_remote(files[0]) else os.path.commonpath(list(map(os.path.dirname, files)))
-    )
-    images = []
-    for index, (image, (height, width)) in enumerate(zip(files, records.images.size.tolist(), strict=True)):
-        name = image if paths.is_remote(image) else os.path.relpath(image, root)
-        own = {key: value for key, value in records.images.extra.fields(index).items() if key != "image_id"}
-        for key in ("neg_category_ids", "not_exhaustive_category_ids") if "neg_category_ids" in own else ():
-            # LVIS's lists, in this file's ids.
-            own[key] = [ids[label] for label in np.flatnonzero(_lvis_list(records, index, key))]
-        if len(records.sources) > 1:
-            own["dataset_id"] = int(records.images.source[index])
-        images.append(own | {"id": index + 1, "file_name": name, "height": height, "width": width})
-    annotations = [_persons(records, row, ids) for row in range(len(records.objects.label))]
-    for row, (image, *box, score, label) in enumerate(found.rows.tolist()):
-        category = categories[int(label)]
-        annotations.append(
-            {"image_id": int(image) + 1, "category_id": ids[int(label)], "bbox": [round(side, 2) for side in box]}
-            | {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4), "model_labelled": True}
-            | {task.key: task.as_label(shapes[row], category) for task, shapes in found.shapes.items()}
-        )
-    content = {
-        "info": {"description": "Annotations with model_labelled are a model's, and the others are people's."},
-        "images": images,
-        "annotations": [{"id": number} | own for number, own in enumerate(annotations, 1)],
-        "categories": categories,
-    }
-    paths.write_bytes(str(file), documents.encode(content))
-    entry = {"path": str(file.absolute()), "images": root, "format": "coco", "iscrowd": "crowds"}
+    ids = [category["id"] for category in categories]
+    added = defaultdict(list)
+    for index, item in zip(found.rows[:, 0].astype(int).tolist(), detected_objects(found, categories), strict=True):
+        added[index].append(item)
+
+    def images() -> Iterator[LabelledImage]:
+        for index in range(len(records)):
+            image = labelled_image(records, index, ids)
+            fields = dict(image.fields)
+            for key in ("neg_category_ids", "not_exhaustive_category_ids") if "neg_category_ids" in fields else ():
+                # LVIS's lists, in this file's ids.
+                fields[key] = [ids[label] for label in np.flatnonzero(_lvis_list(records, index, key))]
+            if len(records.sources) > 1:
+                fields["dataset_id"] = int(records.images.source[index])
+            yield replace(image, objects=image.objects + added[index], fields=fields)
+
+    description = "Annotations with model_labelled are a model's, and the others are people's."
+    entry = coco.write(LabelSet(images, categories, common_folder(records.files()), description), str(file.absolute()))
     if len(records.sources) > 1:
         return entry | {"sources": {str(number): source for number, source in enumerate(records.sources)}}
     return entry | {"source": records.sources[0]}
@@ -156,18 +145,3 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
 def _lvis_list(records: Records, index: int, key: str) -> np.ndarray:
     present = np.isin(np.arange(len(records.classes)), records.objects.label[records.rows(index)])
     return ~present & ~records.unlabelled(index) if key == "neg_category_ids" else present & records.unlabelled(index)
-
-
-def _persons(records: Records, row: int, ids: list[ClassId]) -> dict[str, Any]:
-    objects, fields = records.objects, records.objects.extra.fields(row)
-    own = {key: value for key, value in fields.items() if key not in _OURS}
-    for task in shape_tasks():
-        if own.get(task.key) is not None:
-            own[task.key] = task.as_stored(own[task.key], is_from_catalog="bbox_mode" in fields)
-    if objects.difficult[row]:
-        own |= {"difficult": 1, "raydet_difficult": True}
-    if isinstance(own.get("attributes"), dict):
-        own["attributes"].pop("rotation", None)  # the box below has it already
-    box, label = objects.box[row].tolist(), int(objects.label[row])
-    ours = {"image_id": int(objects.image[row]) + 1, "category_id": ids[label] if label >= 0 else -1, "bbox": box}
-    return {"area": box[2] * box[3]} | own | ours | {"iscrowd": int(objects.crowd[row])}

@@ -11,8 +11,8 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
@@ -282,14 +282,31 @@ def read_text(path: str, limit: int = MAX_SMALL_FILE_BYTES) -> str:
 def write_bytes(path: str, content: bytes | memoryview) -> None:
     """Replaces `path` as a whole: a reader, or a crash, finds the old content or the new."""
     if is_remote(path):
-        _write_remote(path, content)
+        _write_remote(path, lambda file: file.write(content))
+        return
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: str) -> Iterator[BinaryIO]:
+    """As `write_bytes`, for content that is too large for memory. `path` is replaced when the block ends well."""
+    if is_remote(path):
+        with tempfile.TemporaryFile() as spool:
+            yield spool
+
+            def upload(file: BinaryIO) -> None:
+                spool.seek(0)
+                shutil.copyfileobj(spool, file)
+
+            _write_remote(path, upload)
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
@@ -305,7 +322,7 @@ def write_fault(folder: str) -> str | None:
     try:
         if is_remote(folder):
             probe = join(folder, f".{uuid.uuid4().hex[:12]}.partial")
-            _write_remote(probe, b"")
+            write_bytes(probe, b"")
             with suppress(OSError):  # a policy may allow writing alone
                 remove(probe)
             return None
@@ -320,14 +337,14 @@ def write_fault(folder: str) -> str | None:
 
 
 @_retried
-def _write_remote(path: str, content: bytes | memoryview) -> None:
+def _write_remote(path: str, write: Callable[[BinaryIO], object]) -> None:
     system, inner = locate(path)
     # An object store shows an upload only once it is complete; anything else needs the rename.
     atomic = system.type_name in _OBJECT_STORES
     if not atomic:
         system.create_dir(posixpath.dirname(inner))
     with system.open_output_stream(inner if atomic else f"{inner}.partial", compression=None) as file:
-        file.write(content)
+        write(file)
     if not atomic:
         system.move(f"{inner}.partial", inner)
 

@@ -28,7 +28,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
     description, split = yolo_layout.describe(path), dataset.split or "train"
     names, (pose, metadata) = yolo_layout.class_names(description, path), _pose(description, path)
     listed = yolo_layout.images_of(description, split, path)
-    files = [paths.join(dataset.images, paths.name(image)) for image in listed] if dataset.images else listed
+    files = yolo_layout.in_folder(listed, dataset.images, split) if dataset.images else listed
     builder, outlines = RecordsBuilder(names), []
     with ThreadPoolExecutor(8) as pool:
         label_files = list(pool.map(yolo_layout.label_file, listed))

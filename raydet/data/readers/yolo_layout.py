@@ -149,4 +149,16 @@ def label_places(image: str) -> tuple[str, str]:
 
 
 def label_file(image: str) -> str | None:
-    return next(filter(paths.is_file, label_places(image)), None)
+    """`a.jpg` has `a.txt`, or `a.jpg.txt` where that name would be another image's too."""
+    by_stem = label_places(image)
+    by_name = label_places(paths.join(paths.parent(image), paths.name(image) + ".any"))
+    stem_is_a_name = paths.suffix(paths.stem(image)) in IMAGE_SUFFIXES
+    return next(filter(paths.is_file, by_name + by_stem if stem_is_a_name else by_stem + by_name), None)
+
+
+def in_folder(listed: list[str], folder: str, split: str) -> list[str]:
+    """The listed images in the dataset's `images`: in the subfolders that they are listed in, or else all together."""
+    below = [image.rpartition(f"/images/{split}/")[2] for image in listed]
+    in_subfolders = [name for name in below if "/" in name and not name.startswith("/") and not paths.is_remote(name)]
+    is_nested = any(paths.is_file(paths.join(folder, name)) for name in in_subfolders[:20])
+    return [paths.join(folder, name if is_nested else paths.name(name)) for name in below]

@@ -1,0 +1,69 @@
+"""An object's mask and keypoints, in the forms that other formats than COCO have for them."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from pycocotools import mask as rle
+
+from raydet.data.writers.labelled import Json
+
+
+def polygons_of(item: Json) -> list[np.ndarray]:
+    """The polygons of its mask, as rows of x and y. A painted mask has none."""
+    mask = item.get("segmentation")
+    if not isinstance(mask, list) or not mask:
+        return []
+    parts = [mask] if np.isscalar(mask[0]) else mask
+    whole = [np.array(part, float).reshape(-1, 2) for part in parts if len(part) >= 6 and len(part) % 2 == 0]
+    return [points for points in whole if np.isfinite(points).all()]
+
+
+def painted_pixels(item: Json) -> np.ndarray | None:
+    """Its mask as booleans, if that is RLE and covers any pixel."""
+    mask: Any = item.get("segmentation")
+    if not isinstance(mask, dict):
+        return None
+    if isinstance(mask["counts"], list):
+        mask = rle.frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
+    pixels = rle.decode(mask) > 0
+    return pixels if pixels.any() else None
+
+
+def keypoints_of(item: Json) -> np.ndarray:
+    """Rows of x, y and visibility, measured from the image's corner. COCO counts from the first pixel's centre."""
+    points = item.get("keypoints") or []
+    whole = points[: len(points) - len(points) % 3]
+    return np.nan_to_num(np.array(whole, float).reshape(-1, 3)) + np.array([0.5, 0.5, 0])
+
+
+def one_polygon(item: Json) -> np.ndarray | None:
+    """Its whole mask as one polygon, in which parts and holes are joined by lines of no width."""
+    pixels = painted_pixels(item)
+    rings = polygons_of(item) if pixels is None else _rings_around(pixels)
+    if not rings:
+        return None
+    joined = rings[0]
+    for ring in rings[1:]:
+        joined = _bridged(joined, ring)
+    return joined
+
+
+def _rings_around(pixels: np.ndarray) -> list[np.ndarray]:
+    """The edges of the parts and holes. OpenCV traces pixels' centres, so each pixel is split to reach its corners."""
+    rows = np.flatnonzero(pixels.any(1))
+    columns = np.flatnonzero(pixels.any(0))
+    patch = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(np.uint8)
+    contours, _ = cv2.findContours(patch.repeat(2, 0).repeat(2, 1), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    rings = [(contour[:, 0] + 1) // 2 + (columns[0], rows[0]) for contour in contours]
+    return [ring[(ring != np.roll(ring, 1, 0)).any(1)].astype(float) for ring in rings]
+
+
+def _bridged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Goes along `first`, over to `second` where they are nearest, round it, and back."""
+    from scipy.spatial import KDTree
+
+    distances, nearest = KDTree(first).query(second)
+    enter = int(np.argmin(distances))
+    leave = int(nearest[enter])
+    return np.concatenate([first[: leave + 1], second[enter:], second[: enter + 1], first[leave:]])
