@@ -11,6 +11,7 @@ from typing import Any
 from raydet.data import metadata
 from raydet.data.checks.problems import Problem
 from raydet.data.loader import Sample, samples_in
+from raydet.data.readers import bare_images
 from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
@@ -42,6 +43,9 @@ def check(
     Every image is decoded, inside `looking_at_images(job)`, unless the image index has it already.
     """
     try:
+        if paths.is_folder(job_file):
+            advice = bare_images.advice_for(job_file)
+            raise InputError(f"{job_file} is a folder, and not a job file. `raydet init` writes one for it.{advice}")
         job = jobfile.load_job(job_file, overrides)
         outputs, sheet_name = _place_for_the_sheet(job, sheet)
         page_name = _free_name(outputs, f"{job.name}-check", ".html")

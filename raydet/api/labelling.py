@@ -22,8 +22,7 @@ from raydet.evaluation import acquisition
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import prelabel_files, prelabels, thresholds
 from raydet.inference.inputs import Input, find_inputs
-from raydet.inference.label import coco_categories
-from raydet.inference.predict import Settings
+from raydet.inference.predict import Outcome, Settings
 from raydet.inference.sources import OpenedModel, open_model
 from raydet.job.schema import Dataset
 from raydet.reporting import logs
@@ -89,7 +88,7 @@ def prelabel(request: Request) -> None:
         prediction.forget_another()
         with counting(screen, len(new.files), "images predicted") as advance:
             outcome = prediction.run(_workers(request, opened, len(new.files)), advance, check)
-        written = _choose_and_write(request, opened, new, outcome.unreadable, least, train, outputs, screen)
+        written = _choose_and_write(request, opened, new, outcome, least, train, outputs, screen)
         documents.write(outputs.path(_RECORD), _RECORD_VERSION, {"request": checksum})
         paths.remove(settings.out)
     for name in written:
@@ -165,26 +164,29 @@ def _choose_and_write(
     request: Request,
     opened: OpenedModel,
     new: NewImages,
-    faults: list[str],
+    outcome: Outcome,
     least: dict[str, float],
     train: list[LabelledSet],
     outputs: Outputs,
     screen: Screen,
 ) -> list[str]:
-    """Returns the names that it wrote. `faults` has a sentence for each image that could not be predicted."""
-    if faults:
-        raise InputError("\n".join([*faults[:20], "Mend or remove those images, and run the same command again."]))
+    """Returns the names that it wrote."""
+    if len(outcome.unreadable) == len(new.files):
+        raise InputError(f"No image could be predicted. {outcome.unreadable[0]}")
+    if outcome.unreadable:
+        screen.warn(f"{counted(len(outcome.unreadable), 'image')} cannot be predicted: {some(outcome.unreadable)}")
     known = opened.builder.data_metadata
     parts = PredictionParts(outputs.path(_UNFINISHED))
     priorities = prelabels.priorities(parts, len(new.files), known.classes, known.images_per_class)
-    ranked = acquisition.ranking(priorities, opened.job.seed or 0)
+    unread = set(outcome.unread_images)
+    ranked = (image for image in acquisition.ranking(priorities, opened.job.seed or 0) if image not in unread)
     order = np.fromiter(islice(new.without_equal_frames(ranked), request.count), int)
     is_chosen = np.isin(np.arange(len(new.files)), order)
-    categories = coco_categories(known)
+    categories = prelabels.coco_categories(known)
     with prelabels.Prelabels(parts, is_chosen, dict(zip(known.classes, categories, strict=True)), least) as objects:
 
         def images() -> Iterator[LabelledImage]:
-            for image in order:
+            for image in order.tolist():
                 height, width = new.entries["size"][image].tolist()
                 fields = {"priority": round(float(priorities[image]), 4)}
                 yield LabelledImage(new.files[image], height, width, objects.of(image), fields)

@@ -122,6 +122,8 @@ class PartedPrediction:
         for summary in filter(None, map(store.summary, range(len(parts)))):
             outcome.detections += summary["detections"]
             outcome.unreadable += summary["unreadable"]
+            if summary["unreadable"]:  # such a part is never left from an earlier call
+                outcome.unread_images += summary["unread_images"]
             outcome.at_the_limit += summary["at_the_limit"]
         store.begin(self.identity | {"is_done": not outcome.unreadable})
         return outcome

@@ -1,4 +1,4 @@
-"""Active learning: which unlabelled images are most worth a person's time. `benchmarks/labelling.py` measures the rule."""
+"""Active learning: which unlabelled images are most worth a person's time. `benchmarks/labelling.py` measures it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count

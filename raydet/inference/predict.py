@@ -43,6 +43,7 @@ class Settings:
 class Outcome:
     detections: int = 0
     unreadable: list[str] = field(default_factory=list)  # a sentence for each file
+    unread_images: list[int] = field(default_factory=list)  # the ids of those that are images
     at_the_limit: int = 0  # images and frames
 
 
@@ -91,6 +92,7 @@ def detect(
                     outcome.unreadable.append(str(error))
                 except ValueError as error:  # from a mapper of the user's own, as for an image of one row
                     outcome.unreadable.append(f"{item.file} cannot be made the model's input ({one_line(error)}).")
+            outcome.unread_images += [n for n, item, decoding in group if decoding and (n, item) not in samples]
             results = predictor.detections([*samples.values()], settings.threshold)
             for (number, item), (found, maps) in zip(samples, results, strict=True):
                 outcome.detections += len(found.rows)

@@ -8,7 +8,7 @@ from raydet.data import readers
 from raydet.data.labels import positions_in
 from raydet.data.sets import LabelledSet
 from raydet.data.writers import coco, label_studio, voc, yolo
-from raydet.data.writers.labelled import LabelSet
+from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
 from raydet.store.outputs import Outputs
 from raydet.utils import paths
 
@@ -53,7 +53,7 @@ def write_prelabels(outputs: Outputs, labels: LabelSet, train: Sequence[Labelled
 
 
 def _moved(labels: LabelSet, root: str) -> LabelSet:
-    def images() -> Iterator:
+    def images() -> Iterator[LabelledImage]:
         return (replace(image, file=paths.join(root, labels.name_of(image))) for image in labels.images())
 
     return replace(labels, images=images, root=root)
@@ -75,11 +75,11 @@ def _in_classes_of(item: LabelledSet, labels: LabelSet) -> LabelSet:
     """
     categories = list(labels.categories)
     model_classes = [category["name"] for category in categories]
-    unused = dict(enumerate(categories))
-    own = []
+    unused: dict[int | None, Json] = dict(enumerate(categories))
+    own: list[Json] = []
     for name, label in zip(
         item.annotations.records.classes, positions_in(model_classes, item.records.classes), strict=True
     ):
         # One that the model lacks only keeps its place, under an id that no object has.
-        own.append(unused.pop(label, {"id": object()}) | {"name": name})
+        own.append(unused.pop(label, {"id": f"absent {len(own)}"}) | {"name": name})
     return replace(labels, categories=[*own, *unused.values()])

@@ -10,12 +10,27 @@ from typing import Any, Self
 
 import numpy as np
 
+from raydet.data.metadata import DataMetadata
+from raydet.data.skeletons import KEYPOINTS_BY_CLASS
 from raydet.data.writers.labelled import Json, model_labelled
 from raydet.evaluation import acquisition
 from raydet.store.predictions import PredictionParts
 from raydet.tasks import shape_tasks
 
 Row = dict[str, Any]
+
+
+def coco_categories(known: DataMetadata) -> list[Json]:
+    """A model's classes, with the ids of its training files and the names of their keypoints."""
+    by_class = known.catalog_metadata.get(KEYPOINTS_BY_CLASS, {})
+    categories = []
+    for class_id, name in zip(known.class_ids, known.classes, strict=True):
+        category: Json = {"id": class_id, "name": name}
+        keypoints = by_class.get(name) if by_class else known.metadata.get("keypoint_names")
+        if keypoints:
+            category["keypoints"] = list(keypoints)
+        categories.append(category)
+    return categories
 
 
 def _by_image(parts: PredictionParts, columns: list[str] | None = None) -> Iterator[tuple[int, list[Row]]]:

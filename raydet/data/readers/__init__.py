@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from raydet.data.readers import (
+    bare_images,
     coco,
     createml,
     cvat,
@@ -105,6 +106,7 @@ def detect_format(path: str) -> str:
     raise InputError(
         f"{path} is in none of the formats that are read: COCO, VOC, YOLO, CVAT, Label Studio, LabelMe and CreateML. "
         "Point `path` at one of those, or set `format` to one of them or to a reader of your own."
+        f"{bare_images.advice_for(path)}"
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from raydet.data import readers
-from raydet.data.readers import coco, cvat, formats, voc, yolo_layout
+from raydet.data.readers import bare_images, coco, cvat, formats, voc, yolo_layout
 from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
@@ -65,7 +65,8 @@ def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
         for finding in usable:
             finding.fate = "left out, as it has no boxes"
         seen = "".join(f"\n  {finding}" for finding in findings)
-        raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}")
+        advice = bare_images.advice_for(place)
+        raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}{advice}")
     return Discovery(_assign(usable), findings)
 
 

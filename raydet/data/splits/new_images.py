@@ -47,7 +47,7 @@ class NewImages:
         self._places = _largest_of_each_photo(relations, np.flatnonzero(is_new))
         self.files = [relations.photos.files[place] for place in self._places]
         self.entries = entries[self._places]
-        self.unreadable = [relations.photos.files[place] for place in np.flatnonzero(in_folder & ~is_readable)]
+        self.unreadable = [relations.photos.files[place] for place in np.flatnonzero(in_folder & ~is_readable).tolist()]
         self.left_out = Counter(labelled=int((is_readable & ~is_new).sum()), copies=int(is_new.sum()) - len(self.files))
 
     def without_equal_frames(self, order: Iterable[int]) -> Iterator[int]:
