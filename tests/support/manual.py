@@ -14,5 +14,8 @@ def blocks(page, language):
 
 def commands(page):
     """The arguments of each `raydet` command in the page's shell examples."""
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("raydet ")]
+    return [arguments for block in blocks(page, "sh") for arguments in commands_in(block)]
+
+
+def commands_in(block):
+    return [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("raydet ")]

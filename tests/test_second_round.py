@@ -1,0 +1,46 @@
+"""The second tutorial as it is printed, on the real data."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import raydet
+from raydet.cli import main
+from tests.support.jobs import ROOT, shared
+from tests.support.manual import commands_in
+
+ACCEPTED = 10
+
+
+def decide():
+    """In place of the reader, who does this on the audit's page."""
+    findings = json.loads(Path("runs/round1/audit/findings.json").read_text())
+    missing = [finding for finding in findings if finding["kind"] == "missing"]
+    Path("decisions.json").write_text(json.dumps([finding | {"decision": "accept"} for finding in missing[:ACCEPTED]]))
+
+
+def follow(page):
+    variables = {}
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(block, variables)
+        elif language == "yaml":
+            Path(block.split()[1]).write_text(block)  # its first line is a comment with its name
+        elif language == "sh":
+            (arguments,) = commands_in(block)
+            with pytest.raises(SystemExit) as ended:
+                main(arguments)
+            assert ended.value.code == 0, arguments
+            if arguments[0] == "audit":
+                decide()
+
+
+def test_the_second_tutorial_leads_from_a_third_of_the_labels_to_a_paired_verdict(capsys):
+    Path("datasets").mkdir()
+    Path("datasets/bccd").symlink_to(shared("bccd"))
+    follow(ROOT / "docs/second-round.md")
+    assert len(list(Path("labelled").glob("*.xml"))) == 69 + 70
+    assert raydet.load_model("runs/round2").classes == ["Thrombocytes", "RBC", "WBC"]
+    print(capsys.readouterr().out)
