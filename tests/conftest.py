@@ -91,7 +91,7 @@ def _work_in(folder, patch):
 
 def _leave_out_charts(patch):
     """Drawing them is about half of a tiny training's time. The rest of the report is still written."""
-    for name in ("curves", "against_frequency", "confusion", "effect"):
+    for name in ("curves", "against_frequency", "effect"):
         patch.setattr(f"raydet.reporting.charts.{name}", lambda *given, **options: "")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from raydet.data import metadata
 from raydet.data.checks.problems import Problem
 from raydet.data.loader import Sample, samples_in
+from raydet.data.long_tail import rare_classes
 from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sampling.plan import draw_sizes
@@ -19,8 +20,9 @@ from raydet.engine.project.loader import OwnLoader
 from raydet.evaluation.label_maps import with_segments
 from raydet.job import jobfile
 from raydet.job.schema import Job
-from raydet.reporting import drawing
+from raydet.reporting import advice, drawing
 from raydet.reporting.check_page import check_page
+from raydet.reporting.run_settings import RunSettings
 from raydet.run.dry_run import dry_run
 from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.store.outputs import Outputs, one_file
@@ -62,12 +64,16 @@ def check(
             written = _write_sheet(resolved, outputs, sheet_name)
         except InputError as error:
             problems.append(_as_problem(error))
+    rare = rare_classes(datasets.train)
+    threshold = image_weights.suggest_threshold(datasets.train)
     found = _verdict(problems) | {
         "train": sampling,
         "val": {val.name: _counts(with_segments(val.records, resolved.builder.data_metadata)) for val in datasets.val},
         "datasets": list(datasets.counts),
         "left_out": datasets.left_out,
-        "suggested_repeat_threshold": image_weights.suggest_threshold(datasets.train),
+        "suggested_repeat_threshold": threshold,
+        "rare_classes": rare,
+        "advice": advice.before_training(RunSettings.of(resolved.job, resolved.builder, rare), threshold),
         "steps": resolved.steps,
         "eval_steps": eval_steps,
         "sheet": written,

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -74,6 +74,7 @@ class Config(ABC):
     traits: ModelTraits
     image_format: str
     settings: dict[str, Any]  # less what a resumed run may change
+    scoring_settings: Mapping[str, Any] = {}  # the keys for loading scored images, where `settings` lacks them
     chosen_counts: dict[str, Any]  # the counts of classes that `model.overrides` sets, which the data does not replace
 
     def scored_as(self, tasks: Sequence[str]) -> Self:

@@ -70,6 +70,7 @@ class LazyFile(Config):
         self.sources = {file: file.read_bytes() for file in _with_imports(Path(path).absolute(), set())}
         described = flatten(_describe(OmegaConf.to_container(cfg)))
         self.settings = {key: value for key, value in described.items() if not key.startswith(_FREE_ON_RESUME)}
+        self.scoring_settings = {key: described[key] for key in described if key.startswith("dataloader.test.mapper.")}
 
         loader = cfg.dataloader.train
         self.has_own_loader = not _is_plain(loader)

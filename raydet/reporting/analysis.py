@@ -1,5 +1,7 @@
 """analysis.json: what the report says about the best checkpoint. It outlives the data it was made from."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -17,6 +19,7 @@ from raydet.evaluation.segmentation import ScoredMaps
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD, best_f1, outcomes
 from raydet.reporting import crops, drawing
 from raydet.reporting.breakdown import breakdown
+from raydet.reporting.confusion import condensed
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
 from raydet.tasks.colours import colour
@@ -24,6 +27,7 @@ from raydet.utils import paths
 
 _CLASSES_SHOWN = 20
 _EXAMPLES_OF_A_KIND = 60  # over all the sets
+_EXAMPLES_OF_AN_IMAGE = 2  # of each kind, unless the set has too few images to fill the gallery
 
 
 def write_analysis(folder: str, evaluation: Evaluation, step: int) -> None:
@@ -94,41 +98,56 @@ def analyse(
     assert matching.eval is not None
     present = np.flatnonzero(boxes)
     shown = np.sort(present[np.argsort(-boxes[present], kind="stable")[:_CLASSES_SHOWN]])
-    cells = [*shown, len(boxes)]
     return {
         "name": scored.scorer.val.name,
         "threshold": threshold if thresholds is None else None,
         "f1": f1 if thresholds is None else None,
         "ap": {records.classes[label]: float(scored.box_ap[label]) for label in present},
+        "boxes": {records.classes[label]: int(boxes[label]) for label in present},
         "classes": [records.classes[label] for label in shown],
         "precision": matching.eval["precision"][0, :, :, 0, -1][:, shown].T.round(4).tolist(),  # at recalls 0 to 1
-        "confusion": matrix[np.ix_(cells, cells)].tolist(),  # truth by prediction; the last of each is background
+        **condensed(matrix, records.classes),
         "mistakes": {kind.name.lower(): int(np.count_nonzero(mistakes.kind == kind)) for kind in Kind},
         "examples": _examples(scored, mistakes, examples),
     }
 
 
 def _examples(scored: Scored, mistakes: Mistakes, most: int) -> list[dict[str, Any]]:
-    """Of each kind, the surest one of each class and source in turn, so that no filter comes up empty for long."""
+    """Of each kind, the surest one of each class and source in turn, so that no filter comes up empty for long.
+
+    An object is shown once, however many boxes are on it, and no image takes more than its share.
+    """
     records = scored.scorer.val.records
     rows = np.vstack([scored.detections.rows, np.zeros(7)])[mistakes.detection]
     has_object = mistakes.object >= 0
     image = np.where(has_object, records.objects.image[mistakes.object], rows[:, 0]).astype(int)
     label = np.where(has_object, records.objects.label[mistakes.object], rows[:, 6]).astype(int)
     group = label * len(records.sources) + records.images.source[image]
+    image_share = max(_EXAMPLES_OF_AN_IMAGE, math.ceil(most / len(records)))
     examples = []
+    by_image: dict[int, list[dict[str, Any]]] = defaultdict(list)
     for kind in Kind:
         members = np.flatnonzero(mistakes.kind == kind)
         members = members[np.lexsort((-rows[members, 5], group[members]))]
         groups = group[members]
         first, last = np.searchsorted(groups, groups), np.searchsorted(groups, groups, "right")
         turn = np.arange(len(members)) - first
-        for row in members[np.lexsort((first - last, turn))[:most]].tolist():
-            example = crops.example(records, int(image[row]), kind.name.lower(), records.classes[label[row]])
+        taken = Counter[int]()
+        for row in members[np.lexsort((first - last, turn))].tolist():
+            index = int(image[row])
+            if taken[index] == image_share:
+                continue
+            example = crops.example(records, index, kind.name.lower(), records.classes[label[row]])
             if has_object[row]:
                 example["label"] = records.objects.box[mistakes.object[row]].round(1).tolist()
             if mistakes.detection[row] >= 0:
                 example["model"] = rows[row, 1:5].round(1).tolist()
                 example |= {"predicted": records.classes[int(rows[row, 6])], "score": round(float(rows[row, 5]), 3)}
+            if any(crops.show_one_object(example, other) for other in by_image[index]):
+                continue
             examples.append(example)
+            by_image[index].append(example)
+            taken[index] += 1
+            if taken.total() == most:
+                break
     return examples

@@ -13,6 +13,7 @@ from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
+from matplotlib.transforms import Bbox
 
 from raydet.reporting.text import printable
 
@@ -73,33 +74,19 @@ def curves(
 def against_frequency(axes: Axes, classes: Mapping[str, tuple[int, float]]) -> None:
     counts, scores = np.array(list(classes.values())).T
     axes.scatter(counts.clip(0.5), scores, s=28 if len(classes) < 100 else 6)
-    for name, (images, ap) in classes.items() if len(classes) <= 20 else ():
-        axes.annotate(_label(name), (max(images, 0.5), ap), (4, 4), textcoords="offset points")
     axes.set(xscale="log", xlabel="training images with the class", ylabel="box AP", ylim=(-3, 105))
     axes.xaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(minor_thresholds=(2, 1)))
     axes.margins(x=0.2)
-
-
-@chart
-def confusion(axes: Axes, counts: Sequence[Sequence[int]], classes: Sequence[str]) -> None:
-    matrix, names = np.array(counts), [*map(_label, classes), "background"]
-    shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
-    axes.pcolormesh(*[np.arange(len(names))] * 2, shares, cmap="Blues", vmin=0, vmax=1)
-    for row, column in np.argwhere(matrix):
-        ink = "white" if shares[row, column] > 0.6 else "black"
-        axes.text(
-            column,
-            row,
-            str(matrix[row, column]),
-            ha="center",
-            va="center",
-            color=ink,
-            fontsize=8 if len(names) < 12 else 6,
-        )
-    axes.set_xticks(range(len(names)), names, rotation=35, ha="right")
-    axes.set_yticks(range(len(names)), names)
-    axes.set(xlabel="predicted", ylabel="true")
-    axes.invert_yaxis()
+    if len(classes) > 20:
+        return
+    axes.autoscale_view()
+    taken: list[Bbox] = []
+    for name, (images, ap) in classes.items():
+        text = axes.annotate(_label(name), (max(images, 0.5), ap), (4, 4), textcoords="offset points")
+        if (place := text.get_window_extent()).count_overlaps(taken):
+            text.remove()  # neither name could be read, and the table has both
+        else:
+            taken.append(place)
 
 
 @chart

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from raydet.data.checks.problems import Problem, Shown
 from raydet.data.images.reading import BadImage, upright_size
 from raydet.data.images.thumbnails import read_thumbnail
-from raydet.reporting.drawing import as_jpeg
+from raydet.reporting.drawing import Line, as_jpeg, outline
 from raydet.reporting.pages import page_of
 from raydet.utils import paths
 
@@ -42,12 +42,17 @@ def _drawn(shown: Shown) -> Image.Image:
     size = (max(round(scale * width), 1), max(round(scale * height), 1))
     page = Image.new("RGB", (size[0] + 2 * _MARGIN, size[1] + 2 * _MARGIN), "white")
     page.paste(read_thumbnail(shown.file, "RGB", _SIDE).resize(size), (_MARGIN, _MARGIN))
-    pen = ImageDraw.Draw(page)
+    lines: list[Line] = []
+    too_thin = []  # to be seen
     for boxes, colour in ((shown.boxes, _BLUE), (shown.bad_boxes, _RED)):
         for box in np.nan_to_num(np.array(boxes, float).reshape(-1, 4), posinf=0, neginf=0):
             ends = np.sort([box[:2], box[:2] + box[2:]], axis=0) * scale + _MARGIN
             ends = ends.clip(3, np.subtract(page.size, 4))
-            pen.rectangle(ends.ravel().tolist(), outline=colour, width=2 if colour == _RED else 1)
-            if colour == _RED and np.ptp(ends, axis=0).min() < 4:  # too thin to be seen
-                pen.circle(ends.mean(0).tolist(), 10, outline=colour, width=2)
+            lines.append((ends.ravel().tolist(), colour, 3 if colour == _RED else 2))
+            if colour == _RED and np.ptp(ends, axis=0).min() < 4:
+                too_thin.append(ends.mean(0).tolist())
+    outline(page, lines)
+    for centre in too_thin:
+        for radius, ink in ((13, "white"), (12, "black"), (11, _RED)):
+            ImageDraw.Draw(page).circle(centre, radius, outline=ink, width=2)
     return page

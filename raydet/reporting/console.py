@@ -132,8 +132,15 @@ class Screen:
             shares = ", ".join(f"{name} {part / total:.0%}" for name, part in seconds.items() if part >= total / 200)
             self.say(f"{duration(total)} in the loop: {shares}")
             if seconds.get("data", 0) > max(_LOADER_SHARE * (seconds.get("data", 0) + seconds.get("compute", 0)), 5):
-                self.warn("The loader is the bottleneck. Raise scaling.cpus_per_worker or DATALOADER.NUM_WORKERS.")
+                self._slow_loader(result.folder)
         self._files(result.folder, ("model_best.pth", "model_final.pth", "report.html"))
+
+    def _slow_loader(self, folder: str) -> None:
+        from raydet.reporting.advice import for_a_slow_loader  # it imports torch, and a `Screen` is made before that
+        from raydet.reporting.run_settings import RunSettings
+
+        settings = RunSettings.read(folder)
+        self.warn(f"The loader is the bottleneck. {for_a_slow_loader(settings) if settings else ''}".strip())
 
     def sweep(self, result: SweepResult) -> None:
         self.show(trial_table(result, result.ranked))
@@ -163,10 +170,10 @@ class Screen:
             keys = ("name", "role", "images", "boxes")
             self.show(table(("set", *keys[1:]), map(itemgetter(*keys), found["datasets"]), text_columns=2))
             self.sampling(found["train"])
-            threshold = found["suggested_repeat_threshold"]
-            self.say(
-                f"Suggested sampling.repeat_threshold: {threshold:g}" + ("" if threshold else " (no class is rare)")
-            )
+            rare = found["rare_classes"]
+            self.say(f"Rare classes: {some(rare, 8)}." if rare else "No class is rare.")
+            for sentence in found["advice"]:
+                self.say(sentence)
             self.say(f"Evaluation: {steps_text(found['eval_steps']) if found['eval_steps'] else 'none'}")
             if found["sheet"]:
                 self.say(f"Augmented samples: {found['sheet']}")

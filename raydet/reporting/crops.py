@@ -1,21 +1,22 @@
 """Close-ups of mistakes and of doubtful labels. The label's box is blue, and the model's is orange."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from raydet.data.images.reading import BadImage, picture_of
 from raydet.data.records import Records
-from raydet.reporting.drawing import as_jpeg
+from raydet.reporting.drawing import as_jpeg, outline
 from raydet.utils import paths
 
 _SIDE = 200
 _SURROUNDINGS = 2.2  # a crop's side, over that of its boxes
 _LEAST_PIXELS = 48
 _COLOURS = {"label": (0, 110, 255), "model": (255, 120, 0)}
+_SAME_PLACE = 0.5  # the share of the smaller box that lies in the other
 
 
 def example(records: Records, image: int, kind: str, class_name: str) -> dict[str, Any]:
@@ -28,6 +29,17 @@ def example(records: Records, image: int, kind: str, class_name: str) -> dict[st
         "image": image,
         "file": paths.name(records.file(image)),
     }
+
+
+def show_one_object(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two examples of a set are about one label, or are both the model's boxes on one unlabelled thing."""
+    if first["image"] != second["image"]:
+        return False
+    if "label" in first or "label" in second:
+        return bool(first.get("label") == second.get("label"))
+    boxes = np.array([first["model"], second["model"]])
+    shared = ((boxes[:, :2] + boxes[:, 2:]).min(0) - boxes[:, :2].max(0)).clip(min=0).prod()
+    return bool(shared >= _SAME_PLACE * boxes[:, 2:].prod(1).min())
 
 
 def add_crops(examples: Sequence[dict[str, Any]], records: Records) -> None:
@@ -53,10 +65,10 @@ def _crop(picture: Image.Image, boxes: dict[str, Sequence[float]]) -> Image.Imag
     scale = _SIDE / extent.max()
     width, height = np.maximum(extent * scale, 1).round().astype(int).tolist()
     crop = picture.resize((width, height), box=(*start.tolist(), *np.minimum(start + extent, picture.size).tolist()))
-    pen = ImageDraw.Draw(crop)
-    for side, ends in corners.items():
-        # The label's line is wider, so that it shows beside a model's box in the same place.
-        pen.rectangle(
-            ((ends - start) * scale).ravel().tolist(), outline=_COLOURS[side], width=4 if side == "label" else 2
-        )
+    # The label's line is wider, so that it shows beside a model's box in the same place.
+    lines = [
+        (((ends - start) * scale).ravel().tolist(), _COLOURS[side], 4 if side == "label" else 2)
+        for side, ends in corners.items()
+    ]
+    outline(crop, lines)
     return crop

@@ -18,6 +18,9 @@ from raydet.tasks.colours import colour, encoded, tint
 
 _CELL = 384
 
+Colour = tuple[int, int, int]
+Line = tuple[Sequence[float], Colour, int]  # a box's left, top, right and bottom, its colour, and its line's width
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -64,18 +67,61 @@ def draw(
         picture = tint(picture, label_map(shapes, picture.size[::-1], [shape.label + 1 for shape in shapes]) - 1)
     scale = longest / max(picture.size) if longest else 1
     picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
-    pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 500))
-    for shape in reversed(shapes):
+    unit = max(1, round(max(picture.size) / 500))
+    shapes = shapes[::-1]  # the first is drawn last, and lies on top
+    lines: list[Line] = []
+    for shape in shapes:
         left, top, width, height = (value * scale for value in shape.box)
-        pen.rectangle((left, top, left + width, top + height), outline=colour(shape.label), width=unit + 1)
+        lines.append(((left, top, left + width, top + height), colour(shape.label), unit + 1))
+    outline(picture, lines, unit)
+    pen = ImageDraw.Draw(picture)
+    for shape in shapes:
         for task in shape_tasks():
             if shape.fields.get(task.key):
                 task.draw(pen, shape.fields[task.key], scale, colour(shape.label), unit + 1)
-        name, font = label_font(" ".join(classes[shape.label].split()), 10 * unit)
-        text = name + ("" if shape.score is None else f" {shape.score:.2f}")
-        pen.rectangle(pen.textbbox((left + 1, top), text, font), colour(shape.label))
-        pen.text((left + 1, top), text, "black", font)
+    for shape, (corners, fill, _) in zip(shapes, lines, strict=True):
+        text = " ".join(classes[shape.label].split()) + ("" if shape.score is None else f" {shape.score:.2f}")
+        _caption(picture, text, corners, fill, 11 * unit)
     return picture
+
+
+def outline(picture: Image.Image, lines: Sequence[Line], rim: int = 1) -> None:
+    """Draws boxes that show on any background, also one of their own colour.
+
+    Each has a black and then a white `rim` around it, of which one always stands out. They lie outside the box, to
+    hide none of a small object, and under all the coloured lines, to hide none of those.
+    """
+    pen = ImageDraw.Draw(picture)
+    last = np.tile(np.subtract(picture.size, 1), 2)
+    outwards = np.array([-rim, -rim, rim, rim])
+    # A box at the picture's edge moves in, so that its rims have room.
+    margin = min(2 * rim, last.min() // 2)
+    boxes = [np.round(corners).clip(margin, last - margin) for corners, _, _ in lines]
+    for steps, ink in ((2, "white"), (1, "black")):
+        for corners in boxes:
+            pen.rectangle((corners + steps * outwards).tolist(), outline=ink, width=rim)
+    for corners, (_, fill, width) in zip(boxes, lines, strict=True):
+        pen.rectangle(corners.tolist(), outline=fill, width=width)
+
+
+def ink_on(fill: Colour) -> str:
+    """`black` or `white`, whichever is easier to read on that colour."""
+    luminance = np.dot((np.array(fill) / 255) ** 2.2, (0.2126, 0.7152, 0.0722))
+    return "black" if luminance > 0.18 else "white"  # there the two contrasts are equal
+
+
+def _caption(picture: Image.Image, text: str, corners: Sequence[float], fill: Colour, size: int) -> None:
+    """Above the box where there is room, and always within the picture."""
+    pen = ImageDraw.Draw(picture)
+    text, font = label_font(text, size)
+    _, ink_top, ink_right, ink_bottom = pen.textbbox((0, 0), text, font)
+    padding = max(size // 5, 2)
+    width = ink_right + 2 * padding
+    height = ink_bottom - ink_top + 2 * padding
+    left = round(max(min(corners[0], picture.width - width), 0))
+    top = round(max(corners[1] - height, 0))
+    pen.rectangle((left, top, left + width - 1, top + height - 1), fill, outline="black")
+    pen.text((left + padding, top + padding - ink_top), text, ink_on(fill), font)
 
 
 def draw_sample(sample: dict[str, Any], image_format: str, classes: Sequence[str]) -> Image.Image:
@@ -118,4 +164,5 @@ def sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Image:
 
 def as_jpeg(picture: Image.Image) -> str:
     """In base 64, for a page that holds its own pictures."""
-    return base64.b64encode(encoded(picture, "JPEG", quality=82)).decode()
+    # Colour at half the resolution, as JPEG has it by default, would wash out thin lines.
+    return base64.b64encode(encoded(picture, "JPEG", quality=80, subsampling=0)).decode()

@@ -132,6 +132,7 @@ class KeypointTask(ShapeTask):
     def draw(self, pen: ImageDraw, shape: Shape, scale: float, colour: tuple[int, int, int], width: int) -> None:
         for x, y, visibility in np.reshape(shape, (-1, 3)):
             if visibility > 0:
+                pen.circle((x * scale, y * scale), width + 2, "black", "white")  # one shows on any background
                 pen.circle((x * scale, y * scale), width, colour)
 
     def traced_head(self, heads: ROIHeads, features: dict[str, Tensor], boxes: Tensor, labels: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def test_the_manuals_snippet_needs_no_torch_and_detects_as_the_run_does(trained,
     assert found["boxes"][:5] == pytest.approx(expected.pred_boxes.tensor.numpy(), abs=0.05)
     assert found["scores"][:5] == pytest.approx(expected.scores.numpy(), abs=1e-3)
     about = json.loads(Path("runs/demo/export/model.json").read_text())
-    assert (about["version"], about["classes"], about["class_ids"]) == (2, model.classes, model.class_ids)
+    assert (about["version"], about["classes"], about["class_ids"]) == (3, model.classes, model.class_ids)
     assert about["thresholds"][0] == model.best_thresholds()[model.classes[0]]
 
 

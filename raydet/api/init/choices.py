@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.long_tail import imbalance, is_long_tailed
+from raydet.data.long_tail import imbalance, is_long_tailed, rare_classes
 from raydet.data.records import Records
 
 _BATCH = 8  # the smallest
@@ -101,9 +101,9 @@ def _augment(train: Records, has_masks: bool, has_gpu: bool) -> str:
         mixing = "copy_paste" if has_masks else "mosaic"
         entries = [f"{{target: {mixing}, chance: 0.5, until: 0.9}}", "scale_jitter", "color_jitter"]
         reason = "there are few images"
-    if is_long_tailed(train):
+    if rare := rare_classes(train):
         entries.insert(0, "paste_rare")
-        reason += "; paste_rare shows the rare classes' objects more often"
+        reason += f"; paste_rare shows the rare classes ({len(rare):,} of {len(train.classes):,}) more often"
     return f"augment: [{', '.join(entries)}]  # {reason}\n"
 
 

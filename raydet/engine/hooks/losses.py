@@ -21,7 +21,7 @@ _GRACE_SECONDS = 10
 def diverged(what: str) -> TrainingError:
     return TrainingError(
         f"Training diverged: {what}. The last good checkpoint is kept. "
-        "Lower training.lr or set training.clip_norm, and start over with --fresh."
+        "Lower training.lr or clip harder with training.clip_norm, and start over with --fresh."
     )
 
 

@@ -2,11 +2,13 @@
 
 import hashlib
 import io
+import json
 import os
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -24,13 +26,17 @@ from raydet.inference.export.graph import Graph
 from raydet.inference.export.tiled_graph import Merge, Views, join_onnx, join_torchscript, merge_example
 from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel, Source, open_model
-from raydet.job.schema import Tiling
+from raydet.job import jobfile
+from raydet.job.schema import Model, Tiling
+from raydet.reporting.run_settings import RunSettings
+from raydet.reporting.summary import Summary, summarise, summarise_run
 from raydet.store import documents
 from raydet.store.outputs import Outputs
 from raydet.utils import paths, private
 from raydet.utils.errors import InputError, RaydetError, one_line
 
-FORMAT_VERSION = 2  # names the run and the model file, and a tiled model takes whole images
+# 2 names the run and the model file, and a tiled model takes whole images. 3 has the run's summary.
+FORMAT_VERSION = 3
 _OPSET = 18  # the first with an antialiased Resize
 _CPU = torch.device("cpu")
 
@@ -77,6 +83,7 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
         "keypoint_names": data_metadata.metadata.get("keypoint_names"),
         "tiling": None,  # format 1 left the cutting of a tiled run's images to the caller, and said so here
         "scores": measured,
+        **_summary(opened, which),
     }
     # model.json goes first and comes last, so it never stands beside another model.
     outputs.remove_earlier()
@@ -84,6 +91,24 @@ def export(run: Source, out: str, kind: str, which: str | None, say: Callable[[s
         paths.write_bytes(outputs.path(name), content)
         documents.write(outputs.path("model.json"), FORMAT_VERSION, about)
     return outputs.path(name)
+
+
+def _summary(opened: OpenedModel, which: str | None) -> Summary:
+    """What the run's report begins with. A weights file alone has its model, its training data and its best score."""
+    run = opened.run
+    if run and not run.weights_file:
+        return summarise_run(run.place, opened.about["step"], which)
+    settings = RunSettings.of(opened.job, opened.builder)
+    if run:  # opening it has put another name in the place of its config's
+        if "run" in opened.about:
+            model = Model(**json.loads(opened.about["run"])["job.yaml"]["model"])
+        else:
+            model = jobfile.load_job(paths.join(run.place, "job.yaml")).model
+        settings = replace(settings, job=opened.job.model_copy(update={"model": model}))
+    best = opened.about.get("best")
+    return summarise(
+        settings, run.record if run else None, {}, {"val": {best["metric"]: best["value"]}} if best else {}
+    )
 
 
 def _output_folder(folder: str) -> Outputs:
