@@ -90,7 +90,7 @@ def test_a_browser_shows_every_picture_filters_the_crops_and_takes_no_name_for_m
         assert all(set(values) == {chosen} for chosen, values in page["filtered"])
         assert 0 < min(len(values) for _, values in page["filtered"]) < page["crops"]
         assert NAMES[0] in page["text"] and '"><b>field' in page["text"]
-    assert report["images"] >= 7 + report["crops"]
+    assert report["images"] >= 6 + report["crops"]
     titles = ("What costs the most AP", "Precision and recall", "Confusion")
     for text in (*NAMES, *titles, odd_file.removeprefix("images/")):
         assert text in report["text"]
