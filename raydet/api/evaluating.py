@@ -19,8 +19,11 @@ from raydet.job import jobfile
 from raydet.job.schema import Job
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
+from raydet.reporting.evaluation_records import origin
 from raydet.reporting.progress import RunProgress
+from raydet.store.weights import deserialise
 from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 def evaluate(
@@ -44,7 +47,7 @@ def evaluate(
         if test and least is None:
             least = {}  # a test set never chooses its own thresholds
         if keeps_record:
-            _keep(opened, evaluation, "test" if test else "val", least, screen)
+            _keep(opened, evaluation, "test" if test else "val", least, overrides, screen)
     return evaluation.scores
 
 
@@ -88,16 +91,29 @@ def _can_keep_record(opened: OpenedModel, screen: Screen) -> bool:
 
 
 def _keep(
-    opened: OpenedModel, evaluation: Evaluation, split: str, least: dict[str, float] | None, screen: Screen
+    opened: OpenedModel,
+    evaluation: Evaluation,
+    split: str,
+    least: dict[str, float] | None,
+    overrides: jobfile.Overrides,
+    screen: Screen,
 ) -> None:
     from raydet.reporting.evaluation_files import write_evaluation  # matplotlib is slow to import
+    from raydet.reporting.report import update_report
 
     assert opened.run
     job = opened.job.without_secrets()
     about = {"split": split, "step": opened.about["step"], "data": job["data"]["val"], "evaluation": job["evaluation"]}
+    about |= origin(opened.run.place, deserialise(opened.weights), overrides)
     try:
-        folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least)
+        folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least, opened.job)
     except OSError as error:  # a full disk must not cost the scores
         screen.warn(f"The scores could not be kept in {opened.run.place}: {error}")
-    else:
-        screen.say(f"Wrote {paths.join(folder, 'report.html')}, with the scores and the detections beside it.")
+        return
+    screen.say(f"Wrote {paths.join(folder, 'report.html')}, with the scores and the detections beside it.")
+    if split == "test" and about["own_settings"]:
+        try:
+            if page := update_report(opened.run.place):
+                screen.say(f"Updated {page}.")
+        except (OSError, InputError) as error:
+            screen.warn(f"The run's report could not be updated: {error}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from raydet.job import jobfile, roles
+from raydet.reporting.summary import overview_of
 from raydet.run.checksums import checksums, describe_changes
 from raydet.run.resolve import ResolvedJob
 from raydet.store.image_record import ImageRecord
@@ -46,6 +47,7 @@ def write_description(
     assert datasets.train_fingerprint
     try:
         run.write(folder)
+        overview_of(resolved.job, resolved.builder, datasets).write(folder)
         write_seen(folder, datasets.seen.as_document())
         ImageRecord(datasets.held_out, datasets.left_out, datasets.train_fingerprint.pixels).write(folder)
         for name, content in files.items():

@@ -12,7 +12,8 @@ from raydet.store import documents
 from raydet.utils import paths
 
 FORMAT_VERSION = 1
-ANALYSIS_VERSION = 2  # of analysis.json. 2 has the kinds of mistake, where 1 has the worst images.
+# Of analysis.json. 2 has the kinds of mistake, where 1 has the worst images. 3 has more classes in its confusion.
+ANALYSIS_VERSION = 3
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
 
