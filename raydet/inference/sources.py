@@ -25,6 +25,7 @@ from raydet.job import jobfile, targets
 from raydet.job.schema import Job
 from raydet.model import class_prior, state
 from raydet.model.speed import tuning
+from raydet.run.inherited import check_classes
 from raydet.run.resolve import Resolver, unset_values
 from raydet.store.weights import deserialise, serialise
 from raydet.utils import paths
@@ -148,6 +149,8 @@ def _load(job: Job, builder: Builder, datasets: Datasets | None) -> tuple[Opened
 def _with_data(job: Job, for_scoring: bool, on_test: bool) -> tuple[OpenedModel, Loaded]:
     resolved = Resolver(for_training=False, scored="test" if on_test else "val" if for_scoring else None)(job)
     opened, loaded = _load(resolved.job, resolved.builder, resolved.datasets)
+    if for_scoring:
+        check_classes(resolved.job, loaded, resolved.datasets, resolved.builder.needs)
     classes, head = resolved.datasets.classes, loaded.head_classes or []
     if (
         for_scoring
@@ -157,7 +160,7 @@ def _with_data(job: Job, for_scoring: bool, on_test: bool) -> tuple[OpenedModel,
     ):
         raise InputError(
             f"The data has the classes {some(classes, 8)}, and the weights have {some(head, 8)}. "
-            f"Give each set a `rename`, such as {{{classes[0]}: {head[0]}}}, or train first."
+            f"Give each set a `rename`, such as {{{classes[0]}: {head[0]}}}, or set model.rename, or train first."
         )
     if not job.data.classes and set(classes) < set(head):
         # A softmax over fewer classes would give other scores than the model gave when it was trained.

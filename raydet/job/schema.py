@@ -155,7 +155,8 @@ class Model(Section):
     trainer: Annotated[Target | None, roles.TRAINING] = None
     waive: Annotated[tuple[Waiver, ...], _OneOrMore, roles.METHOD] = ()  # a resume compares the code that is left
     weights: Annotated[str | None, roles.DATA_PATH] = None
-    rename: Annotated[dict[str, str], roles.TRAINING] = {}  # a class of the starting weights, and its name now
+    # A class of the starting weights, and its name now, or None to drop it.
+    rename: Annotated[dict[str, str | None], replace(roles.TRAINING, decides_data=True)] = {}
     overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
 
     @field_validator("setup", mode="plain")
@@ -164,6 +165,14 @@ class Model(Section):
         """A list of one is the same job as that one alone."""
         listed = tuple(map(Target.model_validate, value if isinstance(value, list | tuple) else [value]))
         return listed[0] if len(listed) == 1 else listed or None
+
+    @field_validator("rename")
+    @classmethod
+    def _has_names(cls, rename: dict[str, str | None]) -> dict[str, str | None]:
+        for old, new in rename.items():
+            if new is not None and not new.strip():
+                raise ValueError(f"'{old}' needs a new name, or null to drop it")
+        return rename
 
     @field_serializer("setup")
     def _as_written(self, value: Any) -> Any:

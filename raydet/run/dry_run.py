@@ -25,6 +25,7 @@ from raydet.loggers import require_accepted
 from raydet.model import class_prior, state
 from raydet.model.losses.detector import BatchedDetector
 from raydet.model.speed import gpu, tuning
+from raydet.run.inherited import check_classes
 from raydet.run.metric import check_metric
 from raydet.run.own_code import what_is_run
 from raydet.run.resolve import ResolvedJob
@@ -77,7 +78,10 @@ def _dry_run(resolved: ResolvedJob, with_weights: bool, was_tried: bool, notes: 
         model = starting_model(job, builder, notes.append) if with_weights else builder.build_model(_CPU)
     weights = None
     if with_weights:
-        notes += load_starting_weights(model, job, builder, datasets.classes_by_id).notes
+        loaded = load_starting_weights(model, job, builder, datasets.classes_by_id)
+        if not resolved.has_begun:
+            check_classes(job, loaded, datasets, builder.needs)
+        notes += loaded.notes
         weights = bytes(serialise(state.cpu_copy(model.state_dict())))
     traits = replace(resolved.traits, needs_gpu=bool(gpu.deformable_layers(model)))
     if traits.needs_gpu and not private.detectron2_is_compiled():

@@ -40,15 +40,16 @@ from raydet.run import box_supervision, own_code
 from raydet.run.ancestry import seen_by
 from raydet.run.describe import describe_model, with_data
 from raydet.run.earlier import EarlierRun, settled_by
+from raydet.run.inherited import classes_in, inherited_classes
 from raydet.run.metric import check_metric, find_mode
 from raydet.store.folds import read_folds
 from raydet.store.run import ResolvedRun
-from raydet.store.weights import classes_of
+from raydet.store.weights import StoredClasses
 from raydet.tasks import choosing, object_tasks
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 from raydet.utils.seeds import seeded
-from raydet.weights.starting import fetched, is_stored
+from raydet.weights.starting import fetched
 
 _MOST_EVALUATIONS = 1_000_000
 _LOST_OBJECTS = ("no_label_file", "only_crowds", "unlisted_class", "empty_box", "unread_shape", SEEN)
@@ -65,6 +66,7 @@ class ResolvedJob:
     image_weights: np.ndarray  # how often each training image is drawn, unless the job names a sampler
     image_factors: np.ndarray | None  # the part of that which is the project's own loader's
     job_values: dict[str, Any]  # those that an earlier start of the run has stored
+    has_begun: bool = False  # whether such a start has settled its classes and its split
 
     def with_job(self, job: Job) -> Self:
         """For a job that differs in nothing that decides its data."""
@@ -117,7 +119,7 @@ class Resolver:
         self._tasks: dict[str, tuple[str, ...] | None] = {}
         self._needs_shapes: dict[str, bool] = {}
         self._modes: dict[str, str | None] = {}
-        self._classes: dict[str, tuple[str, ...]] = {}  # by starting weights
+        self._classes: dict[str, StoredClasses] = {}  # by starting weights
         self._seen: dict[str, Seen] = {}  # by those, or by a run's folder
         self.read: dict[str, Datasets] = {}  # another process can be given these, and then reads no file
 
@@ -159,7 +161,7 @@ class Resolver:
         weights = np.ones(0)
         if self._for_training:
             weights = image_weights.image_weights(datasets.train, complete.sampling, factors)
-        return ResolvedJob(complete, builder, config.traits, datasets, weights, factors, job_values)
+        return ResolvedJob(complete, builder, config.traits, datasets, weights, factors, job_values, bool(earlier))
 
     def _open(self, job: Job) -> Config:
         """A project's model is asked what it returns, since that decides what it needs of the data."""
@@ -211,10 +213,10 @@ class Resolver:
             if not self._thorough:  # `raydet check` downloads nothing
                 source = fetched(source)
             if source not in self._classes:
-                self._classes[source] = inherited_classes(source)
+                self._classes[source] = classes_in(source)
             folds = read_folds(data.folds_file) if data.fold and data.folds_file else {}
             seen = self._seen_by(source, config).handed_on() if self._scored else Seen()
-            settled = StoredSplit(self._classes[source], seen, folds, self._scored == "test")
+            settled = StoredSplit(inherited_classes(self._classes[source], job), seen, folds, self._scored == "test")
         key = repr((data, config.needs, settled))
         if key not in self.read:
             self.read[key] = loading.load(data, config.needs, self._thorough, settled, self._for_training)
@@ -261,11 +263,6 @@ def _with_own_code(
         job = jobfile.override(job, values)
         builder = builder.refitted(job)
     return job, builder, sampling.factors
-
-
-def inherited_classes(weights: str) -> tuple[str, ...]:
-    """Those of the run that the starting weights come from. A name or a download has none."""
-    return tuple(classes_of(weights)) if is_stored(weights) else ()
 
 
 def _tasks_of_the_model(config: Config) -> tuple[str, ...] | None:

@@ -12,8 +12,9 @@ from raydet.run.dry_run import DryRun, dry_run
 from raydet.run.earlier import EarlierRun
 from raydet.run.end import conclude
 from raydet.run.folder import write_description
+from raydet.run.inherited import classes_in, inherited_classes
 from raydet.run.own_code import require_even_shares
-from raydet.run.resolve import ResolvedJob, Resolver, inherited_classes
+from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.run.resume import can_resume, finished_result
 from raydet.store.folders import require_ours, set_aside
 from raydet.store.result import RunResult
@@ -78,7 +79,9 @@ def start_run(
         image_factors=resolved.image_factors,
         run_id=run.id,
         validation=run.validation,
-        inherited_classes=() if resumes else inherited_classes(str(resolved.job.model.weights)),
+        inherited_classes=()
+        if resumes
+        else inherited_classes(classes_in(str(resolved.job.model.weights)), resolved.job),
         logins=logins or logins_of(resolved.job),
     )
 

@@ -3,13 +3,15 @@
 import io
 import json
 from contextlib import suppress
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import compress, count
 from typing import Any
 
 from raydet.job.keys import keys_that
 from raydet.store import documents, seen
 from raydet.store.run import ResolvedRun
 from raydet.utils import paths, yamlio
+from raydet.utils.class_ids import ClassId
 from raydet.utils.errors import InputError, one_line
 
 FORMAT_VERSION = 3  # 2 added `run`, `thresholds` and `class_prior`. In 3, `run` has hashes of images, and no names.
@@ -68,11 +70,34 @@ def describe_run(folder: str) -> str:
     )
 
 
-def classes_of(source: str) -> list[str]:
-    """The classes of a run folder or of one of its weights files. Other weights name none."""
+@dataclass(frozen=True)
+class StoredClasses:
+    """What a run says of its classes. The weights file of an early release has only their names."""
+
+    names: tuple[str, ...] = ()
+    ids: tuple[ClassId, ...] = ()
+    trained: tuple[str, ...] = ()  # those that had training boxes
+    rename: dict[str, str | None] = field(default_factory=dict)  # the run's own `model.rename`
+
+
+def stored_classes(source: str) -> StoredClasses:
+    """Those of a run folder or of one of its weights files. Other weights name none."""
     if record := ResolvedRun.read(source) if paths.is_folder(source) else None:
-        return list(record.facts["classes"])
-    return list(about_weights(source).get("classes", ()))
+        rename = record.identity.get("model.rename", {})
+    else:
+        about = about_weights(source)
+        if "run" not in about:
+            return StoredClasses(tuple(about.get("classes", ())))
+        record = ResolvedRun.in_weights(json.loads(about["run"])["run.json"], source)
+        rename = rename_in(about)
+    names = tuple(record.facts["classes"])
+    trained = compress(names, record.facts["images_per_class"])
+    return StoredClasses(names, tuple(record.facts["class_ids"]), tuple(trained), rename)
+
+
+def rename_in(about: dict[str, Any]) -> dict[str, str | None]:
+    """The `model.rename` of the run that wrote this beside its weights."""
+    return dict(json.loads(about["run"])["job.yaml"]["model"].get("rename", {})) if "run" in about else {}
 
 
 def about_weights(file: str) -> dict[str, Any]:

@@ -20,10 +20,11 @@ from raydet.data import labels
 from raydet.job.schema import Job
 from raydet.job.targets import blame
 from raydet.model.architectures.timm_backbone import TimmBackbone, create_features
-from raydet.store.weights import weights_file
+from raydet.store.weights import rename_in, weights_file
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, one_line, some
 from raydet.weights.class_rows import class_axes
+from raydet.weights.renaming import Rename, Renaming
 from raydet.weights.safe_pickle import require_only_arrays
 
 _TIMM = "timm://"
@@ -50,8 +51,13 @@ class Loaded:
 
     notes: list[str] = field(default_factory=list)  # what the user should hear
     head_size: int | None = None  # the number of classes that the checkpoint's head has
-    head_classes: list[str] | None = None  # and their names, in its order, where they are known
+    renaming: Renaming | None = None  # and their names, where they are known
     is_whole: bool = False  # whether every parameter of the model was in it
+
+    @property
+    def head_classes(self) -> list[str] | None:
+        """Those of the checkpoint's head, in its order and after `model.rename`."""
+        return list(self.renaming.classes) if self.renaming else None
 
 
 def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_by_id: Sequence[str] = ()) -> Loaded:
@@ -59,6 +65,20 @@ def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_
 
     `classes_by_id` are those of the annotation file, in the order that a head trained on it by detectron2 has.
     """
+    loaded = _load(model, job, builder, classes_by_id)
+    if job.model.rename and not loaded.renaming:
+        raise _nothing_to_rename(str(job.model.weights))
+    return loaded
+
+
+def _nothing_to_rename(source: str) -> InputError:
+    return InputError(
+        f"model.rename is for the classes of the starting weights, and model.weights ({source}) names none. "
+        "Set model.weights to a run, or remove model.rename. To rename a class of the data, give its set a `rename`."
+    )
+
+
+def _load(model: nn.Module, job: Job, builder: Builder, classes_by_id: Sequence[str]) -> Loaded:
     source = str(job.model.weights)
     if source == "zoo":
         source = zoo.checkpoint_url(find_config(job.model.config))
@@ -67,7 +87,7 @@ def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_
     if source.startswith(_TIMM):
         return Loaded(_load_timm(model, source))
     loaded = Loaded()
-    loader = _Loader(model, partial(_match_classes, model, builder, source, classes_by_id, loaded))
+    loader = _Loader(model, partial(_match_classes, model, builder, source, job.model.rename, classes_by_id, loaded))
     with blame(f"model.weights: {source} cannot be loaded"):
         if source.startswith(hub_models.WEIGHTS):
             loader.load_checkpoint(hub_models.pretrained_checkpoint(source))
@@ -96,7 +116,13 @@ def _nothing_fits(source: str, unused: list[str], first_name: str) -> InputError
 
 
 def _match_classes(
-    model: nn.Module, builder: Builder, source: str, by_id: Sequence[str], loaded: Loaded, checkpoint: dict[str, Any]
+    model: nn.Module,
+    builder: Builder,
+    source: str,
+    rename: Rename,
+    by_id: Sequence[str],
+    loaded: Loaded,
+    checkpoint: dict[str, Any],
 ) -> None:
     """Rewrites the checkpoint's class layers to this model's classes."""
     ours, classes = model.state_dict(), builder.data_metadata.classes
@@ -105,10 +131,15 @@ def _match_classes(
     versions = getattr(ours if "raydet" in checkpoint else checkpoint["model"], "_metadata", {})
     theirs._metadata = {name.removeprefix("module."): own for name, own in versions.items()}  # type: ignore[attr-defined]
     checkpoint["model"] = theirs
-    names = checkpoint.get("raydet", {}).get("classes") or zoo.classes_of_set(zoo.trained_on(source) or "")
-    if names == classes:
-        loaded.head_size, loaded.head_classes = len(classes), classes
-    if names == classes or not classes or all(name.startswith("backbone.") for name in ours.keys() & theirs.keys()):
+    about = checkpoint.get("raydet", {})
+    names = about.get("classes") or zoo.classes_of_set(zoo.trained_on(source) or "")
+    renaming = Renaming.of(names, rename, rename_in(about), source) if names else None
+    if renaming and list(renaming.after) == classes:
+        loaded.head_size = len(classes)
+        loaded.renaming = renaming
+        loaded.notes += renaming.notes
+        return
+    if not classes or all(name.startswith("backbone.") for name in ours.keys() & theirs.keys()):
         return
     axes = {name: axis for name, axis in class_axes(builder, model).items() if name in theirs}
     counts = {name: axis.class_count(theirs[name].shape, ours[name].shape) for name, axis in axes.items()}
@@ -117,19 +148,24 @@ def _match_classes(
             loaded.notes.append(f"{source} was trained on other classes ({some(names)}), and is loaded as it is.")
         return
     loaded.head_size = count
-    if not names or len(names) != count:
+    if not renaming or len(renaming.before) != count:
         names, basis = _presumed_classes(count, builder, by_id)
         if not names:
             return  # its layers are reported as being of another size
         loaded.notes.append(f"{source} does not name its classes. Its rows are taken as {basis}: {some(names)}.")
-    loaded.head_classes = list(names)
-    sources = labels.positions_in(names, classes)
+        if rename and names != _classes_of_the_config(builder):  # they would be the data's own names
+            raise _nothing_to_rename(source)
+        renaming = Renaming.of(names, rename, {}, source)
+    loaded.renaming = renaming
+    loaded.notes += renaming.notes
+    sources = renaming.labels_of(classes)
     new = [name for name, position in zip(classes, sources, strict=True) if position is None]
     for name, axis in axes.items():
         fits = counts[name] == count and len(new) < len(classes)
         theirs[name] = axis.carry(torch.as_tensor(theirs[name]), ours[name], sources, count) if fits else ours[name]
     if len(new) == len(classes):
-        loaded.notes.append(f"{source} was trained on other classes ({some(names)}), so the class layers start anew.")
+        others = some(renaming.before)
+        loaded.notes.append(f"{source} was trained on other classes ({others}), so the class layers start anew.")
     elif new:
         kept = f"{len(classes) - len(new)} of {len(classes)} classes keep their rows in {source}, matched by name"
         loaded.notes.append(f"{kept}. These start anew: {some(new, 8)}.")
@@ -147,9 +183,13 @@ def _presumed_classes(count: int, builder: Builder, by_id: Sequence[str]) -> tup
             classes if any(builder.data_metadata.images_per_class) or builder.data_metadata.val_names else (),
             "your classes in order",
         ),
-        (zoo.classes_of_set(config_set) or (), f"the classes of the config's {config_set}"),
+        (_classes_of_the_config(builder), f"the classes of the config's {config_set}"),
     ]
     return next(((names, basis) for names, basis in candidates if len(names) == count), (None, ""))
+
+
+def _classes_of_the_config(builder: Builder) -> Sequence[str]:
+    return zoo.classes_of_set(next(iter(builder.config.defaults.train_sets), "")) or ()
 
 
 class _Loader(DetectionCheckpointer):
