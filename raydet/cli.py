@@ -292,21 +292,34 @@ def _inside(run: str, name: str) -> Path:
 @app.command()
 def report(
     runs: Annotated[
-        list[str], typer.Argument(metavar="RUN...", help="The folder of a run or a sweep, or several runs.")
+        list[str],
+        typer.Argument(
+            metavar="RUN...",
+            help="The folder of a run or a sweep, or several runs. After those, data.val=... names other labels.",
+        ),
     ],
     out: Annotated[
         str | None, typer.Option("--out", "-o", help="The page. By default RUN/report.html, or comparison.html.")
     ] = None,
+    test: Annotated[bool, typer.Option("--test", help="Compare the runs on data.test.")] = False,
 ) -> None:
-    """Write report.html, one page that opens offline, or a page that puts several runs side by side."""
-    from raydet.reporting.comparison import write_comparison
-    from raydet.reporting.report import write_report
+    """Write report.html, one page that opens offline, or say whether one run is better than another."""
     from raydet.utils import paths
 
-    folders = [paths.join(os.getcwd(), run) for run in runs]
+    overrides = [item for item in runs if re.match(r"[\w.]+=", item) and not os.path.exists(item)]
+    folders = [paths.join(os.getcwd(), run) for run in runs if run not in overrides]
     if len(folders) > 1:
-        page = write_comparison(folders, paths.join(os.getcwd(), out or "comparison.html"))
+        from raydet.api.comparing import compare
+        from raydet.reporting.console import Screen
+
+        page = paths.join(os.getcwd(), out or "comparison.html")
+        for line in compare(folders, page, overrides, test).summary():
+            Screen().say(redact(line))
+    elif test or overrides:
+        raise InputError("--test and KEY=VALUE are for comparing runs. Name two or more, or leave that out.")
     else:
+        from raydet.reporting.report import write_report
+
         page = write_report(folders[0], out and paths.join(os.getcwd(), out))
     print(redact(page))
 

@@ -26,6 +26,7 @@ _WRITTEN_ONCE = (
     "validation.npz",
     "images.json",
     "seen.json",
+    "labels.npz",
 )
 
 

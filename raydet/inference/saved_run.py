@@ -97,10 +97,14 @@ class SavedRun:
 
     def for_scoring(self, overrides: jobfile.Overrides, on_test: bool = False) -> tuple[Job, Builder, Datasets]:
         """The run's job and model, and the data that `overrides` names or else its own validation or test sets."""
-        # The run's workers may not exist here, and any number of them can score.
-        scaling = {"workers": 0} if self.job.scaling.workers == 0 else {}
-        job = jobfile.override(self.job, {"scaling": scaling, "training.batch_size": None})
-        job = jobfile.override(job, overrides)
+        job, builder, datasets = self.read_scored_sets(overrides, on_test)
+        raise_fatal(datasets.problems)
+        require_objects(datasets, builder.config.traits.tasks, are_chosen=True)
+        return job, builder, datasets
+
+    def read_scored_sets(self, overrides: jobfile.Overrides, on_test: bool) -> tuple[Job, Builder, Datasets]:
+        """As `for_scoring`, and leaves the data's problems to the caller."""
+        job = jobfile.override(placed_for_scoring(self.job), overrides)
         train_sets, val_sets = job.data.train, job.data.val if on_test else ()
         if on_test:
             job = with_test_as_val(job, self.place)
@@ -119,12 +123,16 @@ class SavedRun:
         settled = self._settled(seen_by(self.place, builder.needs))
         settled = replace(settled, scores_test=on_test, train_sets=train_sets, val_sets=val_sets)
         datasets = loading.load(data, builder.needs, settled=settled, for_training=False)
-        raise_fatal(datasets.problems)
-        require_objects(datasets, builder.config.traits.tasks, are_chosen=True)
         found = DataMetadata.of(datasets)
         most_objects = max(found.most_objects, self.data_metadata.most_objects)
         scored = replace(self.data_metadata, val_names=found.val_names, pixel_range=found.pixel_range)
         return job, builder.refitted(data_metadata=replace(scored, most_objects=most_objects)), datasets
+
+
+def placed_for_scoring(job: Job) -> Job:
+    """A run's workers may not exist here, and any number of them can score."""
+    scaling = {"workers": 0} if job.scaling.workers == 0 else {}
+    return jobfile.override(job, {"scaling": scaling, "training.batch_size": None})
 
 
 def with_test_as_val(job: Job, place: str) -> Job:

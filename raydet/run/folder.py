@@ -8,6 +8,7 @@ from typing import Any
 
 from raydet.job import jobfile, roles
 from raydet.run.checksums import checksums, describe_changes
+from raydet.run.kept_labels import write_labels
 from raydet.run.resolve import ResolvedJob
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult, git_commit, library_versions
@@ -48,6 +49,7 @@ def write_description(
         run.write(folder)
         write_seen(folder, datasets.seen.as_document())
         ImageRecord(datasets.held_out, datasets.left_out, datasets.train_fingerprint.pixels).write(folder)
+        write_labels(folder, datasets)
         for name, content in files.items():
             paths.write_bytes(paths.join(folder, name), content)
         replace(

@@ -11,13 +11,13 @@ from pycocotools.cocoeval import COCOeval
 
 import raydet
 from raydet import InputError
+from raydet.api.comparing import compare
 from raydet.api.evaluating import evaluation_of
 from raydet.data.checks.problems import Problems
 from raydet.data.checks.shifts import report_shifts
 from raydet.data.demo import draw_dataset
 from raydet.inference.sources import open_model
 from raydet.reporting import logs
-from raydet.reporting.comparison import write_comparison
 from raydet.reporting.console import Screen
 from raydet.run.resolve import Resolver
 from tests.support.jobs import differing, edit_json, rows
@@ -125,7 +125,8 @@ def fine_tuned(workspace, trained):
 
 
 def comparison_of(*runs):
-    return Path(write_comparison([run.folder for run in runs], str(Path("page.html").absolute()))).read_text()
+    compare([run.folder for run in runs], str(Path("page.html").absolute()))
+    return Path("page.html").read_text()
 
 
 def test_the_starting_scores_are_those_of_the_starting_weights(fine_tuned, trained, shapes):
@@ -143,13 +144,7 @@ def test_the_report_names_the_classes_that_got_worse(fine_tuned):
 def test_runs_on_one_set_are_compared_by_their_difference(fine_tuned):
     page = comparison_of(fine_tuned.kept, fine_tuned.ruined)
     assert f"{fine_tuned.ruined.best.value - fine_tuned.kept.best.value:+.2f}" in page
-    assert "different data" not in page
-
-
-def test_runs_on_different_sets_get_no_interval(fine_tuned, trained):
-    page = comparison_of(fine_tuned.kept, trained)
-    assert "scored on different data" in page
-    assert "95% interval" not in page
+    assert "95% interval" in page
 
 
 CAT, DOG, SMALL = (0, [0, 0, 100, 100]), (1, [0, 0, 100, 100]), (0, [0, 0, 20, 20])

@@ -12,8 +12,8 @@ from PIL import Image
 import raydet
 from raydet import InputError
 from raydet.api import predicting
+from raydet.api.comparing import compare
 from raydet.reporting import drawing
-from raydet.reporting.comparison import write_comparison
 from raydet.reporting.fonts import label_font
 
 
@@ -72,6 +72,7 @@ def test_a_comparison_shows_what_differs_and_keeps_names_as_text(trained, tiny, 
     shutil.copytree(trained.folder, "<i>first")
     renamed = {f"data.{place}.rename": {"circle": "<b>o</b>"} for place in ("train.0", "train.1", "val.0")}
     other = raydet.train(tiny({"training.lr": 0.00123, **renamed}))
-    page = Path(write_comparison([str(Path("<i>first").absolute()), other.folder], "page.html")).read_text()
+    compare([str(Path("<i>first").absolute()), other.folder], "page.html")
+    page = Path("page.html").read_text()
     assert all(text in page for text in ("training.lr", "0.00123", "&lt;i&gt;first", "&lt;b&gt;o&lt;/b&gt;", "square"))
     assert not any(text in page for text in ("<i>", "<b>o", "training.batch_size"))
