@@ -19,8 +19,8 @@ from raydet.reporting.comparison import Comparison, write_comparison
 from raydet.reporting.console import Screen
 from raydet.reporting.pages import require_room_for_a_page
 from raydet.tasks import TASKS, object_tasks
-from raydet.utils import paths
 from raydet.utils.errors import InputError, counted
+from raydet.utils.secrets import redact
 
 _NAME_THE_LABELS = ("data.train.", "data.val.", "data.test.", "data.corrections.")
 
@@ -63,9 +63,7 @@ class _NoVerdict(Exception):
 def _scores(
     runs: Sequence[ComparedRun], in_order: Sequence[ComparedRun], overrides: Mapping[str, Any], test: bool
 ) -> CommonScores:
-    command = shlex.join(
-        ["raydet", "report", *(paths.address(run.folder) for run in runs), *(["--test"] if test else [])]
-    )
+    command = shlex.join(["raydet", "report", *(redact(run.folder) for run in runs), *(["--test"] if test else [])])
     command += " 'data.test=[{path: test.json}]'" if test else " 'data.val=[{path: val.json}]'"
     for run in runs:
         if not object_tasks(run.record.tasks or TASKS):
@@ -125,7 +123,7 @@ def _on_the_labels(
         learnt[run.name] = [new_names[name] for name in run.learnt_classes if name in new_names]
     origin = "The detections are those that the runs have stored."
     if run_again:
-        origin = f"The detections of {' and '.join(run_again)} were made anew."
+        origin = f"The detections of {', '.join(run_again)} were made anew."
     return CommonScores(evaluations, learnt, [*labels.notes, origin])
 
 

@@ -134,7 +134,8 @@ def by_age(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
     def age(run: ComparedRun) -> tuple[float, int, int, str]:
         # An earlier release noted no time. Its run is later than the one that it started from, or as its file says.
         time = run.labels.time if run.labels else 0
+        depth = 0 if time else generation(run, list(runs))
         _, written = paths.size_and_time(paths.join(run.folder, "run.json"))
-        return time, generation(run, list(runs)), written, run.folder
+        return time, depth, written, run.folder
 
     return sorted(runs, key=age)

@@ -49,7 +49,7 @@ def write_description(
         run.write(folder)
         write_seen(folder, datasets.seen.as_document())
         ImageRecord(datasets.held_out, datasets.left_out, datasets.train_fingerprint.pixels).write(folder)
-        write_labels(folder, datasets)
+        write_labels(folder, datasets, resumes)
         for name, content in files.items():
             paths.write_bytes(paths.join(folder, name), content)
         replace(

@@ -12,13 +12,15 @@ from raydet.store.label_record import LabelRecord
 from raydet.utils import paths
 
 
-def write_labels(folder: str, datasets: Datasets) -> None:
+def write_labels(folder: str, datasets: Datasets, resumes: bool) -> None:
     """A run that goes on with the same labels keeps their time, since that does not make them newer."""
     record = _record_of(datasets)
     with suppress(Damaged):  # it is written anew
         before = LabelRecord.read(folder)
         if before and before.has_same_labels(record):
             record = replace(record, time=before.time)
+        elif resumes and not before:  # an earlier release began it
+            record = replace(record, time=0)
     record.write(folder)
 
 

@@ -17,7 +17,7 @@ _ARRAYS = ("checksum", "is_trained", "is_scored", "image", "box", "label", "crow
 class LabelRecord:
     """Users edit their files in place, so this may be the only copy from which to tell what has changed."""
 
-    time: float  # at which a start of the run first read these labels, in seconds since 1970
+    time: float  # at which a start of the run first read these labels, in seconds since 1970; 0 if not known
     classes: list[str]
     # For each image:
     names: list[str]
@@ -34,7 +34,7 @@ class LabelRecord:
     def read(cls, folder: str) -> Self | None:
         """None for a run of an earlier release."""
         stored = arrays.read(paths.join(folder, NAME), FORMAT_VERSION)
-        return cls(**stored[0], **stored[1]) if stored else None
+        return cls(**stored[0] | stored[1]) if stored else None
 
     def write(self, folder: str) -> None:
         """Writes over the folder's record."""

@@ -200,7 +200,9 @@ def test_a_run_that_kept_no_classes_is_compared_by_its_boxes(rounds, no_model_is
 
 def test_runs_of_earlier_releases_are_run_again():
     draw_data("data")
-    runs = [shutil.copytree(run, run.name) for run in sorted((ROOT / "tests/store/released").glob("retinanet-*"))]
+    runs = [
+        shutil.copytree(run, f"runs/{run.name}") for run in sorted((ROOT / "tests/store/released").glob("retinanet-*"))
+    ]
     gain = compared(*runs).verdicts[0].gain
     assert [gain.first, gain.second] == pytest.approx([raydet.RunResult.read(run).best.value for run in runs], abs=0.01)
 
