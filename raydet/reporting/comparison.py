@@ -58,7 +58,7 @@ class Verdict:
         if any(not row.only_in for row in classes):
             gain = paired.gain(paired.is_shared)
             parts = {title: part for title, part in paired.differences().items() if gain and part != gain.difference}
-        if any(row.only_in for row in classes):
+        if gain and any(row.only_in for row in classes):
             with_all = paired.gain(np.arange(len(paired.classes)))
         return cls(first, second, f"{paired.first.task}/AP", gain, with_all, parts, classes)
 
@@ -114,7 +114,7 @@ class Comparison:
         """What the verdicts rest on."""
         if not self.scores:
             return []
-        has_interval = any(verdict.gain or verdict.with_all for verdict in self.verdicts)
+        has_interval = any(verdict.gain for verdict in self.verdicts)
         return [*self.scores.notes, OVER_IMAGES] if has_interval else [*self.scores.notes]
 
     def summary(self) -> list[str]:

@@ -83,14 +83,15 @@ class StoredClasses:
 def stored_classes(source: str) -> StoredClasses:
     """Those of a run folder or of one of its weights files. Other weights name none."""
     if record := ResolvedRun.read(source) if paths.is_folder(source) else None:
+        names = tuple(record.facts["classes"])
         rename = record.identity.get("model.rename", {})
     else:
         about = about_weights(source)
+        names = tuple(about.get("classes", ()))
         if "run" not in about:
-            return StoredClasses(tuple(about.get("classes", ())))
+            return StoredClasses(names)
         record = ResolvedRun.in_weights(json.loads(about["run"])["run.json"], source)
         rename = rename_in(about)
-    names = tuple(record.facts["classes"])
     trained = compress(names, record.facts["images_per_class"])
     return StoredClasses(names, tuple(record.facts["class_ids"]), tuple(trained), rename)
 

@@ -29,6 +29,7 @@ FOR_A_KIND = {
     *("builder.for_whole_images", "yacs_builder._class_count", "metric.check_metric", "resolve.require_objects"),
     *("evaluator._evaluate", "predicting.predict", "predictor.detections", "predictor._above", "predictor._floor_at"),
     *("lazy_builder._counts_stuff", "migrations._sem_seg_counts"),  # as `yacs_builder._class_count`
+    "comparing._scores",  # the paired interval is of AP
 }
 
 
