@@ -42,8 +42,6 @@ def compare(folders: Sequence[str], page: str, overrides: jobfile.Overrides = ()
             "Only data.train, data.val, data.test and data.corrections can, to say which labels are scored."
         )
     runs = read_runs(folders)
-    if len(runs) < 2:
-        raise InputError(f"{runs[0].folder} is named twice. Name another run to compare it with.")
     in_order = by_age(runs)
     changes = {}
     for run in runs[1:]:

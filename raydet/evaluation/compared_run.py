@@ -84,7 +84,7 @@ class ComparedRun:
         is_scored = (seen.rows["uses"] & SCORED) > 0
         own = np.flatnonzero(is_trained | is_scored)
         files = seen.files()
-        by_image = [seen.boxes(row) for row in own]
+        by_image = [seen.boxes(row) for row in own.tolist()]
         image = np.repeat(np.arange(len(own)), list(map(len, by_image)))
         return LabelRecord(
             time=0,
@@ -113,11 +113,10 @@ class ComparedRun:
 
 
 def read_runs(folders: Sequence[str]) -> list[ComparedRun]:
-    """Each folder once, under its own name unless two have the same."""
-    folders = list(dict.fromkeys(folders))
-    names = [paths.name(folder) for folder in folders]
-    if len(set(names)) < len(names):
-        names = short_names(folders)
+    """Each is named by as much of its path as tells it from the others."""
+    names = short_names([paths.join(folder, ".") for folder in folders])
+    if len(set(names)) < len(names):  # a folder is named twice
+        names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
     return [ComparedRun.read(name, folder) for name, folder in zip(names, folders, strict=True)]
 
 
