@@ -27,6 +27,7 @@ _WRITTEN_ONCE = (
     "images.json",
     "seen.json",
     "overview.json",
+    "labels.npz",
 )
 
 

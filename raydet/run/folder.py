@@ -9,6 +9,7 @@ from typing import Any
 from raydet.job import jobfile, roles
 from raydet.reporting.summary import overview_of
 from raydet.run.checksums import checksums, describe_changes
+from raydet.run.kept_labels import write_labels
 from raydet.run.resolve import ResolvedJob
 from raydet.store.image_record import ImageRecord
 from raydet.store.result import RunResult, git_commit, library_versions
@@ -50,6 +51,7 @@ def write_description(
         overview_of(resolved.job, resolved.builder, datasets).write(folder)
         write_seen(folder, datasets.seen.as_document())
         ImageRecord(datasets.held_out, datasets.left_out, datasets.train_fingerprint.pixels).write(folder)
+        write_labels(folder, datasets, resumes)
         for name, content in files.items():
             paths.write_bytes(paths.join(folder, name), content)
         replace(
