@@ -18,7 +18,7 @@ _WEIGHTS_IN_OVERRIDES = ("model.overrides.MODEL.WEIGHTS", "model.overrides.train
 _SETS = ("data.train", "data.val", "data.test")
 # The keys inside these may themselves hold dots.
 _OPEN_MAPS = re.compile(
-    r"(model\.overrides|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
+    r"(model\.(?:overrides|rename)|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
 )
 _ALTERNATIVES = {"training.steps": "epochs", "training.epochs": "steps"}
 
