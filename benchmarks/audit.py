@@ -2,10 +2,12 @@
 
 `audit.py find RUN... [--cleanlab PYTHON]` plants errors in each run's validation labels, with a seed for each run.
 `audit.py mend FOLDER` trains on BCCD with errors, in folds, and after mending.
+`audit.py weak FOLDER` trains in short stretches, and counts the planted errors among each model's first findings.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 from collections import defaultdict
@@ -16,7 +18,7 @@ import common
 from planted_errors import errors_found, objects_of, plant, records_with
 
 import raydet
-from raydet.evaluation.audit import KINDS, find_label_errors
+from raydet.evaluation.audit import KINDS, ap_by_label, find_label_errors
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.inference.sources import open_model
@@ -114,12 +116,40 @@ def mend(options):
     print("AP:", ", ".join(f"{name} {score:.1f}" for name, score in scores.items()))
 
 
+def weak(options):
+    folder = Path(options.places[0]).absolute()
+    aquarium = {f"data.{role}": [{"path": str(common.DATA / "aquarium"), "split": role}] for role in ("train", "val")}
+    cases = {"bccd": (128, {}, [10, 20, 40, 80, 160]), "aquarium": (224, aquarium, [40, 80, 160, 320])}
+    for name, (side, data, lengths) in cases.items():
+        settings = {"storage": str(folder), "name": name, "seed": options.seed, "loggers": []}
+        settings |= {"model": common.preset_at("aligned_r18", side), "scaling": {"workers": 0, "cpus_per_worker": 1}}
+        for steps in lengths:
+            copy = folder / f"{name}-{steps}"
+            if not copy.exists():
+                training = {"training": {"steps": steps, "batch_size": 4}}
+                run = raydet.train(common.bccd_job("raydet/aligned_r18", settings | training | data)).folder
+                shutil.copytree(run, copy, ignore=shutil.ignore_patterns("checkpoints", "model_final*"))
+            val, kept = validation_of(str(copy))
+            first_ten, as_many = [], []
+            for seed in range(5):
+                objects, errors = plant(val.records, seed)
+                findings = audit(val, records_with(val.records, objects), kept.rows, kept.groups)
+                are_planted = [hit is not None for hit in errors_found([item[1:3] for item in findings], errors)]
+                first_ten.append(sum(are_planted[:10]))
+                as_many.append(100 * sum(are_planted[: len(errors)]) / len(errors))
+            print(
+                f"{name}, {steps} steps: AP {ap_by_label(kept.matches).mean():.1f}; "
+                f"planted among the first ten {common.mean_and_range(first_ten)}; "
+                f"per cent among as many findings as errors {common.mean_and_range(as_many)}"
+            )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["find", "mend"])
+    parser.add_argument("what", choices=["find", "mend", "weak"])
     parser.add_argument("places", nargs="+")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cleanlab", metavar="PYTHON", help="that of an environment with cleanlab")
     arguments = parser.parse_args()
     print(common.hardware())
-    {"find": find, "mend": mend}[arguments.what](arguments)
+    {"find": find, "mend": mend, "weak": weak}[arguments.what](arguments)

@@ -1,23 +1,33 @@
 """`raydet audit`."""
 
+import json
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from raydet.api.evaluating import evaluation_of, looking_at_scored_images
 from raydet.api.folds import train_folds, without_validation
 from raydet.cluster.first_look import looking_at_images
+from raydet.data.checks.problems import raise_fatal
+from raydet.data.corrections.applying import SUMMARY, UNMATCHED
+from raydet.data.corrections.decisions import Listed, in_force, read_decisions
+from raydet.data.datasets import load
 from raydet.data.validation import val_fingerprint
-from raydet.evaluation.audit import find_label_errors
+from raydet.evaluation.audit import WEAK_AP, ap_by_label, find_label_errors, without_rejected
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections
 from raydet.inference.saved_run import SavedRun
-from raydet.inference.sources import OpenedModel, is_job, open_model
+from raydet.inference.sources import OpenedModel, Source, is_job, open_model
 from raydet.job import jobfile
-from raydet.job.schema import Job
+from raydet.job.schema import Data, Job
 from raydet.reporting import logs
 from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
+from raydet.reporting.audit_page import Review
 from raydet.reporting.console import Screen
 from raydet.run.resolve import Resolver
 from raydet.store.outputs import Outputs
@@ -39,52 +49,88 @@ def audit(
 ) -> str:
     """Ranks likely label errors, and returns the folder that it wrote them to.
 
-    For a run they are in its validation and test sets. For a job they are in its training sets: it is trained `folds`
-    times, and each image is judged by the model that never saw it. That resumes, unless it is `fresh`.
+    For a run they are in its validation sets, and with `test` in its test sets too. For a job they are in its training
+    sets: it is trained `folds` times, and each image is judged by the model that never saw it. That resumes, unless it
+    is `fresh`. The labels are read with `data.corrections`, whose rejected findings are left out.
     """
     screen = Screen()
     overrides = jobfile.as_mapping(overrides)
     if is_job(source):
+        if test:
+            raise InputError("--test needs a run, whose model judges the test set. Train the job, and audit its run.")
         job = jobfile.override(source, overrides) if isinstance(source, Job) else jobfile.load_job(source, overrides)
         job = jobfile.make_absolute(job)
         name, home = job.name, paths.join(job.storage, f"{job.name}-audit")
+        identity = home
     else:
         assert not isinstance(source, Job)
         if folds:
             raise InputError(f"--folds trains a job, and {source} is a run. Name its job.yaml, or leave --folds out.")
-        place = SavedRun.open(source).place
+        saved = SavedRun.open(source)
+        job = jobfile.override(saved.job, overrides)
+        place = saved.place
         name, home = paths.name(place), paths.join(place if paths.is_folder(place) else os.getcwd(), "audit")
+        identity = saved.record.id or place
     outputs = Outputs(paths.join(os.getcwd(), os.fspath(out)) if out else home, "audit")
     outputs.require_free(NAMES)
+    earlier = in_force([read_decisions(file) for file in job.data.corrections])
     if is_job(source):
         runs = _fold_runs(job, folds or _FOLDS, home, fresh, screen)
-        sets = [item for run in runs for item in _audit_sets(run, (), False, screen)]
+        latest = {"data.corrections": list(job.data.corrections)}  # the folds may be older
+        judged = [item for run in runs for item in _audit_sets(run, latest, False, screen)]
     else:
-        sets = _audit_run(place, overrides, screen)
-    likely = write_audit(outputs, name, sets)
+        judged = _audit_run(place, job.data, overrides, test, screen)
+
+    sets = [item.audited for item in judged]
+    weakness = _weakness(np.concatenate([item.ap_by_label for item in judged]))
+    next_steps = _next_steps(_command(source, overrides, folds, out, test), bool(earlier))
+    likely = write_audit(outputs, name, sets, Review(identity, weakness, [item.entry for item in earlier], next_steps))
+    if weakness:
+        screen.say(weakness, "bold yellow")
     kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"
     images = counted(sum(len(item.records) for item in sets), "image")
     screen.say(f"Findings with a score from {LIKELY}, in {images}: {kinds}. They are a model's doubts.", "bold")
+    if rejected := sum(item.rejected for item in judged):
+        screen.say(f"Left out, as you have rejected them: {counted(rejected, 'finding')}.")
     for file in NAMES:
         screen.say(f"  {outputs.path(file)}")
+    _warn_of_unused_decisions(outputs.path("decisions.json"), earlier, screen)
+    if any(item.findings for item in sets):
+        screen.say("Next: open audit.html, and accept or reject each finding with one key.")
+        for sentence, line in next_steps:
+            screen.say(f"  {sentence} {line}".rstrip())
     return outputs.folder
 
 
-def _audit_run(place: str, overrides: jobfile.Overrides, screen: Screen) -> list[Audited]:
-    data = jobfile.override(SavedRun.open(place).job, overrides).data
+@dataclass(frozen=True)
+class _Judged:
+    audited: Audited
+    ap_by_label: np.ndarray
+    rejected: int  # findings that were left out
+
+
+def _audit_run(place: str, data: Data, overrides: Mapping[str, Any], test: bool, screen: Screen) -> list[_Judged]:
     has_val = bool(data.val or data.fold) or any(entry.holdout for entry in data.train)
-    sets = _audit_sets(place, overrides, False, screen) if has_val or not data.test else []
-    return sets + (_audit_sets(place, overrides, True, screen) if data.test else [])
+    if data.test and not has_val and not test:
+        raise InputError(f"{place} has no validation data. To audit its test set, add --test.")
+    on_test = _audit_sets(place, overrides, True, screen) if test else []  # first, as it fails where there is none
+    return (_audit_sets(place, overrides, False, screen) if has_val or not test else []) + on_test
 
 
-def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen: Screen) -> list[Audited]:
+def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen: Screen) -> list[_Judged]:
     with logs.quiet(), looking_at_scored_images(place, overrides, screen):
         opened = open_model(place, None, screen.warn, overrides, for_scoring=True, on_test=on_test)
         assert opened.datasets
         _require_boxes(opened.traits.tasks)
-        found = None if overrides else _kept_rows(opened)
+        found = _kept_rows(opened) if overrides.keys() <= {"data.corrections"} else None
         if found is None:
             found = [scored.detections.rows for scored in evaluation_of(opened, screen).sets]
+        else:  # scoring says this too
+            for problem in opened.datasets.problems:
+                if problem.kind == SUMMARY:
+                    screen.say(str(problem))
+    if opened.builder.needs.label_maps:
+        screen.warn("This model also learns from label maps, so data.corrections cannot apply findings for it.")
     sets = []
     for val, rows in zip(opened.datasets.val, found, strict=True):
         if trained := int(val.leakage.was_trained.sum()):
@@ -94,8 +140,51 @@ def _audit_sets(place: str, overrides: jobfile.Overrides, on_test: bool, screen:
             images = counted(val.leakage.left_out, "image")
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
         matches = opened.scoring_rules.scorer(val).matches(Detections(rows), "bbox")
-        sets.append(Audited(val.name, val.records, rows, find_label_errors(val.records, rows, matches)))
+        findings = find_label_errors(val.records, rows, matches)
+        still_open = without_rejected(findings, val.records, rows, opened.datasets.corrections.rejected)
+        audited = Audited(val.name, val.records, rows, still_open)
+        sets.append(_Judged(audited, ap_by_label(matches), len(findings) - len(still_open)))
     return sets
+
+
+def _weakness(ap_of_labels: np.ndarray) -> str | None:
+    if not len(ap_of_labels) or ap_of_labels.mean() >= WEAK_AP:
+        return None
+    return (
+        f"This model is too weak to judge your labels: its box AP on them is {ap_of_labels.mean():.1f}, with each "
+        f"class weighted by its labels. Below {WEAK_AP}, expect most findings to be its own mistakes. "
+        "Train it for longer, and audit again."
+    )
+
+
+def _command(source: Source, overrides: Mapping[str, Any], folds: int | None, out: object, test: bool) -> str:
+    """The one that repeats this audit, less its `data.corrections`."""
+    words = ["raydet", "audit", "JOB.yaml" if isinstance(source, Job) else os.fspath(source)]
+    for key, value in overrides.items():
+        if not key.startswith("data.corrections"):
+            words.append(f"{key}={json.dumps(value, default=str)}")
+    for flag, value in {"--folds": folds, "--out": out}.items():
+        if value:
+            words += [flag, str(value)]
+    return shlex.join([*words, "--test"] if test else words)
+
+
+def _next_steps(command: str, has_earlier: bool) -> list[tuple[str, str]]:
+    saving = "Save decisions.json, and put it beside your job file. Your label files are never changed."
+    if has_earlier:
+        saving += " It has the earlier rounds' decisions too, so it can replace their files."
+    return [
+        (saving, ""),
+        ("Add this under `data` in the job file, and train under a new name:", "corrections: [decisions.json]"),
+        ("For the findings that are still open:", f"{command} data.corrections=decisions.json"),
+    ]
+
+
+def _warn_of_unused_decisions(file: str, earlier: Sequence[Listed], screen: Screen) -> None:
+    """Those that were saved into the audit's folder are not read unless they are named."""
+    with suppress(InputError):
+        if {item.decision for item in in_force([read_decisions(file)])} - {item.decision for item in earlier}:
+            screen.warn(f"{file} has decisions that this audit does not know. Name it in data.corrections.")
 
 
 def _require_boxes(tasks: Sequence[str]) -> None:
@@ -109,16 +198,31 @@ def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
     kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) else None
     if not kept or kept.step != opened.about["step"]:
         return None
-    is_same = val_fingerprint(sets, opened.builder.needs).items() <= run.record.validation_parts.items()
+    needs = opened.builder.needs
+    checksums = val_fingerprint(sets, needs)
+    has_unlabelled = run.data_metadata.has_unlabelled or any(val.records.has_unlabelled for val in sets)
+    # Other labels give the same detections, unless a mapper reads them or they say which classes are scored.
+    if not needs.own_mapper and not has_unlabelled:
+        checksums = {"pixels": checksums["pixels"]}
+    is_same = checksums.items() <= run.record.validation_parts.items()
     return [item.rows for item in kept.sets] if is_same else None
 
 
 def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
     if folds < 2:
         raise InputError("--folds must be 2 or more, so that each image has a model that never saw it.")
+    every_set = job.data
     job = without_validation(job)
     with logs.quiet(), looking_at_images(job, screen):
-        whole = Resolver()(job)
+        whole = Resolver().despite_problems(job)
+        problems = [problem for problem in whole.datasets.problems if problem.kind != UNMATCHED]
+        if len(problems) < len(whole.datasets.problems):  # those decisions may be on the validation or test sets
+            unmatched = [item for item in load(every_set, whole.builder.needs).problems if item.kind == UNMATCHED]
+            problems += unmatched
+            for problem in unmatched:
+                if problem.severity != "error":
+                    screen.warn(str(problem))
+    raise_fatal(problems)
     _require_boxes(whole.traits.tasks)
     job = jobfile.override(job, {"data.classes": list(whole.datasets.classes)})
     return train_folds(job, folds, folder, fresh, screen)

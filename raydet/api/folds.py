@@ -5,6 +5,7 @@ from typing import Any
 from raydet.api.training import train
 from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.tune.driver import run_all
+from raydet.data.corrections.decisions import read_decisions
 from raydet.job import jobfile
 from raydet.job.schema import MAX_STEPS, Job
 from raydet.reporting import logs
@@ -38,6 +39,8 @@ def train_folds(job: Job, count: int, folder: str, fresh: bool, screen: Screen) 
         runs = [state.folder_of(trial) for trial in state.trials] if state else []
     earlier = [] if fresh else map(EarlierRun.read, runs)
     begun = {run.job.data.fold.number: run for run in earlier if run and run.job.data.fold}
+    if begun:
+        job = _with_the_decisions_of(next(iter(begun.values())).job, job, screen)
 
     with logs.quiet(), reading_to_train(job, screen):
         job = jobfile.override(job, {"data.folds_file": _dealt(job, count, folder, begun)})
@@ -56,6 +59,15 @@ def train_folds(job: Job, count: int, folder: str, fresh: bool, screen: Screen) 
         raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command goes on.")
     in_order = sorted(state.trials, key=lambda trial: trial.values["data.fold"]["number"])
     return [state.folder_of(trial) for trial in in_order]
+
+
+def _with_the_decisions_of(begun: Job, job: Job, screen: Screen) -> Job:
+    """A later round of the audit needs no new training, so the folds keep the decisions that they began with."""
+    before, now = ([read_decisions(file).copy() for file in one.data.corrections] for one in (begun, job))
+    if before == now:
+        return job
+    screen.say("The folds keep the data.corrections that they were trained with. To train them anew, add --fresh.")
+    return jobfile.override(job, {"data.corrections": list(begun.data.corrections)})
 
 
 def _dealt(job: Job, count: int, folder: str, begun: dict[int, EarlierRun]) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
 from raydet.data.checks.shapes import Shapes, inspect_shapes, require_some
 from raydet.data.checks.shifts import report_shifts
+from raydet.data.corrections.applying import Corrections, correct
 from raydet.data.images.pixel_range import find_scaling
 from raydet.data.records import Records
 from raydet.data.requirements import DataRequirements
@@ -55,7 +56,7 @@ class Datasets:
     metadata: dict[str, Any]  # the first set's
     has_rle: bool
     problems: tuple[Problem, ...]
-    counts: tuple[dict[str, Any], ...]  # each set as its files state it
+    counts: tuple[dict[str, Any], ...]  # each set as its files and `data.corrections` state it
     classes_by_id: tuple[str, ...]  # all that the first file declares, in the order that stock detectron2 uses
     mirror: Mirror
     held_out: dict[str, list[str]]  # the images, by training set
@@ -65,6 +66,7 @@ class Datasets:
     train_fingerprint: Fingerprint | None  # None where the data is not loaded for training
     val_fingerprint: dict[str, str]  # checksums, by what they are of
     embedded_images: dict[str, str]  # every machine unpacks these for itself
+    corrections: Corrections = field(default_factory=Corrections)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -116,8 +118,11 @@ def load(
     problems = Problems()
     if not for_training:
         data, needs = data.model_copy(update={"test": ()}), replace(needs, learns_from_boxes=True)
-    read = {role: read_sets(data, role, needs, problems) for role in ("train", "val", "test")}
-    every_set = [item for sets in read.values() for item in sets]
+    read = {role: _read_uncorrected(data, role, needs, problems) for role in ("train", "val", "test")}
+    has_every_set = for_training and not data.fold  # an audit's folds do without the validation and test sets
+    every_set, corrections = correct(list(chain(*read.values())), data, needs, problems, has_every_set)
+    in_order = iter(every_set)
+    read = {role: list(islice(in_order, len(sets))) for role, sets in read.items()}
     _require_one_numbering(every_set)
     if all(item.has_only_label_maps for item in (*read["train"], *read["val"])):
         needs = replace(needs, tasks=(SemanticTask.name,), filter_empty=False)
@@ -165,6 +170,7 @@ def load(
         train_fingerprint=Fingerprint.of(train, needs, is_scored=False) if for_training else None,
         val_fingerprint=val_fingerprint(val_sets, needs) if for_training else {},
         embedded_images={image: file for part in used for image, file in part.item.annotations.embedded_images.items()},
+        corrections=corrections,
     )
 
 
@@ -208,6 +214,16 @@ def _relabel(
         part.records = labels.relabel(part.records, classes, part.item.origin, problems)
         if has_unlabelled:
             part.records = unlabelled.mark_unlabelled(part.records, part.item, taught, problems)
+        if has_unlabelled and part.role != "train" and part.item.entry.unlabelled != "lvis":
+            part.records = _without_unlabelled_objects(part.records)
+
+
+def _without_unlabelled_objects(records: Records) -> Records:
+    """A correction may add a box of a class that the set leaves unlabelled. No detection of that class is scored."""
+    objects = records.objects
+    is_unlabelled = objects.is_single()
+    is_unlabelled[is_unlabelled] = records.unlabelled()[objects.image[is_unlabelled], objects.label[is_unlabelled]]
+    return records.keep_objects(~is_unlabelled)
 
 
 def _check_labels(
@@ -272,7 +288,12 @@ def _val_sets(split: Partition, scored: list[_Part], class_ids: Sequence[ClassId
 
 
 def read_sets(data: Data, role: str, needs: DataRequirements, problems: Problems) -> list[LabelledSet]:
-    """Those of `train`, `val` or `test`. Validation sets are scored apart, so two of them may share an image."""
+    """Those of `train`, `val` or `test`, with `data.corrections` applied."""
+    return correct(_read_uncorrected(data, role, needs, problems), data, needs, problems)[0]
+
+
+def _read_uncorrected(data: Data, role: str, needs: DataRequirements, problems: Problems) -> list[LabelledSet]:
+    """Validation sets are scored apart, so two of them may share an image."""
     entries = getattr(data, role)
     sets = [read_set(entry, name, role, needs) for entry, name in zip(entries, set_names(entries, role), strict=True)]
     for item in sets:
@@ -331,7 +352,7 @@ def _classes(
 def _is_background(part: _Part) -> np.ndarray:
     """For each image: whether its annotations have nothing of the job's classes, not even a crowd or a bad box."""
     objects = part.item.records.objects
-    in_job = part.item.labels_in(part.records.classes)
+    in_job = labels.positions_in(part.records.classes, part.item.records.classes)
     counts = np.array([*(label is not None for label in in_job), True])  # the last is for IGNORED
     shown = counts[objects.label] | objects.crowd
     return np.bincount(objects.image[shown], minlength=len(part.records)) == 0
@@ -355,7 +376,7 @@ def _metadata(item: LabelledSet, classes: tuple[str, ...], class_ids: Sequence[C
     if not classes:
         return {"thing_classes": []} | item.annotations.metadata
     metadata = item.annotations.metadata | {"thing_classes": list(classes)}
-    if item.records.classes != classes:
+    if item.declared_classes != classes:
         metadata.pop("class_image_count", None)
         colours = dict(zip(item.labels_in(classes), metadata.pop("thing_colors", ()), strict=False))
         if colours:

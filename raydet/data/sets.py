@@ -27,7 +27,7 @@ class LabelledSet:
     origin: str  # how a message names it
     entry: Dataset
     annotations: Annotations  # all that its files state
-    records: Records  # the part of that which is used, with the classes renamed
+    records: Records  # the part of that which is used, with the classes renamed and `data.corrections` applied
 
     def is_one_of(self, sets: Iterable["LabelledSet | Dataset"]) -> bool:
         """Whether one of them is named as it is, or states the same boxes on the same images."""
@@ -54,9 +54,23 @@ class LabelledSet:
         """Only so many images, or with None all of them."""
         return self.take(np.arange(len(self.records)) < count) if count else self
 
+    @property
+    def declared_classes(self) -> tuple[str, ...]:
+        """Those of its files, renamed. `records` may have more, which only a correction has given a box."""
+        return self.records.classes[: len(self.annotations.records.classes)]
+
+    def labels_class(self, name: str) -> bool:
+        """Whether an object of this class would have a box here."""
+        key, unlabelled = labels.class_key(name), self.entry.unlabelled
+        if unlabelled is None:
+            return self.is_background or key in map(labels.class_key, self.declared_classes)
+        if unlabelled == "others":
+            return key in map(labels.class_key, self.classes_with_boxes)
+        return unlabelled != "lvis" and key not in map(labels.class_key, unlabelled)
+
     def labels_in(self, classes: tuple[str, ...]) -> list[int | None]:
-        """Where each of its own classes is among `classes`."""
-        return labels.positions_in(classes, self.records.classes)
+        """Where each of its `declared_classes` is among `classes`."""
+        return labels.positions_in(classes, self.declared_classes)
 
     def labels_by_id(self, classes: tuple[str, ...]) -> dict[ClassId, int]:
         """The same, by the category ids of the user's file."""
@@ -76,16 +90,16 @@ class LabelledSet:
     @property
     def classes_with_boxes(self) -> list[str]:
         """In its files, whichever part of them is used."""
-        return labels.used_classes(replace(self.annotations.records, classes=self.records.classes))
+        return labels.used_classes(replace(self.annotations.records, classes=self.declared_classes))
 
     @property
     def class_order(self) -> tuple[str, ...]:
         """All that it declares, as detectron2 would number them. A format that has no order is sorted."""
         if self.annotations.is_in_model_order:
-            return self.records.classes
+            return self.declared_classes
         if not self.annotations.class_ids:
-            return tuple(sorted(self.records.classes))
-        pairs = zip(self.annotations.class_ids, self.records.classes, strict=True)
+            return tuple(sorted(self.declared_classes))
+        pairs = zip(self.annotations.class_ids, self.declared_classes, strict=True)
         return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
 
     @property

@@ -3,18 +3,22 @@
 A disagreement counts for as much as the model has shown that it can be trusted with that class, on this same data.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
+from raydet.data.corrections.decisions import Decision, Kind
+from raydet.data.labels import positions_in
 from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.overlaps import Overlaps, highest_rows
+from raydet.utils import paths
 
-Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
+WEAK_AP = 25  # `benchmarks/audit.py weak` measures how good the findings are on both sides of it
 _LEAST_SCORE = 0.05
 _ERROR_RATE = 0.01  # the share of the labels that is taken to be wrong in each way
 _TIGHT, _ON, _NEAR, _TOUCHING = 0.7, 0.5, 0.3, 0.1  # IoUs
@@ -49,6 +53,41 @@ def find_label_errors(records: Records, rows: np.ndarray, matches: Matches) -> l
     for row in np.flatnonzero(missing >= _LEAST_SCORE).tolist():
         findings.append(Finding("missing", float(missing[row]), int(rows[row, 0]), None, row))
     return sorted(findings, key=lambda finding: -finding.score)
+
+
+def without_rejected(
+    findings: Sequence[Finding], records: Records, rows: np.ndarray, rejected: Mapping[str, Sequence[Decision]]
+) -> list[Finding]:
+    """Less the doubts that a person has `rejected`, which are listed by their images' addresses."""
+
+    def spelled(name: str | None) -> str | None:
+        (label,) = positions_in(records.classes, [name or ""])
+        return name if label is None else records.classes[label]
+
+    def is_rejected(finding: Finding) -> bool:
+        for other in rejected.get(paths.address(records.file(finding.image)), ()):
+            other = replace(other, labelled_as=spelled(other.labelled_as), suggested=spelled(other.suggested))
+            if other.is_about(_as_decision(finding, records, rows)):
+                return True
+        return False
+
+    return [finding for finding in findings if not is_rejected(finding)]
+
+
+def _as_decision(finding: Finding, records: Records, rows: np.ndarray) -> Decision:
+    decision = Decision("reject", finding.kind, records.file(finding.image), (0, 0, 0, 0))
+    if finding.detection is not None:
+        _, *box, _, label = rows[finding.detection].tolist()
+        decision = replace(decision, bbox=box, suggested_bbox=box, suggested=records.classes[int(label)])
+    if finding.object is not None:
+        name = records.classes[records.objects.label[finding.object]]
+        decision = replace(decision, bbox=records.objects.box[finding.object].tolist(), labelled_as=name)
+    return decision
+
+
+def ap_by_label(matches: Matches) -> np.ndarray:
+    """For each label that is judged, the box AP of its class. Their mean is little moved by a tail of rare classes."""
+    return matches.class_ap(np.ones((1, matches.images)))[0, matches.object_label]
 
 
 class _Surest:

@@ -18,7 +18,7 @@ _WEIGHTS_IN_OVERRIDES = ("model.overrides.MODEL.WEIGHTS", "model.overrides.train
 _SETS = ("data.train", "data.val", "data.test")
 # The keys inside these may themselves hold dots.
 _OPEN_MAPS = re.compile(
-    r"(model\.overrides|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
+    r"(model\.(?:overrides|rename)|sweep\.space|sampling\.balance|scaling\.(?:resources|label_selector)|data\.\w+\.\d+\.(?:rename|sources))\.(.+)"
 )
 _ALTERNATIVES = {"training.steps": "epochs", "training.epochs": "steps"}
 
@@ -51,12 +51,30 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
         # A run's own job is about the folder that it is in, which may be a copy.
         tree = secrets.lend_login(tree, folder) if paths.is_remote(folder) else tree
         tree |= {"storage": paths.parent(folder), "name": paths.name(folder)}
+        tree = with_corrections_in(folder, tree)
         if isinstance(tree.get("wandb"), dict) and not is_wandb_project(str(tree["wandb"].get("project"))):
             del tree["wandb"]["project"]  # earlier releases stored it, and wandb has nothing under that name
     tree.setdefault("name", paths.stem(path))
     tree.setdefault("storage", paths.join(here, "runs"))
     tree.setdefault("python_path", list(dict.fromkeys([here] if paths.is_remote(folder) else [folder, here])))
     return _validate(tree, as_mapping(overrides), path, text)
+
+
+def with_corrections_in(folder: str, tree: dict[str, Any]) -> dict[str, Any]:
+    """A run's job as plain values, with the copies of its decisions that `folder` has, wherever that was before."""
+    data = tree.get("data")
+    if not isinstance(data, dict) or not isinstance(data.get("corrections"), list):
+        return tree
+    files = []
+    for file in data["corrections"]:
+        copy = paths.join(folder, paths.name(str(file)))
+        files.append(copy if is_copy_of_decisions(paths.name(copy)) and paths.is_file(copy) else file)
+    return tree | {"data": data | {"corrections": files}}
+
+
+def is_copy_of_decisions(name: str) -> bool:
+    """Whether it is named as a run's copy of a file of `data.corrections` is, by a checksum of its content."""
+    return bool(re.fullmatch(r"decisions-[0-9a-f]{12}\.json", name))
 
 
 def override(job: Job, overrides: Overrides) -> Job:

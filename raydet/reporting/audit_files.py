@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from raydet.data.corrections.decisions import FORMAT_VERSION as FINDINGS_VERSION
+from raydet.data.corrections.decisions import SAME_OBJECT, iou
+from raydet.data.corrections.images import checksums_of
 from raydet.data.records import Records
 from raydet.evaluation.audit import KINDS, Finding
-from raydet.reporting import crops
-from raydet.reporting.pages import page_of
+from raydet.reporting.audit_page import Review, Shown, audit_page
 from raydet.store import documents
 from raydet.store.outputs import Outputs
 from raydet.tasks.masks import as_text
 from raydet.utils import paths
 
-FORMAT_VERSION = 1  # each finding carries it, since the file is a plain list
+FORMAT_VERSION = 1  # of review.json
 NAMES = ("findings.json", "audit.html", "review.json")
 LIKELY = 0.5
 _SHOWN = 400
@@ -37,20 +39,22 @@ class Audited:
 Ranked = list[tuple[Audited, Finding]]
 
 
-def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited]) -> Counter[str]:
+def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited], review: Review) -> Counter[str]:
     """Returns the number of likely findings of each kind."""
     ranked = sorted(((item, finding) for item in sets for finding in item.findings), key=lambda pair: -pair[1].score)
     likely = Counter[str](finding.kind for _, finding in ranked if finding.score >= LIKELY)
-    content = {
+    entries = _entries(ranked)
+    shown = [Shown(item.records, finding, entry) for (item, finding), entry in zip(ranked, entries, strict=True)]
+    totals = {
         "images": sum(len(item.records) for item in sets),
         "labels": sum(int(item.records.boxes_per_class().sum()) for item in sets),
         "counts": {kind: likely[kind] for kind in KINDS},
         "likely": LIKELY,
-        "examples": _examples(sets, ranked[:_SHOWN]),
+        "findings": len(ranked),
     }
     files = {
-        "findings.json": documents.encode([_as_json(*pair) for pair in ranked], indent=1),
-        "audit.html": page_of("audit.html", f"Label audit of {name}", content),
+        "findings.json": documents.encode(entries, indent=1),
+        "audit.html": audit_page(f"Label audit of {name}", shown[:_SHOWN], totals, review),
         "review.json": documents.encode(_review(sets[0].records.classes, ranked[:_SHOWN])),
     }
     with outputs.writing(NAMES):
@@ -72,23 +76,23 @@ def _as_json(item: Audited, finding: Finding) -> dict[str, Any]:
         entry["bbox"] = records.objects.box[finding.object].tolist()
         entry["labelled_as"] = records.classes[records.objects.label[finding.object]]
     source = records.sources[records.images.source[finding.image]]
-    return entry | {"set": item.name, "source": source, "version": FORMAT_VERSION}
+    return entry | {"set": item.name, "source": source, "version": FINDINGS_VERSION}
 
 
-def _examples(sets: Sequence[Audited], ranked: Ranked) -> list[dict[str, Any]]:
-    examples = []
-    for rank, (item, finding) in enumerate(ranked, 1):
+def _entries(ranked: Ranked) -> list[dict[str, Any]]:
+    """The findings, with what lets a decision find its image and its label again."""
+    files = [item.records.file(finding.image) for item, finding in ranked]
+    distinct = list(dict.fromkeys(files))
+    checksums = dict(zip(distinct, checksums_of(distinct), strict=True))
+    entries = []
+    for file, (item, finding) in zip(files, ranked, strict=True):
         entry = _as_json(item, finding)
-        example = crops.example(item.records, finding.image, finding.kind, entry["labelled_as"] or entry["suggested"])
-        if finding.object is not None:
-            example["label"] = entry["bbox"]
-        if finding.detection is not None:
-            example |= {"model": entry["suggested_bbox"], "predicted": entry["suggested"]}
-        examples.append(example | {"rank": rank})
-    for item in sets:
-        of_the_set = [example for example, (its_set, _) in zip(examples, ranked, strict=True) if its_set is item]
-        crops.add_crops(of_the_set, item.records)
-    return [example for example in examples if "picture" in example]
+        others = [row for row in item.records.rows(finding.image) if row != finding.object]
+        own = filter(None, (entry["bbox"], entry["suggested_bbox"]))
+        boxes = item.records.objects.box[others].tolist()
+        neighbours = {tuple(box) for ours in own for box in boxes if iou(box, ours) >= SAME_OBJECT}
+        entries.append(entry | {"image_checksum": checksums[file], "neighbours": sorted(neighbours)})
+    return entries
 
 
 def _review(classes: Sequence[str], ranked: Ranked) -> dict[str, Any]:

@@ -34,8 +34,8 @@ def render(template: str, path: str, name: str, content: dict[str, Any]) -> str:
     return path
 
 
-def page_of(template: str, name: str, content: dict[str, Any]) -> bytes:
-    """The browser is told to run no script but the gallery's filter, which it knows by its hash."""
+def page_of(template: str, name: str, content: dict[str, Any], script: str = "filter.js", style: str = "") -> bytes:
+    """The browser is told to run only the file `script`, which it knows by its hash. `style` is a page's own sheet."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raydet.reporting"), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -45,9 +45,12 @@ def page_of(template: str, name: str, content: dict[str, Any]) -> bytes:
         "score": lambda value: "-" if value is None else f"{value:.2f}",
         "signed": lambda value: "-" if value is None else f"{value:+.2f}",
     }
-    script = resources.files("raydet.reporting").joinpath("templates/filter.js").read_text()
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.globals |= {"script": script, "script_hash": script_hash, "luck_of_training": LUCK_OF_TRAINING}
+    environment.globals["luck_of_training"] = LUCK_OF_TRAINING
+    for kind, file in {"script": script, "style": style}.items():
+        if file:
+            text = resources.files("raydet.reporting").joinpath(f"templates/{file}").read_text(encoding="utf-8")
+            environment.globals[kind] = text
+            environment.globals[f"{kind}_hash"] = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
     page = environment.get_template(template).render(name=name, **content)
     return redact(page).encode(errors="backslashreplace")
 

@@ -114,7 +114,9 @@ def audited(workspace, trained, shapes):
         labels = Path("lost.json").absolute()
         labels.write_text(text)
         lost = {"path": str(labels), "images": str(shapes)}
-        folder = Path(raydet.audit(run, {"data.train": [lost], "data.test": [lost]}, out="doubts")).absolute()
+        folder = Path(
+            raydet.audit(run, {"data.train": [lost], "data.test": [lost]}, out="doubts", test=True)
+        ).absolute()
     found = json.loads((folder / "findings.json").read_text())
     return SimpleNamespace(run=run, folder=folder, findings=found, removed=removed, labels=labels, labels_before=text)
 

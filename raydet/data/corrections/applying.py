@@ -1,0 +1,194 @@
+"""Applies the files of `data.corrections` to a job's sets, and says what became of each decision."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from msgspec.structs import replace
+
+from raydet.data.checks.problems import Problem, Problems
+from raydet.data.corrections.decisions import Decision, DecisionsFile, Listed, in_force, read_decisions
+from raydet.data.corrections.edits import ImageEdits, Outcome
+from raydet.data.corrections.images import Place, find_images
+from raydet.data.corrections.records import labels_of, with_labels
+from raydet.data.labels import class_key, positions_in, spelling
+from raydet.data.requirements import DataRequirements
+from raydet.data.sets import LabelledSet
+from raydet.job.schema import Data
+from raydet.utils.errors import InputError, counted, suggest
+
+SUMMARY = "corrections"  # the kinds of `Problem`
+UNMATCHED = "unmatched_decisions"
+_ByImage = dict[int, dict[int, Decision]]  # a set's accepted decisions, by image and by their number among all
+_MOST_REFUSALS = 10
+_REFUSALS = {
+    Outcome.STALE: "the labels there have changed since the audit",
+    Outcome.CONTRADICTED: "another accepted decision does something else to that label",
+}
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """The decisions that a job's sets were read with."""
+
+    files: tuple[DecisionsFile, ...] = ()
+    rejected: dict[str, list[Decision]] = field(default_factory=dict)  # by the image's address, in today's class names
+
+
+def correct(
+    sets: Sequence[LabelledSet], data: Data, needs: DataRequirements, problems: Problems, has_every_set: bool = False
+) -> tuple[list[LabelledSet], Corrections]:
+    """Returns the sets with the accepted decisions applied. Their `annotations` stay as the files state them.
+
+    Unless it `has_every_set` of the job, a decision on another image is taken to be about a set that is not read.
+    """
+    if not data.corrections:
+        return list(sets), Corrections()
+    files = tuple(map(read_decisions, dict.fromkeys(data.corrections)))
+    listed = in_force(files)
+    places = find_images(listed, sets, has_every_set)
+    names = _ClassNames(sets, data.classes or ())
+    rejected = defaultdict(list)
+    accepted: list[_ByImage] = [defaultdict(dict) for _ in sets]
+    for number, (item, found) in enumerate(zip(listed, places, strict=True)):
+        decisions = {place: names.of_today(item.decision, sets[place.set]) for place in found}
+        if item.decision.decision == "reject":
+            for place, decision in decisions.items():
+                rejected[place.file].append(decision)
+            continue
+        for place in _concerned(decisions, sets):
+            _require_applicable(item, decisions[place], sets[place.set], needs, names.known if has_every_set else None)
+            accepted[place.set][place.image][number] = decisions[place]
+
+    corrected, outcomes = _apply(sets, accepted)
+    for number, item in enumerate(listed):
+        is_audited = has_every_set or any(place.looks_audited(item.decision) for place in places[number])
+        # This is a copy of the image, and the label is in a set that is not read.
+        if outcomes.get(number) is Outcome.STALE and not is_audited:
+            del outcomes[number]
+    _require_fitting([(listed[number], outcome) for number, outcome in sorted(outcomes.items())])
+    if has_every_set:
+        _report_unmatched(listed, places, problems)
+    problems.append(_summary(listed, list(outcomes.values())))
+    return corrected, Corrections(files, dict(rejected))
+
+
+def _apply(sets: Sequence[LabelledSet], accepted: Sequence[_ByImage]) -> tuple[list[LabelledSet], dict[int, Outcome]]:
+    """Returns the corrected sets, and the outcome of each decision by its number."""
+    corrected = []
+    outcomes: dict[int, Outcome] = {}
+    for item, by_image in zip(sets, accepted, strict=True):
+        labels = labels_of(item.records, sorted(by_image)) if by_image else {}
+        for image, decisions in by_image.items():
+            played = ImageEdits(labels[image], list(decisions.values())).play()
+            for number, outcome in zip(decisions, played, strict=True):
+                outcomes[number] = min(outcome, outcomes.get(number, outcome))
+        corrected.append(with_labels(item, labels) if labels else item)
+    return corrected, outcomes
+
+
+class _ClassNames:
+    """Spells a decision's classes as a set does. A `rename` that is newer than the audit is followed."""
+
+    def __init__(self, sets: Sequence[LabelledSet], chosen: Sequence[str]) -> None:
+        lists = [chosen, *(item.records.classes for item in sets)]
+        self.known = tuple(dict.fromkeys(spelling(name) for names in lists for name in names))
+        self._sets = sets
+        self._told_apart = []  # by their case alone, as one list has both
+        for names in lists:
+            counts = Counter(map(class_key, set(map(spelling, names))))
+            self._told_apart += [name for name in names if counts[class_key(name)] > 1]
+        self._position = cache(self._position_in)
+
+    def of_today(self, decision: Decision, item: LabelledSet) -> Decision:
+        """The decision, in the names that the set `item` has now."""
+        if decision.labelled_as:  # a label has one of its own set's classes
+            decision = replace(decision, labelled_as=self._name(decision.labelled_as, item, item.records.classes))
+        if decision.suggested:
+            decision = replace(decision, suggested=self._name(decision.suggested, item, self.known))
+        return decision
+
+    def _name(self, name: str, item: LabelledSet, in_use: tuple[str, ...]) -> str:
+        if self._position(in_use, name) is None:
+            name = self._renamed(name, [item, *self._sets])
+        position = self._position(item.records.classes, name)
+        return spelling(name if position is None else item.records.classes[position])
+
+    def _renamed(self, name: str, sets: Sequence[LabelledSet]) -> str:
+        """As by the first of the sets whose files have it."""
+        for item in sets:
+            if (position := self._position(item.annotations.records.classes, name)) is not None:
+                return item.records.classes[position]
+        return name
+
+    def _position_in(self, classes: tuple[str, ...], name: str) -> int | None:
+        return positions_in(classes, [name, *self._told_apart])[0]
+
+
+def _concerned(decisions: dict[Place, Decision], sets: Sequence[LabelledSet]) -> list[Place]:
+    """Two sets may label different classes in one image. A missing object goes to those that label its class."""
+    labelling = [
+        place
+        for place, decision in decisions.items()
+        if decision.kind != "missing" or sets[place.set].labels_class(decision.new_class)
+    ]
+    return labelling or list(decisions)[:1]
+
+
+def _require_applicable(
+    item: Listed, decision: Decision, of_set: LabelledSet, needs: DataRequirements, known: Sequence[str] | None
+) -> None:
+    """`known` has the job's classes, where all its sets were read."""
+    fix = f"Correct {of_set.origin} itself, and remove the decision."
+    if needs.label_maps and of_set.records.label_map_keys:
+        raise InputError(f"{item}: this model also learns from label maps, which a decision cannot change. {fix}")
+    if decision.kind == "missing" and of_set.records.keeps_ignored:
+        raise InputError(f"{item}: this model needs a 3D box, which a decision does not have. {fix}")
+    is_suggested = decision.kind in ("missing", "wrong_class")
+    if is_suggested and known is not None and class_key(decision.new_class) not in map(class_key, known):
+        raise InputError(
+            f"{item}: no set of the job has the class '{decision.new_class}'. {suggest(decision.new_class, known)} "
+            "If it was renamed, write its new name in the decisions too. If it is new, list it in data.classes."
+        )
+
+
+def _require_fitting(outcomes: Sequence[tuple[Listed, Outcome]]) -> None:
+    refused = [f"{item}: {_REFUSALS[outcome]}." for item, outcome in outcomes if outcome in _REFUSALS]
+    if refused:
+        lines = refused[:_MOST_REFUSALS]
+        if len(refused) > len(lines):
+            lines.append(f"So it is with {len(refused) - len(lines):,} more.")
+        which = "that decision from its file" if len(refused) == 1 else "those decisions from their files"
+        raise InputError("\n".join([*lines, f"Remove {which}, and audit again to judge the labels as they are now."]))
+
+
+def _report_unmatched(listed: Sequence[Listed], places: Sequence[Sequence[Place]], problems: Problems) -> None:
+    """Some images may have been removed since the audit. A file that fits none is another dataset's."""
+    in_file = Counter(item.file for item in listed)
+    unmatched = defaultdict(list)
+    for item, found in zip(listed, places, strict=True):
+        if not found:
+            unmatched[item.file].append(item.decision.file_name)
+    for file, images in unmatched.items():
+        if len(images) == in_file[file]:
+            message = (
+                "no set of the job has any of the images that it decides on, with that name and content. "
+                "Name the audited sets in the job, or take this file out of data.corrections"
+            )
+        else:
+            message = "{n} [decision does|decisions do] nothing, as no set of the job has [its image|their images]"
+        problems.add(UNMATCHED, file, message, images, fatal=len(images) == in_file[file])
+
+
+def _summary(listed: Sequence[Listed], outcomes: Sequence[Outcome]) -> Problem:
+    accepted = sum(item.decision.decision == "accept" for item in listed)
+    applied = outcomes.count(Outcome.APPLIED)
+    text = f"applied {applied:,} of {counted(accepted, 'accepted decision')}"
+    if carried_out := len(outcomes) - applied:
+        text += f"; already in the labels: {carried_out:,}"
+    if elsewhere := accepted - len(outcomes):
+        text += f"; on images that are not read here: {elsewhere:,}"
+    if rejected := len(listed) - accepted:
+        text += f"; rejected: {rejected:,}"
+    return Problem(SUMMARY, "warning", "data.corrections", applied, f"{text}. Your label files are not changed.")

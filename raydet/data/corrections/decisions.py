@@ -1,0 +1,165 @@
+"""decisions.json: findings of an audit, each of which a person has accepted or rejected."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from raydet.data.readers.documents import parse_json
+from raydet.utils import paths
+from raydet.utils.errors import InputError
+
+FORMAT_VERSION = 2  # each finding carries it, since the file is a plain list. 1 has no `image_checksum` or `neighbours`
+Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
+Box = tuple[float, float, float, float]  # x, y, width and height
+_Entries = list[dict[str, Any]]
+SAME_OBJECT = 0.5  # the IoU from which two boxes are taken to be on one object
+_ROUNDING = 0.51  # in pixels: how far an edge may move when a tool exports the same box again
+_NEEDED = {
+    "missing": ("suggested",),
+    "wrong_class": ("labelled_as", "suggested"),
+    "bad_box": ("labelled_as", "suggested_bbox"),
+    "spurious": ("labelled_as",),
+}
+
+
+class Decision(msgspec.Struct, frozen=True):
+    """One entry of the file. docs/audit.md describes the fields."""
+
+    decision: Literal["accept", "reject"]
+    kind: Kind
+    file_name: str
+    bbox: Box
+    labelled_as: str | None = None
+    suggested: str | None = None
+    suggested_bbox: Box | None = None
+    source: str | None = None
+    image_checksum: str | None = None
+    neighbours: tuple[Box, ...] = ()
+
+    @property
+    def new_class(self) -> str:
+        """The object's class once this is accepted."""
+        return str(self.suggested if self.kind in ("missing", "wrong_class") else self.labelled_as)
+
+    @property
+    def new_box(self) -> Box:
+        """The object's box once this is accepted."""
+        if self.kind in ("missing", "bad_box") and self.suggested_bbox:
+            return self.suggested_bbox
+        return self.bbox
+
+    def describe(self) -> str:
+        """For a message, such as `a.jpg, spurious 'cat' at [1, 2, 30, 40]`."""
+        box = ", ".join(f"{round(side, 2):g}" for side in self.bbox)
+        return f"{self.file_name}, {self.kind} '{self.labelled_as or self.suggested}' at [{box}]"
+
+    def is_about(self, other: "Decision") -> bool:
+        """Whether both, on one image, raise the same doubt. Two models' boxes differ a little."""
+        if (self.kind, self.labelled_as, self.new_class) != (other.kind, other.labelled_as, other.new_class):
+            return False
+        is_same_label = self.kind == "missing" or is_same_box(self.bbox, other.bbox)
+        return is_same_label and iou(self.new_box, other.new_box) >= SAME_OBJECT
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A decision, and where it is written."""
+
+    decision: Decision
+    file: str
+    number: int  # in that file, from 1
+    entry: dict[str, Any] = field(repr=False)  # with the fields that are not read, too
+
+    def __str__(self) -> str:
+        return f"{self.file}, decision {self.number} ({self.decision.describe()})"
+
+
+@dataclass(frozen=True)
+class DecisionsFile:
+    path: str
+    listed: tuple[Listed, ...]
+
+    def copy(self) -> tuple[str, bytes]:
+        """The name and the content of a run's own copy. Other decisions get another name."""
+        content = json.dumps([item.entry for item in self.listed], indent=1).encode()
+        return f"decisions-{hashlib.sha256(content).hexdigest()[:12]}.json", content
+
+
+def read_decisions(path: str) -> DecisionsFile:
+    """Refuses a file that is not a list of decisions, and names the first entry that is none."""
+    if not paths.is_file(path):
+        raise InputError(
+            f"data.corrections: there is no file {path}. Name the decisions.json that you saved from audit.html, "
+            "or do without it: 'data.corrections=[]'"
+        )
+    if not paths.size(path):
+        raise InputError(f"{path} is empty. Save it again from audit.html, or take it out of data.corrections.")
+    try:  # msgspec refuses a file name that is not UTF-8, though it has the better messages
+        entries = msgspec.convert(json.loads(paths.read_text(path, paths.MAX_ANNOTATION_BYTES)), _Entries)
+    except (ValueError, RecursionError):
+        entries = parse_json(path, _Entries, "a list of decisions, as audit.html saves it")
+    if entries and not any("decision" in entry for entry in entries):
+        raise InputError(
+            f"{path} has findings, and no `decision` on them. Open the audit's audit.html, accept or reject them, "
+            "and name the decisions.json that it saves."
+        )
+    listed = [
+        Listed(_checked(entry, f"{path}, decision {number}"), path, number, entry)
+        for number, entry in enumerate(entries, 1)
+    ]
+    return DecisionsFile(path, tuple(listed))
+
+
+def _checked(entry: dict[str, Any], place: str) -> Decision:
+    version = entry.get("version", 1)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(f"{place} has format {version}, and this raydet reads up to {FORMAT_VERSION}. Upgrade raydet.")
+    if entry.get("decision") not in ("accept", "reject"):
+        raise InputError(
+            f'{place} has the `decision` {json.dumps(entry.get("decision"))}. Write "accept" or "reject", or remove it.'
+        )
+    try:
+        decision = msgspec.convert(entry, Decision)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{place} is malformed ({error}). Correct it, or remove it.") from None
+    for key in _NEEDED[decision.kind]:
+        if not getattr(decision, key):
+            raise InputError(f"{place} is {decision.kind}, and has no `{key}`. Add it, or remove the decision.")
+    boxes = np.array([decision.bbox, decision.new_box])
+    if decision.decision == "accept" and not (np.isfinite(boxes).all() and (boxes[:, 2:] > 0).all()):
+        raise InputError(f"{place} has a box with no area. Write it as [x, y, width, height], in pixels.")
+    return decision
+
+
+def in_force(files: Sequence[DecisionsFile]) -> list[Listed]:
+    """In the files' order. Where one finding is decided several times, the last decision holds."""
+    latest: dict[Decision, Listed] = {}
+    for file in files:
+        for item in file.listed:
+            finding = msgspec.structs.replace(item.decision, decision="accept", neighbours=())
+            latest.pop(finding, None)
+            latest[finding] = item
+    return list(latest.values())
+
+
+def corners(box: Sequence[float]) -> np.ndarray:
+    """Left, top, right and bottom."""
+    return np.array([box[0], box[1], box[0] + box[2], box[1] + box[3]], float)
+
+
+def is_same_box(one: Box, other: Box) -> bool:
+    """Apart from rounding."""
+    return bool(np.abs(corners(one) - corners(other)).max() <= _ROUNDING)
+
+
+def iou(one: Box, other: Box) -> float:
+    width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
+    height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
+    if width <= 0 or height <= 0:
+        return 0.0
+    return width * height / (one[2] * one[3] + other[2] * other[3] - width * height)
