@@ -175,7 +175,7 @@ def _next_steps(command: str, has_earlier: bool) -> list[tuple[str, str]]:
         saving += " It has the earlier rounds' decisions too, so it can replace their files."
     return [
         (saving, ""),
-        ("Add this under `data` in the job file, and train under a new name:", "corrections: [decisions.json]"),
+        ("Add this to the job's data section, and train under a new name:", "corrections: [decisions.json]"),
         ("For the findings that are still open:", f"{command} data.corrections=decisions.json"),
     ]
 

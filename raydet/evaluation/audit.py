@@ -18,7 +18,7 @@ from raydet.evaluation.overlaps import Overlaps, highest_rows
 from raydet.utils import paths
 
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
-WEAK_AP = 25  # `benchmarks/audit.py weak` measures how good the findings are on both sides of it
+WEAK_AP = 20  # `benchmarks/audit.py weak` measures how good the findings are on both sides of it
 _LEAST_SCORE = 0.05
 _ERROR_RATE = 0.01  # the share of the labels that is taken to be wrong in each way
 _TIGHT, _ON, _NEAR, _TOUCHING = 0.7, 0.5, 0.3, 0.1  # IoUs

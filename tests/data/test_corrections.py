@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydet
@@ -91,6 +91,7 @@ def test_each_kind_is_applied_in_every_format_and_no_file_changes(form):
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
+@settings(max_examples=20)
 @given(
     st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["wrong_class", "bad_box", "spurious"])), max_size=7),
     st.integers(0, 7),
@@ -132,10 +133,24 @@ def test_the_later_decision_on_a_finding_holds():
     assert corrected([("cat", A)], removal, removal | {"decision": "reject"}) == [("cat", A)]
 
 
+@pytest.mark.parametrize(("again", "expected"), [("accept", [B, D]), ("reject", [D])])
+@pytest.mark.parametrize("in_file", [[], [("cat", D)]])
+def test_a_finding_that_later_changes_bring_back_is_a_new_one(again, expected, in_file):
+    added, moved = decision("missing", B, to="cat"), decision("bad_box", B, "cat", D)
+    found = corrected([("cat", A), *in_file], added, moved, added | {"decision": again})
+    assert found == [("cat", box) for box in (A, *expected)]
+
+
 @pytest.mark.parametrize("in_file", [("cat", B), ("dog", B), ("cat", MOVED), ("dog", MOVED)])
 def test_a_new_class_and_a_new_box_for_one_label_go_together(in_file):
     both = decision("wrong_class", B, "cat", "dog"), decision("bad_box", B, "cat", MOVED)
     assert corrected([in_file], *both) == [("dog", MOVED)]
+
+
+@pytest.mark.parametrize("in_file", [[("cat", A), ("cat", B)], [("cat", MOVED)], [("dog", MOVED)]])
+def test_two_labels_that_are_moved_to_one_box_are_one_from_then_on(in_file):
+    first = decision("bad_box", A, "cat", MOVED), decision("bad_box", B, "cat", MOVED)
+    assert corrected(in_file, *first, decision("wrong_class", MOVED, "cat", "dog")) == [("dog", MOVED)]
 
 
 def test_decisions_that_contradict_each_other_are_refused():

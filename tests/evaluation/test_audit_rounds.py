@@ -116,7 +116,7 @@ def test_a_next_round_of_folds_trains_nothing_and_takes_decisions_on_other_sets(
     assert capsys.readouterr().out.count("is already finished") == 2
 
 
-@pytest.mark.parametrize(("labels", "is_weak"), [([FOUND] * 3, False), ([FOUND, OTHER, OTHER, OTHER, OTHER], True)])
+@pytest.mark.parametrize(("labels", "is_weak"), [([FOUND] * 3, False), ([FOUND, *[OTHER] * 6], True)])
 def test_an_audit_says_first_that_its_model_is_weak(rounds, labels, is_weak, capsys):
     pictures = {file: picture.resize((128, 128)) for file, picture in photos(range(30, 30 + len(labels))).items()}
     other = write_set("other", pictures, objects=[[("bolt", box)] for box in labels])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.corrections.decisions import Decision, DecisionsFile, Listed, in_force, read_decisions
-from raydet.data.corrections.edits import ImageEdits, Outcome
+from raydet.data.corrections.edits import Outcome, apply_decisions
 from raydet.data.corrections.images import Place, find_images
 from raydet.data.corrections.records import labels_of, with_labels
 from raydet.data.labels import class_key, positions_in, spelling
@@ -53,7 +53,7 @@ def correct(
     accepted: list[_ByImage] = [defaultdict(dict) for _ in sets]
     for number, (item, found) in enumerate(zip(listed, places, strict=True)):
         decisions = {place: names.of_today(item.decision, sets[place.set]) for place in found}
-        if item.decision.decision == "reject":
+        if not item.decision.is_accepted:
             for place, decision in decisions.items():
                 rejected[place.file].append(decision)
             continue
@@ -81,7 +81,7 @@ def _apply(sets: Sequence[LabelledSet], accepted: Sequence[_ByImage]) -> tuple[l
     for item, by_image in zip(sets, accepted, strict=True):
         labels = labels_of(item.records, sorted(by_image)) if by_image else {}
         for image, decisions in by_image.items():
-            played = ImageEdits(labels[image], list(decisions.values())).play()
+            played = apply_decisions(labels[image], list(decisions.values()))
             for number, outcome in zip(decisions, played, strict=True):
                 outcomes[number] = min(outcome, outcomes.get(number, outcome))
         corrected.append(with_labels(item, labels) if labels else item)
@@ -182,7 +182,7 @@ def _report_unmatched(listed: Sequence[Listed], places: Sequence[Sequence[Place]
 
 
 def _summary(listed: Sequence[Listed], outcomes: Sequence[Outcome]) -> Problem:
-    accepted = sum(item.decision.decision == "accept" for item in listed)
+    accepted = sum(item.decision.is_accepted for item in listed)
     applied = outcomes.count(Outcome.APPLIED)
     text = f"applied {applied:,} of {counted(accepted, 'accepted decision')}"
     if carried_out := len(outcomes) - applied:

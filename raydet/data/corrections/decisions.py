@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -42,6 +43,10 @@ class Decision(msgspec.Struct, frozen=True):
     neighbours: tuple[Box, ...] = ()
 
     @property
+    def is_accepted(self) -> bool:
+        return self.decision == "accept"
+
+    @property
     def new_class(self) -> str:
         """The object's class once this is accepted."""
         return str(self.suggested if self.kind in ("missing", "wrong_class") else self.labelled_as)
@@ -57,6 +62,10 @@ class Decision(msgspec.Struct, frozen=True):
         """For a message, such as `a.jpg, spurious 'cat' at [1, 2, 30, 40]`."""
         box = ", ".join(f"{round(side, 2):g}" for side in self.bbox)
         return f"{self.file_name}, {self.kind} '{self.labelled_as or self.suggested}' at [{box}]"
+
+    def is_on(self, name: str, box: Box) -> bool:
+        """Whether it is about a label of this class and box."""
+        return self.kind != "missing" and name == self.labelled_as and is_same_box(box, self.bbox)
 
     def is_about(self, other: "Decision") -> bool:
         """Whether both, on one image, raise the same doubt. Two models' boxes differ a little."""
@@ -131,20 +140,39 @@ def _checked(entry: dict[str, Any], place: str) -> Decision:
         if not getattr(decision, key):
             raise InputError(f"{place} is {decision.kind}, and has no `{key}`. Add it, or remove the decision.")
     boxes = np.array([decision.bbox, decision.new_box])
-    if decision.decision == "accept" and not (np.isfinite(boxes).all() and (boxes[:, 2:] > 0).all()):
+    if decision.is_accepted and not (np.isfinite(boxes).all() and (boxes[:, 2:] > 0).all()):
         raise InputError(f"{place} has a box with no area. Write it as [x, y, width, height], in pixels.")
     return decision
 
 
 def in_force(files: Sequence[DecisionsFile]) -> list[Listed]:
-    """In the files' order. Where one finding is decided several times, the last decision holds."""
-    latest: dict[Decision, Listed] = {}
+    """In the files' order. What a later file only repeats counts once, and a later decision overrules an earlier."""
+    seen = set()
+    by_image: dict[str, list[Listed]] = defaultdict(list)
+    listed = []
     for file in files:
+        repeats = Counter[Decision]()  # a later round may have raised the very same finding
         for item in file.listed:
-            finding = msgspec.structs.replace(item.decision, decision="accept", neighbours=())
-            latest.pop(finding, None)
-            latest[finding] = item
-    return list(latest.values())
+            repeats[item.decision] += 1
+            if (key := (item.decision, repeats[item.decision])) not in seen:
+                seen.add(key)
+                listed.append(item)
+                _overrule(by_image[paths.name(item.decision.file_name)], item)
+    standing = {id(item) for on_image in by_image.values() for item in on_image}
+    return [item for item in listed if id(item) in standing]
+
+
+def _overrule(earlier: list[Listed], item: Listed) -> None:
+    """Adds `item` in place of the opposite decision on its finding, unless a later round has built on that."""
+    opposite = msgspec.structs.replace(item.decision, decision="reject" if item.decision.is_accepted else "accept")
+    for place in reversed(range(len(earlier))):
+        decision = earlier[place].decision
+        if decision == opposite:
+            del earlier[place]
+            break
+        if decision.is_accepted and opposite.is_accepted and decision.is_on(opposite.new_class, opposite.new_box):
+            break
+    earlier.append(item)
 
 
 def corners(box: Sequence[float]) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""What accepted decisions do to the labels of one image. It reads and writes nothing."""
+"""What accepted decisions do to the labels of one image. It reads and writes nothing.
+
+The decisions on one object, over all rounds, make its history. The label file may have reached any point of that,
+so each history looks for its label, and takes it from there to the end.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,148 +22,199 @@ class Outcome(IntEnum):
     STALE = auto()  # its label has changed since the audit
 
 
-@dataclass
+@dataclass(eq=False)
 class Label:
-    """One object, as the decisions so far have left it."""
+    """One object of an image."""
 
     name: str
     box: Box
-    row: int | None  # in `Records.objects`, unless a decision has added it
+    row: int | None = None  # in `Records.objects`, unless a decision has added it
     is_removed: bool = False
     is_moved: bool = False
-    past: list[tuple[int, str, Box]] = field(default_factory=list)  # each decision on it, with its class and box before
 
 
-class ImageEdits:
-    """Plays an image's accepted decisions on its `labels`, in place. Both must spell a class alike."""
+@dataclass(frozen=True)
+class _Step:
+    """A decision with its number, and the object's class and box after it."""
 
-    def __init__(self, labels: list[Label], decisions: Sequence[Decision]) -> None:
-        self._labels = labels
-        self._decisions = decisions
-        self._outcomes: dict[int, Outcome] = {}
+    number: int
+    decision: Decision
+    name: str
+    box: Box
 
-    def play(self) -> list[Outcome]:
-        """Returns each decision's outcome."""
-        self._play_what_fits()
-        # Only now is it sure that no other decision makes the label that one of these would remove.
-        for number, decision in enumerate(self._decisions):
-            if number not in self._outcomes and decision.kind == "spurious" and self._is_gone(decision):
-                gone = Label(str(decision.labelled_as), decision.bbox, None, is_removed=True)
-                self._labels.append(gone)
-                self._outcomes[number] = self._carried_out(number, gone)
-        self._play_what_fits()
-        return [self._outcomes.get(number, Outcome.STALE) for number in range(len(self._decisions))]
 
-    def _play_what_fits(self) -> None:
-        """In their order. A decision on a label that a later one makes is tried again after that."""
-        settled = -1
-        while settled < len(self._outcomes):
-            settled = len(self._outcomes)
-            for number, decision in enumerate(self._decisions):
-                if number not in self._outcomes:
-                    outcome = self._add(number) if decision.kind == "missing" else self._change(number)
-                    if outcome:
-                        self._outcomes[number] = outcome
+@dataclass(eq=False)
+class _History:
+    steps: list[_Step]
+    labels: list[Label] = field(default_factory=list)  # in the file, which may have one box twice
+    done: int = 0  # how many of the steps the file has carried out
 
     @property
-    def _present(self) -> list[Label]:
-        return [label for label in self._labels if not label.is_removed]
+    def first(self) -> Decision:
+        return self.steps[0].decision
 
-    def _add(self, number: int) -> Outcome | None:
-        decision = self._decisions[number]
-        there = [label for label in self._present if iou(label.box, decision.new_box) >= SAME_OBJECT]
-        if any(label.name == decision.new_class for label in there) or self._is_followed_up(number):
-            return Outcome.CARRIED_OUT
-        if any(label.row is not None and not label.past for label in there):  # someone has given it another class
-            return None
-        self._labels.append(Label(decision.new_class, decision.new_box, None))
-        return Outcome.APPLIED
+    @property
+    def last(self) -> _Step:
+        return self.steps[-1]
 
-    def _change(self, number: int) -> Outcome | None:
-        decision = self._decisions[number]
-        # A file may have one box twice, which cleaning hid from the audit.
-        if labels := [label for label in self._present if _is_on(decision, label.name, label.box)]:
-            for label in labels:
-                self._apply(number, label)
-            return Outcome.APPLIED
-        if decision.kind != "spurious" and (result := self._result_of(decision)):
-            return self._carried_out(number, result)
-        if self._is_followed_up(number):
-            return Outcome.CARRIED_OUT
-        changed = [label for label in self._labels if any(_is_on(decision, name, box) for _, name, box in label.past)]
-        outcomes = [self._change_again(number, label) for label in changed]
-        return min(outcomes, default=None)
+    @property
+    def is_removed(self) -> bool:
+        return self.last.decision.kind == "spurious"
 
-    def _apply(self, number: int, label: Label) -> None:
-        decision = self._decisions[number]
-        label.past.append((number, label.name, label.box))
-        if decision.kind == "spurious":
-            label.is_removed = True
-        elif decision.kind == "wrong_class":
-            label.name = decision.new_class
+    def leads_to(self, decision: Decision) -> bool:
+        """Whether the decision is about the object as this history leaves it."""
+        if self.is_removed:
+            return False
+        if decision.kind == "missing":
+            return self.last.name == decision.new_class and iou(self.last.box, decision.new_box) >= SAME_OBJECT
+        return decision.is_on(self.last.name, self.last.box)
+
+    def has_been(self, name: str, box: Box) -> bool:
+        """Whether one of its decisions is about a label of this class and box."""
+        return any(step.decision.is_on(name, box) for step in self.steps)
+
+    def has_passed(self, decision: Decision) -> bool:
+        """Whether it has already changed the label that the decision is about."""
+        return decision.kind != "missing" and self.has_been(str(decision.labelled_as), decision.bbox)
+
+    def add(self, number: int, decision: Decision) -> None:
+        name = decision.new_class if decision.kind == "wrong_class" else self.last.name
+        box = decision.new_box if decision.kind == "bad_box" else self.last.box
+        self.steps.append(_Step(number, decision, name, box))
+
+
+def apply_decisions(labels: list[Label], decisions: Sequence[Decision]) -> list[Outcome]:
+    """Changes `labels` in place, and returns each decision's outcome. Both must spell a class alike."""
+    histories, outcomes = _histories(decisions)
+    _join_rounds_out_of_order(histories, labels)
+    undisputed = list(labels)
+    for find in (_find_as_audited, _find_as_mended, _find_duplicates):
+        for history in histories:
+            find(history, undisputed)
+            undisputed = [label for label in undisputed if label not in history.labels]
+    # What is added comes last, since another label may be moved to its place.
+    for history in sorted(histories, key=lambda history: not history.labels):
+        outcome = _finish(history) if history.labels else _finish_without_label(history, labels, undisputed)
+        for place, step in enumerate(history.steps):
+            own = Outcome.CARRIED_OUT if place < history.done else outcome
+            outcomes[step.number] = min(own, outcomes.get(step.number, own))
+    return [outcomes[number] for number in range(len(decisions))]
+
+
+def _histories(decisions: Sequence[Decision]) -> tuple[list[_History], dict[int, Outcome]]:
+    """Also returns the outcomes of the decisions that only repeat or contradict others."""
+    histories: list[_History] = []
+    outcomes = {}
+    for number, decision in enumerate(decisions):
+        # Two labels that were moved to one box are one label to the next round.
+        if owners := [history for history in histories if history.leads_to(decision)]:
+            outcome = Outcome.CARRIED_OUT if decision.kind == "missing" else None
+        elif owners := [history for history in histories if history.has_passed(decision)][:1]:
+            outcome = _as_second_decision(decision, owners[0])
         else:
-            label.box = decision.new_box
-            label.is_moved = True
-        # An earlier round has added it, and the file already has it where this round puts it.
-        if label.row is None and any(other is not label for other in self._like(decision, label.name, label.box)):
-            label.is_removed = True
-
-    def _change_again(self, number: int, label: Label) -> Outcome:
-        """For a label that another decision has changed. A new class and a new box go together."""
-        decision = self._decisions[number]
-        if decision.kind == "spurious" or label.is_removed:
-            agree = decision.kind == "spurious" and label.is_removed
-            return Outcome.CARRIED_OUT if agree else Outcome.CONTRADICTED
-        if decision.kind == "wrong_class" and label.name != decision.labelled_as:
-            return Outcome.CARRIED_OUT if label.name == decision.new_class else Outcome.CONTRADICTED
-        if decision.kind == "bad_box" and not is_same_box(label.box, decision.bbox):
-            return Outcome.CARRIED_OUT if iou(label.box, decision.new_box) >= SAME_OBJECT else Outcome.CONTRADICTED
-        self._apply(number, label)
-        return Outcome.APPLIED
-
-    def _carried_out(self, number: int, label: Label) -> Outcome:
-        decision = self._decisions[number]
-        label.past.append((number, str(decision.labelled_as), decision.bbox))
-        return Outcome.CARRIED_OUT
-
-    def _result_of(self, decision: Decision) -> Label | None:
-        """The label as the decision wants it, by itself or with another decision on the same label."""
-        on_it = [other for other in self._decisions if _is_on(other, str(decision.labelled_as), decision.bbox)]
-        if decision.kind == "wrong_class":
-            wanted = [(decision.new_class, other.new_box) for other in on_it]
+            histories.append(_History([_Step(number, decision, decision.new_class, decision.new_box)]))
+            continue
+        if outcome:
+            outcomes[number] = outcome
         else:
-            wanted = [(other.new_class, decision.new_box) for other in on_it]
-        for name, box in wanted:
-            for label in self._like(decision, name, box):
-                if iou(label.box, box) >= iou(label.box, decision.bbox):
-                    return label
+            for history in owners:
+                history.add(number, decision)
+    return histories, outcomes
+
+
+def _as_second_decision(decision: Decision, history: _History) -> Outcome | None:
+    """For one on a label that is changed already. None if it goes with that change, as a new box does with a class."""
+    now = history.last
+    if decision.kind == "spurious" or history.is_removed:
+        agrees = decision.kind == "spurious" and history.is_removed
+    elif decision.kind == "wrong_class" and now.name != decision.labelled_as:
+        agrees = now.name == decision.new_class
+    elif decision.kind == "bad_box" and not is_same_box(now.box, decision.bbox):
+        agrees = iou(now.box, decision.new_box) >= SAME_OBJECT
+    else:
         return None
-
-    def _like(self, decision: Decision, name: str, box: Box) -> list[Label]:
-        return [label for label in self._new_since(decision) if label.name == name and iou(label.box, box) >= _REDRAWN]
-
-    def _new_since(self, decision: Decision) -> list[Label]:
-        """The labels, less those that the audit saw beside the decision's own."""
-        return [label for label in self._present if not any(is_same_box(label.box, box) for box in decision.neighbours)]
-
-    def _is_followed_up(self, number: int) -> bool:
-        """Whether a later decision, which is settled, was about the label that this one makes."""
-        decision = self._decisions[number]
-        return decision.kind != "spurious" and any(
-            later > number and name == decision.new_class and is_same_box(box, decision.new_box)
-            for label in self._labels
-            for later, name, box in label.past
-        )
-
-    def _is_gone(self, decision: Decision) -> bool:
-        """Whether its label was deleted, and not just moved or given another class."""
-        return not any(
-            is_same_box(label.box, decision.bbox)
-            or (label.name == decision.labelled_as and iou(label.box, decision.bbox) >= SAME_OBJECT)
-            for label in self._new_since(decision)
-            if label.row is not None and not label.past
-        )
+    return Outcome.CARRIED_OUT if agrees else Outcome.CONTRADICTED
 
 
-def _is_on(decision: Decision, name: str, box: Box) -> bool:
-    return decision.kind != "missing" and name == decision.labelled_as and is_same_box(box, decision.bbox)
+def _join_rounds_out_of_order(histories: list[_History], labels: Sequence[Label]) -> None:
+    """A history may start at a label that the file lacks, and that one further down makes."""
+    for later in list(histories):
+        if later.first.kind == "missing" or any(later.first.is_on(label.name, label.box) for label in labels):
+            continue
+        if earlier := next((other for other in histories if other is not later and other.leads_to(later.first)), None):
+            earlier.steps += later.steps
+            histories.remove(later)
+
+
+def _find_as_audited(history: _History, labels: Sequence[Label]) -> None:
+    history.labels = [label for label in labels if history.first.is_on(label.name, label.box)]
+
+
+def _find_as_mended(history: _History, labels: Sequence[Label]) -> None:
+    """Looks for the label after each step, the last first. A person may have drawn the box a little differently."""
+    if history.labels:
+        return
+    best = 0.0
+    for done, step in reversed(list(enumerate(history.steps, 1))):
+        decision = step.decision
+        if decision.kind == "spurious":
+            continue
+        least = SAME_OBJECT if decision.kind == "missing" else _REDRAWN
+        for label in _new_since(decision, labels):
+            # The file may have only the second of two decisions on one label.
+            for name, box in ((step.name, step.box), (decision.new_class, decision.new_box)):
+                overlap = iou(label.box, box)
+                is_nearer = overlap >= iou(label.box, decision.bbox)
+                if label.name == name and is_nearer and overlap >= least and overlap > best:
+                    best = overlap
+                    history.labels = [label]
+                    history.done = done
+
+
+def _find_duplicates(history: _History, labels: Sequence[Label]) -> None:
+    """A step may make the label the same as another. The decisions after it are about both."""
+    if history.labels:
+        history.labels += [label for label in labels if history.has_been(label.name, label.box)]
+
+
+def _new_since(decision: Decision, labels: Sequence[Label]) -> list[Label]:
+    """Less those that the audit saw beside the decision's own."""
+    return [label for label in labels if not any(is_same_box(label.box, box) for box in decision.neighbours)]
+
+
+def _finish(history: _History) -> Outcome:
+    end = history.last
+    is_to_move = any(step.decision.kind == "bad_box" for step in history.steps[history.done :])
+    is_to_move |= iou(history.labels[0].box, end.box) < SAME_OBJECT
+    for label in history.labels:
+        label.name = end.name
+        label.is_removed = history.is_removed
+        if is_to_move:
+            label.box = end.box
+            label.is_moved = True
+    return Outcome.APPLIED
+
+
+def _finish_without_label(history: _History, labels: list[Label], undisputed: Sequence[Label]) -> Outcome:
+    """`undisputed` are the labels that belong to no history."""
+    if any(_is_changed(step, label) for step in history.steps for label in _new_since(step.decision, undisputed)):
+        return Outcome.STALE
+    if history.is_removed:
+        return Outcome.CARRIED_OUT
+    end = history.last
+    if history.first.kind != "missing":  # it may have become one with another label
+        is_merged = any(label.name == end.name and is_same_box(label.box, end.box) for label in labels)
+        return Outcome.CARRIED_OUT if is_merged else Outcome.STALE
+    for label in _new_since(end.decision, labels):
+        if not label.is_removed and label.name == end.name and iou(label.box, end.box) >= SAME_OBJECT:
+            return Outcome.CARRIED_OUT
+    labels.append(Label(end.name, end.box))
+    return Outcome.APPLIED
+
+
+def _is_changed(step: _Step, label: Label) -> bool:
+    """Whether the label is the step's object, which a person has added, moved or renamed in a way of their own."""
+    is_near = iou(label.box, step.box) >= SAME_OBJECT
+    if step.decision.kind == "missing":
+        return is_near
+    return is_same_box(label.box, step.box) or (is_near and label.name == step.name)

@@ -63,7 +63,7 @@ def _choose(item: Listed, namesakes: list[Place], checksums: dict[str, str | Non
         return _by_path(item, [place for place in namesakes if has_every_set or place.looks_audited(decision)])
     if same := [place for place in namesakes if checksums[place.file] == checksum]:
         return same
-    if at_its_path and checksums[at_its_path[0].file] and decision.decision == "accept":
+    if at_its_path and checksums[at_its_path[0].file] and decision.is_accepted:
         raise InputError(
             f"{item}: the image has changed since the audit. Remove the decision, or its `image_checksum` if the "
             "picture is still the same."

@@ -28,7 +28,7 @@ def labels_of(records: Records, images: Sequence[int]) -> dict[int, list[Label]]
     numbered = replace(objects, area=np.arange(len(objects.label)), label=np.full(len(objects.label), -1))
     part = replace(records, objects=numbered).take(np.array(images, int))
     sizes = part.images.size.copy()
-    unknown = np.flatnonzero(~sizes.all(1))
+    unknown = np.flatnonzero(~sizes.all(1)).tolist()
     sizes[unknown] = index_images([part.file(image) for image in unknown])["size"]
     part = replace(part, images=replace(part.images, size=sizes))
     cleaned = clean_boxes(mend_boxes(part, "", Problems()), "", Problems()).objects
@@ -58,11 +58,10 @@ def with_labels(item: LabelledSet, edited: Mapping[int, Sequence[Label]]) -> Lab
     for image, labels in edited.items():
         for label in labels:
             if label.row is None:
-                if not label.is_removed:
-                    added.append((image, label.box, numbers[label.name]))
+                added.append((image, label.box, numbers[label.name]))
             elif label.is_removed:
                 is_kept[label.row] = False
-            elif label.past:
+            elif label.is_moved or label.name != spelling(records.classes[objects.label[label.row]]):
                 fields[label.row] = _edit(item, objects, label.row, label, numbers[label.name])
     objects = replace(objects, extra=_with_fields(objects.extra, fields))[is_kept]
     if added:

@@ -11,13 +11,19 @@ function identityOf(finding) {
   return JSON.stringify([finding.kind, image, finding.labelled_as, finding.suggested, boxes.flat().map(Math.round)]);
 }
 
+const earlier = JSON.parse(page.earlier);  // the decisions of earlier rounds
+
+// Later changes can bring an accepted finding back. It is then a new question, so a key counts the times before.
+const timesBefore = new Map();
+for (const identity of earlier.map(identityOf)) timesBefore.set(identity, (timesBefore.get(identity) ?? 0) + 1);
+const keyOf = finding => `${identityOf(finding)} ${timesBefore.get(identityOf(finding)) ?? 0}`;
+
 const items = [...document.querySelectorAll("#crops figure")].map(figure => {
   const finding = JSON.parse(figure.dataset.finding);
-  return {figure, finding, key: identityOf(finding), boxes: JSON.parse(figure.dataset.boxes)};
+  return {figure, finding, key: keyOf(finding), boxes: JSON.parse(figure.dataset.boxes)};
 });
 const keysOnPage = new Set(items.map(item => item.key));
-const earlier = JSON.parse(page.earlier);  // the decisions of earlier rounds
-const decisions = new Map();  // by identity
+const decisions = new Map();  // by key
 const undoStack = [];
 let loadedExtras = [];  // loaded decisions on findings that this page does not show
 let current = items[0];
@@ -76,7 +82,12 @@ function save() {
 async function load(file) {
   let entries;
   try {
-    entries = JSON.parse(await file.text()).map(entry => ({entry, key: identityOf(entry)}));
+    const times = new Map();
+    entries = JSON.parse(await file.text()).map(entry => {
+      const identity = identityOf(entry), before = times.get(identity) ?? 0;
+      times.set(identity, before + 1);
+      return {entry, key: `${identity} ${before}`};
+    });
   } catch {
     return say(`${file.name} is not a list of decisions, as this page saves it. Nothing was loaded.`);
   }
@@ -85,8 +96,9 @@ async function load(file) {
   if (!ours.length) return say(`${file.name} has no decision on this page's findings. Nothing was loaded.`);
   undoStack.push({item: current, before: ours.map(({key}) => [key, decisions.get(key)]), extras: loadedExtras});
   for (const {entry, key} of ours) record(key, entry.decision);
-  const known = new Set([...keysOnPage, ...[...earlier, ...loadedExtras].map(identityOf)]);
-  setExtras([...loadedExtras, ...entries.filter(({key}) => !known.has(key)).map(({entry}) => entry)]);
+  const known = new Set([...earlier, ...loadedExtras].map(identityOf));
+  const extras = entries.filter(({entry, key}) => !keysOnPage.has(key) && !known.has(identityOf(entry)));
+  setExtras([...loadedExtras, ...extras.map(({entry}) => entry)]);
   show(nextUndecided(0) ?? current);
   say(`Loaded from ${file.name}: ${ours.length}. They replace those that you had on the same findings.`);
 }
@@ -126,6 +138,7 @@ function drawName(frame, [role, name, left, top, width, height]) {
 }
 
 function show(item) {
+  if (item !== current) byId("stage").classList.remove("bare");
   current = item;
   byId("stage").replaceChildren();
   byId("question").replaceChildren();
