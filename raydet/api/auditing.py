@@ -211,18 +211,18 @@ def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
 def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:
     if folds < 2:
         raise InputError("--folds must be 2 or more, so that each image has a model that never saw it.")
-    every_set = job.data
+    scored = {"val": job.data.val, "test": job.data.test}
     job = without_validation(job)
     with logs.quiet(), looking_at_images(job, screen):
         whole = Resolver().despite_problems(job)
-        problems = [problem for problem in whole.datasets.problems if problem.kind != UNMATCHED]
-        if len(problems) < len(whole.datasets.problems):  # those decisions may be on the validation or test sets
-            unmatched = [item for item in load(every_set, whole.builder.needs).problems if item.kind == UNMATCHED]
-            problems += unmatched
+        raise_fatal(problem for problem in whole.datasets.problems if problem.kind != UNMATCHED)
+        if any(problem.kind == UNMATCHED for problem in whole.datasets.problems):
+            # Those decisions may be on the sets that the folds do without.
+            every_set = load(whole.job.data.model_copy(update=scored), whole.builder.needs)
+            unmatched = [problem for problem in every_set.problems if problem.kind == UNMATCHED]
+            raise_fatal(unmatched)
             for problem in unmatched:
-                if problem.severity != "error":
-                    screen.warn(str(problem))
-    raise_fatal(problems)
+                screen.warn(str(problem))
     _require_boxes(whole.traits.tasks)
     job = jobfile.override(job, {"data.classes": list(whole.datasets.classes)})
     return train_folds(job, folds, folder, fresh, screen)

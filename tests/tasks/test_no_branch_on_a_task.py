@@ -25,6 +25,7 @@ FOR_ONE_TASK = {
 }
 # The functions that may ask whether a model has objects, or label maps. A new task is of one of these kinds.
 FOR_A_KIND = {
+    *("applying._require_applicable", "auditing._audit_sets"),  # a decision cannot change a label map
     *("datasets._relabel", "datasets._check_labels", "datasets._training_set", "fingerprint._fields"),
     *("builder.for_whole_images", "yacs_builder._class_count", "metric.check_metric", "resolve.require_objects"),
     *("evaluator._evaluate", "predicting.predict", "predictor.detections", "predictor._above", "predictor._floor_at"),

@@ -90,6 +90,8 @@ class Listed:
 
 @dataclass(frozen=True)
 class DecisionsFile:
+    """One file of `data.corrections`."""
+
     path: str
     listed: tuple[Listed, ...]
 
@@ -186,6 +188,7 @@ def is_same_box(one: Box, other: Box) -> bool:
 
 
 def iou(one: Box, other: Box) -> float:
+    """Intersection over union."""
     width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
     height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
     if width <= 0 or height <= 0:
