@@ -8,6 +8,7 @@ from typing import Any
 
 from raydet.data.validation import ValSet
 from raydet.evaluation.evaluator import Evaluation
+from raydet.job.jobfile import is_copy_of_decisions
 from raydet.job.schema import Job
 from raydet.reporting import analysis
 from raydet.store import weights
@@ -48,7 +49,8 @@ class RunWriter:
         self.unreported: deque[tuple[dict[str, Any], str]] = deque(maxlen=1)  # a checkpoint's metrics and folder
         self._kept: dict[str, bytes | memoryview] = {}
         lazy_config = (f"config/{name}" for name in paths.listing(paths.join(job.folder, "config"), recursive=True))
-        for name in (*_WRITTEN_ONCE, *lazy_config, "run.json"):
+        decisions = filter(is_copy_of_decisions, paths.listing(job.folder))
+        for name in (*_WRITTEN_ONCE, *lazy_config, *decisions, "run.json"):
             self._remember(name)
 
     def _remember(self, name: str) -> None:

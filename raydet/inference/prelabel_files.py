@@ -78,7 +78,7 @@ def _in_classes_of(item: LabelledSet, labels: LabelSet) -> LabelSet:
     unused: dict[int | None, Json] = dict(enumerate(categories))
     own: list[Json] = []
     for name, label in zip(
-        item.annotations.records.classes, positions_in(model_classes, item.records.classes), strict=True
+        item.annotations.records.classes, positions_in(model_classes, item.declared_classes), strict=True
     ):
         # One that the model lacks only keeps its place, under an id that no object has.
         own.append(unused.pop(label, {"id": f"absent {len(own)}"}) | {"name": name})

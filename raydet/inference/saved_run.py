@@ -67,7 +67,8 @@ class SavedRun:
         stored = json.loads(about["run"])
         record = ResolvedRun.in_weights(stored["run.json"], file)
         images = ImageRecord.in_weights(stored, file)
-        job = Job(**secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"])
+        tree = secrets.lend_login(stored["job.yaml"], file) if paths.is_remote(file) else stored["job.yaml"]
+        job = Job(**jobfile.with_corrections_in(paths.parent(file), tree))
         config = file if stored["config.yaml"] else _lazy_config_here(job, file)
         return cls(
             file, _with_config(job, config), DataMetadata(**record.facts), record, images, file, stored["config.yaml"]

@@ -112,7 +112,7 @@ def _parts_of_the_data(
 ) -> Iterator[tuple[LabelledSet, bool]]:
     """Each with whether it was trained on, or else validated on."""
     split = stored_split(job, images)
-    data = job.data
+    data = job.data.model_copy(update={"corrections": ()})  # they change no image, and may no longer fit the labels
     with suppress(InputError, OSError):
         for item in read_sets(data, "train", needs, Problems()):
             item = item if item.entry.holdout else item.first(data.limit)
