@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -66,7 +67,7 @@ def prelabel(request: Request) -> None:
     files = _images_in(folder, screen)
     if not _is_finished(outputs):
         outputs.require_free(prelabel_files.NAMES)
-    with logs.quiet(), exclusive(outputs.path(_UNFINISHED)) as check:
+    with logs.quiet(), ExitStack() as stack:
         opened = open_model(request.run, request.weights, screen.warn)
         require_object_task(opened.traits.tasks, "Pre-labels are objects, and this model predicts only label maps.")
         least = _thresholds(request, opened, screen)
@@ -81,6 +82,7 @@ def prelabel(request: Request) -> None:
             opened, [Input(file, False, str(n)) for n, file in enumerate(new.files)], settings
         )
         checksum = _checksum(prediction.identity, new.entries["checksum"].tolist(), least, request.count)
+        check = stack.enter_context(exclusive(settings.out))
         if _is_finished(outputs):
             _require_the_same(outputs, checksum)
             screen.say(f"{outputs.folder} has these pre-labels already. {_next_batch(outputs)}")
