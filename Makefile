@@ -8,13 +8,15 @@ SOURCES := facebookresearch/detectron2@02b5c4e xingyizhou/CenterNet2@bfc8b72 Sho
 	PeizeSun/SparseR-CNN@0e5028d hustvl/SparseInst@a899015 facebookresearch/Mask2Former@9b0651c \
 	facebookresearch/omni3d@778bd02 facebookresearch/pytorch3d@9381c40 chensnathan/YOLOF@a44b7af \
 	facebookresearch/CutLER@cca0a27 ucbdrive/few-shot-object-detection@148a039 facebookresearch/unbiased-teacher@6977c6f
+# Where `make test-tools` installs the labelling tools' libraries.
+TOOLS ?= $(CURDIR)/.rays/tools
 KUBERAY := v1.7.0
 # For `make test-ray`.
 RAYS ?= 2.52.0 2.56.0 newest
 # A command that runs another with loopback only, for the targets that also download.
 OFFLINE ?=
 
-.PHONY: env demo weights test lint test-main test-install test-ray test-searchers test-cluster test-projects test-gpu bench-gpu
+.PHONY: env demo weights test lint test-main test-install test-ray test-searchers test-tools test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -95,6 +97,12 @@ test-searchers: $(READY)
 		'bayesian-optimization<2' ConfigSpace hpbandster hyperopt nevergrad zoopt catboost disjoint-set GPy pymoo
 	.rays/searchers/bin/python -m pip install --quiet --no-deps HEBO==0.3.6
 	$(OFFLINE) .rays/searchers/bin/python -m pytest tests/cluster/test_tune_contracts.py $(ARGS)
+
+# The trip through CVAT's and Label Studio's libraries. They get an environment of their own, as they need an older OpenCV.
+test-tools: $(READY)
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet datumaro==1.13.12 label-studio-sdk==2.1.2
+	RAYDET_TOOLS=$(TOOLS) $(OFFLINE) $(PYTHON) -m pytest tests/laws/test_trip_through_tools.py $(ARGS)
 
 # The slow tests, and then a head and two nodes in network namespaces, with a real S3 server.
 # Needs root, iproute2, seaweedfs and BCCD. ARGS chooses among the scenarios of three_nodes.py.

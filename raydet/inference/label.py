@@ -128,7 +128,7 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         for index in range(len(records)):
             image = labelled_image(records, index, ids)
             fields = dict(image.fields)
-            for key in ("neg_category_ids", "not_exhaustive_category_ids") if "neg_category_ids" in fields else ():
+            for key in coco.LVIS_LISTS if "neg_category_ids" in fields else ():
                 # LVIS's lists, in this file's ids.
                 fields[key] = [ids[label] for label in np.flatnonzero(_lvis_list(records, index, key))]
             if len(records.sources) > 1:
@@ -136,7 +136,8 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
             yield replace(image, objects=image.objects + added[index], fields=fields)
 
     description = "Annotations with model_labelled are a model's, and the others are people's."
-    entry = coco.write(LabelSet(images, categories, common_folder(records.files()), description), str(file.absolute()))
+    written = LabelSet(images, categories, common_folder(records.files()), description)
+    entry = coco.write(written, str(file.absolute()), keep_ids=True)
     if len(records.sources) > 1:
         return entry | {"sources": {str(number): source for number, source in enumerate(records.sources)}}
     return entry | {"source": records.sources[0]}

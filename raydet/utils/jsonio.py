@@ -12,6 +12,11 @@ def encode(value: Any, indent: int | None = None) -> bytes:
     return json.dumps(_storable(value), indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
 
 
+def plain(value: Any) -> Any:
+    """A value of the user's own, as JSON would hold it. An object of any other kind, such as a path, becomes text."""
+    return json.loads(json.dumps(_storable(value), default=str, skipkeys=True))
+
+
 def _storable(value: Any) -> Any:
     if hasattr(value, "tolist"):  # the user's records may hold numpy's numbers
         value = value.tolist()

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.images.hashes import index_images
+from raydet.data.marks import TOOL_FIELDS
 from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
 from raydet.data.requirements import DataRequirements
 from raydet.utils import paths
@@ -50,7 +51,7 @@ def _fields(records: Records, needs: DataRequirements, is_scored: bool) -> str:
     encode = msgspec.msgpack.Encoder(enc_hook=_as_plain).encode
 
     def add(fields: dict[str, Any], wanted: list[str]) -> None:
-        keys = sorted(fields.keys() - _NUMBERING, key=str) if needs.own_mapper else wanted
+        keys = sorted(fields.keys() - {*_NUMBERING, TOOL_FIELDS}, key=str) if needs.own_mapper else wanted
         digest.update(encode([_without_folder(fields.get(key)) for key in keys]))
 
     shapes = [task.key for task in needs.shapes]

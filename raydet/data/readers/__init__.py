@@ -15,6 +15,7 @@ from raydet.data.readers import (
     yolo_layout,
 )
 from raydet.data.readers.annotations import Annotations
+from raydet.data.readers.reserved_classes import without_reserved_classes
 from raydet.data.readers.splits import same_split
 from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Dataset, Target
@@ -53,8 +54,10 @@ def read(dataset: Dataset, source: str, needs: DataRequirements | None = None) -
         return catalog.read(dataset, source)
     require(dataset)
     if isinstance(dataset.format, Target):
-        return user_reader.read(dataset.format, dataset, source)
-    return _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or DataRequirements())
+        found = user_reader.read(dataset.format, dataset, source)
+    else:
+        found = _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or DataRequirements())
+    return without_reserved_classes(found, dataset)
 
 
 def _place(dataset: Dataset) -> str:

@@ -6,13 +6,14 @@ Each annotation is kept as the bytes that the file holds, so polygons are parsed
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data import marks
 from raydet.data.checks.omni3d_filter import Omni3dFilter
 from raydet.data.checks.problems import Problems
 from raydet.data.readers import shapes
@@ -55,10 +56,19 @@ class _Object(msgspec.Struct, gc=False):
     iscrowd: Flag = False
     ignore: Flag = False
     raydet_difficult: bool = False  # VOC's flag, as `raydet label` writes it. Other scorers heed no `difficult`.
+    model_labelled: Any = None
     score: Any = None
     rotation: Any = None
     attributes: Any = None  # CVAT keeps a box's rotation here
     segmentation: msgspec.Raw = msgspec.Raw()
+
+
+@dataclass
+class _Marks:
+    """What a file's annotations say of a model's part in them."""
+
+    unreviewed: set[int] = field(default_factory=set)  # the images' positions
+    is_reviewed: bool = False
 
 
 def is_beside_the_boxes(file: str) -> bool:
@@ -84,7 +94,9 @@ def read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
         extra["image_id"] = image["id"]
         builder.add_image(image_file, _side(image, "height", path), _side(image, "width", path), own_source, extra)
     records = builder.build()
-    records = replace(records, objects=_objects(file, records, positions, labels, omni3d, needs, dataset, problems))
+    objects, marked = _objects(file, records, positions, labels, omni3d, needs, dataset, problems)
+    records = replace(records, objects=objects)
+    marked.unreviewed.update(place for place, image in enumerate(file.images) if image.get(marks.MODEL_LABELLED))
     if isinstance(file.info, dict) and file.info.get("contributor") == "Label Studio":
         records = with_one_row_per_object(records)
     skeletons = [list(map(str, category.get("keypoints") or ())) for category in file.categories]
@@ -95,6 +107,10 @@ def read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
         frequencies={str(item["name"]): item["frequency"] for item in file.categories if "frequency" in item},
         metadata={"keypoint_names": max(skeletons, key=len)} if any(skeletons) else {},
         keypoint_names=tuple(map(tuple, skeletons)),
+        image_names=tuple(_file_name(image, path) for image in file.images),
+        categories=tuple(file.categories),
+        model_labelled=tuple(map(records.file, sorted(marked.unreviewed))),
+        is_reviewed=marked.is_reviewed,
         problems=problems,
     )
 
@@ -186,7 +202,7 @@ def _objects(
     needs: DataRequirements,
     dataset: Dataset,
     problems: Problems,
-) -> Objects:
+) -> tuple[Objects, _Marks]:
     path = str(dataset.path)
     decode = msgspec.json.Decoder(_Object, strict=False).decode
     count, omni3d_filter = len(file.annotations), needs.omni3d or Omni3dFilter()
@@ -195,6 +211,8 @@ def _objects(
     difficult = np.zeros(count, bool)
     noted: dict[str, list[int]] = {kind: [] for kind in _NOTES}
     painted = []
+    marked = _Marks()
+    is_suggestion = [*(marks.suggested_by(name) is not None for name in records.classes), False]  # last: IGNORED
     for row, raw in enumerate(file.annotations):
         try:
             item = decode(raw)
@@ -204,7 +222,7 @@ def _objects(
                 )
             image[row], label[row] = position, _label(item, labels)
             area[row] = np.nan if item.area is None else item.area
-            if item.iscrowd and _is_set(item.iscrowd):
+            if (item.iscrowd and _is_set(item.iscrowd)) or marks.has_flag(item.attributes, marks.CROWD):
                 crowd[row] = True
             if omni3d:
                 own = msgspec.json.decode(raw)
@@ -225,8 +243,15 @@ def _objects(
             elif (item.attributes or item.rotation) and (degrees := _rotation(item)):
                 box[row] = shapes.box_around(shapes.turned(shapes.corners(box[row].tolist()), degrees))
                 noted["rotated_box"].append(position)
-            if item.raydet_difficult:
+            if item.raydet_difficult or marks.has_flag(item.attributes, marks.DIFFICULT):
                 difficult[row] = True
+            if is_suggestion[label[row]]:
+                continue
+            if item.model_labelled:
+                marked.unreviewed.add(position)
+            elif marks.has_flag(item.attributes, marks.MODEL_LABELLED):
+                marked.is_reviewed = True  # its score is only left over
+                continue
             if item.score is not None:
                 noted["scored_box"].append(position)
         except (ValueError, TypeError, IndexError, msgspec.DecodeError) as error:
@@ -245,7 +270,7 @@ def _objects(
             problems.add("flagged_mask", path, note_on_the_flag(meaning), files, fatal=meaning is None)
         crowd[[mask.row for mask in flagged]] = meaning == "crowds"
     objects = Objects(image, box, label, crowd, difficult, area, Blobs.of(file.annotations))
-    return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")]
+    return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")], marked
 
 
 def _is_set(flag: Flag) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from raydet.data.marks import CROWD, has_flag
+
 _COCOS_OWN = re.compile(r"cocodataset|mscoco|COCO 20\d\d")
 _SUPERVISIONS_SUPERCATEGORY = "common-objects"
 _FEWEST_BESIDE_A_CROWD = 10  # COCO outlined about a dozen objects, and then painted the rest of the class as one crowd
@@ -24,7 +26,7 @@ class RleAnnotation:
     @property
     def is_crowd_in_cvat(self) -> bool:
         """A project there may have an attribute for real crowds."""
-        return isinstance(self.attributes, dict) and str(self.attributes.get("is_crowd")).lower() in ("1", "true")
+        return has_flag(self.attributes, "is_crowd") or has_flag(self.attributes, CROWD)
 
 
 def meaning_of_the_flag(

@@ -1,5 +1,6 @@
 """CVAT's own XML, "CVAT for images 1.1"."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml, reading
-from raydet.data.readers.drawn import DrawnObjects, as_grouped
+from raydet.data.readers.drawn import DrawnObjects, as_grouped, attribute_value, tool_fields
 from raydet.data.readers.splits import same_split
 from raydet.job.schema import Dataset
 from raydet.utils import paths
@@ -42,6 +43,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
         raise InputError(f"{path} has no subset '{dataset.split}'. {suggest(dataset.split, _subsets(root))}")
     declared = [name.strip() for name in root.xpath("meta//labels/label/name/text()")]
     drawn = DrawnObjects(dataset, source, declared)
+    names = []
     for image in root.findall("image"):
         if subset and image.get("subset") != subset:
             continue
@@ -50,6 +52,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
             is_in_subset = image.get("subset") and paths.is_folder(paths.join(paths.parent(path), folder))
             name = (folder if is_in_subset and not dataset.images else "") + image.attrib["name"]
             drawn.add_image(name, image.get("height"), image.get("width"), path)
+            names.append(image.attrib["name"])
         groups: dict[Any, list[Any]] = {}
         for number, shape in enumerate(image):
             if shape.tag not in _AREAS:
@@ -60,12 +63,13 @@ def read(dataset: Dataset, source: str) -> Annotations:
             groups.setdefault((as_grouped(shape.get("label")), group) if group else number, []).append(shape)
         for group_shapes in groups.values():
             _add(drawn, group_shapes, image, path)
-    return drawn.build(beside=path)
+    return replace(drawn.build(beside=path), image_names=tuple(names))
 
 
 def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
     """One object. Where it has a box as well as an outline, the outline is its mask."""
     outlines, boxes = [], []
+    rotated = None
     for shape in group:
         with reading(f"{path}, line {shape.sourceline}: <{shape.tag}>"):
             (degrees,) = shapes.numbers(shape.get("rotation", 0))
@@ -74,9 +78,19 @@ def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
                 continue
             if shape.tag == "box":
                 drawn.note_rotated()
+                rotated = (_box(shape), degrees) if len(group) == 1 else None
             outlines.append(_outline(shape, degrees, image))
     with reading(f"{path}, line {group[0].sourceline}: <{group[0].tag}>"):
-        drawn.add_parts(group[0].get("label"), outlines, boxes)
+        drawn.add_parts(group[0].get("label"), outlines, boxes, extra=tool_fields(_attributes(group), rotated))
+
+
+def _attributes(group: list[Any]) -> dict[str, Any]:
+    attributes = {}
+    for shape in group:
+        if shape.get("occluded") == "1":
+            attributes["occluded"] = True
+        attributes |= {str(tag.get("name")): attribute_value(tag.text) for tag in shape.findall("attribute")}
+    return attributes
 
 
 def _values(shape: Any, *names: str) -> list[float]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data import marks
 from raydet.data.checks.problems import Problems
 from raydet.data.labels import class_key, spelling
 from raydet.data.readers import shapes
@@ -32,6 +33,9 @@ class DrawnObjects:
         self._files: list[str] = []  # each image's annotation file
         self._rotated: list[str] = []
         self._unread: list[str] = []
+        self._model_labelled: set[int] = set()  # of the images
+        self.is_reviewed = False
+        self.unkept: list[str] = []  # see `Annotations`
         self.problems = Problems()
 
     def add_image(
@@ -42,6 +46,8 @@ class DrawnObjects:
             raise ValueError(f"the image's name is {name!r}")
         sides = [int(side) for side in shapes.numbers(height or 0, width or 0)]
         extra = {"image_id": len(self._images)} | (extra or {})
+        if extra.get(marks.MODEL_LABELLED):
+            self._model_labelled.add(len(self._images))
         self._builder.add_image(name, max(sides[0], 0), max(sides[1], 0), self._source, extra)
         self._images.append(name)
         self._files.append(annotation_file)
@@ -52,19 +58,29 @@ class DrawnObjects:
             raise ValueError("an object has no class name")
         self._by_file[self._files[-1]].add(name)
         label = self._labels.setdefault(name, len(self._labels))
+        fields = extra or {}
+        attributes = fields.get(marks.TOOL_FIELDS, {}).get("attributes")
+        if fields.get(marks.MODEL_LABELLED):
+            self._model_labelled.add(len(self._images) - 1)
+        self.is_reviewed |= marks.has_flag(attributes, marks.MODEL_LABELLED)
+        crowd = crowd or marks.has_flag(attributes, marks.CROWD)
+        difficult = difficult or marks.has_flag(attributes, marks.DIFFICULT)
         self._builder.add_object(shapes.numbers(*box), label, crowd, difficult, extra)
 
     def add_parts(
-        self, name: Any, outlines: Sequence[np.ndarray | Rle], boxes: Sequence[Box] = (), difficult: bool = False
+        self,
+        name: Any,
+        outlines: Sequence[np.ndarray | Rle],
+        boxes: Sequence[Box] = (),
+        difficult: bool = False,
+        extra: dict[str, Any] | None = None,
     ) -> None:
         """One object of several shapes. Its `outlines` are its mask, and its box is around them and its `boxes`."""
-        extra = None
         if outlines:
             box, mask = box_and_mask(outlines)
             boxes = [box, *boxes]
-            extra = {"segmentation": mask}
-        around = shapes.box_around(np.concatenate(list(map(shapes.corners, boxes)))) if len(boxes) > 1 else boxes[0]
-        self.add_box(name, around, difficult, extra)
+            extra = (extra or {}) | {"segmentation": mask}
+        self.add_box(name, box_around_all(boxes), difficult, extra)
 
     def add_ignored(self, part: np.ndarray | Rle) -> None:
         """A region in which a detection of any class is neither right nor wrong."""
@@ -97,6 +113,10 @@ class DrawnObjects:
             class_ids=(),
             is_in_model_order=bool(self._by_file[""]),
             files=tuple(self._files),
+            image_names=tuple(self._images) if beside else (),
+            model_labelled=tuple(map(records.file, sorted(self._model_labelled))),
+            is_reviewed=self.is_reviewed,
+            unkept=tuple(dict.fromkeys([*self.unkept, *(f"shapes of the kind {kind}" for kind in self._unread)])),
             problems=self.problems,
         )
 
@@ -114,6 +134,24 @@ class DrawnObjects:
         message = "{n} class [name differs|names differ] from another only in case, and [is|are] read as that"
         self.problems.add("merged_class", str(self._dataset.path), message, merged)
         return classes
+
+
+def tool_fields(attributes: dict[str, Any], rotated: tuple[Box, float] | None = None) -> dict[str, Any]:
+    """An object's `extra` for what training has no use for. `rotated` is a box, and its degrees about its centre."""
+    fields: dict[str, Any] = {"attributes": attributes} if attributes else {}
+    if rotated:
+        fields = {"bbox": list(rotated[0]), "attributes": attributes | {"rotation": rotated[1]}}
+    return {marks.TOOL_FIELDS: fields} if fields else {}
+
+
+def attribute_value(text: str | None) -> str | bool:
+    """An attribute from the text of an XML tag, in which a checkbox is `true` or `false`."""
+    text = text or ""
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
+
+
+def box_around_all(boxes: Sequence[Box]) -> Box:
+    return shapes.box_around(np.concatenate(list(map(shapes.corners, boxes)))) if len(boxes) > 1 else boxes[0]
 
 
 def as_grouped(name: Any) -> Any:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from urllib.parse import unquote
 
 from raydet.data.checks.problems import Problems
+from raydet.data.marks import LOCAL_FILES
 from raydet.data.readers.splits import split_in
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -29,7 +30,7 @@ def find_images(names: Sequence[str], annotation_file: str, folder: str | None, 
 
     `folder` is the dataset's `images`. Images are looked for by name only where the recorded paths lead nowhere.
     """
-    names = [name.replace("\\", "/") for name in names]
+    names = [_as_path(name.replace("\\", "/"), folder) for name in names]
     sample = [name for name in names[:: len(names) // _SAMPLE + 1] if not name.startswith(("http://", "https://"))]
     folders = [folder] if folder else usual_folders(annotation_file)
     base = _holder(sample, folders, annotation_file)
@@ -50,6 +51,19 @@ def find_images(names: Sequence[str], annotation_file: str, folder: str | None, 
     message = "{n} [image is|images are] not at the recorded path, and [was|were] found by name"
     problems.add("image_found_by_name", annotation_file, message, found)
     return files
+
+
+def _as_path(name: str, folder: str | None) -> str:
+    """Label Studio's URL of a file as its path, if that is in `folder`, or if it exists and no folder is given."""
+    path = name
+    if name.startswith(LOCAL_FILES):
+        path = "/" + unquote(name.removeprefix(LOCAL_FILES), errors="surrogateescape")
+    elif not (folder and paths.is_remote(folder)):
+        return name
+    if not folder:
+        return path if paths.is_file(path) else name
+    prefix = paths.address(folder).rstrip("/") + "/"  # joined to `folder` again, a URL gets that one's options
+    return path.removeprefix(prefix) if path.startswith(prefix) and "?" not in path else name
 
 
 def _holder(sample: list[str], folders: list[str], annotation_file: str) -> str | None:

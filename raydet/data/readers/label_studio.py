@@ -1,23 +1,27 @@
 """Label Studio's own exports, JSON and JSON-MIN. Its coordinates are per cent of the image."""
 
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from raydet.data import marks
 from raydet.data.images.reading import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask
+from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask, box_around_all, tool_fields
+from raydet.data.readers.label_studio_fields import Region, Skeletons, answers, noted_fields, place_keypoints
 from raydet.data.readers.paired_shapes import Shape, as_objects
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
-Region = dict[str, Any]
 _NAME_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "brushlabels", "labels")
 _AREA_KEYS = {"points", "height", "radiusX", "rle"}
 _IMPORTERS_RECTANGLES = "_rectangles"  # how its COCO importer ends the name of that tool
+_SLACK = 2  # pixels by which a nested outline may pass its rectangle, as a model's mask does
 
 
 def is_task(item: dict[str, Any]) -> bool:
@@ -33,30 +37,58 @@ def read(dataset: Dataset, source: str) -> Annotations:
     for number, task in enumerate(parse_json(path, list[dict[str, Any]], "a Label Studio export")):
         tasks.setdefault(repr(task.get("id", number)) if "data" not in task else number, []).append(task)
 
+    is_prelabelled = _are_prelabels([entries[0] for entries in tasks.values()])
+    skeletons: dict[str, list[str]] = {}
     annotated = []
     for number, entries in enumerate(tasks.values(), 1):
         place = f"{path}: task {entries[0].get('id', f'number {number}')}"
         with reading(place):
-            images = _images(entries[0].get("data", entries[0]))
+            data = entries[0].get("data", entries[0])
+            images = _images(data)
+            ours = data.get(marks.TASK_KEY) if isinstance(data.get(marks.TASK_KEY), dict) else None
+            if ours:
+                skeletons |= ours.get("keypoints", {})
+                drawn.is_reviewed = not is_prelabelled
             name = paths.name(next(iter(images.values()))[0])
             versions = [regions for entry in entries for regions in _versions(entry)]
+            if is_prelabelled:  # that a model found nothing does not make an image background
+                regions = _regions(entries[0]["predictions"][0]["result"])
+                versions = [[region | {marks.MODEL_LABELLED: True} for region in regions]] if regions else []
             if not versions:
                 unlabelled.append(name)
                 continue
             if len(versions) > 1:
                 several.append(name)
-            annotated.append((place, images, _by_field(drawn, versions[-1], images, place)))
+            annotated.append((place, images, _by_field(drawn, versions[-1], images, place, bool(ours)), ours))
 
-    labelled_fields = {key for _, _, regions in annotated for key in regions}
-    for place, images, regions in annotated:
+    labelled_fields = {key for _, _, by_field, _ in annotated for key in by_field}
+    for place, images, by_field, ours in annotated:
         for key in [key for key in images if key in labelled_fields] or list(images)[:1]:
             with reading(place):
-                _add_images(drawn, images[key], regions.get(key, []), path)
+                _add_images(drawn, images[key], by_field.get(key, []), path, ours, is_prelabelled)
     message = "{n} [task was|tasks were] skipped or never annotated (predictions do not count), and [is|are] left out"
     drawn.problems.add("unannotated_image", path, message, unlabelled)
     message = "{n} [task has|tasks have] several annotations. The one marked as ground truth is used, or else the last"
     drawn.problems.add("several_annotations", path, message, several)
-    return drawn.build(beside=path)
+    if several:
+        drawn.unkept.append("all but one of the annotations of a task")
+    found = drawn.build(beside=path)
+    if not skeletons:
+        return found
+    by_class = tuple(tuple(skeletons.get(name, ())) for name in found.records.classes)
+    return replace(found, keypoint_names=by_class, metadata={"keypoint_names": max(skeletons.values(), key=len)})
+
+
+def _are_prelabels(tasks: list[dict[str, Any]]) -> bool:
+    """Whether the tasks are as raydet wrote them, with a model's labels alone. Only then do predictions count."""
+
+    def is_untouched(task: dict[str, Any]) -> bool:
+        match task:
+            case {"predictions": [{"model_version": marks.MODEL_VERSION}]}:
+                return not {"id", "annotations"} & task.keys()
+        return False
+
+    return all(map(is_untouched, tasks))
 
 
 def _images(fields: dict[str, Any]) -> dict[str, list[str]]:
@@ -76,12 +108,12 @@ def _is_image(name: str) -> bool:
 
 
 def _by_field(
-    drawn: DrawnObjects, regions: list[Region], images: dict[str, list[str]], place: str
+    drawn: DrawnObjects, regions: list[Region], images: dict[str, list[str]], place: str, is_ours: bool
 ) -> dict[str, list[Region]]:
-    """The regions that have an area, by the field of the image that they are on."""
+    """The regions that have an area, and in raydet's tasks the keypoints, by the field of their image."""
     found: dict[str, list[Region]] = {}
     for region in regions:
-        if _AREA_KEYS & region.keys():
+        if _AREA_KEYS & region.keys() or (is_ours and "keypointlabels" in region):
             found.setdefault(_field_of(region, images, place), []).append(region)
         else:
             drawn.skip(region.get("type", "a region"))
@@ -121,7 +153,9 @@ def _regions(results: list[dict[str, Any]]) -> list[Region]:
     for number, result in enumerate(results):
         if "value" in result:  # a relation between regions has none
             key = result.get("id", number)
-            regions[key] = result | result["value"] | regions.get(key, {})
+            earlier = regions.get(key, {})
+            attributes = earlier.get("attributes", {}) | answers(result)
+            regions[key] = result | result["value"] | earlier | {"attributes": attributes}
     return list(regions.values())
 
 
@@ -130,29 +164,98 @@ def _names(region: Region) -> list[Any]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _add_images(drawn: DrawnObjects, pages: list[str], regions: list[Region], path: str) -> None:
+def _add_images(
+    drawn: DrawnObjects,
+    pages: list[str],
+    regions: list[Region],
+    path: str,
+    ours: dict[str, Any] | None,
+    is_prelabelled: bool,
+) -> None:
+    """`ours` is what raydet has put into the task's data, if it wrote the task."""
     by_page: list[list[Region]] = [[] for _ in pages]
     for region in regions:
         by_page[region.get("item_index") or 0].append(region)
+    fields = dict((ours or {}).get("fields", {}))
+    if is_prelabelled:
+        fields[marks.MODEL_LABELLED] = True
     for name, on_page in zip(pages, by_page, strict=True):
         sized = on_page[0] if on_page else {}
-        drawn.add_image(name, sized.get("original_height"), sized.get("original_width"), path)
-        _add_objects(drawn, on_page)
+        drawn.add_image(name, sized.get("original_height"), sized.get("original_width"), path, fields)
+        _add_objects(drawn, on_page, None if ours is None else ours.get("keypoints", {}))
 
 
-def _add_objects(drawn: DrawnObjects, regions: list[Region]) -> None:
-    """A region that was given no label is something, so it is no background either."""
-    found = []
-    for region in regions:
+def _add_objects(drawn: DrawnObjects, regions: list[Region], skeletons: Skeletons | None) -> None:
+    """A region that was given no label is something, so it is no background either.
+
+    `skeletons` is None unless raydet wrote the task.
+    """
+    found: dict[Shape, Region] = {}
+    points = [region for region in regions if not _AREA_KEYS & region.keys()]
+    for region in (region for region in regions if _AREA_KEYS & region.keys()):
         box, outline = _geometry(drawn, region)
         if not _names(region):
             drawn.add_ignored(shapes.corners(box) if outline is None else outline)
         is_imported = str(region.get("from_name") or region.get("to_name")).endswith(_IMPORTERS_RECTANGLES)
-        found += [Shape(as_grouped(name), box, outline, is_imported) for name in _names(region)]
+        found |= {Shape(as_grouped(name), box, outline, is_imported): region for name in _names(region)}
+    nested = [] if skeletons is None else _nested_objects(found)
+    taken = {shape for parts in nested for shape in parts}
     # JSON-MIN has no `value`, and lists the regions tool by tool.
-    for parts in as_objects(found, is_in_order=all("value" in region for region in regions)):
-        outlines = [part.outline for part in parts if part.outline is not None]
-        drawn.add_parts(parts[0].name, outlines, [part.box for part in parts if part.outline is None])
+    is_in_order = all("value" in region for region in regions)
+    places = {shape: place for place, shape in enumerate(found)}
+    objects = nested + as_objects([shape for shape in found if shape not in taken], is_in_order)
+    objects.sort(key=lambda parts: places[parts[0]])
+
+    leading = [(found[parts[0]], parts[0].name, parts[0].box) for parts in objects]
+    keypoints, strays = place_keypoints(points, leading, skeletons or {})
+    for point in strays:
+        drawn.skip(point.get("type", "a keypoint"))
+    for place, parts in enumerate(objects):
+        extra = _fields([found[part] for part in parts], parts[0])
+        if place in keypoints:
+            extra["keypoints"] = keypoints[place]
+        _add_object(drawn, parts, extra, is_nested=parts[0] in taken)
+
+
+def _nested_objects(found: dict[Shape, Region]) -> list[list[Shape]]:
+    """Each rectangle that has outlines nested under it, and those outlines."""
+    rectangles = {region["id"]: shape for shape, region in found.items() if shape.outline is None and "id" in region}
+    outlines = defaultdict(list)
+    for shape, region in found.items():
+        if shape.outline is not None and (rectangle := rectangles.get(region.get("parentID"))):
+            if rectangle.name != shape.name:
+                raise ValueError(
+                    f"the rectangle {region['parentID']} is a '{rectangle.name}', and the outline nested under it a "
+                    f"'{shape.name}'. Give both one class"
+                )
+            outlines[rectangle].append(shape)
+    return [[rectangle, *own] for rectangle, own in outlines.items()]
+
+
+def _fields(regions: list[Region], first: Shape) -> dict[str, Any]:
+    """An object's fields, other than its shapes."""
+    region = regions[0]
+    attributes = {name: answer for own in regions for name, answer in own.get("attributes", {}).items()}
+    fields = noted_fields(region)
+    if region.get(marks.MODEL_LABELLED):
+        fields |= {marks.MODEL_LABELLED: True, "score": region.get("score")}
+    rotated = None
+    if len(regions) == 1 and "height" in region and isinstance(first.outline, np.ndarray):
+        sides = np.linalg.norm(first.outline[1:3] - first.outline[:2], axis=1)
+        rotated = ([*(first.outline.mean(0) - sides / 2).tolist(), *sides.tolist()], float(region["rotation"]))
+    return fields | tool_fields(fields.get("attributes", {}) | attributes, rotated)
+
+
+def _add_object(drawn: DrawnObjects, parts: list[Shape], extra: dict[str, Any], is_nested: bool) -> None:
+    boxes = [part.box for part in parts if part.outline is None]
+    if outlines := [part.outline for part in parts if part.outline is not None]:
+        box, extra["segmentation"] = box_and_mask(outlines)
+        around = box_around_all([box, *boxes])
+        is_inside = is_nested and np.abs(shapes.corners(around) - shapes.corners(boxes[0])).max() <= _SLACK
+        boxes = boxes if is_inside else [around]
+    drawn.add_box(
+        parts[0].name, box_around_all(boxes), bool(extra.get(marks.DIFFICULT)), extra, bool(extra.get("iscrowd"))
+    )
 
 
 def _geometry(drawn: DrawnObjects, region: Region) -> tuple[list[float], np.ndarray | masks.Rle | None]:

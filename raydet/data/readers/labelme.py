@@ -14,7 +14,7 @@ from raydet.data.images.headers import read_headers
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects, as_grouped
+from raydet.data.readers.drawn import DrawnObjects, as_grouped, tool_fields
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 
@@ -73,14 +73,28 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
             drawn.add_ignored(outline)
         elif name != _BACKGROUND:  # all that no shape covers is background anyway
             group = number if shape.get("group_id") is None else f"group {shape['group_id']}"
-            groups.setdefault((name, group), []).append((shape.get("shape_type") == "rectangle", outline))
+            groups.setdefault((name, group), []).append((shape, outline))
     for (name, _), parts in groups.items():
-        boxes = [shapes.box_around(outline) for is_rectangle, outline in parts if is_rectangle]
-        if outlines := [outline for is_rectangle, outline in parts if not is_rectangle]:
-            drawn.add_parts(name, outlines, boxes)
+        rectangles = [(shape, shapes.box_around(points)) for shape, points in parts if _is_rectangle(shape)]
+        if outlines := [outline for shape, outline in parts if not _is_rectangle(shape)]:
+            attributes = {key: value for shape, _ in parts for key, value in _attributes(shape).items()}
+            drawn.add_parts(name, outlines, [box for _, box in rectangles], extra=tool_fields(attributes))
         else:  # rectangles alone are separate objects, even in one group
-            for box in boxes:
-                drawn.add_box(name, box)
+            for shape, box in rectangles:
+                drawn.add_box(name, box, extra=tool_fields(_attributes(shape)))
+
+
+def _is_rectangle(shape: dict[str, Any]) -> bool:
+    return shape.get("shape_type") == "rectangle"
+
+
+def _attributes(shape: dict[str, Any]) -> dict[str, Any]:
+    """LabelMe's flags and description, and the attributes that X-AnyLabeling adds."""
+    attributes = {"description": shape["description"]} if shape.get("description") else {}
+    for key in ("flags", "attributes"):
+        if isinstance(shape.get(key), dict):
+            attributes |= shape[key]
+    return attributes
 
 
 def _outline(shape: dict[str, Any], content: dict[str, Any]) -> np.ndarray | masks.Rle | None:

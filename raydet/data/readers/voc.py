@@ -9,10 +9,11 @@ from lxml import etree
 
 from raydet.data.checks.problems import Problems
 from raydet.data.images.reading import IMAGE_SUFFIXES
+from raydet.data.marks import MODEL_LABELLED
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_xml
-from raydet.data.readers.drawn import DrawnObjects
+from raydet.data.readers.drawn import DrawnObjects, attribute_value, tool_fields
 from raydet.data.readers.image_files import find_images
 from raydet.data.readers.splits import same_split
 from raydet.job.schema import Dataset
@@ -54,7 +55,10 @@ def read(dataset: Dataset, source: str) -> Annotations:
     for (key, document), image in zip(documents.items(), images, strict=True):
         file = files[key]
         height, width = (_number(document, f"size/{side}", file, default=0) for side in ("height", "width"))
-        drawn.add_image(image, height, width, file, {"image_id": key})
+        is_prelabelled = _is_set(document, MODEL_LABELLED)
+        drawn.add_image(
+            image, height, width, file, {"image_id": key} | ({MODEL_LABELLED: True} if is_prelabelled else {})
+        )
         for item in document.findall("object"):
             _add(drawn, item, file)
     return drawn.build()
@@ -63,26 +67,44 @@ def read(dataset: Dataset, source: str) -> Annotations:
 def _add(drawn: DrawnObjects, item: Any, file: str) -> None:
     if not (name := (item.findtext("name") or "").strip()):
         raise InputError(f"{file}: an object has no <name>. Add its class.")
-    box, outline = _geometry(item, file)
+    box, degrees, outline = _geometry(item, file)
     if outline is not None and len(outline) == 4:
         drawn.note_rotated()
     if _is_set(item, "ignore"):
         return drawn.add_ignored(shapes.corners(box) if outline is None else outline)
     difficult = _is_set(item, "difficult") or _is_set(item, "Difficult")
+    extra = tool_fields(_attributes(item), (box, degrees) if degrees % 360 else None)
+    if _is_set(item, MODEL_LABELLED):
+        extra |= {MODEL_LABELLED: True, "score": _number(item, "score", file, default=1)}
+    if item.find("part") is not None:
+        drawn.unkept.append("the parts of objects")
     if outline is None:
-        drawn.add_box(name, box, difficult, {"difficult": 1} if difficult else None)
+        drawn.add_box(name, box, difficult, extra | ({"difficult": 1} if difficult else {}))
     else:
-        drawn.add_parts(name, [outline], difficult=difficult)
+        drawn.add_parts(name, [outline], difficult=difficult, extra=extra)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """VOC's own where they say something, and those that CVAT adds."""
+    attributes: dict[str, Any] = {flag: True for flag in ("truncated", "occluded") if _is_set(item, flag)}
+    if (pose := (item.findtext("pose") or "").strip()) not in ("", "Unspecified"):
+        attributes["pose"] = pose
+    for tag in item.findall("actions/*"):
+        attributes[str(tag.tag)] = (tag.text or "").strip() == "1"
+    for tag in item.findall("attributes/attribute"):
+        if (name := tag.findtext("name")) and name != "rotation":
+            attributes[name] = attribute_value(tag.findtext("value"))
+    return attributes
 
 
 def _is_set(item: Any, flag: str) -> bool:
     return (item.findtext(flag) or "").strip().lower() in ("1", "1.0", "true")
 
 
-def _geometry(item: Any, file: str) -> tuple[list[float], np.ndarray | None]:
-    """An object's box, and its corners unless that is upright."""
+def _geometry(item: Any, file: str) -> tuple[list[float], float, np.ndarray | None]:
+    """An object's box, the degrees by which that is turned, and its corners unless it is upright."""
     if item.find("bndbox/xmin") is None and (corners := _listed_corners(item, file)) is not None:
-        return shapes.box_around(corners), corners
+        return shapes.box_around(corners), 0, corners
     if item.find("robndbox") is not None and item.find("bndbox") is None:  # roLabelImg's, in radians
         x, y, width, height, angle = (_number(item, f"robndbox/{tag}", file) for tag in ("cx", "cy", "w", "h", "angle"))
         box, degrees = [x - width / 2, y - height / 2, width, height], math.degrees(angle)
@@ -90,7 +112,7 @@ def _geometry(item: Any, file: str) -> tuple[list[float], np.ndarray | None]:
         left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
         box = [left, top, right - left, bottom - top]
         degrees = _number(item, "attributes/attribute[name='rotation']/value", file, default=0)  # CVAT's
-    return box, shapes.turned(shapes.corners(box), degrees) if degrees % 360 else None
+    return box, degrees, shapes.turned(shapes.corners(box), degrees) if degrees % 360 else None
 
 
 def _listed_corners(item: Any, file: str) -> np.ndarray | None:

@@ -1,11 +1,13 @@
 """YOLO's label files: boxes, polygons, oriented boxes and poses, as shares of the image."""
 
+import csv
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from raydet.data import marks
 from raydet.data.checks.problems import Problems
 from raydet.data.images.headers import read_headers
 from raydet.data.images.reading import IMAGE_SUFFIXES
@@ -28,23 +30,30 @@ def read(dataset: Dataset, source: str) -> Annotations:
     description, split = yolo_layout.describe(path), dataset.split or "train"
     names, (pose, metadata) = yolo_layout.class_names(description, path), _pose(description, path)
     listed = yolo_layout.images_of(description, split, path)
-    files = yolo_layout.in_folder(listed, dataset.images, split) if dataset.images else listed
+    files = yolo_layout.in_folder(listed, dataset.images, path, split) if dataset.images else listed
     builder, outlines = RecordsBuilder(names), []
     with ThreadPoolExecutor(8) as pool:
         label_files = list(pool.map(yolo_layout.label_file, listed))
+    as_a_model_wrote = _model_labelled_files(paths.parent(path))
+    model_labelled = []
     for file, label_file, header in zip(files, label_files, read_headers(files), strict=True):
         height, width = header.size if header else _NOMINAL_SIZE  # the checks of the images report it
-        builder.add_image(file, height, width, source, {"image_id": paths.stem(file)})
-        for label, numbers in _rows(label_file, len(names), pose) if label_file else ():
+        text = paths.read_text(label_file) if label_file else ""
+        mark = {}
+        if label_file in as_a_model_wrote and as_a_model_wrote[label_file] == marks.checksum_of_rows(text):
+            mark = {marks.MODEL_LABELLED: True}
+            model_labelled.append(file)
+        builder.add_image(file, height, width, source, {"image_id": paths.stem(file)} | mark)
+        for label, numbers in _rows(text, str(label_file), len(names), pose):
             if pose or len(numbers) == 4:
                 centre, sides = numbers[:4].reshape(2, 2) * (width, height)
-                extra = {"keypoints": _keypoints(numbers[4:].reshape(pose), width, height)} if pose else None
-                builder.add_object([*(centre - sides / 2), *sides], label, extra=extra)
+                extra = {"keypoints": _keypoints(numbers[4:].reshape(pose), width, height)} if pose else {}
+                builder.add_object([*(centre - sides / 2), *sides], label, extra=extra | mark)
             else:
                 points = numbers.reshape(-1, 2) * (width, height)
                 outlines.append((paths.name(file), points))
                 box = [*points.min(0), *np.ptp(points, axis=0)]
-                builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]})
+                builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]} | mark)
     if all(_is_rectangle(points) for _, points in outlines):
         problems.add("rotated_box", path, shapes.ROTATED, [name for name, _ in outlines])
     elif len(lengths := {len(points) for _, points in outlines}) == 1 and len(outlines) > 2:
@@ -59,8 +68,22 @@ def read(dataset: Dataset, source: str) -> Annotations:
         metadata=metadata,
         keypoint_names=_keypoint_names(description, names) if pose else (),
         without_label_file=tuple(file for file, label_file in zip(files, label_files, strict=True) if not label_file),
+        model_labelled=tuple(model_labelled),
         problems=problems,
     )
+
+
+def _model_labelled_files(folder: str) -> dict[str | None, int]:
+    """The checksum of each label file that a model wrote. One that has changed since is a person's."""
+    if not paths.is_file(file := paths.join(folder, marks.YOLO_MARKS)):
+        return {}
+    text = paths.read_input(file, paths.MAX_ANNOTATION_BYTES).decode("utf-8-sig", errors="surrogateescape")
+    try:
+        return {paths.join(folder, row["file"]): int(row["crc32"]) for row in csv.DictReader(text.splitlines())}
+    except (KeyError, TypeError, ValueError, csv.Error):
+        raise InputError(
+            f"{file} is damaged. Restore it, or remove it if people have checked all the labels."
+        ) from None
 
 
 def _pose(description: dict[str, Any], path: str) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -105,9 +128,9 @@ def _is_rectangle(points: np.ndarray) -> bool:
     )
 
 
-def _rows(file: str, class_count: int, pose: tuple[int, ...]) -> Iterator[tuple[int, np.ndarray]]:
+def _rows(text: str, file: str, class_count: int, pose: tuple[int, ...]) -> Iterator[tuple[int, np.ndarray]]:
     """Each line's class and numbers."""
-    for number, line in enumerate(paths.read_text(file).splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if not line.strip():
             continue
         place = f"{file}, line {number}"

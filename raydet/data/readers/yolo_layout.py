@@ -12,6 +12,7 @@ from raydet.utils.errors import InputError, suggest
 DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml", "obj.data")
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _NOT_SPLITS = ("names", "nc", "classes", "path", "kpt_shape", "kpt_names", "flip_idx", "roboflow", "download", "backup")
+_SAMPLE = 20
 _SAME_SPLIT = {"val": "valid", "valid": "val"}
 
 
@@ -150,15 +151,27 @@ def label_places(image: str) -> tuple[str, str]:
 
 def label_file(image: str) -> str | None:
     """`a.jpg` has `a.txt`, or `a.jpg.txt` where that name would be another image's too."""
-    by_stem = label_places(image)
-    by_name = label_places(paths.join(paths.parent(image), paths.name(image) + ".any"))
-    stem_is_a_name = paths.suffix(paths.stem(image)) in IMAGE_SUFFIXES
-    return next(filter(paths.is_file, by_name + by_stem if stem_is_a_name else by_stem + by_name), None)
+    spellings = [image, paths.join(paths.parent(image), paths.name(image) + ".any")]
+    if paths.suffix(paths.stem(image)) in IMAGE_SUFFIXES:
+        spellings.reverse()
+    return next(filter(paths.is_file, (place for spelling in spellings for place in _all_label_places(spelling))), None)
 
 
-def in_folder(listed: list[str], folder: str, split: str) -> list[str]:
+def _all_label_places(image: str) -> Iterator[str]:
+    """The usual ones, and those for an image in a subfolder that is itself named `images`."""
+    in_labels, beside = label_places(image)
+    yield from (in_labels, beside)
+    for outer in list(re.finditer("/images(?=/)", beside))[-2::-1]:
+        yield f"{beside[: outer.start()]}/labels{beside[outer.end() :]}"
+
+
+def in_folder(listed: list[str], folder: str, path: str, split: str) -> list[str]:
     """The listed images in the dataset's `images`: in the subfolders that they are listed in, or else all together."""
-    below = [image.rpartition(f"/images/{split}/")[2] for image in listed]
-    in_subfolders = [name for name in below if "/" in name and not name.startswith("/") and not paths.is_remote(name)]
-    is_nested = any(paths.is_file(paths.join(folder, name)) for name in in_subfolders[:20])
+    prefix = paths.address(paths.join(paths.parent(path), "images", split)) + "/"
+    addresses = map(paths.address, listed)
+    below = [
+        address.removeprefix(prefix) if address.startswith(prefix) else paths.name(address) for address in addresses
+    ]
+    in_subfolders = [name for name in below if "/" in name]
+    is_nested = any(paths.is_file(paths.join(folder, name)) for name in in_subfolders[:_SAMPLE])
     return [paths.join(folder, name if is_nested else paths.name(name)) for name in below]

@@ -4,6 +4,7 @@ An object is a rectangle. Its polygons, brush mask and keypoints are regions nes
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -11,27 +12,42 @@ from urllib.parse import quote
 import numpy as np
 from lxml import etree
 
-from raydet.data.marks import FIELDS_NOTE, IGNORED_CLASS, LOCAL_FILES, MODEL_LABELLED, MODEL_VERSION
+from raydet.data.marks import FIELDS_NOTE, IGNORED_CLASS, LOCAL_FILES, MODEL_LABELLED, MODEL_VERSION, TASK_KEY
 from raydet.data.writers import brush, outlines
 from raydet.data.writers.files import as_xml_text, write_list
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
 from raydet.utils import jsonio, paths
 
+FORMAT_VERSION = 1  # of what a task has under `TASK_KEY`
 _TOOLS = {  # by the tag of each in the interface: its name there
     "RectangleLabels": "boxes",
     "PolygonLabels": "polygons",
     "BrushLabels": "masks",
     "KeyPointLabels": "keypoints",
 }
-_IN_THE_REGIONS = ("category_id", "bbox", "area", "segmentation", "keypoints", "num_keypoints", "score", MODEL_LABELLED)
+_IN_THE_REGIONS = (
+    "category_id",
+    "bbox",
+    "rotation",
+    "area",
+    "segmentation",
+    "keypoints",
+    "num_keypoints",
+    "score",
+    MODEL_LABELLED,
+)
 _HIDDEN = 1  # COCO's flag for a keypoint that is labelled but not visible
+_POINT_WIDTH = 0.5  # per cent of the image
+
+Skeletons = dict[str, list[str]]
 
 
 def write(labels: LabelSet, file: str) -> Json:
     """People's objects are a task's annotation, and a model's its prediction. Returns the entry that reads it."""
     categories = {category["id"]: category for category in labels.categories}
+    skeletons = _skeletons(labels)
     with paths.writing(file) as stream:
-        write_list(stream, (_task(image, categories) for image in labels.images()))
+        write_list(stream, (_task(image, categories, skeletons) for image in labels.images()))
         stream.write(b"\n")
     return {"path": file, "images": labels.root, "format": "label_studio"}
 
@@ -41,16 +57,13 @@ def config(labels: LabelSet) -> bytes:
     categories = {category["id"]: category for category in labels.categories}
     classes = dict.fromkeys(category["name"] for category in labels.categories)
     tools = {"RectangleLabels": classes}
-    keypoints = dict.fromkeys(str(name) for category in labels.categories for name in category.get("keypoints", ()))
+    if skeletons := _skeletons(labels):
+        tools["KeyPointLabels"] = dict.fromkeys(name for names in skeletons.values() for name in names)
     for image in labels.images():
         for item in image.objects:
-            category = _category(item, categories)
-            classes[category["name"]] = None
+            classes[_class_of(item, categories)] = None
             if mask := item.get("segmentation"):
                 tools["BrushLabels" if isinstance(mask, dict) else "PolygonLabels"] = classes
-            if item.get("keypoints"):
-                keypoints |= dict.fromkeys(_keypoint_names(category, len(item["keypoints"]) // 3))
-                tools["KeyPointLabels"] = keypoints
     view = etree.Element("View")
     etree.SubElement(view, "Image", name="image", value="$image", zoom="true", zoomControl="true")
     for tag in filter(tools.__contains__, _TOOLS):
@@ -60,14 +73,32 @@ def config(labels: LabelSet) -> bytes:
     return bytes(etree.tostring(view, encoding="utf-8", pretty_print=True))
 
 
-def _task(image: LabelledImage, categories: dict[Any, Json]) -> Json:
-    task: Json = {"data": {"image": _url(image.file)}}
-    if image.fields:
-        task["meta"] = {"raydet": image.fields}
+def _skeletons(labels: LabelSet) -> Skeletons:
+    """The names of each class's keypoints, if any object has some. Those that have no name get their numbers."""
+    counts = Counter[Any]()
+    for image in labels.images():
+        for item in image.objects:
+            counts[item["category_id"]] = max(counts[item["category_id"]], len(outlines.keypoints_of(item)))
+    skeletons = {}
+    for category in labels.categories if counts.total() else ():
+        names = list(map(str, category.get("keypoints") or ()))
+        if names := names + [str(number) for number in range(len(names), counts[category["id"]])]:
+            skeletons[category["name"]] = names
+    return skeletons
+
+
+def _task(image: LabelledImage, categories: dict[Any, Json], skeletons: Skeletons) -> Json:
+    fields = {key: value for key, value in image.fields.items() if key not in ("id", MODEL_LABELLED)}
+    ours = {"version": FORMAT_VERSION, "keypoints": skeletons, "fields": fields}
+    task: Json = {
+        "data": {"image": image.url or _url(image.file), TASK_KEY: {key: own for key, own in ours.items() if own}}
+    }
+    peoples = _results(image, image.peoples_objects, categories, skeletons, "label")
     if not image.is_prelabelled:
-        task["annotations"] = [{"result": _results(image, image.peoples_objects, categories, "label")}]
+        task["annotations"] = [{"result": peoples}]
     if image.is_prelabelled or image.models_objects:
-        results = _results(image, image.models_objects, categories, "model")
+        # An annotation that is made from the prediction replaces the first, so it must have people's objects too.
+        results = peoples + _results(image, image.models_objects, categories, skeletons, "model")
         prediction: Json = {"model_version": MODEL_VERSION, "result": results}
         if scores := [item["score"] for item in image.models_objects if item.get("score") is not None]:
             prediction["score"] = round(float(np.mean(scores)), 4)
@@ -82,44 +113,52 @@ def _url(file: str) -> str:
     return file if file.startswith(("http://", "https://")) else paths.address(file)
 
 
-def _results(image: LabelledImage, objects: Sequence[Json], categories: dict[Any, Json], prefix: str) -> list[Json]:
+def _results(
+    image: LabelledImage, objects: Sequence[Json], categories: dict[Any, Json], skeletons: Skeletons, prefix: str
+) -> list[Json]:
     results = []
     on_image = {"to_name": "image", "original_width": image.width, "original_height": image.height, "image_rotation": 0}
     for number, item in enumerate(objects):
         parent = f"{prefix}{number}"
-        score = {"score": item["score"]} if item.get("score") is not None else {}
-        for part, (tag, name, value, fields) in enumerate(_regions(item, _category(item, categories), image)):
+        name = _class_of(item, categories)
+        score = {"score": item["score"]} if item.get(MODEL_LABELLED) and item.get("score") is not None else {}
+        for part, (tag, label, value, fields) in enumerate(_regions(item, name, skeletons.get(name, ()), image)):
             result = {"id": f"{parent}-{part}", "parentID": parent} if part else {"id": parent}
-            tool = {"from_name": _TOOLS[tag], "type": tag.lower(), "value": value | {tag.lower(): [name]}}
+            tool = {"from_name": _TOOLS[tag], "type": tag.lower(), "value": value | {tag.lower(): [label]}}
             # A region's note is the one place for other fields that Label Studio keeps.
             note = {"meta": {"text": [FIELDS_NOTE + jsonio.encode(fields).decode()]}} if fields else {}
             results.append(result | tool | on_image | score | note)
     return results
 
 
-def _regions(item: Json, category: Json, image: LabelledImage) -> Iterator[tuple[str, str, Json, Json]]:
+def _regions(
+    item: Json, name: str, skeleton: Sequence[str], image: LabelledImage
+) -> Iterator[tuple[str, str, Json, Json]]:
     """Each one's tool, label, geometry and other fields. The rectangle is the first."""
+    if not np.isfinite(np.array(item["bbox"], float)).all():
+        return  # a box with a null in it cannot be shown, and is not trained on
     per_cent = 100 / np.array([image.width, image.height])
-    fields = {key: value for key, value in item.items() if key not in _IN_THE_REGIONS and (value or key != "iscrowd")}
-    x, y, width, height = (np.array(item["bbox"], float) * np.tile(per_cent, 2)).tolist()
-    yield "RectangleLabels", category["name"], {"x": x, "y": y, "width": width, "height": height, "rotation": 0}, fields
+    x, y = (outlines.corners_of(item)[0] * per_cent).tolist()  # Label Studio turns a rectangle about this corner
+    width, height = (np.array(item["bbox"][2:], float) * per_cent).tolist()
+    rectangle = {"x": x, "y": y, "width": width, "height": height, "rotation": outlines.rotation_of(item) % 360}
+    yield "RectangleLabels", name, rectangle, _other_fields(item)
     for polygon in outlines.polygons_of(item):
-        yield "PolygonLabels", category["name"], {"points": (polygon * per_cent).tolist(), "closed": True}, {}
+        yield "PolygonLabels", name, {"points": (polygon * per_cent).round(8).tolist(), "closed": True}, {}
     if (pixels := outlines.painted_pixels(item)) is not None:
-        yield "BrushLabels", category["name"], {"format": "rle", "rle": brush.packed(pixels)}, {}
-    points = outlines.keypoints_of(item)
-    for name, (*point, visibility) in zip(_keypoint_names(category, len(points)), points.tolist(), strict=True):
+        yield "BrushLabels", name, {"format": "rle", "rle": brush.packed(pixels)}, {}
+    for point_name, (*point, visibility) in zip(skeleton, outlines.keypoints_of(item).tolist(), strict=False):
         if visibility:
             x, y = (point * per_cent).tolist()
             fields = {"visibility": _HIDDEN} if visibility == _HIDDEN else {}
-            yield "KeyPointLabels", name, {"x": x, "y": y, "width": 0.5}, fields
+            yield "KeyPointLabels", point_name, {"x": x, "y": y, "width": _POINT_WIDTH}, fields
 
 
-def _category(item: Json, categories: dict[Any, Json]) -> Json:
-    return categories.get(item["category_id"], {"name": IGNORED_CLASS})
+def _other_fields(item: Json) -> Json:
+    fields = {key: value for key, value in item.items() if key not in _IN_THE_REGIONS}
+    if isinstance(fields.get("attributes"), dict):
+        fields["attributes"] = {key: value for key, value in fields["attributes"].items() if key != "rotation"}
+    return {key: value for key, value in fields.items() if value or key not in ("iscrowd", "ignore", "attributes")}
 
 
-def _keypoint_names(category: Json, count: int) -> list[str]:
-    """Keypoints that the category does not name are called by their numbers."""
-    names = list(map(str, category.get("keypoints", ())))[:count]
-    return names + [str(number) for number in range(len(names), count)]
+def _class_of(item: Json, categories: dict[Any, Json]) -> str:
+    return str(categories[item["category_id"]]["name"]) if item["category_id"] in categories else IGNORED_CLASS

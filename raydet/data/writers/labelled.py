@@ -24,6 +24,7 @@ class LabelledImage:
         objects: COCO annotations without `id` and `image_id`. A model's have `score` and `model_labelled`.
         fields: Further fields of the COCO image record.
         is_from_people: Whether people have labelled it, which its objects cannot tell where they found none.
+        url: Its address in Label Studio, if its labels came from there.
     """
 
     file: str
@@ -32,6 +33,7 @@ class LabelledImage:
     objects: list[Json]
     fields: Json = field(default_factory=dict)
     is_from_people: bool = False
+    url: str = ""
 
     @property
     def peoples_objects(self) -> list[Json]:

@@ -1,4 +1,4 @@
-"""An object's mask and keypoints, in the forms that other formats than COCO have for them."""
+"""An object's box, mask and keypoints, in the forms that other formats than COCO have for them."""
 
 from typing import Any
 
@@ -6,7 +6,23 @@ import cv2
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data.readers import shapes
 from raydet.data.writers.labelled import Json
+
+
+def rotation_of(item: Json) -> float:
+    """The degrees by which its box is turned about its centre. A box that goes with a mask is upright."""
+    holder = item["attributes"] if isinstance(item.get("attributes"), dict) else item
+    return 0 if item.get("segmentation") else float(holder.get("rotation") or 0)
+
+
+def corners_of(item: Json) -> np.ndarray:
+    """Those of its box, as it is turned."""
+    return shapes.turned(shapes.corners(shapes.numbers(*item["bbox"])), rotation_of(item))
+
+
+def upright_box(item: Json) -> list[float]:
+    return shapes.box_around(corners_of(item)) if rotation_of(item) else list(item["bbox"])
 
 
 def polygons_of(item: Json) -> list[np.ndarray]:
@@ -15,14 +31,17 @@ def polygons_of(item: Json) -> list[np.ndarray]:
     if not isinstance(mask, list) or not mask:
         return []
     parts = [mask] if np.isscalar(mask[0]) else mask
-    whole = [np.array(part, float).reshape(-1, 2) for part in parts if len(part) >= 6 and len(part) % 2 == 0]
+    try:
+        whole = [np.array(part, float).reshape(-1, 2) for part in parts if len(part) >= 6 and len(part) % 2 == 0]
+    except (TypeError, ValueError):  # as for training, a shape that has a word in it is no shape
+        return []
     return [points for points in whole if np.isfinite(points).all()]
 
 
 def painted_pixels(item: Json) -> np.ndarray | None:
     """Its mask as booleans, if that is RLE and covers any pixel."""
     mask: Any = item.get("segmentation")
-    if not isinstance(mask, dict):
+    if not isinstance(mask, dict) or not {"counts", "size"} <= mask.keys():
         return None
     if isinstance(mask["counts"], list):
         mask = rle.frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
@@ -32,9 +51,11 @@ def painted_pixels(item: Json) -> np.ndarray | None:
 
 def keypoints_of(item: Json) -> np.ndarray:
     """Rows of x, y and visibility, measured from the image's corner. COCO counts from the first pixel's centre."""
-    points = item.get("keypoints") or []
-    whole = points[: len(points) - len(points) % 3]
-    return np.nan_to_num(np.array(whole, float).reshape(-1, 3)) + np.array([0.5, 0.5, 0])
+    try:
+        points = np.array(item.get("keypoints") or [], float).reshape(-1, 3)
+    except (TypeError, ValueError):
+        return np.zeros((0, 3))
+    return np.nan_to_num(points) + np.array([0.5, 0.5, 0])
 
 
 def one_polygon(item: Json) -> np.ndarray | None:

@@ -6,9 +6,10 @@ from typing import Any, BinaryIO
 
 from lxml import etree
 
-from raydet.data.marks import IGNORED_CLASS, MODEL_LABELLED, MODEL_VERSION
+from raydet.data.marks import IGNORED_CLASS, MODEL_LABELLED
 from raydet.data.writers.files import as_xml_text, line, with_keys, write_files
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
+from raydet.data.writers.outlines import upright_box
 from raydet.utils import paths
 
 _IMAGE_LIST = "ImageSets/Main/train.txt"
@@ -43,18 +44,19 @@ def _document(image: LabelledImage, name: str, classes: dict[Any, str]) -> bytes
     root = etree.Element("annotation")
     _add(root, folder=posixpath.dirname(name), filename=posixpath.basename(name))
     if image.is_prelabelled:
-        _add(etree.SubElement(root, "source"), annotation=MODEL_VERSION)
+        _add(root, **{MODEL_LABELLED: 1})
     _add(etree.SubElement(root, "size"), width=image.width, height=image.height, depth=3)
     for item in image.objects:
         element = etree.SubElement(root, "object")
         _add(element, name=classes.get(item["category_id"], IGNORED_CLASS), pose="Unspecified", truncated=0)
-        # VOC has no crowds. A difficult object is as near as it comes: it is not scored.
         _add(element, difficult=int(bool(item.get("difficult") or item.get("iscrowd"))))
-        left, top, width, height = item["bbox"]
+        if item.get("iscrowd"):  # VOC has no crowds
+            _add(element, ignore=1)
+        left, top, width, height = upright_box(item)
         edges = {"xmin": left, "ymin": top, "xmax": left + width, "ymax": top + height}
         _add(etree.SubElement(element, "bndbox"), **{tag: round(edge, 4) for tag, edge in edges.items()})
         if item.get(MODEL_LABELLED):
-            _add(element, **{MODEL_LABELLED: 1, "score": item["score"]})
+            _add(element, **{MODEL_LABELLED: 1, "score": item.get("score", 1)})
     return bytes(etree.tostring(root, encoding="utf-8", pretty_print=True))
 
 

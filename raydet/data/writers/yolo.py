@@ -2,13 +2,12 @@
 
 import csv
 import io
-import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from raydet.data.marks import YOLO_MARKS
+from raydet.data.marks import YOLO_MARKS, checksum_of_rows
 from raydet.data.readers import shapes
 from raydet.data.writers import outlines
 from raydet.data.writers.files import line, with_keys, write_files
@@ -55,7 +54,7 @@ def _label_files(labels: LabelSet, keypoints: int, listed: BinaryIO, marks: Bina
         content = _rows(image, numbers, keypoints)
         listed.write(line(f"images/train/{name}"))
         if image.is_prelabelled or image.models_objects:
-            marks.write(_csv_row(_label_file(key), zlib.crc32(content), FORMAT_VERSION))
+            marks.write(_csv_row(_label_file(key), checksum_of_rows(content.decode()), FORMAT_VERSION))
         yield _label_file(key), content
 
 
@@ -67,7 +66,7 @@ def _rows(image: LabelledImage, numbers: dict[int | str, int], keypoints: int) -
     for item, polygon in zip(image.objects, polygons, strict=True):
         if item.get("iscrowd") or item["category_id"] not in numbers:
             raise ValueError(f"{image.file} has a crowd or a region to ignore, which YOLO's rows cannot hold.")
-        corners = shapes.corners(item["bbox"]) / size
+        corners = shapes.corners(outlines.upright_box(item)) / size
         if has_masks:  # Ultralytics misreads a file that mixes boxes and polygons
             values = list((corners if polygon is None else polygon / size).ravel())
         else:
@@ -93,7 +92,11 @@ def _number(value: float) -> str:
 
 def _description(labels: LabelSet, keypoints: int) -> bytes:
     by_number = dict(enumerate(labels.categories))
-    content: Json = {"train": _IMAGE_LIST, "names": {number: own["name"] for number, own in by_number.items()}}
+    content: Json = {
+        "path": ".",
+        "train": _IMAGE_LIST,
+        "names": {number: own["name"] for number, own in by_number.items()},
+    }
     if keypoints:
         content["kpt_shape"] = [keypoints, 3]
         content["kpt_names"] = {

@@ -1,0 +1,105 @@
+"""For the law that what raydet writes, it reads back the same: a made-up set to write, and what "the same" means."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from pycocotools import mask as rle
+
+from raydet.data import readers
+from raydet.data.marks import MODEL_LABELLED
+from raydet.data.requirements import DataRequirements
+from raydet.data.sets import read_set
+from raydet.data.writers.labelled import LabelSet
+from raydet.data.writers.whole_sets import WholeSets
+from raydet.job.schema import Dataset
+from tests.laws.formats import FORMATS
+from tests.laws.made_up import SIDE, marks_of, picture
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One object, as training and scoring see it."""
+
+    name: str | None  # None for a region to ignore
+    box: tuple
+    is_crowd: bool
+    is_difficult: bool
+    keypoints: tuple  # those that are labelled, each with its number
+    mask: np.ndarray | None
+
+
+def made_up_labels(folder, task, form, plan):
+    """A set that a tool has exported in `form`: as labels to write, and the objects that raydet reads in it."""
+    folder.mkdir(parents=True)
+    images = {f"{number}.png": own for number, own in enumerate(marks_of(plan, FORMATS[form].kinds(task), 0))}
+    for number, (name, marks) in enumerate(images.items()):
+        picture(marks, number).save(folder / name)
+    entry = Dataset(**FORMATS[form].write(folder, images, task))
+    item = read_set(entry, "set", "train", DataRequirements())
+    if entry.catalog:
+        DatasetCatalog.remove(entry.catalog)
+        MetadataCatalog.remove(entry.catalog)
+    expected = objects_in(item.records)
+    assert {name: len(own) for name, own in expected.items()} == {name: len(own) for name, own in images.items()}
+    whole = WholeSets([item])
+    assert not whole.lacking
+    return LabelSet(lambda: map(whole.image, whole.files), whole.categories, whole.root, "Made up."), expected
+
+
+def as_prelabels(labels, expected):
+    """The same, as if a model had found its single objects."""
+
+    def images():
+        for image in labels.images():
+            single = [item for item in image.objects if not item["iscrowd"] and item["category_id"] != -1]
+            objects = [item | {"score": 0.75, MODEL_LABELLED: True} for item in single]
+            yield replace(image, objects=objects, is_from_people=False)
+
+    single = {file: [own for own in objects if own.name and not own.is_crowd] for file, objects in expected.items()}
+    return replace(labels, images=images), single
+
+
+def read(entry):
+    return readers.read(Dataset(**entry), "set")
+
+
+def objects_in(records):
+    """By the name of each image."""
+    return {
+        Path(file).name: [_seen(records, row) for row in records.rows(index)]
+        for index, file in enumerate(records.files())
+    }
+
+
+def _seen(records, row):
+    objects, fields = records.objects, records.annotation(row)
+    label = objects.label[row]
+    mask = fields.get("segmentation")
+    if isinstance(mask, list):
+        mask = rle.merge(rle.frPyObjects(mask, SIDE, SIDE))
+    points = np.reshape(fields.get("keypoints", []), (-1, 3)).round(3).tolist()
+    return Seen(
+        name=records.classes[label] if label >= 0 else None,
+        box=tuple(objects.box[row].round(3).tolist()),
+        is_crowd=bool(objects.crowd[row]) and label >= 0,
+        is_difficult=bool(objects.difficult[row]),
+        keypoints=tuple((number, *point) for number, point in enumerate(points) if point[2]),
+        mask=rle.decode(mask) > 0 if mask and label >= 0 else None,
+    )
+
+
+def assert_same(found, expected, has=("mask", "keypoints", "is_difficult"), least_iou=1.0):
+    """`has` is what the format holds beside classes, boxes and crowds."""
+    assert found.keys() == expected.keys()
+    for file in expected:
+        ours, theirs = (sorted(side[file], key=lambda own: own.box) for side in (found, expected))
+        keys = ["name", "box", "is_crowd", *(key for key in has if key != "mask")]
+        assert [[getattr(own, key) for key in keys] for own in ours] == [
+            [getattr(own, key) for key in keys] for own in theirs
+        ]
+        for one, other in zip(ours, theirs, strict=True) if "mask" in has else ():
+            assert (one.mask is None) == (other.mask is None)
+            if other.mask is not None:
+                assert (one.mask & other.mask).sum() / (one.mask | other.mask).sum() >= least_iou
