@@ -98,7 +98,7 @@ test-searchers: $(READY)
 	.rays/searchers/bin/python -m pip install --quiet --no-deps HEBO==0.3.6
 	$(OFFLINE) .rays/searchers/bin/python -m pytest tests/cluster/test_tune_contracts.py $(ARGS)
 
-# The trip through CVAT's and Label Studio's libraries. They get an environment of their own, as they need an older OpenCV.
+# The trip through CVAT's and Label Studio's libraries. They need an older OpenCV, so they get their own environment.
 test-tools: $(READY)
 	$(PYTHON) -m venv $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet datumaro==1.13.12 label-studio-sdk==2.1.2

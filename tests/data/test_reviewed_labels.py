@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import register_coco_instances
 
 from raydet.data import readers
 from raydet.data.checks.problems import raise_fatal
@@ -186,6 +188,16 @@ def test_a_left_over_suggestion_is_neither_a_class_nor_background(name):
 def test_a_left_over_suggestion_does_not_excuse_a_detection():
     found = loaded(train=[write_set("old", photos(range(10, 14)))], val=[with_left_overs("coco.json")])
     assert boxes(found.val[0].records) == [("bolt", *BOX)]
+
+
+def test_a_catalog_that_has_a_suggestions_class_is_refused():
+    register_coco_instances("left-overs", {}, with_left_overs("coco.json")["path"], "set")
+    try:
+        with pytest.raises(InputError, match="'model-labelled: remove' of an audit's review"):
+            loaded(train=["left-overs"])
+    finally:
+        DatasetCatalog.remove("left-overs")
+        MetadataCatalog.remove("left-overs")
 
 
 def test_rename_accepts_the_suggestions_of_a_class():

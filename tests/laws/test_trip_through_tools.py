@@ -151,6 +151,9 @@ def test_label_studios_brush_sees_the_painted_pixels(sets):
     ("name", "export"), [("polygons", "COCO"), ("found boxes", "COCO"), ("found boxes", "YOLO"), ("found boxes", "VOC")]
 )
 def test_tasks_come_back_from_label_studios_other_exports(sets, name, export):
+    if export == "YOLO":  # as its "YOLO with Images" has them
+        folder = sets[name].folder
+        shutil.copytree(folder / "yolo/images/train", folder / "studio/YOLO/images", dirs_exist_ok=True)
     found = came_back(sets[name], "studio", export)
     # Some have no file for an image without objects.
     expected = {file: objects for file, objects in sets[name].expected.items() if objects or file in found}

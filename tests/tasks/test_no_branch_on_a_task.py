@@ -59,8 +59,8 @@ def functions_that_branch_on(words, source):
 
 def in_the_package(words):
     files = [file for file in (ROOT / "raydet").rglob("*.py") if file.parent.name != "tasks"]
-    # A reader knows its format's own words, some of which are a task's too.
-    files = [file for file in files if file.parent.name != "readers"]
+    # A reader or a writer knows its format's own words, some of which are a task's too.
+    files = [file for file in files if file.parent.name not in ("readers", "writers")]
     return {f"{file.stem}.{name}" for file in files for name in functions_that_branch_on(words, file.read_text())}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from raydet.data import marks
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED, LABEL_MAP_KEYS, LABEL_VALUES, Records, RecordsBuilder
 from raydet.job.schema import Dataset
@@ -33,6 +34,13 @@ def read(dataset: Dataset, source: str) -> Annotations:
             f"'{name}' has the category_id {records.objects.label.max()}, which its `thing_classes` does not name. "
             "Set them in MetadataCatalog, and count classes from 0."
         )
+    for class_name in map(str, records.classes):
+        is_reserved = marks.suggested_by(class_name) is not None or marks.is_ignored_class(class_name)
+        if is_reserved and class_name not in dataset.rename:
+            raise InputError(
+                f"'{name}' has '{class_name}' of an audit's review among its `thing_classes`, and that is no class to "
+                "learn. Remove it there, or name the reviewed file itself as {path: ...}."
+            )
     if dataset.label_values and len(dataset.label_values) != len(stuff := metadata.get("stuff_classes", ())):
         raise InputError(f"'{name}' has {len(stuff)} `stuff_classes`. List one value for each in `label_values`.")
     lvis = metadata.get("evaluator_type") == "lvis"

@@ -85,7 +85,7 @@ def _add(drawn: DrawnObjects, group: list[Any], image: Any, path: str) -> None:
 
 
 def _attributes(group: list[Any]) -> dict[str, Any]:
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for shape in group:
         if shape.get("occluded") == "1":
             attributes["occluded"] = True

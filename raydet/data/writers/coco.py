@@ -73,7 +73,7 @@ def _cvat_attribute(name: str, is_checkbox: bool) -> Json:
 
 def _images(labels: LabelSet, ids: dict[Any, Any]) -> Iterator[Json]:
     for number, image in enumerate(labels.images(), 1):
-        record = {"id": number} | image.fields
+        record: Json = {"id": number} | image.fields
         record |= {"file_name": labels.name_of(image), "height": image.height, "width": image.width}
         record |= {key: [ids[own] for own in record[key] if own in ids] for key in LVIS_LISTS if key in record}
         if image.is_prelabelled:
