@@ -20,6 +20,7 @@ TOOL_FIELDS = "raydet_tool_fields"
 LOCAL_FILES = "/data/local-files/?d="  # how Label Studio's URL of a local file begins
 TASK_KEY = "raydet"  # in the `data` of a Label Studio task: what its regions cannot hold
 FIELDS_NOTE = "raydet: "  # begins the note of a region in Label Studio that holds an object's other fields, as JSON
+OWN_BOX = "raydet_own_box"  # in such a note: the mask passed the box already, so the box is not to grow around it
 
 # Some tools change a name's case or its punctuation.
 _SUGGESTION = re.compile(r"model[-_ ]labelled[:_\s-]+(.*)", re.IGNORECASE | re.DOTALL)

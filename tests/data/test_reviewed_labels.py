@@ -227,9 +227,9 @@ def test_tasks_still_open_after_their_images_have_moved():
     )
 
 
-def posed_task():
+def posed_task(box=BOX):
     Path("a.png").write_bytes(b"")
-    item = {"category_id": 1, "bbox": list(BOX)} | SQUARE | {"keypoints": [10, 10, 1, 0, 0, 0]}
+    item = {"category_id": 1, "bbox": list(box)} | SQUARE | {"keypoints": [10, 10, 1, 0, 0, 0]}
     image = LabelledImage(str(Path("a.png").absolute()), 64, 64, [item])
     labels = LabelSet(lambda: [image], [BOLT | {"keypoints": ["head", "tip"]}], str(Path.cwd()), "")
     return label_studio.write(labels, str(Path("tasks.json").absolute()))
@@ -244,6 +244,14 @@ def test_a_keypoint_that_was_added_without_nesting_joins_the_box_around_it():
 
     records = readers.read(Dataset(**edited_tasks(posed_task(), add_the_tip)), "").records
     assert records.annotation(0)["keypoints"] == [10.5, 10.5, 1, 16, 16, 2]
+
+
+def test_a_box_grows_with_an_outline_that_was_dragged_out_but_not_with_one_that_always_passed_it():
+    def drag(tasks):
+        tasks[0]["annotations"][0]["result"][1]["value"]["points"][2] = [75, 50]
+
+    assert boxes(readers.read(Dataset(**edited_tasks(posed_task(), drag)), "").records) == [("bolt", 8, 8, 40, 24)]
+    assert boxes(readers.read(Dataset(**posed_task((8, 8, 12, 8))), "").records) == [("bolt", 8, 8, 12, 8)]
 
 
 def test_a_rectangle_of_another_class_than_its_outline_is_refused():

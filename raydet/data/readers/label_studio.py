@@ -13,7 +13,7 @@ from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
 from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask, box_around_all, tool_fields
 from raydet.data.readers.label_studio_fields import Region, Skeletons, answers, noted_fields, place_keypoints
-from raydet.data.readers.paired_shapes import Shape, as_objects
+from raydet.data.readers.paired_shapes import Shape, as_objects, is_inside
 from raydet.job.schema import Dataset
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
@@ -21,7 +21,6 @@ from raydet.utils.errors import InputError, some
 _NAME_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "brushlabels", "labels")
 _AREA_KEYS = {"points", "height", "radiusX", "rle"}
 _IMPORTERS_RECTANGLES = "_rectangles"  # how its COCO importer ends the name of that tool
-_SLACK = 2  # pixels by which a nested outline may pass its rectangle, as a model's mask does
 
 
 def is_task(item: dict[str, Any]) -> bool:
@@ -250,9 +249,9 @@ def _add_object(drawn: DrawnObjects, parts: list[Shape], extra: dict[str, Any], 
     boxes = [part.box for part in parts if part.outline is None]
     if outlines := [part.outline for part in parts if part.outline is not None]:
         box, extra["segmentation"] = box_and_mask(outlines)
-        around = box_around_all([box, *boxes])
-        is_inside = is_nested and np.abs(shapes.corners(around) - shapes.corners(boxes[0])).max() <= _SLACK
-        boxes = boxes if is_inside else [around]
+        has_own_box = extra.pop(marks.OWN_BOX, False)
+        if not is_nested or not (has_own_box or is_inside(box, boxes[0])):
+            boxes = [box, *boxes]
     drawn.add_box(
         parts[0].name, box_around_all(boxes), bool(extra.get(marks.DIFFICULT)), extra, bool(extra.get("iscrowd"))
     )

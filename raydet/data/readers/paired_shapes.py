@@ -83,10 +83,14 @@ def _by_containment(drawn: Sequence[Shape]) -> Pairs:
                 yield rectangle, inside
 
 
+def is_inside(inner: Sequence[float], outer: Sequence[float]) -> bool:
+    """Whether an outline's box is within a rectangle, but for the little that drawing or a model leaves over."""
+    (left, top, width, height), (x, y, across, down) = outer, inner
+    return max(left - x, top - y, x + across - left - width, y + down - top - height) <= _SLACK
+
+
 def _holds(rectangle: Shape, outline: Shape) -> bool:
-    (left, top, width, height), (x, y, across, down) = rectangle.box, outline.box
-    overhang = max(left - x, top - y, x + across - left - width, y + down - top - height)
-    return outline.outline is not None and rectangle.name == outline.name and overhang <= _SLACK
+    return outline.outline is not None and rectangle.name == outline.name and is_inside(outline.box, rectangle.box)
 
 
 def _iou(one: Sequence[float], other: Sequence[float]) -> float:

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
+import cv2
 import numpy as np
 from lxml import etree
 
-from raydet.data.marks import FIELDS_NOTE, IGNORED_CLASS, LOCAL_FILES, MODEL_LABELLED, MODEL_VERSION, TASK_KEY
+from raydet.data.marks import FIELDS_NOTE, IGNORED_CLASS, LOCAL_FILES, MODEL_LABELLED, MODEL_VERSION, OWN_BOX, TASK_KEY
+from raydet.data.readers import shapes
+from raydet.data.readers.paired_shapes import is_inside
 from raydet.data.writers import brush, outlines
 from raydet.data.writers.files import as_xml_text, write_list
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
@@ -141,10 +144,18 @@ def _regions(
     x, y = (outlines.corners_of(item)[0] * per_cent).tolist()  # Label Studio turns a rectangle about this corner
     width, height = (np.array(item["bbox"][2:], float) * per_cent).tolist()
     rectangle = {"x": x, "y": y, "width": width, "height": height, "rotation": outlines.rotation_of(item) % 360}
-    yield "RectangleLabels", name, rectangle, _other_fields(item)
-    for polygon in outlines.polygons_of(item):
+    polygons = outlines.polygons_of(item)
+    pixels = outlines.painted_pixels(item)
+    fields = _other_fields(item)
+    extents = [shapes.box_around(polygon) for polygon in polygons]
+    if pixels is not None:
+        extents.append(list(cv2.boundingRect(pixels.astype(np.uint8, order="C"))))
+    if not all(is_inside(extent, item["bbox"]) for extent in extents):
+        fields[OWN_BOX] = True
+    yield "RectangleLabels", name, rectangle, fields
+    for polygon in polygons:
         yield "PolygonLabels", name, {"points": (polygon * per_cent).round(8).tolist(), "closed": True}, {}
-    if (pixels := outlines.painted_pixels(item)) is not None:
+    if pixels is not None:
         yield "BrushLabels", name, {"format": "rle", "rle": brush.packed(pixels)}, {}
     for point_name, (*point, visibility) in zip(skeleton, outlines.keypoints_of(item).tolist(), strict=False):
         if visibility:
