@@ -25,7 +25,7 @@ from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel, Source, is_job, open_model
 from raydet.job import jobfile
 from raydet.job.schema import Data, Job
-from raydet.reporting import logs
+from raydet.reporting import logs, review_files
 from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
 from raydet.reporting.audit_page import Review
 from raydet.reporting.console import Screen
@@ -72,7 +72,7 @@ def audit(
         name, home = paths.name(place), paths.join(place if paths.is_folder(place) else os.getcwd(), "audit")
         identity = saved.record.id or place
     outputs = Outputs(paths.join(os.getcwd(), os.fspath(out)) if out else home, "audit")
-    outputs.require_free(NAMES)
+    outputs.require_free([*NAMES, *review_files.NAMES])
     earlier = in_force([read_decisions(file) for file in job.data.corrections])
     if is_job(source):
         runs = _fold_runs(job, folds or _FOLDS, home, fresh, screen)
@@ -85,6 +85,7 @@ def audit(
     weakness = _weakness(np.concatenate([item.ap_by_label for item in judged]))
     next_steps = _next_steps(_command(source, overrides, folds, out, test), bool(earlier))
     likely = write_audit(outputs, name, sets, Review(identity, weakness, [item.entry for item in earlier], next_steps))
+    for_tools = review_files.write_review(outputs, job.data, sets, screen.warn)
     if weakness:
         screen.say(weakness, "bold yellow")
     kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"
@@ -92,7 +93,7 @@ def audit(
     screen.say(f"Findings with a score from {LIKELY}, in {images}: {kinds}. They are a model's doubts.", "bold")
     if rejected := sum(item.rejected for item in judged):
         screen.say(f"Left out, as you have rejected them: {counted(rejected, 'finding')}.")
-    for file in NAMES:
+    for file in [*NAMES, *for_tools]:
         screen.say(f"  {outputs.path(file)}")
     _warn_of_unused_decisions(outputs.path("decisions.json"), earlier, screen)
     if any(item.findings for item in sets):

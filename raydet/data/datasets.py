@@ -14,6 +14,7 @@ from raydet.data.checks.fingerprint import Fingerprint
 from raydet.data.checks.image_checks import check_images
 from raydet.data.checks.label_files import drop_images_without_label_file
 from raydet.data.checks.label_maps import check_label_maps
+from raydet.data.checks.model_labels import check_model_labels
 from raydet.data.checks.pictures import with_pictures
 from raydet.data.checks.problems import Problem, Problems
 from raydet.data.checks.repeated_images import read_each_image_once
@@ -300,7 +301,8 @@ def _read_uncorrected(data: Data, role: str, needs: DataRequirements, problems: 
         problems += item.annotations.problems
     sets = [drop_images_without_label_file(item, data.background_images, problems) for item in sets]
     groups = [sets] if role == "train" else [[item] for item in sets]
-    return [item for group in groups for item in read_each_image_once(group, needs, problems)]
+    sets = [item for group in groups for item in read_each_image_once(group, needs, problems)]
+    return [check_model_labels(item, role, problems) for item in sets]
 
 
 def _require_one_numbering(sets: Sequence[LabelledSet]) -> None:

@@ -15,7 +15,8 @@ from raydet.utils import paths
 COCO_FILE = "prelabels.json"
 TASKS_FILE = "label-studio.json"
 INTERFACE_FILE = "label-studio.xml"
-NAMES = (COCO_FILE, TASKS_FILE, INTERFACE_FILE)
+CVAT_LABELS_FILE = "cvat-labels.json"
+NAMES = (COCO_FILE, CVAT_LABELS_FILE, TASKS_FILE, INTERFACE_FILE)
 IMAGES = "images"
 _WRITERS: dict[str, ModuleType] = {"yolo": yolo, "voc": voc}  # by format, which is also the name of its folder
 
@@ -48,6 +49,7 @@ def write_prelabels(outputs: Outputs, labels: LabelSet, train: Sequence[Labelled
             _WRITERS[kind].write(its_labels, outputs.path(kind))
         label_studio.write(labels, outputs.path(TASKS_FILE))
         paths.write_bytes(outputs.path(INTERFACE_FILE), label_studio.config(labels))
+        paths.write_bytes(outputs.path(CVAT_LABELS_FILE), coco.cvat_labels(labels))
         coco.write(labels, outputs.path(COCO_FILE))
     return [*NAMES, *in_own_format, *([IMAGES] if copies else [])]
 

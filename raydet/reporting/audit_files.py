@@ -1,6 +1,5 @@
-"""What `raydet audit` writes: findings.json, audit.html, and review.json for a labelling tool."""
+"""What `raydet audit` writes: findings.json and audit.html. `review_files.py` has those for a labelling tool."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,14 +15,11 @@ from raydet.evaluation.audit import KINDS, Finding
 from raydet.reporting.audit_page import Review, Shown, audit_page
 from raydet.store import documents
 from raydet.store.outputs import Outputs
-from raydet.tasks.masks import as_text
 from raydet.utils import paths
 
-FORMAT_VERSION = 1  # of review.json
-NAMES = ("findings.json", "audit.html", "review.json")
+NAMES = ("findings.json", "audit.html")
 LIKELY = 0.5
 _SHOWN = 400
-_SUGGESTION = "model-labelled: {}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,6 @@ def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited], review: Re
     files = {
         "findings.json": documents.encode(entries, indent=1),
         "audit.html": audit_page(f"Label audit of {name}", shown[:_SHOWN], totals, review),
-        "review.json": documents.encode(_review(sets[0].records.classes, ranked[:_SHOWN])),
     }
     with outputs.writing(NAMES):
         for file, encoded in files.items():
@@ -93,43 +88,3 @@ def _entries(ranked: Ranked) -> list[dict[str, Any]]:
         neighbours = {tuple(box) for ours in own for box in boxes if iou(box, ours) >= SAME_OBJECT}
         entries.append(entry | {"image_checksum": checksums[file], "neighbours": sorted(neighbours)})
     return entries
-
-
-def _review(classes: Sequence[str], ranked: Ranked) -> dict[str, Any]:
-    """The images with all their labels, and each suggestion in a class of its own, which every tool shows."""
-    files = [item.records.file(finding.image) for item, finding in ranked]
-    local = [os.path.dirname(file) for file in files if not paths.is_remote(file)]
-    root = os.path.commonpath(local) if local else ""
-    categories = {name: number for number, name in enumerate(classes, 1)}
-    images: dict[str, dict[str, Any]] = {}
-    annotations = []
-    for file, (item, finding) in zip(files, ranked, strict=True):
-        if file not in images:
-            height, width = item.records.images.size[finding.image].tolist()
-            name = file if paths.is_remote(file) else os.path.relpath(file, root)
-            images[file] = {"id": len(images) + 1, "file_name": name, "height": height, "width": width}
-            annotations += [label | {"image_id": images[file]["id"]} for label in _labels(item.records, finding.image)]
-        entry = _as_json(item, finding)
-        box, title = entry["suggested_bbox"] or entry["bbox"], _SUGGESTION.format(entry["suggested"] or "remove")
-        about = {"model_labelled": True, "finding": finding.kind, "score": entry["score"]}
-        place = {"image_id": images[file]["id"], "category_id": categories.setdefault(title, len(categories) + 1)}
-        shape = {"bbox": box, "area": box[2] * box[3], "iscrowd": 0, "segmentation": []}
-        annotations.append(place | shape | about | {"attributes": about})
-    description = "Annotations with model_labelled are a model's suggestions, and the others are people's."
-    return {
-        "info": {"description": description, "version": FORMAT_VERSION, "images": root},
-        "licenses": [],
-        "images": list(images.values()),
-        "annotations": [{"id": number} | annotation for number, annotation in enumerate(annotations, 1)],
-        "categories": [{"id": number, "name": name} for name, number in categories.items()],
-    }
-
-
-def _labels(records: Records, image: int) -> list[dict[str, Any]]:
-    labels, objects = [], records.objects
-    for row in records.rows(image):
-        if objects.label[row] >= 0:
-            box, mask = objects.box[row].tolist(), records.annotation(row).get("segmentation") or []
-            shape = {"bbox": box, "area": box[2] * box[3], "segmentation": as_text(mask)}
-            labels.append({"category_id": int(objects.label[row]) + 1, "iscrowd": int(objects.crowd[row])} | shape)
-    return labels

@@ -1,32 +1,14 @@
 """Versioned JSON files."""
 
 import json
-import math
 from collections.abc import Callable
 from typing import Any
 
 from raydet.utils import paths
 from raydet.utils.errors import InputError
-from raydet.utils.secrets import redact
+from raydet.utils.jsonio import encode as encode
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
-
-
-def encode(value: Any, indent: int | None = None) -> bytes:
-    """Strict JSON, in which a number that is not finite is null, and no URI has a password."""
-    return json.dumps(_storable(value), indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
-
-
-def _storable(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # the user's records may hold numpy's numbers
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {_storable(key): _storable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
-    if isinstance(value, str):
-        return redact(value)
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write(path: str, version: int, content: dict[str, Any]) -> None:
