@@ -1,4 +1,4 @@
-"""The second tutorial as it is printed, on the real data."""
+"""The second tutorial as it is printed, on the real data, but for fewer steps."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def follow(page):
         elif language == "sh":
             (arguments,) = commands_in(block)
             with pytest.raises(SystemExit) as ended:
-                main(arguments)
+                main([*arguments, "training.steps=25"] if arguments[0] == "train" else arguments)
             assert ended.value.code == 0, arguments
             if arguments[0] == "audit":
                 decide()
@@ -43,4 +43,10 @@ def test_the_second_tutorial_leads_from_a_third_of_the_labels_to_a_paired_verdic
     follow(ROOT / "docs/second-round.md")
     assert len(list(Path("labelled").glob("*.xml"))) == 69 + 70
     assert raydet.load_model("runs/round2").classes == ["Thrombocytes", "RBC", "WBC"]
-    print(capsys.readouterr().out)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"applied {ACCEPTED} of {ACCEPTED} accepted decisions" in printed
+    verdict = re.search(r"bbox/AP goes from (\S+) to (\S+): (\S+) \(95% interval (\S+) to (\S+)\)", printed)
+    before, after, gain, low, high = map(float, verdict.groups())
+    mended = raydet.evaluate("runs/round1", ["data.corrections=decisions.json"])
+    assert before == pytest.approx(mended["bbox/AP"], abs=0.01) and before > 20
+    assert low < gain < high and gain == pytest.approx(after - before, abs=0.02)
