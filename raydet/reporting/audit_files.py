@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from raydet.data.corrections.decisions import FORMAT_VERSION as FINDINGS_VERSION
-from raydet.data.corrections.decisions import SAME_OBJECT, iou
+from raydet.data.corrections.decisions import SAME_OBJECT
 from raydet.data.corrections.images import checksums_of
+from raydet.data.readers.shapes import iou
 from raydet.data.records import Records
 from raydet.evaluation.audit import KINDS, Finding
 from raydet.reporting.audit_page import Review, Shown, audit_page

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.readers.documents import parse_json
+from raydet.data.readers.shapes import iou
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
@@ -177,20 +178,11 @@ def _overrule(earlier: list[Listed], item: Listed) -> None:
     earlier.append(item)
 
 
-def corners(box: Sequence[float]) -> np.ndarray:
-    """Left, top, right and bottom."""
-    return np.array([box[0], box[1], box[0] + box[2], box[1] + box[3]], float)
-
-
 def is_same_box(one: Box, other: Box) -> bool:
     """Apart from rounding."""
-    return bool(np.abs(corners(one) - corners(other)).max() <= _ROUNDING)
+    return bool(np.abs(_edges(one) - _edges(other)).max() <= _ROUNDING)
 
 
-def iou(one: Box, other: Box) -> float:
-    """Intersection over union."""
-    width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
-    height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
-    if width <= 0 or height <= 0:
-        return 0.0
-    return width * height / (one[2] * one[3] + other[2] * other[3] - width * height)
+def _edges(box: Box) -> np.ndarray:
+    """Left, top, right and bottom."""
+    return np.array([box[0], box[1], box[0] + box[2], box[1] + box[3]], float)

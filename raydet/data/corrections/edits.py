@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, iou, is_same_box
+from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, is_same_box
+from raydet.data.readers.shapes import iou
 
 _REDRAWN = 0.7  # the IoU from which a box that a person drew is the one that was suggested
 

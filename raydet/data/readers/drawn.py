@@ -80,7 +80,7 @@ class DrawnObjects:
             box, mask = box_and_mask(outlines)
             boxes = [box, *boxes]
             extra = (extra or {}) | {"segmentation": mask}
-        self.add_box(name, box_around_all(boxes), difficult, extra)
+        self.add_box(name, shapes.box_around_all(boxes), difficult, extra)
 
     def add_ignored(self, part: np.ndarray | Rle) -> None:
         """A region in which a detection of any class is neither right nor wrong."""
@@ -148,10 +148,6 @@ def attribute_value(text: str | None) -> str | bool:
     """An attribute from the text of an XML tag, in which a checkbox is `true` or `false`."""
     text = text or ""
     return {"true": True, "false": False}.get(text.strip().lower(), text)
-
-
-def box_around_all(boxes: Sequence[Box]) -> Box:
-    return shapes.box_around(np.concatenate(list(map(shapes.corners, boxes)))) if len(boxes) > 1 else boxes[0]
 
 
 def as_grouped(name: Any) -> Any:

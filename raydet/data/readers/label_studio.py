@@ -11,7 +11,7 @@ from raydet.data.images.reading import IMAGE_SUFFIXES, SKIPPED_SUFFIXES
 from raydet.data.readers import masks, shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import parse_json, reading
-from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask, box_around_all, tool_fields
+from raydet.data.readers.drawn import DrawnObjects, as_grouped, box_and_mask, tool_fields
 from raydet.data.readers.label_studio_fields import Region, Skeletons, answers, noted_fields, place_keypoints
 from raydet.data.readers.paired_shapes import Shape, as_objects, is_inside
 from raydet.job.schema import Dataset
@@ -252,9 +252,9 @@ def _add_object(drawn: DrawnObjects, parts: list[Shape], extra: dict[str, Any], 
         has_own_box = extra.pop(marks.OWN_BOX, False)
         if not is_nested or not (has_own_box or is_inside(box, boxes[0])):
             boxes = [box, *boxes]
-    drawn.add_box(
-        parts[0].name, box_around_all(boxes), bool(extra.get(marks.DIFFICULT)), extra, bool(extra.get("iscrowd"))
-    )
+    is_difficult = bool(extra.get(marks.DIFFICULT))
+    is_crowd = bool(extra.get("iscrowd"))
+    drawn.add_box(parts[0].name, shapes.box_around_all(boxes), is_difficult, extra, is_crowd)
 
 
 def _geometry(drawn: DrawnObjects, region: Region) -> tuple[list[float], np.ndarray | masks.Rle | None]:

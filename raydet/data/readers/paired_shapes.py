@@ -6,7 +6,6 @@ from functools import partial
 from itertools import pairwise, takewhile
 
 import numpy as np
-from pycocotools import mask as rle
 
 from raydet.data.readers import shapes
 from raydet.data.readers.masks import Rle
@@ -65,9 +64,8 @@ def _by_iou(drawn: Sequence[Shape]) -> Pairs:
     """A rectangle and one outline that has nearly its box, the best fits first."""
     rectangles = [shape for shape in drawn if shape.outline is None]
     outlines = [shape for shape in drawn if shape.outline is not None]
-    fits = [
-        (_iou(one.box, other.box), one, other) for one in rectangles for other in outlines if one.name == other.name
-    ]
+    pairs = [(one, other) for one in rectangles for other in outlines if one.name == other.name]
+    fits = [(shapes.iou(one.box, other.box), one, other) for one, other in pairs]
     for iou, rectangle, outline in sorted(fits, key=lambda fit: -fit[0]):
         if iou >= _SAME_BOX_IOU:
             yield rectangle, [outline]
@@ -79,7 +77,7 @@ def _by_containment(drawn: Sequence[Shape]) -> Pairs:
     for rectangle in (shape for shape in drawn if shape.outline is None):
         if inside := [outline for outline in outlines if _holds(rectangle, outline)]:
             around = shapes.box_around(np.concatenate([shapes.corners(outline.box) for outline in inside]))
-            if _iou(rectangle.box, around) >= _SAME_BOX_IOU:
+            if shapes.iou(rectangle.box, around) >= _SAME_BOX_IOU:
                 yield rectangle, inside
 
 
@@ -91,7 +89,3 @@ def is_inside(inner: Sequence[float], outer: Sequence[float]) -> bool:
 
 def _holds(rectangle: Shape, outline: Shape) -> bool:
     return outline.outline is not None and rectangle.name == outline.name and is_inside(outline.box, rectangle.box)
-
-
-def _iou(one: Sequence[float], other: Sequence[float]) -> float:
-    return float(rle.iou(np.array([one], float), np.array([other], float), [False])[0, 0])

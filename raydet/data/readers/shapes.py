@@ -29,6 +29,20 @@ def corners(box: Sequence[float]) -> np.ndarray:
     return np.array(box[:2]) + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * box[2:]
 
 
+def box_around_all(boxes: Sequence[Sequence[float]]) -> Sequence[float]:
+    """The smallest box that holds them all. A single one is returned as it is."""
+    return box_around(np.concatenate(list(map(corners, boxes)))) if len(boxes) > 1 else boxes[0]
+
+
+def iou(one: Sequence[float], other: Sequence[float]) -> float:
+    """The intersection over union of two boxes, each as x, y, width and height."""
+    width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
+    height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
+    if width <= 0 or height <= 0:
+        return 0.0
+    return width * height / (one[2] * one[3] + other[2] * other[3] - width * height)
+
+
 def ellipse(x: float, y: float, radius_x: float, radius_y: float) -> np.ndarray:
     angles = np.linspace(0, 2 * math.pi, 72, endpoint=False)
     return np.stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)], 1)
