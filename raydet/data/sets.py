@@ -29,6 +29,11 @@ class LabelledSet:
     annotations: Annotations  # all that its files state
     records: Records  # the part of that which is used, with the classes renamed and `data.corrections` applied
 
+    @classmethod
+    def of_records(cls, records: Records) -> Self:
+        """A nameless set, for images that no entry of a job names."""
+        return cls("", "", Dataset(path=""), Annotations(records, ()), records)
+
     def is_one_of(self, sets: Iterable["LabelledSet | Dataset"]) -> bool:
         """Whether one of them is named as it is, or states the same boxes on the same images."""
         ours = self.annotations.records
@@ -93,14 +98,22 @@ class LabelledSet:
         return labels.used_classes(replace(self.annotations.records, classes=self.declared_classes))
 
     @property
-    def class_order(self) -> tuple[str, ...]:
-        """All that it declares, as detectron2 would number them. A format that has no order is sorted."""
+    def label_order(self) -> list[int]:
+        """The places of its `declared_classes`, as detectron2 would order them. A format with no order is sorted."""
+        names = self.declared_classes
+        ids = self.annotations.class_ids
+        places = range(len(names))
         if self.annotations.is_in_model_order:
-            return self.declared_classes
-        if not self.annotations.class_ids:
-            return tuple(sorted(self.declared_classes))
-        pairs = zip(self.annotations.class_ids, self.declared_classes, strict=True)
-        return tuple(name for _, name in sorted(pairs, key=lambda pair: (isinstance(pair[0], str), pair[0])))
+            return list(places)
+        if not ids:
+            return sorted(places, key=lambda place: names[place])
+        return sorted(places, key=lambda place: (isinstance(ids[place], str), ids[place]))
+
+    @property
+    def class_order(self) -> tuple[str, ...]:
+        """All that it declares, in `label_order`."""
+        names = self.declared_classes
+        return tuple(names[label] for label in self.label_order)
 
     @property
     def class_order_without_parent(self) -> tuple[str, ...]:

@@ -84,11 +84,7 @@ class _Listing:
         item = self.owner.item
         if name in self.owner.models_classes:
             return False
-        if item.entry.unlabelled is None:
-            return item.is_background or name in map(class_key, item.records.classes)
-        if item.entry.unlabelled == "others":
-            return name in map(class_key, item.classes_with_boxes)
-        return item.entry.unlabelled == "lvis" or name not in map(class_key, item.entry.unlabelled)
+        return item.entry.unlabelled == "lvis" or item.labels_class(name)
 
     @property
     def is_exhaustive(self) -> bool:

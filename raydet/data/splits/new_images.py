@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from raydet.data.checks.problems import Problems
-from raydet.data.readers.annotations import Annotations
 from raydet.data.records import RecordsBuilder
 from raydet.data.sets import LabelledSet
 from raydet.data.splits import candidates
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import Seen
-from raydet.job.schema import Dataset
 
 
 class NewImages:
@@ -75,8 +73,7 @@ def _as_a_set(files: Sequence[str]) -> LabelledSet:
     builder = RecordsBuilder()
     for file in files:
         builder.add_image(file, 0, 0, "", {})
-    records = builder.build()
-    return LabelledSet("", "", Dataset(path=files[0]), Annotations(records, ()), records)
+    return LabelledSet.of_records(builder.build())
 
 
 def _hashed_like_the_gone(relations: Relations) -> np.ndarray:

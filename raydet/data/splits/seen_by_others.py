@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydet.data.checks.problems import Problems
-from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
 from raydet.data.splits.relations import Relations
 from raydet.data.splits.seen import SCORED, TRAINED, Seen
-from raydet.job.schema import Data, Dataset
+from raydet.job.schema import Data
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class SeenImages:
 
 def seen_images(records: Records, seen: Seen, data: Data) -> SeenImages:
     """`data` is of the job that the set is from, which says how its images are grouped and compared."""
-    item = LabelledSet("", "", Dataset(path=""), Annotations(records, ()), records)
+    item = LabelledSet.of_records(records)
     group_by = next(filter(None, (entry.group_by for entry in (*data.val, *data.train))), "auto")
     relations = Relations.of([item], [item], seen, data.near_duplicates == "auto", Problems(), [group_by])
     images = relations.of_set(records)

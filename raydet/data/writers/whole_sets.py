@@ -114,15 +114,10 @@ def _categories(sets: Sequence[LabelledSet]) -> list[Json]:
 def _categories_of(item: LabelledSet) -> Iterator[Json]:
     """In the order that training gives them."""
     annotations = item.annotations
-    names, ids = annotations.records.classes, annotations.class_ids
-    labels = list(range(len(names)))
-    if not annotations.is_in_model_order:
-        labels.sort(
-            key=lambda label: (isinstance(ids[label], str), ids[label]) if ids else (False, item.records.classes[label])
-        )
-    for label in labels:
+    names = annotations.records.classes
+    for label in item.label_order:
         if annotations.categories:
-            yield annotations.categories[label] | {"id": ids[label], "name": names[label]}
+            yield annotations.categories[label] | {"id": annotations.class_ids[label], "name": names[label]}
             continue
         own = annotations.keypoint_names[label] if any(annotations.keypoint_names) else None
         keypoints = annotations.metadata.get("keypoint_names") if own is None else own
