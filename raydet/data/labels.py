@@ -33,6 +33,19 @@ def positions_in(classes: Sequence[str], names: Sequence[str]) -> list[int | Non
     return [exact.get(spelling(name)) if class_key(name) in distinct else by_key.get(class_key(name)) for name in names]
 
 
+def as_spelled_in(classes: Sequence[str], name: str | None) -> str | None:
+    """The one of `classes` that is this class, as `positions_in` matches names. None if they lack it."""
+    if name is None:
+        return None
+    (position,) = positions_in(classes, [name])
+    return None if position is None else classes[position]
+
+
+def has_class(classes: Iterable[str], name: str) -> bool:
+    """Whether one of `classes` is this class, as `positions_in` matches names."""
+    return as_spelled_in(list(classes), name) is not None
+
+
 def renamed(names: Sequence[str], rename: Mapping[str, str], dataset: str) -> tuple[str, ...]:
     for old, position in zip(rename, positions_in(names, list(rename)), strict=True):
         if position is None:

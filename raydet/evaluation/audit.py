@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from raydet.data.corrections.decisions import Decision, Kind
-from raydet.data.labels import positions_in
+from raydet.data.labels import as_spelled_in
 from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
@@ -61,8 +61,7 @@ def without_rejected(
     """Less the doubts that a person has `rejected`, which are listed by their images' addresses."""
 
     def spelled(name: str | None) -> str | None:
-        (label,) = positions_in(records.classes, [name or ""])
-        return name if label is None else records.classes[label]
+        return as_spelled_in(records.classes, name) or name
 
     def is_rejected(finding: Finding) -> bool:
         for other in rejected.get(paths.address(records.file(finding.image)), ()):

@@ -2,13 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from raydet.data.labels import positions_in
+from raydet.data.labels import as_spelled_in
 from raydet.evaluation.compared_run import ComparedRun
 from raydet.evaluation.label_changes import ImageChange, LabelChange, MatchedLabels
 from raydet.job import jobfile, keys
@@ -78,8 +77,8 @@ class RunChanges:
         is_in_use = dict(zip(self.new.classes, self._has_boxes(), strict=True))
         found = {}
         for name in self.old.classes:
-            same = _spelled(name, self.new.classes)
-            other = _spelled(wanted[name], self.new.classes)
+            same = as_spelled_in(self.new.classes, name)
+            other = as_spelled_in(self.new.classes, wanted[name])
             # While its name still has boxes, a class is renamed only in a swap, or where `model.rename` says so.
             is_free = same is None or not is_in_use[same] or name in wanted.values()
             is_stated = name in in_models and other not in self.old.classes
@@ -143,12 +142,6 @@ class RunChanges:
         return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def _spelled(name: str | None, classes: Sequence[str]) -> str | None:
-    """As `classes` has the name, if it has it."""
-    (place,) = positions_in(classes, [name]) if name else (None,)
-    return None if place is None else classes[place]
-
-
 def _renamed_in_the_models(old: ComparedRun, new: ComparedRun) -> dict[str, str | None]:
     """By the `model.rename` of the new run, and of the runs before it as far as their folders are still there."""
     renames = [new.job.model.rename]
@@ -163,7 +156,7 @@ def _renamed_in_the_models(old: ComparedRun, new: ComparedRun) -> dict[str, str 
     for done, rename in pairwise([old.job.model.rename, *renames]):
         fresh = {name: new_name for name, new_name in rename.items() if (name, new_name) not in done.items()}
         for name, now in names.items():
-            if key := _spelled(now, list(fresh)):
+            if key := as_spelled_in(list(fresh), now):
                 names[name] = fresh[key]
     return {name: now for name, now in names.items() if now != name}
 

@@ -1,13 +1,13 @@
 """The classes that a job inherits from the run that it starts from, and whether it says what became of each."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import yaml
 
 from raydet.data.datasets import Datasets
-from raydet.data.labels import positions_in
+from raydet.data.labels import has_class, positions_in
 from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Job
 from raydet.run.ancestry import seen_by
@@ -42,16 +42,16 @@ def _require_new_names_in_the_data(renaming: Renaming, job: Job, datasets: Datas
     """Refuses a job whose model would get the new name while its labels keep the old one."""
     known = [*datasets.classes_by_id, *_classes_with_boxes(datasets), *(job.data.classes or ())]
     for old, new in renaming.applied.items():
-        if new is None or _has([old], new):
+        if new is None or has_class([old], new):
             continue
-        is_reused = _has(renaming.classes, old)  # as in a swap
+        is_reused = has_class(renaming.classes, old)  # as in a swap
         for counts in datasets.counts:
-            if _has(counts["classes"], old) and not _has(counts["classes"], new) and not is_reused:
+            if has_class(counts["classes"], old) and not has_class(counts["classes"], new) and not is_reused:
                 raise InputError(
                     f"model.rename makes '{old}' into '{new}', and the set '{counts['name']}' in data.{counts['role']} "
                     f"still has boxes of '{old}'. Give that set `rename: {_as_yaml({old: new})}` too."
                 )
-        if datasets.train_fingerprint and not _has(known, new):
+        if datasets.train_fingerprint and not has_class(known, new):
             raise InputError(
                 f"model.rename makes '{old}' into '{new}', which is no class of the data. "
                 f"{suggest(new, known)} If it has no boxes yet, list all the classes in data.classes."
@@ -70,7 +70,7 @@ def _require_known_fates(job: Job, datasets: Datasets, needs: DataRequirements) 
     with_boxes = _classes_with_boxes(datasets)
     accounted_for = [*with_boxes, *renaming.applied, *(job.data.classes or ())]
     gone = _not_among(accounted_for, renaming.before)
-    new = [name for name in _not_among(renaming.classes, datasets.classes) if _has(with_boxes, name)]
+    new = [name for name in _not_among(renaming.classes, datasets.classes) if has_class(with_boxes, name)]
     # Without an id to go by, a class that the files still declare, or that was never learnt, is not suspected.
     suspects = [name for name in _not_among(datasets.classes_by_id, gone) if name in stored.trained]
 
@@ -106,7 +106,7 @@ def _by_id(
         owner = earlier_owners.get(ids[name])
         if owner in gone:
             with_same_id[owner] = name
-        elif owner and _has(datasets.classes_by_id, renaming.applied.get(owner) or owner):
+        elif owner and has_class(datasets.classes_by_id, renaming.applied.get(owner) or owner):
             unplaced.append(name)
     return with_same_id, unplaced
 
@@ -126,7 +126,7 @@ def _question(job: Job, cause: str, renamed: Rename, gone: list[str]) -> InputEr
 def _is_another_dataset(source: str, stored: StoredClasses, datasets: Datasets, needs: DataRequirements) -> bool:
     """Files all count their ids from 0 or 1. They mean nothing if the images, names and number of classes differ."""
     with_boxes = _classes_with_boxes(datasets)
-    if any(_has(with_boxes, name) for name in stored.names):
+    if any(has_class(with_boxes, name) for name in stored.names):
         return False
     if not datasets.train_fingerprint:  # it is only scored, which is refused for weights that have none of its classes
         return True
@@ -137,10 +137,6 @@ def _is_another_dataset(source: str, stored: StoredClasses, datasets: Datasets, 
 def _classes_with_boxes(datasets: Datasets) -> list[str]:
     sets = [counts for counts in datasets.counts if counts["role"] != "test"]
     return list(dict.fromkeys(name for counts in sets for name in counts["classes"]))
-
-
-def _has(names: Iterable[str], name: str) -> bool:
-    return positions_in(list(names), [name]) != [None]
 
 
 def _not_among(others: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from raydet.data.labels import positions_in, spelling
+from raydet.data.labels import has_class, positions_in, spelling
 from raydet.utils.errors import InputError, some, suggest
 
 Rename = Mapping[str, str | None]  # None drops the class
@@ -33,7 +33,7 @@ class Renaming:
         skipped = []
         for (old, new), label in zip(rename.items(), positions_in(names, list(rename)), strict=True):
             is_done = old in done and done[old] == new and old != new
-            has_new_name = label is None and new is not None and positions_in(names, [new]) != [None]
+            has_new_name = label is None and new is not None and has_class(names, new)
             if is_done or has_new_name:
                 skipped.append(old)
             elif label is None:
