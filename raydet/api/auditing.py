@@ -111,11 +111,13 @@ class _Judged:
 
 
 def _audit_run(place: str, data: Data, overrides: Mapping[str, Any], test: bool, screen: Screen) -> list[_Judged]:
-    has_val = bool(data.val or data.fold) or any(entry.holdout for entry in data.train)
-    if data.test and not has_val and not test:
+    if data.test and not data.has_validation and not test:
         raise InputError(f"{place} has no validation data. To audit its test set, add --test.")
-    on_test = _audit_sets(place, overrides, True, screen) if test else []  # first, as it fails where there is none
-    return (_audit_sets(place, overrides, False, screen) if has_val or not test else []) + on_test
+    if not test:
+        return _audit_sets(place, overrides, False, screen)
+    on_test = _audit_sets(place, overrides, True, screen)  # first, as it fails where there is none
+    on_val = _audit_sets(place, overrides, False, screen) if data.has_validation else []
+    return on_val + on_test
 
 
 def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen: Screen) -> list[_Judged]:

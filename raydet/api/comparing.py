@@ -23,6 +23,7 @@ from raydet.utils.errors import InputError, counted
 from raydet.utils.secrets import redact
 
 _NAME_THE_LABELS = ("data.train.", "data.val.", "data.test.", "data.corrections.")
+_FROM_STORED = "The detections are those that the runs have stored."
 
 
 def compare(folders: Sequence[str], page: str, overrides: jobfile.Overrides = (), test: bool = False) -> Comparison:
@@ -93,9 +94,7 @@ def _scores(
 
 def _has_labels(run: ComparedRun, overrides: Mapping[str, Any], test: bool) -> bool:
     data = jobfile.override(run.job, overrides).data
-    if test:
-        return bool(data.test)
-    return bool(data.val or data.fold or any(entry.holdout for entry in data.train))
+    return bool(data.test) if test else data.has_validation
 
 
 def _on_the_labels(
@@ -103,7 +102,7 @@ def _on_the_labels(
 ) -> CommonScores:
     """From each run's stored boxes where those will do, and otherwise by running its model."""
     if labels.are_as_stored_by(runs) and not common_scores.why_stored_scores_differ(runs):
-        return common_scores.stored_scores(runs, [*labels.notes, "The detections are those that the runs have stored."])
+        return common_scores.stored_scores(runs, [*labels.notes, _FROM_STORED])
     sets = labels.datasets.val
     classes = labels.datasets.classes
     evaluations, learnt = {}, {}
@@ -119,7 +118,7 @@ def _on_the_labels(
             run_again.append(run.name)
         evaluations[run.name] = common_scores.matched(detections, places, sets, labels.rules, labels.task)
         learnt[run.name] = [new_names[name] for name in run.learnt_classes if name in new_names]
-    origin = "The detections are those that the runs have stored."
+    origin = _FROM_STORED
     if run_again:
         origin = f"The detections of {', '.join(run_again)} were made anew."
     return CommonScores(evaluations, learnt, [*labels.notes, origin])

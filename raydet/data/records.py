@@ -14,6 +14,7 @@ from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
 LABEL_MAP_KEYS = ("sem_seg_file_name", "pan_seg_file_name")
+LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")  # in an image's record
 LABEL_VALUES = "sem_seg_values"  # in a record: what its label map stores for each class, if not the class's number
 
 

@@ -53,8 +53,13 @@ def val_fingerprint(val: Sequence[ValSet], needs: DataRequirements) -> dict[str,
     return {
         "boxes": "-".join(part.boxes for part in found),
         "fields": "-".join(part.fields for part in found),
-        "pixels": "-".join(hashlib.sha256(part.pixels).hexdigest()[:16] for part in found),
+        "pixels": pixels_checksum([part.pixels for part in found]),
     }
+
+
+def pixels_checksum(by_set: Sequence[np.ndarray]) -> str:
+    """The `pixels` of `val_fingerprint`, from the checksums of each set's images in their order."""
+    return "-".join(hashlib.sha256(checksums.tobytes()).hexdigest()[:16] for checksums in by_set)
 
 
 def on_unseen_images(

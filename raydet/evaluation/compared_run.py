@@ -1,6 +1,5 @@
 """A run as a comparison reads it from its folder, with none of its data."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 from raydet.data.metadata import DataMetadata
 from raydet.data.splits.names import short_names
 from raydet.data.splits.seen import SCORED, TRAINED, Seen
+from raydet.data.validation import pixels_checksum
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.job import jobfile
 from raydet.job.schema import Job
@@ -102,12 +102,12 @@ class ComparedRun:
     def kept_images(self) -> list[np.ndarray] | None:
         """For each set of `kept`, the checksums of its images in their order, or None if that cannot be told."""
         # A run that was resumed on other images holds the earlier detections until it has scored the new ones.
-        if not self.kept or self._seen is None or self.result.status not in ("finished", "stopped"):
+        if not self.kept or self._seen is None or not self.result.is_over:
             return None
         scored = self._seen.rows["checksum"][(self._seen.rows["uses"] & SCORED) > 0]
         sizes = [item.matches.images for item in self.kept.sets]
         by_set = np.split(scored, np.cumsum(sizes)[:-1])
-        pixels = "-".join(hashlib.sha256(checksums.tobytes()).hexdigest()[:16] for checksums in by_set)
+        pixels = pixels_checksum(by_set)
         is_right = len(scored) == sum(sizes) and pixels == self.record.validation_parts.get("pixels")
         return by_set if is_right else None
 

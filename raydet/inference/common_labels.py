@@ -90,7 +90,7 @@ class CommonLabels:
     def are_as_stored_by(self, runs: Sequence[ComparedRun]) -> bool:
         """Whether every run has been scored to its end on just these, by the same rules."""
         stored = self.owner.record.validation_parts
-        have_ended = all(run.result.status in ("finished", "stopped") for run in runs)
+        have_ended = all(run.result.is_over for run in runs)
         are_alike = all(run.record.validation_parts == stored for run in runs)
         return self.is_unchanged and "pixels" in stored and have_ended and are_alike
 

@@ -16,7 +16,7 @@ from raydet.data import labels
 from raydet.data.checks.problems import Problems
 from raydet.data.datasets import read_sets
 from raydet.data.metadata import DataMetadata
-from raydet.data.records import Records
+from raydet.data.records import LVIS_LISTS, Records
 from raydet.data.sets import LabelledSet, named
 from raydet.data.skeletons import KEYPOINTS_BY_CLASS, names_by_class
 from raydet.data.splits.names import are_listed
@@ -128,7 +128,7 @@ def _write(records: Records, found: Detections, categories: list[dict[str, Any]]
         for index in range(len(records)):
             image = labelled_image(records, index, ids)
             fields = dict(image.fields)
-            for key in coco.LVIS_LISTS if "neg_category_ids" in fields else ():
+            for key in LVIS_LISTS if "neg_category_ids" in fields else ():
                 # LVIS's lists, in this file's ids.
                 fields[key] = [ids[label] for label in np.flatnonzero(_lvis_list(records, index, key))]
             if len(records.sources) > 1:

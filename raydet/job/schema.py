@@ -302,6 +302,11 @@ class Data(Section):
     mirror: Annotated[_Pairs | None, roles.TRAINING] = None
     limit: Annotated[Count | None, roles.DATA] = None
 
+    @property
+    def has_validation(self) -> bool:
+        """Whether some images are scored in training: those of `val`, of a holdout or of a fold."""
+        return bool(self.val or self.fold) or any(dataset.holdout for dataset in self.train)
+
     @field_validator("mirror")
     @classmethod
     def _each_name_has_one_partner(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:

@@ -41,7 +41,7 @@ def write_description(
         if changes := describe_changes(before.checksums, run.checksums):
             warn(changes)
     if before:
-        goes_further = bool(result and result.status in ("finished", "stopped") and result.step < resolved.steps)
+        goes_further = bool(result and result.is_over and result.step < resolved.steps)
         _keep_earlier_weights(folder, resumes, goes_further, warn)
         paths.remove(paths.join(folder, "report.html"))  # it is written again at the end
     # The next round of an audit may overwrite the user's decisions, so the run's own job names copies of them.

@@ -55,6 +55,11 @@ class RunResult:
         return cls(**known | {"folder": folder, "best": content["best"] and BestScore(**content["best"])})
 
     @property
+    def is_over(self) -> bool:
+        """Whether it has trained to its end, or was stopped early. A run that failed or was interrupted is not over."""
+        return self.status in ("finished", "stopped")
+
+    @property
     def bad_images(self) -> set[str]:
         """The files that training has found to be damaged."""
         return {file for file in (*self.skipped_images, self.failed_on) if file}

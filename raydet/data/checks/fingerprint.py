@@ -10,11 +10,10 @@ import numpy as np
 
 from raydet.data.images.hashes import index_images
 from raydet.data.marks import TOOL_FIELDS
-from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, Records
+from raydet.data.records import LABEL_MAP_KEYS, LABEL_VALUES, LVIS_LISTS, Records
 from raydet.data.requirements import DataRequirements
 from raydet.utils import paths
 
-_LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _NUMBERING = ("id", "image_id", "category_id")  # an export may number the same content anew
 
 
@@ -65,7 +64,7 @@ def _fields(records: Records, needs: DataRequirements, is_scored: bool) -> str:
         label_maps = []
         for index in range(len(records)):
             fields = records.images.extra.fields(index)
-            add(fields, [*_LVIS_LISTS, "segments_info"])
+            add(fields, [*LVIS_LISTS, "segments_info"])
             if LABEL_VALUES in fields:
                 add(fields, [LABEL_VALUES])
             label_maps += [fields[key] for key in LABEL_MAP_KEYS if key in fields]

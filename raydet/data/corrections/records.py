@@ -13,12 +13,12 @@ from raydet.data.corrections.edits import Label
 from raydet.data.images.hashes import index_images
 from raydet.data.labels import spelling
 from raydet.data.readers.coco import normal_id
-from raydet.data.records import Blobs, Objects, Records
+from raydet.data.records import LVIS_LISTS, Blobs, Objects, Records
 from raydet.data.sets import LabelledSet
 from raydet.tasks import KeypointTask, shape_tasks
 
 _OF_THE_KEYPOINTS = (KeypointTask.key, "num_keypoints")
-_NEGATIVE, _NOT_EXHAUSTIVE = "neg_category_ids", "not_exhaustive_category_ids"
+_NEGATIVE, _NOT_EXHAUSTIVE = LVIS_LISTS
 
 
 def labels_of(records: Records, images: Sequence[int]) -> dict[int, list[Label]]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from raydet.data.marks import CROWD, DIFFICULT, IGNORED_CLASS, MODEL_LABELLED
-from raydet.data.records import IGNORED
+from raydet.data.records import IGNORED, LVIS_LISTS
 from raydet.data.writers.files import write_list
 from raydet.data.writers.labelled import Json, LabelSet
 from raydet.utils import jsonio, paths
 
 FORMAT_VERSION = 2
-LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _CVATS_OWN = ("occluded", "rotation", "outside", "keyframe", "track_id")  # attributes that every shape has there
 
 

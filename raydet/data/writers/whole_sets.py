@@ -7,8 +7,8 @@ from dataclasses import replace
 from raydet.data.images.headers import read_headers
 from raydet.data.labels import positions_in, spelling
 from raydet.data.readers.coco import normal_id
+from raydet.data.records import LVIS_LISTS
 from raydet.data.sets import LabelledSet
-from raydet.data.writers.coco import LVIS_LISTS
 from raydet.data.writers.from_records import labelled_image
 from raydet.data.writers.labelled import Json, LabelledImage, common_folder
 from raydet.utils import paths
