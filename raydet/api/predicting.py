@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import torch
-
 from raydet.cluster.predict import PartedPrediction
 from raydet.evaluation.label_maps import SegmentNames
 from raydet.inference import map_files, thresholds
@@ -13,6 +11,7 @@ from raydet.inference import predict as predicting
 from raydet.inference.inputs import Inputs, find_inputs, require_apart
 from raydet.inference.predictor import Predictor, Threshold, with_limit
 from raydet.inference.sources import open_model
+from raydet.model.speed.gpu import default_device
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import counting
@@ -65,7 +64,7 @@ def predict(
         if parted:
             outcome = parted.run(workers, advance, check)
         else:
-            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            device = default_device()
             outcome = predicting.write_json(Predictor(opened, device), files, settings, advance)
         paths.remove(listed := outputs.path("unreadable.txt"))
         if outcome.unreadable:

@@ -24,6 +24,7 @@ from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel
 from raydet.job import jobfile, roles, targets
 from raydet.job.schema import Job
+from raydet.model.speed.gpu import default_device
 from raydet.run.describe import describe_model
 from raydet.store import documents
 from raydet.store.predictions import PredictionParts, encode_part
@@ -151,7 +152,7 @@ def _checksum(weights: bytes) -> str:
 def _predicted_here(
     opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings
 ) -> Iterator[tuple[int, bytes]]:
-    predictor = Predictor(opened, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    predictor = Predictor(opened, default_device())
     for number, files in parts.items():
         yield number, _part(predictor, number, files, settings, _stamp(files))
 

@@ -30,6 +30,7 @@ from raydet.inference import thresholds
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job import jobfile
 from raydet.model.outputs import completed, score_floors
+from raydet.model.speed.gpu import default_device
 from raydet.model.tiling.tiles import Tiled
 from raydet.reporting.console import Screen
 from raydet.tasks import label_map_tasks, object_tasks
@@ -231,7 +232,7 @@ def load_model(
     """
     warn = Screen(stderr=True).warn
     opened = with_limit(open_model(run, weights, warn), max_detections)
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    chosen = torch.device(device) if device else default_device()
     predictor = Predictor(opened, chosen, partial(thresholds.best_thresholds, run, weights, opened))
     predictor.on_first_cut = lambda: Screen(stderr=True).warn(
         f"An image has reached the limit of {predictor.max_detections} detections, so others may be cut off. "

@@ -25,6 +25,7 @@ from raydet.job import jobfile, targets
 from raydet.job.schema import Job
 from raydet.model import class_prior, state
 from raydet.model.speed import tuning
+from raydet.model.speed.gpu import default_device
 from raydet.run.inherited import check_classes
 from raydet.run.resolve import Resolver, unset_values
 from raydet.store.weights import deserialise, serialise
@@ -101,7 +102,7 @@ def open_model(
     if for_scoring and datasets and (opened.traits.has_evaluator or opened.traits.has_test_augmentation):
         metadata.register(builder.data_metadata, datasets)
         without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
-        model = builder.ready_model(opened.weights, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        model = builder.ready_model(opened.weights, default_device())
         found = smoke_test(opened.job, builder, opened.traits, without_training, model)
         for note in found.notes:
             say(note)

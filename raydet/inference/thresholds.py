@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from raydet.data import metadata
 from raydet.engine.assembly import build_evaluator
 from raydet.inference.sources import OpenedModel, Source, open_model
 from raydet.job import keys
 from raydet.job.roles import Effect
+from raydet.model.speed.gpu import default_device
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION
 from raydet.utils import paths
@@ -52,7 +51,7 @@ def _measured(opened: OpenedModel) -> dict[str, float]:
     assert opened.datasets
     metadata.register(opened.builder.data_metadata, opened.datasets)
     evaluator = build_evaluator(opened.job, opened.builder, opened.traits, opened.datasets.val)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
     found = evaluator(opened.builder.ready_model(opened.weights, device))
     return {name: best["threshold"] for name, best in found.thresholds.items()}
 

@@ -26,6 +26,11 @@ def machine_has_gpu() -> bool:
     return under_wsl or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
+def default_device() -> torch.device:
+    """For a model that runs in this process: a GPU if torch can use one."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
     """Refuses builds that would leave this machine's GPU idle, and returns notes on other mismatches."""
     if gpus_per_worker == 0:
