@@ -1,13 +1,12 @@
 """`raydet label RUN FOLDER`: pre-labels for new images, with those first that are most worth a person's time."""
 
-import hashlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -35,7 +34,7 @@ from raydet.store.lock import exclusive
 from raydet.store.outputs import Outputs
 from raydet.store.predictions import PredictionParts
 from raydet.tasks.choosing import require_object_task
-from raydet.utils import paths
+from raydet.utils import jsonio, paths
 from raydet.utils.errors import InputError, counted, some
 
 _WORTH_RAY = 1000  # images
@@ -81,7 +80,7 @@ def prelabel(request: Request) -> None:
         prediction = PartedPrediction(
             opened, [Input(file, False, str(n)) for n, file in enumerate(new.files)], settings
         )
-        checksum = _checksum(prediction.identity, new.entries["checksum"].tolist(), least, request.count)
+        checksum = jsonio.checksum([prediction.identity, new.entries["checksum"].tolist(), least, request.count])
         check = stack.enter_context(exclusive(settings.out))
         if _is_finished(outputs):
             _require_the_same(outputs, checksum)
@@ -211,10 +210,6 @@ def _left_out(new: NewImages) -> str:
     reasons = {"labelled": "labelled or scored already, or a copy of such an image", "copies": "a copy of a new one"}
     parts = [f"{new.left_out[key]:,} as {reason}" for key, reason in reasons.items() if new.left_out[key]]
     return f"Left out: {', and '.join(parts)}." if parts else ""
-
-
-def _checksum(*values: Any) -> str:
-    return hashlib.sha256(documents.encode(values)).hexdigest()
 
 
 def _is_finished(outputs: Outputs) -> bool:

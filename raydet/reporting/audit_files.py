@@ -36,9 +36,15 @@ class Audited:
 Ranked = list[tuple[Audited, Finding]]
 
 
+def likeliest_first(sets: Sequence[Audited]) -> Ranked:
+    """The findings of all the sets, each with its set."""
+    findings = [(item, finding) for item in sets for finding in item.findings]
+    return sorted(findings, key=lambda pair: -pair[1].score)
+
+
 def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited], review: Review) -> Counter[str]:
     """Returns the number of likely findings of each kind."""
-    ranked = sorted(((item, finding) for item in sets for finding in item.findings), key=lambda pair: -pair[1].score)
+    ranked = likeliest_first(sets)
     likely = Counter[str](finding.kind for _, finding in ranked if finding.score >= LIKELY)
     entries = _entries(ranked)
     shown = [Shown(item.records, finding, entry) for (item, finding), entry in zip(ranked, entries, strict=True)]

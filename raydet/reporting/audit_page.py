@@ -1,6 +1,5 @@
 """audit.html, in which a person accepts or rejects each finding. The browser draws the boxes over its pictures."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from raydet.evaluation.audit import Finding
 from raydet.reporting.drawing import as_jpeg
 from raydet.reporting.pages import page_of
 from raydet.store import documents
-from raydet.utils import paths
+from raydet.utils import jsonio, paths
 
 _SURROUNDINGS = 3  # a picture's height, over the longer side of the finding's boxes
 _ASPECT = 4 / 3
@@ -60,15 +59,11 @@ def audit_page(title: str, shown: Sequence[Shown], totals: dict[str, Any], revie
     content = {
         "examples": examples,
         "review": review,
-        "audit": _checksum(review.identity),
-        "edition": _checksum([item.entry for item in shown]),
+        "audit": jsonio.checksum(review.identity)[:16],
+        "edition": jsonio.checksum([item.entry for item in shown])[:16],
         "earlier": documents.encode(review.earlier).decode(),
     }
     return page_of("audit.html", title, totals | content, script="audit.js", style="audit.css")
-
-
-def _checksum(value: Any) -> str:
-    return hashlib.sha256(documents.encode(value)).hexdigest()[:16]
 
 
 def _example(item: Shown, picture: Image.Image) -> dict[str, Any]:

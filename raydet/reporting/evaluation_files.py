@@ -15,10 +15,9 @@ from raydet.reporting.breakdown import cautions
 from raydet.reporting.pages import render
 from raydet.reporting.report import analysis_content
 from raydet.reporting.run_settings import RunSettings
-from raydet.reporting.summary import counts_of
+from raydet.reporting.summary import counts_of, main_metrics
 from raydet.store import documents
 from raydet.store.outputs import unused_name
-from raydet.tasks import label_map_tasks, shape_tasks
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
 
@@ -55,7 +54,7 @@ def write_evaluation(
         settings = replace(settings, job=job.model_copy(update={"model": settings.job.model}))
     images = dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True))
     page = analysis_content(analysis, images, settings)
-    headline = ["bbox/AP", "bbox/AP50", *(task.metric for task in (*shape_tasks(), *label_map_tasks())), "bbox/F1"]
+    headline = [*main_metrics(), "bbox/F1"]
     page["headline"] = {name: evaluation.scores[name] for name in headline if name in evaluation.scores}
     page["cautions"] = cautions(evaluation.scores)
     render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)

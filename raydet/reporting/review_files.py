@@ -18,7 +18,7 @@ from raydet.data.writers import coco, label_studio
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet, model_labelled
 from raydet.data.writers.whole_sets import WholeSets
 from raydet.job.schema import Data, Dataset
-from raydet.reporting.audit_files import Audited, Ranked
+from raydet.reporting.audit_files import Audited, Ranked, likeliest_first
 from raydet.store.outputs import Outputs
 from raydet.utils import paths
 
@@ -38,8 +38,7 @@ def write_review(outputs: Outputs, data: Data, sets: Sequence[Audited], warn: Ca
 
     `data` is that of the job or the run that was audited, with the command's overrides.
     """
-    findings = [(item, finding) for item in sets for finding in item.findings]
-    ranked = sorted(findings, key=lambda pair: -pair[1].score)[:_MOST_SUGGESTIONS]
+    ranked = likeliest_first(sets)[:_MOST_SUGGESTIONS]
     stated = _as_stated(data, sets)
     parts = {_STEM: stated}
     for number, item in enumerate(stated if len(stated) > 1 else (), 1):
@@ -59,9 +58,9 @@ def write_review(outputs: Outputs, data: Data, sets: Sequence[Audited], warn: Ca
     with outputs.writing([*names, *stale]):
         for name in stale:
             paths.remove(outputs.path(name))
-        for stem, (in_order, likeliest_first) in reviews.items():
+        for stem, (in_order, by_score) in reviews.items():
             coco.write(in_order, outputs.path(f"{stem}.json"))
-            label_studio.write(likeliest_first, outputs.path(stem + _TASKS))
+            label_studio.write(by_score, outputs.path(stem + _TASKS))
         everything, _ = next(iter(reviews.values()))
         paths.write_bytes(outputs.path(_INTERFACE), label_studio.config(everything))
         paths.write_bytes(outputs.path(_CVAT_LABELS), coco.cvat_labels(everything))
@@ -103,7 +102,7 @@ def _may_be_part(scored_as: str, entry: Dataset, name: str, role: str) -> bool:
 def _with_suggestions(whole: WholeSets, sets: Sequence[LabelledSet], ranked: Ranked) -> tuple[LabelSet, LabelSet]:
     """In the files' own order, and with the images of the likeliest findings first."""
     categories = {category["name"]: category for category in whole.categories}
-    next_id = max([0, *(category["id"] for category in whole.categories if isinstance(category["id"], int))]) + 1
+    next_id = coco.next_category_id(whole.categories)
     files = dict.fromkeys(whole.files)
     suggestions: dict[str, list[Json]] = {}
     for item, finding in ranked:

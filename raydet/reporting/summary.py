@@ -85,6 +85,11 @@ def counts_of(sets: Sequence[Records]) -> dict[str, int]:
     return _counts(sum(map(len, sets)), boxes.tolist())
 
 
+def main_metrics() -> list[str]:
+    """The names of the scores that a page begins with, as far as a model has them."""
+    return ["bbox/AP", "bbox/AP50", *(task.metric for task in (*shape_tasks(), *label_map_tasks()))]
+
+
 def _counts(images: int, boxes_per_class: Iterable[int]) -> dict[str, int]:
     """A class counts if it has a box. A set of label maps has only its images."""
     present = [count for count in boxes_per_class if count]
@@ -135,7 +140,7 @@ def _validation_scores(folder: str, step: int) -> dict[str, Any]:
 
 def _main_scores(logged: Mapping[str, Any], settings: RunSettings | None) -> dict[str, dict[str, float]]:
     """By name, each with its `value`, and the `low` and `high` of its 95% interval where it has one."""
-    names = ["bbox/AP", "bbox/AP50", *(task.metric for task in (*shape_tasks(), *label_map_tasks()))]
+    names = main_metrics()
     if settings and is_score(chosen := settings.job.evaluation.best.metric or ""):
         names.append(chosen)
     main = {}

@@ -1,5 +1,6 @@
 """JSON as raydet writes it."""
 
+import hashlib
 import json
 import math
 from typing import Any
@@ -10,6 +11,11 @@ from raydet.utils.secrets import redact
 def encode(value: Any, indent: int | None = None) -> bytes:
     """Strict JSON, in which a number that is not finite is null, and no URI has a password."""
     return json.dumps(_storable(value), indent=indent, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def checksum(value: Any) -> str:
+    """The SHA-256 of its JSON, in hexadecimal digits."""
+    return hashlib.sha256(encode(value)).hexdigest()
 
 
 def plain(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Writes COCO JSON, which CVAT imports, and the labels that a CVAT task needs for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raydet.data.marks import CROWD, DIFFICULT, IGNORED_CLASS, MODEL_LABELLED
@@ -23,7 +23,7 @@ def write(labels: LabelSet, file: str, keep_ids: bool = False) -> Json:
     are_kept = keep_ids or all(isinstance(class_id, int) and class_id > 0 for class_id in stated)
     ids = {class_id: class_id if are_kept else number for number, class_id in enumerate(stated, 1)}
     categories = [category | {"id": ids[category["id"]]} for category in labels.categories]
-    ignored = {"id": max([0, *(own for own in ids.values() if isinstance(own, int))]) + 1, "name": IGNORED_CLASS}
+    ignored = {"id": next_category_id(categories), "name": IGNORED_CLASS}
     has_keypoints = any(category.get("keypoints") for category in categories)
     used = set()
 
@@ -45,6 +45,12 @@ def write(labels: LabelSet, file: str, keep_ids: bool = False) -> Json:
         write_list(stream, (category | {key: category.get(key) or [] for key in required} for category in categories))
         stream.write(b"}\n")
     return {"path": file, "images": labels.root, "format": "coco", "iscrowd": "crowds"}
+
+
+def next_category_id(categories: Sequence[Json]) -> int:
+    """For a category that is added after these. It is 1 or more."""
+    numbers = [category["id"] for category in categories if isinstance(category["id"], int)]
+    return max([0, *numbers]) + 1
 
 
 def cvat_labels(labels: LabelSet) -> bytes:
