@@ -17,11 +17,6 @@ def has_same_truth(one: KeptEvaluation, other: KeptEvaluation) -> bool:
     return [item.truth for item in one.sets] == [item.truth for item in other.sets]
 
 
-def differences(first: KeptEvaluation, second: KeptEvaluation) -> dict[str, Interval]:
-    """AP of the second less that of the first: overall, by the first's class frequencies, and by source."""
-    return Paired(first, second).differences()
-
-
 @dataclass(frozen=True)
 class Gain:
     """Two APs, and the second less the first."""

@@ -16,7 +16,7 @@ from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.intervals import RESAMPLES, Resampled, ap_interval
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.marks import marks_by_set
-from raydet.evaluation.paired import differences, has_same_truth
+from raydet.evaluation.paired import Paired, has_same_truth
 from raydet.evaluation.selection import held_out_gain
 from raydet.evaluation.truth import coco_annotations
 from tests.support.scored import of_images, random_scene, scored, val_of
@@ -125,7 +125,7 @@ def test_a_paired_difference_shows_a_change_that_two_intervals_would_hide():
     worse = rows[(rows[:, 6] == 0) | (np.arange(len(rows)) % 12 > 0)]  # it loses a twelfth of class 1
     first, second = kept(val, rows, ["f", "r"]), kept(val, worse, ["f", "r"])
     first.write(".")
-    found = differences(KeptEvaluation.read("."), second)
+    found = Paired(KeptEvaluation.read("."), second).differences()
     one, other = (ap_interval([item.sets[0].matches]) for item in (first, second))
     assert one.low < other.high
     assert found["all"].value == pytest.approx(other.value - one.value)
@@ -138,7 +138,7 @@ def test_runs_compare_by_class_name_and_not_on_other_labels():
     ours = kept(val_of([[(0, box)], [(1, box)]]), [[0, *box, 0.9, 0]])
     turned = kept(val_of([[(1, box)], [(0, box)]], ("dog", "cat")), [[0, *box, 0.9, 1], [1, *box, 0.9, 0]])
     assert has_same_truth(ours, turned)
-    assert differences(ours, turned)["all"].value == pytest.approx(50)
+    assert Paired(ours, turned).differences()["all"].value == pytest.approx(50)
     assert not has_same_truth(ours, kept(val_of([[(0, box)], [(0, box)]]), [[0, *box, 0.9, 0]]))
 
 
@@ -215,6 +215,7 @@ def test_equal_models_are_seldom_told_apart_on_rare_classes(classes, images_of_e
         found = [
             [[image, *box, 0.9, label] for image, label in enumerate(labels) if random.random() < 0.5] for _ in "ab"
         ]
-        rare = differences(*(kept(val, rows, ["r"] * classes + ["f"]) for rows in found))["rare classes"]
+        first, second = (kept(val, rows, ["r"] * classes + ["f"]) for rows in found)
+        rare = Paired(first, second).differences()["rare classes"]
         told_apart.append(rare.low > 0 or rare.high < 0)
     assert np.mean(told_apart) <= 0.05
