@@ -2,9 +2,11 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -12,7 +14,7 @@ import numpy as np
 
 from raydet.cluster import connect
 from raydet.cluster.first_look import looking_at_images
-from raydet.cluster.predict import PartedPrediction
+from raydet.cluster.predict import PartedPrediction, Workers
 from raydet.data.checks.problems import Problems
 from raydet.data.datasets import read_sets
 from raydet.data.sets import LabelledSet, read_set
@@ -77,9 +79,8 @@ def prelabel(request: Request) -> None:
             raise InputError(f"{folder} has no new image. {_left_out(new)}")
 
         settings = Settings(None, outputs.path(_UNFINISHED), draw=False)
-        prediction = PartedPrediction(
-            opened, [Input(file, False, str(n)) for n, file in enumerate(new.files)], settings
-        )
+        inputs = [Input(file, False, str(number)) for number, file in enumerate(new.files)]
+        prediction = PartedPrediction(opened, inputs, settings)
         checksum = jsonio.checksum([prediction.identity, new.entries["checksum"].tolist(), least, request.count])
         check = stack.enter_context(exclusive(settings.out))
         if _is_finished(outputs):
@@ -89,7 +90,15 @@ def prelabel(request: Request) -> None:
         prediction.forget_another()
         with counting(screen, len(new.files), "images predicted") as advance:
             outcome = prediction.run(_workers(request, opened, len(new.files)), advance, check)
-        written = _choose_and_write(request, opened, new, outcome, least, train, outputs, screen)
+        _report_unpredicted(outcome, new, screen)
+        parts = PredictionParts(settings.out)
+        batch = _choose(new, parts, outcome, opened, request.count)
+        categories = prelabels.coco_categories(opened.builder.data_metadata)
+        with prelabels.Prelabels(parts, batch.is_chosen, categories, least) as objects:
+            root = folder if paths.is_folder(folder) else common_folder(new.files)
+            labels = LabelSet(partial(batch.images, objects), categories, root, _DESCRIPTION)
+            written = prelabel_files.write_prelabels(outputs, labels, train, copies_images=request.count is not None)
+        _report_choice(batch, objects.boxes, screen)
         documents.write(outputs.path(_RECORD), _RECORD_VERSION, {"request": checksum})
         paths.remove(settings.out)
     for name in written:
@@ -126,7 +135,9 @@ def _labelled_sets(
     needs = opened.builder.needs
     sets: dict[str, list[LabelledSet]] = {"train": [], "val": [], "test": []}
     # A weights file may be someone else's, and so may the places that it names.
-    for role in () if opened.run and opened.run.weights_file else sets:
+    is_weights_file = opened.run and opened.run.weights_file
+    roles = [] if is_weights_file else list(sets)
+    for role in roles:
         try:
             sets[role] = read_sets(opened.job.data, role, needs, Problems())
         except InputError as error:
@@ -153,7 +164,7 @@ def _new_images(files: list[str], labelled: list[LabelledSet], opened: OpenedMod
     return new
 
 
-def _workers(request: Request, opened: OpenedModel, images: int) -> int | Literal["auto"]:
+def _workers(request: Request, opened: OpenedModel, images: int) -> Workers:
     """Few images are done before Ray would have started. A job with no workers starts no Ray of its own."""
     if request.workers is not None:
         return request.workers
@@ -161,49 +172,50 @@ def _workers(request: Request, opened: OpenedModel, images: int) -> int | Litera
     return "auto" if images >= _WORTH_RAY and may_use_ray and not connect.is_outside_the_cluster() else 0
 
 
-def _choose_and_write(
-    request: Request,
-    opened: OpenedModel,
-    new: NewImages,
-    outcome: Outcome,
-    least: dict[str, float],
-    train: list[LabelledSet],
-    outputs: Outputs,
-    screen: Screen,
-) -> list[str]:
-    """Returns the names that it wrote."""
+def _report_unpredicted(outcome: Outcome, new: NewImages, screen: Screen) -> None:
+    """It is an error if that is all of them."""
     if len(outcome.unreadable) == len(new.files):
         raise InputError(f"No image could be predicted. {outcome.unreadable[0]}")
     if outcome.unreadable:
         screen.warn(f"{counted(len(outcome.unreadable), 'image')} cannot be predicted: {some(outcome.unreadable)}")
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The images that were chosen for labelling."""
+
+    new: NewImages
+    priorities: np.ndarray  # for each of the new images
+    order: np.ndarray  # the places of the chosen ones among those, in the order in which to label them
+
+    @property
+    def is_chosen(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.new.files)), self.order)
+
+    def images(self, objects: prelabels.Prelabels) -> Iterator[LabelledImage]:
+        for image in self.order.tolist():
+            height, width = self.new.entries["size"][image].tolist()
+            fields = {"priority": round(float(self.priorities[image]), 4)}
+            yield LabelledImage(self.new.files[image], height, width, objects.of(image), fields)
+
+
+def _choose(new: NewImages, parts: PredictionParts, outcome: Outcome, opened: OpenedModel, count: int | None) -> _Batch:
     known = opened.builder.data_metadata
-    parts = PredictionParts(outputs.path(_UNFINISHED))
     priorities = prelabels.priorities(parts, len(new.files), known.classes, known.images_per_class)
     unread = set(outcome.unread_images)
     ranked = (image for image in acquisition.ranking(priorities, opened.job.seed or 0) if image not in unread)
-    order = np.fromiter(islice(new.without_equal_frames(ranked), request.count), int)
-    is_chosen = np.isin(np.arange(len(new.files)), order)
-    categories = prelabels.coco_categories(known)
-    with prelabels.Prelabels(parts, is_chosen, dict(zip(known.classes, categories, strict=True)), least) as objects:
+    order = np.fromiter(islice(new.without_equal_frames(ranked), count), int)
+    return _Batch(new, priorities, order)
 
-        def images() -> Iterator[LabelledImage]:
-            for image in order.tolist():
-                height, width = new.entries["size"][image].tolist()
-                fields = {"priority": round(float(priorities[image]), 4)}
-                yield LabelledImage(new.files[image], height, width, objects.of(image), fields)
 
-        folder = paths.join(os.getcwd(), request.folder)
-        root = folder if paths.is_folder(folder) else common_folder(new.files)
-        labels = LabelSet(images, categories, root, _DESCRIPTION)
-        written = prelabel_files.write_prelabels(outputs, labels, train, copies_images=request.count is not None)
+def _report_choice(batch: _Batch, boxes: Counter[str], screen: Screen) -> None:
     screen.say(
-        f"Chose {len(order):,} of {counted(len(new.files), 'new image')}: the least certain first, and one in "
-        f"{acquisition.RANDOM_EVERY} at random. {_left_out(new)}".strip(),
+        f"Chose {len(batch.order):,} of {counted(len(batch.new.files), 'new image')}: the least certain first, and "
+        f"one in {acquisition.RANDOM_EVERY} at random. {_left_out(batch.new)}".strip(),
         "bold",
     )
-    counts = (f"{count:,} {name}" for name, count in objects.boxes.most_common())
+    counts = (f"{count:,} {name}" for name, count in boxes.most_common())
     screen.say(f"Model-labelled boxes: {some(counts, 10) or 'none'}.")
-    return written
 
 
 def _left_out(new: NewImages) -> str:

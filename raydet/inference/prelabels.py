@@ -59,7 +59,7 @@ class Prelabels:
     Args:
         parts: The detections.
         is_chosen: For each image.
-        categories: COCO's, by class name.
+        categories: COCO's.
         thresholds: The lowest score to keep, by class name.
 
     Attributes:
@@ -70,20 +70,20 @@ class Prelabels:
         self,
         parts: PredictionParts,
         is_chosen: np.ndarray,
-        categories: Mapping[str, Json],
+        categories: Sequence[Json],
         thresholds: Mapping[str, float],
     ) -> None:
         self.boxes = Counter[str]()
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115, as `__exit__` closes it
         self._starts = np.full(len(is_chosen), -1)
+        by_name = {category["name"]: category for category in categories}
         for image, rows in _by_image(parts):
-            kept = [
-                row for row in rows if row["score"] >= thresholds[row["category_name"]] and min(row["bbox"][2:]) > 0
-            ]
+            sure = [row for row in rows if row["score"] >= thresholds[row["category_name"]]]
+            kept = [row for row in sure if min(row["bbox"][2:]) > 0]
             if is_chosen[image] and kept:
                 self.boxes.update(row["category_name"] for row in kept)
                 self._starts[image] = self._spool.tell()
-                pickle.dump([_as_object(row, categories[row["category_name"]]) for row in kept], self._spool)
+                pickle.dump([_as_object(row, by_name[row["category_name"]]) for row in kept], self._spool)
 
     def __enter__(self) -> Self:
         return self
