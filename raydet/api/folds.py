@@ -63,7 +63,8 @@ def train_folds(job: Job, count: int, folder: str, fresh: bool, screen: Screen) 
 
 def _with_the_decisions_of(begun: Job, job: Job, screen: Screen) -> Job:
     """A later round of the audit needs no new training, so the folds keep the decisions that they began with."""
-    before, now = ([read_decisions(file).copy() for file in one.data.corrections] for one in (begun, job))
+    before = [read_decisions(file).stored_copy() for file in begun.data.corrections]
+    now = [read_decisions(file).stored_copy() for file in job.data.corrections]
     if before == now:
         return job
     screen.say("The folds keep the data.corrections that they were trained with. To train them anew, add --fresh.")

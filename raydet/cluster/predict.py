@@ -114,8 +114,11 @@ class PartedPrediction:
         advance(sum(len(files) for number, files in enumerate(parts) if number not in waiting))
         if waiting:
             with connect.connected() if workers else nullcontext():
-                arguments = (self._opened, waiting, self._settings)
-                for number, content in _predicted(*arguments, workers) if workers else _predicted_here(*arguments):
+                if workers:
+                    predicted = _predicted_on_ray(self._opened, waiting, self._settings, workers)
+                else:
+                    predicted = _predicted_here(self._opened, waiting, self._settings)
+                for number, content in predicted:
                     check()
                     store.write(number, content)
                     advance(len(parts[number]))
@@ -157,7 +160,7 @@ def _predicted_here(
         yield number, _part(predictor, number, files, settings, _stamp(files))
 
 
-def _predicted(
+def _predicted_on_ray(
     opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings, workers: Workers
 ) -> Iterator[tuple[int, bytes]]:
     """Each part's number and content, in any order."""

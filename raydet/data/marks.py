@@ -39,6 +39,7 @@ def suggested_by(name: str) -> str | None:
 
 
 def is_ignored_class(name: str) -> bool:
+    """Whether it is `IGNORED_CLASS`, however a tool has spelled that."""
     return bool(_IGNORED.fullmatch(name.strip()))
 
 

@@ -76,9 +76,14 @@ class MatchedLabels:
         for side, (was_there, is_there) in sides.items():
             is_there_now = is_there[self.new_image[is_kept]]
             stayed = int((was_there[is_kept] & is_there_now).sum())
-            before, after = int(was_there.sum()), int(is_there.sum())
+            before = int(was_there.sum())
+            after = int(is_there.sum())
             changes[side] = ImageChange(
-                before, after, after - stayed, before - stayed, int(is_there_now.sum()) - stayed
+                before=before,
+                after=after,
+                added=after - stayed,
+                removed=before - stayed,
+                changed_sides=int(is_there_now.sum()) - stayed,
             )
         return changes
 
@@ -101,17 +106,19 @@ class MatchedLabels:
         had_image_before = np.isin(new.image, self.new_image)
         is_removed = has_image_still & ~np.isin(np.arange(len(before)), ours)
         is_added = had_image_before & ~np.isin(np.arange(len(after)), theirs)
-        columns = (
-            before,
-            after,
-            after[is_added],
-            before[is_removed],
-            after[theirs[is_changed]],
-            after[~had_image_before],
-            before[~has_image_still],
-        )
-        counts = [Counter(column) for column in columns]
-        return {name: LabelChange(*(count[name] for count in counts)) for name in sorted({*before, *after})}
+        counts = {
+            "before": Counter(before),
+            "after": Counter(after),
+            "added": Counter(after[is_added]),
+            "removed": Counter(before[is_removed]),
+            "changed": Counter(after[theirs[is_changed]]),
+            "on_added_images": Counter(after[~had_image_before]),
+            "on_removed_images": Counter(before[~has_image_still]),
+        }
+        return {
+            name: LabelChange(**{field: by_class[name] for field, by_class in counts.items()})
+            for name in sorted({*before, *after})
+        }
 
 
 def _names(record: LabelRecord, new_names: Mapping[str, str] | None = None) -> np.ndarray:

@@ -165,9 +165,8 @@ def _run_folder(weights: str) -> str | None:
     """Of a value of `model.weights`, if that is a local run or lies in one. A bucket may be out of reach."""
     if not paths.is_remote(weights):
         for folder in (weights, paths.parent(weights)):
-            if os.path.isabs(folder) and all(
-                paths.is_file(paths.join(folder, name)) for name in ("run.json", "job.yaml")
-            ):
+            files = (paths.join(folder, name) for name in ("run.json", "job.yaml"))
+            if os.path.isabs(folder) and all(map(paths.is_file, files)):
                 return folder
     return None
 

@@ -37,9 +37,8 @@ def write_prelabels(outputs: Outputs, labels: LabelSet, train: Sequence[Labelled
         labels = _moved(labels, outputs.path(IMAGES))
     in_own_format = {kind: _in_classes_of(item, labels) for kind, item in _first_in_each_format(train).items()}
     names = [*NAMES, *copies]
-    names += (
-        f"{kind}/{name}" for kind, its_labels in in_own_format.items() for name in _WRITERS[kind].names(its_labels)
-    )
+    for kind, its_labels in in_own_format.items():
+        names += (f"{kind}/{name}" for name in _WRITERS[kind].names(its_labels))
     outputs.remove_earlier()  # of a command that was killed while it wrote
     outputs.require_free(names)
     with outputs.writing(names):
@@ -79,9 +78,8 @@ def _in_classes_of(item: LabelledSet, labels: LabelSet) -> LabelSet:
     model_classes = [category["name"] for category in categories]
     unused: dict[int | None, Json] = dict(enumerate(categories))
     own: list[Json] = []
-    for name, label in zip(
-        item.annotations.records.classes, positions_in(model_classes, item.declared_classes), strict=True
-    ):
+    in_model = positions_in(model_classes, item.declared_classes)
+    for name, label in zip(item.annotations.records.classes, in_model, strict=True):
         # One that the model lacks only keeps its place, under an id that no object has.
         own.append(unused.pop(label, {"id": f"absent {len(own)}"}) | {"name": name})
     return replace(labels, categories=[*own, *unused.values()])

@@ -45,7 +45,7 @@ def write_description(
         _keep_earlier_weights(folder, resumes, goes_further, warn)
         paths.remove(paths.join(folder, "report.html"))  # it is written again at the end
     # The next round of an audit may overwrite the user's decisions, so the run's own job names copies of them.
-    copies = dict(file.copy() for file in datasets.corrections.files)
+    copies = dict(file.stored_copy() for file in datasets.corrections.files)
     data = resolved.job.data.model_copy(update={"corrections": tuple(paths.join(folder, name) for name in copies)})
     job = resolved.job.model_copy(update={"data": data})
     files = resolved.builder.files() | copies | {"job.yaml": jobfile.dump_job(job).encode()}

@@ -71,6 +71,9 @@ def start_run(
     if fresh and (old := set_aside(folder, "run.json")) and screen:
         screen.say(f"The old run is now {old}")
     run = write_description(resolved, sampling, resumes, warn)
+    inherited: tuple[str, ...] = ()
+    if not resumes:
+        inherited = inherited_classes(classes_in(str(resolved.job.model.weights)), resolved.job)
     return RunSpec(
         resolved.job,
         resolved.builder,
@@ -79,9 +82,7 @@ def start_run(
         image_factors=resolved.image_factors,
         run_id=run.id,
         validation=run.validation,
-        inherited_classes=()
-        if resumes
-        else inherited_classes(classes_in(str(resolved.job.model.weights)), resolved.job),
+        inherited_classes=inherited,
         logins=logins or logins_of(resolved.job),
     )
 

@@ -45,6 +45,7 @@ class Decision(msgspec.Struct, frozen=True):
 
     @property
     def is_accepted(self) -> bool:
+        """Whether the person agreed that the label is wrong, or missing."""
         return self.decision == "accept"
 
     @property
@@ -96,7 +97,7 @@ class DecisionsFile:
     path: str
     listed: tuple[Listed, ...]
 
-    def copy(self) -> tuple[str, bytes]:
+    def stored_copy(self) -> tuple[str, bytes]:
         """The name and the content of a run's own copy. Other decisions get another name."""
         content = json.dumps([item.entry for item in self.listed], indent=1).encode()
         return f"decisions-{hashlib.sha256(content).hexdigest()[:12]}.json", content

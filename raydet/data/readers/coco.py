@@ -270,7 +270,9 @@ def _objects(
             problems.add("flagged_mask", path, note_on_the_flag(meaning), files, fatal=meaning is None)
         crowd[[mask.row for mask in flagged]] = meaning == "crowds"
     objects = Objects(image, box, label, crowd, difficult, area, Blobs.of(file.annotations))
-    return objects if (np.diff(image) >= 0).all() else objects[np.argsort(image, kind="stable")], marked
+    if (np.diff(image) < 0).any():
+        objects = objects[np.argsort(image, kind="stable")]
+    return objects, marked
 
 
 def _is_set(flag: Flag) -> bool:

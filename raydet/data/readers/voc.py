@@ -55,10 +55,10 @@ def read(dataset: Dataset, source: str) -> Annotations:
     for (key, document), image in zip(documents.items(), images, strict=True):
         file = files[key]
         height, width = (_number(document, f"size/{side}", file, default=0) for side in ("height", "width"))
-        is_prelabelled = _is_set(document, MODEL_LABELLED)
-        drawn.add_image(
-            image, height, width, file, {"image_id": key} | ({MODEL_LABELLED: True} if is_prelabelled else {})
-        )
+        fields: dict[str, Any] = {"image_id": key}
+        if _is_set(document, MODEL_LABELLED):
+            fields[MODEL_LABELLED] = True
+        drawn.add_image(image, height, width, file, fields)
         for item in document.findall("object"):
             _add(drawn, item, file)
     return drawn.build()

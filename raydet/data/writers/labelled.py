@@ -37,10 +37,12 @@ class LabelledImage:
 
     @property
     def peoples_objects(self) -> list[Json]:
+        """Those that are not marked as model-labelled."""
         return [item for item in self.objects if not item.get(MODEL_LABELLED)]
 
     @property
     def models_objects(self) -> list[Json]:
+        """Those that are marked as model-labelled."""
         return [item for item in self.objects if item.get(MODEL_LABELLED)]
 
     @property

@@ -22,6 +22,7 @@ def corners_of(item: Json) -> np.ndarray:
 
 
 def upright_box(item: Json) -> list[float]:
+    """Its box, or the axis-aligned box around it if it is rotated."""
     return shapes.box_around(corners_of(item)) if rotation_of(item) else list(item["bbox"])
 
 

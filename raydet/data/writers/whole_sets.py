@@ -49,9 +49,11 @@ class WholeSets:
 
     @property
     def files(self) -> list[str]:
+        """Each image once, in the order of the sets."""
         return list(self._places)
 
     def image(self, file: str) -> LabelledImage:
+        """One of `files`, with the objects of every set that lists it. A box that two sets share is there once."""
         first, *others = (self._listing(number, index) for number, index in self._places[file])
         objects = list(first.objects)
         for other in others:

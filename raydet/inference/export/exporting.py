@@ -106,9 +106,8 @@ def _summary(opened: OpenedModel, which: str | None) -> Summary:
             model = jobfile.load_job(paths.join(run.place, "job.yaml")).model
         settings = replace(settings, job=opened.job.model_copy(update={"model": model}))
     best = opened.about.get("best")
-    return summarise(
-        settings, run.record if run else None, {}, {"val": {best["metric"]: best["value"]}} if best else {}
-    )
+    scores = {"val": {best["metric"]: best["value"]}} if best else {}
+    return summarise(settings, run.record if run else None, counts={}, scores=scores)
 
 
 def _output_folder(folder: str) -> Outputs:
