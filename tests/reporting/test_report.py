@@ -1,7 +1,6 @@
 import base64
 import html
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import torch
 import raydet
 from raydet.data.demo import SOURCES
 from raydet.reporting.text import printable
+from tests.support.browser import chromium_command
 from tests.support.jobs import edit_json
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[red]", "红细胞 $x$"]
@@ -59,14 +59,10 @@ def test_a_name_cannot_send_commands_to_the_terminal():
 
 
 def in_a_browser(page):
-    browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
     probe = page.with_name("probe.html")
     probe.write_text(PROBE.replace("PAGE", page.name))
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--allow-file-access-from-files"]
-    flags += ["--disable-background-networking", "--disable-component-update", f"--user-data-dir={Path.cwd()}/browser"]
-    if os.geteuid() == 0:
-        flags.append("--no-sandbox")
-    shown = subprocess.run([browser, *flags, "--dump-dom", probe.as_uri()], capture_output=True, text=True, check=True)
+    command = [*chromium_command("browser"), "--allow-file-access-from-files", "--dump-dom", probe.as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
     return json.loads(html.unescape(re.search(r"<body>(.*)</body>", shown.stdout, re.DOTALL)[1]))
 
 

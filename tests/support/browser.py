@@ -13,24 +13,30 @@ _KEY_CODES = {"ArrowLeft": 37, "ArrowRight": 39, "ArrowDown": 40}
 CONTROL = 2  # among a key's modifiers
 
 
+def chromium_command(profile):
+    """The program, and the flags that keep it headless and offline. It skips the test where there is no Chromium."""
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
+    command = [program, "--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={Path(profile).absolute()}"]
+    command += ["--disable-background-networking", "--disable-component-update"]
+    if os.geteuid() == 0:
+        command.append("--no-sandbox")
+    return command
+
+
 class Browser:
     """One tab. A second browser on the same `folder` finds what the first has stored."""
 
     def __init__(self, folder, *flags):
-        program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
+        command = chromium_command(Path(folder, "profile"))
+        command += [*flags, "--remote-debugging-pipe", "--window-size=1366,860", "about:blank"]
         self._downloads = Path(folder, "downloads").absolute()
-        flags = [*flags, "--headless", "--disable-gpu", "--no-first-run", "--remote-debugging-pipe"]
-        flags += ["--disable-background-networking", "--disable-component-update", "--window-size=1366,860"]
-        flags.append(f"--user-data-dir={Path(folder, 'profile').absolute()}")
-        if os.geteuid() == 0:
-            flags.append("--no-sandbox")
         their_input, commands = os.pipe()
         answers, their_output = os.pipe()
         # Chromium reads from descriptor 3 and writes to 4. By way of 200, neither overwrites the other.
         moves = [(their_output, 200), (their_input, 3), (200, 4)]
         actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
         actions.append((os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0))
-        self._process = os.posix_spawn(program, [program, *flags, "about:blank"], os.environ, file_actions=actions)
+        self._process = os.posix_spawn(command[0], command, os.environ, file_actions=actions)
         os.close(their_input)
         os.close(their_output)
         self._commands = os.fdopen(commands, "wb", 0)
