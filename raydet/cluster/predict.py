@@ -24,6 +24,7 @@ from raydet.inference.predictor import Predictor
 from raydet.inference.sources import OpenedModel
 from raydet.job import jobfile, roles, targets
 from raydet.job.schema import Job
+from raydet.model.speed.gpu import default_device
 from raydet.run.describe import describe_model
 from raydet.store import documents
 from raydet.store.predictions import PredictionParts, encode_part
@@ -113,8 +114,11 @@ class PartedPrediction:
         advance(sum(len(files) for number, files in enumerate(parts) if number not in waiting))
         if waiting:
             with connect.connected() if workers else nullcontext():
-                arguments = (self._opened, waiting, self._settings)
-                for number, content in _predicted(*arguments, workers) if workers else _predicted_here(*arguments):
+                if workers:
+                    predicted = _predicted_on_ray(self._opened, waiting, self._settings, workers)
+                else:
+                    predicted = _predicted_here(self._opened, waiting, self._settings)
+                for number, content in predicted:
                     check()
                     store.write(number, content)
                     advance(len(parts[number]))
@@ -151,12 +155,12 @@ def _checksum(weights: bytes) -> str:
 def _predicted_here(
     opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings
 ) -> Iterator[tuple[int, bytes]]:
-    predictor = Predictor(opened, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    predictor = Predictor(opened, default_device())
     for number, files in parts.items():
         yield number, _part(predictor, number, files, settings, _stamp(files))
 
 
-def _predicted(
+def _predicted_on_ray(
     opened: OpenedModel, parts: dict[int, list[Input]], settings: Settings, workers: Workers
 ) -> Iterator[tuple[int, bytes]]:
     """Each part's number and content, in any order."""

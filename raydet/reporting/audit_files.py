@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from raydet.data.corrections.decisions import FORMAT_VERSION as FINDINGS_VERSION
-from raydet.data.corrections.decisions import SAME_OBJECT, iou
+from raydet.data.corrections.decisions import SAME_OBJECT
 from raydet.data.corrections.images import checksums_of
+from raydet.data.readers.shapes import iou
 from raydet.data.records import Records
 from raydet.evaluation.audit import KINDS, Finding
 from raydet.reporting.audit_page import Review, Shown, audit_page
@@ -35,9 +36,15 @@ class Audited:
 Ranked = list[tuple[Audited, Finding]]
 
 
+def likeliest_first(sets: Sequence[Audited]) -> Ranked:
+    """The findings of all the sets, each with its set."""
+    findings = [(item, finding) for item in sets for finding in item.findings]
+    return sorted(findings, key=lambda pair: -pair[1].score)
+
+
 def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited], review: Review) -> Counter[str]:
     """Returns the number of likely findings of each kind."""
-    ranked = sorted(((item, finding) for item in sets for finding in item.findings), key=lambda pair: -pair[1].score)
+    ranked = likeliest_first(sets)
     likely = Counter[str](finding.kind for _, finding in ranked if finding.score >= LIKELY)
     entries = _entries(ranked)
     shown = [Shown(item.records, finding, entry) for (item, finding), entry in zip(ranked, entries, strict=True)]

@@ -7,8 +7,8 @@ from dataclasses import replace
 from raydet.data.images.headers import read_headers
 from raydet.data.labels import positions_in, spelling
 from raydet.data.readers.coco import normal_id
+from raydet.data.records import LVIS_LISTS
 from raydet.data.sets import LabelledSet
-from raydet.data.writers.coco import LVIS_LISTS
 from raydet.data.writers.from_records import labelled_image
 from raydet.data.writers.labelled import Json, LabelledImage, common_folder
 from raydet.utils import paths
@@ -49,9 +49,11 @@ class WholeSets:
 
     @property
     def files(self) -> list[str]:
+        """Each image once, in the order of the sets."""
         return list(self._places)
 
     def image(self, file: str) -> LabelledImage:
+        """One of `files`, with the objects of every set that lists it. A box that two sets share is there once."""
         first, *others = (self._listing(number, index) for number, index in self._places[file])
         objects = list(first.objects)
         for other in others:
@@ -114,15 +116,10 @@ def _categories(sets: Sequence[LabelledSet]) -> list[Json]:
 def _categories_of(item: LabelledSet) -> Iterator[Json]:
     """In the order that training gives them."""
     annotations = item.annotations
-    names, ids = annotations.records.classes, annotations.class_ids
-    labels = list(range(len(names)))
-    if not annotations.is_in_model_order:
-        labels.sort(
-            key=lambda label: (isinstance(ids[label], str), ids[label]) if ids else (False, item.records.classes[label])
-        )
-    for label in labels:
+    names = annotations.records.classes
+    for label in item.label_order:
         if annotations.categories:
-            yield annotations.categories[label] | {"id": ids[label], "name": names[label]}
+            yield annotations.categories[label] | {"id": annotations.class_ids[label], "name": names[label]}
             continue
         own = annotations.keypoint_names[label] if any(annotations.keypoint_names) else None
         keypoints = annotations.metadata.get("keypoint_names") if own is None else own
