@@ -92,9 +92,8 @@ def main():
         written = json.loads((folder / "out/prelabels.json").read_text())
         assert len({image["file_name"] for image in written["images"]}) == many
     print(hardware())
-    print(
-        f"{len(written['annotations']):,} boxes. Each further image takes {1024 * (large - small) / (many - few):.1f} kB."
-    )
+    print(f"{len(written['annotations']):,} boxes were written.")
+    print(f"Each further image takes {1024 * (large - small) / (many - few):.1f} kB.")
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ def check(
     """
     try:
         if paths.is_folder(job_file):
-            advice = bare_images.advice_for(job_file)
-            raise InputError(f"{job_file} is a folder, and not a job file. `raydet init` writes one for it.{advice}")
+            hint = bare_images.advice_for(job_file)
+            raise InputError(f"{job_file} is a folder, and not a job file. `raydet init` writes one for it.{hint}")
         job = jobfile.load_job(job_file, overrides)
         outputs, sheet_name = _place_for_the_sheet(job, sheet)
         page_name = _free_name(outputs, f"{job.name}-check", ".html")

@@ -30,7 +30,7 @@ from raydet.job.schema import Dataset
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import counting
-from raydet.run.ancestry import seen_by
+from raydet.run.ancestry import seen_by, with_local_data
 from raydet.store import documents
 from raydet.store.lock import exclusive
 from raydet.store.outputs import Outputs
@@ -134,12 +134,10 @@ def _labelled_sets(
     """The training sets as their files are now, and the sets that are scored or that `--skip` names."""
     needs = opened.builder.needs
     sets: dict[str, list[LabelledSet]] = {"train": [], "val": [], "test": []}
-    # A weights file may be someone else's, and so may the places that it names.
-    is_weights_file = opened.run and opened.run.weights_file
-    roles = [] if is_weights_file else list(sets)
-    for role in roles:
+    job = with_local_data(opened.job) if opened.run and opened.run.weights_file else opened.job
+    for role in sets:
         try:
-            sets[role] = read_sets(opened.job.data, role, needs, Problems())
+            sets[role] = read_sets(job.data, role, needs, Problems())
         except InputError as error:
             screen.warn(f"data.{role} cannot be read, so only the images that the weights saw are left out. {error}")
     skipped = []

@@ -36,7 +36,7 @@ def seen_by(source: str, needs: DataRequirements, descendants: tuple[str, ...] =
         job = jobfile.load_job(paths.join(folder, "job.yaml"))
         images = ImageRecord.read(folder)
     elif parts:
-        job = _with_local_data(Job(**parts["job.yaml"]))
+        job = with_local_data(Job(**parts["job.yaml"]))
         images = ImageRecord.in_weights(parts, source)
         if seen.NAME in parts:
             stored = documents.opened(parts[seen.NAME], source, seen.FORMAT_VERSION)
@@ -59,9 +59,9 @@ def _folder_of(source: str, is_our_weights_file: bool, parts: dict[str, Any]) ->
     return paths.parent(checkpoints) if is_a_checkpoint else None
 
 
-def _with_local_data(job: Job) -> Job:
+def with_local_data(job: Job) -> Job:
     """A weights file may be someone else's, and so may the buckets that it names."""
-    sets = {role: getattr(job.data, role) for role in ("train", "val")}
+    sets = {role: getattr(job.data, role) for role in ("train", "val", "test")}
     local = {
         role: tuple(entry for entry in entries if not paths.is_remote(f"{entry.path}{entry.images}"))
         for role, entries in sets.items()

@@ -103,9 +103,9 @@ def test_test_images_and_images_that_were_labelled_after_the_run_are_left_out(ti
     content["images"].append({"id": 99, "file_name": str(fresh / "studio_new_003.png"), "width": 128, "height": 128})
     Path("train.json").write_text(json.dumps(content))
     shutil.copy(shapes / "images/field_val_001.png", photos)
-    assert set(names(label(run.folder, threshold="best"))) == {file.name for file in fresh.iterdir()} - {
-        "studio_new_003.png"
-    }
+    expected = {file.name for file in fresh.iterdir()} - {"studio_new_003.png"}
+    assert set(names(label(run.folder, threshold="best"))) == expected
+    assert set(names(label(Path(run.folder, "model_final.pth"), out="by-weights"))) == expected
 
 
 def test_a_weights_file_alone_knows_resized_copies_of_images_that_are_gone(tiny, shapes, photos):
