@@ -1,6 +1,7 @@
 """`raydet label RUN FOLDER`: pre-labels for new images, with those first that are most worth a person's time."""
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,23 +16,19 @@ import numpy as np
 from raydet.cluster import connect
 from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.predict import PartedPrediction, Workers
-from raydet.data.checks.problems import Problems
-from raydet.data.datasets import read_sets
-from raydet.data.sets import LabelledSet, read_set
 from raydet.data.splits.new_images import NewImages
 from raydet.data.writers.labelled import LabelledImage, LabelSet, common_folder
 from raydet.evaluation import acquisition
 from raydet.evaluation.thresholds import DEFAULT_THRESHOLD
 from raydet.inference import prelabel_files, prelabels, thresholds
 from raydet.inference.inputs import Input, find_inputs
+from raydet.inference.known_images import KnownImages
 from raydet.inference.predict import Outcome, Settings
 from raydet.inference.sources import OpenedModel, open_model
-from raydet.job.schema import Dataset
 from raydet.reporting import logs
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import counting
-from raydet.run.ancestry import seen_by, with_local_data
-from raydet.store import documents
+from raydet.store.batch_record import BatchRecord
 from raydet.store.lock import exclusive
 from raydet.store.outputs import Outputs
 from raydet.store.predictions import PredictionParts
@@ -41,8 +38,7 @@ from raydet.utils.errors import InputError, counted, some
 
 _WORTH_RAY = 1000  # images
 _UNFINISHED = ".unfinished"  # the folder of the detections, until the files are written
-_RECORD = ".prelabels.json"  # written last, with a checksum of all that decided the files
-_RECORD_VERSION = 1
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes of a name
 _DESCRIPTION = "Model-labelled by raydet. No person has checked these labels."
 
 
@@ -66,15 +62,16 @@ def prelabel(request: Request) -> None:
     outputs = Outputs(paths.join(os.getcwd(), request.out), "label")
     folder = paths.join(os.getcwd(), request.folder)
     files = _images_in(folder, screen)
-    if not _is_finished(outputs):
-        outputs.require_free(prelabel_files.NAMES)
+    finished = _finished_request(outputs)
     with logs.quiet(), ExitStack() as stack:
         opened = open_model(request.run, request.weights, screen.warn)
         require_object_task(opened.traits.tasks, "Pre-labels are objects, and this model predicts only label maps.")
         least = _thresholds(request, opened, screen)
         with looking_at_images(opened.job, screen, may_create_index=False):
-            train, others = _labelled_sets(request, opened, screen)
-            new = _new_images(files, [*train, *others], opened, screen)
+            known = KnownImages.of(opened, request.skip, screen.warn)
+            new = NewImages(files, known.sets, known.seen, opened.job.data.near_duplicates != "ignore")
+        if new.unreadable:
+            screen.warn(f"{counted(len(new.unreadable), 'image')} cannot be read: {some(new.unreadable)}")
         if not new.files:
             raise InputError(f"{folder} has no new image. {_left_out(new)}")
 
@@ -82,11 +79,12 @@ def prelabel(request: Request) -> None:
         inputs = [Input(file, False, str(number)) for number, file in enumerate(new.files)]
         prediction = PartedPrediction(opened, inputs, settings)
         checksum = jsonio.checksum([prediction.identity, new.entries["checksum"].tolist(), least, request.count])
-        check = stack.enter_context(exclusive(settings.out))
-        if _is_finished(outputs):
-            _require_the_same(outputs, checksum)
+        if finished == checksum:
             screen.say(f"{outputs.folder} has these pre-labels already. {_next_batch(outputs)}")
             return
+        if finished:
+            raise InputError(f"{outputs.folder} has other pre-labels, which may be in use. {_next_batch(outputs)}")
+        check = stack.enter_context(exclusive(settings.out))
         prediction.forget_another()
         with counting(screen, len(new.files), "images predicted") as advance:
             outcome = prediction.run(_workers(request, opened, len(new.files)), advance, check)
@@ -97,9 +95,9 @@ def prelabel(request: Request) -> None:
         with prelabels.Prelabels(parts, batch.is_chosen, categories, least) as objects:
             root = folder if paths.is_folder(folder) else common_folder(new.files)
             labels = LabelSet(partial(batch.images, objects), categories, root, _DESCRIPTION)
-            written = prelabel_files.write_prelabels(outputs, labels, train, copies_images=request.count is not None)
+            written = prelabel_files.write_prelabels(outputs, labels, known.train, request.count is not None)
         _report_choice(batch, objects.boxes, screen)
-        documents.write(outputs.path(_RECORD), _RECORD_VERSION, {"request": checksum})
+        BatchRecord(checksum, new.as_seen(batch.order).as_document()).write(outputs.folder)
         paths.remove(settings.out)
     for name in written:
         screen.say(f"  {outputs.path(name)}")
@@ -109,10 +107,13 @@ def prelabel(request: Request) -> None:
 def _images_in(folder: str, screen: Screen) -> list[str]:
     inputs = find_inputs([folder]).files
     if videos := [paths.name(item.file) for item in inputs if item.is_video]:
-        if len(videos) == len(inputs):
-            raise InputError(f"{folder} has only videos, and labels are for images. Save some frames as images first.")
-        screen.warn(f"Labels are for images, so {counted(len(videos), 'video')} ({some(videos)}) cannot be chosen.")
-    return [item.file for item in inputs if not item.is_video]
+        screen.warn(f"Labels are for images. Save frames of {counted(len(videos), 'video')} first: {some(videos)}")
+    files = [item.file for item in inputs if not item.is_video]
+    if misnamed := {file for file in files if _NOT_UTF8.search(file)}:
+        screen.warn(f"A label file cannot name these, as their names are not UTF-8: {some(sorted(misnamed))}")
+    if len(files) == len(misnamed):
+        raise InputError(f"{folder} has no image to label.")
+    return [file for file in files if file not in misnamed]
 
 
 def _thresholds(request: Request, opened: OpenedModel, screen: Screen) -> dict[str, float]:
@@ -126,40 +127,6 @@ def _thresholds(request: Request, opened: OpenedModel, screen: Screen) -> dict[s
         screen.say(f"There is no validation data to fit thresholds on, so boxes are kept from {DEFAULT_THRESHOLD}.")
         best = {}
     return {name: best.get(name, DEFAULT_THRESHOLD) for name in classes}
-
-
-def _labelled_sets(
-    request: Request, opened: OpenedModel, screen: Screen
-) -> tuple[list[LabelledSet], list[LabelledSet]]:
-    """The training sets as their files are now, and the sets that are scored or that `--skip` names."""
-    needs = opened.builder.needs
-    sets: dict[str, list[LabelledSet]] = {"train": [], "val": [], "test": []}
-    job = with_local_data(opened.job) if opened.run and opened.run.weights_file else opened.job
-    for role in sets:
-        try:
-            sets[role] = read_sets(job.data, role, needs, Problems())
-        except InputError as error:
-            screen.warn(f"data.{role} cannot be read, so only the images that the weights saw are left out. {error}")
-    skipped = []
-    for place in (paths.join(os.getcwd(), place) for place in request.skip):
-        batch = paths.join(place, prelabel_files.COCO_FILE)
-        skipped.append(read_set(Dataset(path=batch if paths.is_file(batch) else place), "skip", "train", needs))
-    return list(map(_with_a_label_file, sets["train"])), [*sets["val"], *sets["test"], *skipped]
-
-
-def _with_a_label_file(item: LabelledSet) -> LabelledSet:
-    """New images may have been put among a YOLO or VOC set's own."""
-    bare = set(item.annotations.without_label_file)
-    return item.take(np.array([file not in bare for file in item.records.files()]))
-
-
-def _new_images(files: list[str], labelled: list[LabelledSet], opened: OpenedModel, screen: Screen) -> NewImages:
-    weights = opened.run.place if opened.run else opened.job.model.weights or ""
-    seen = seen_by(weights, opened.builder.needs)
-    new = NewImages(files, labelled, seen, compares_pixels=opened.job.data.near_duplicates != "ignore")
-    if new.unreadable:
-        screen.warn(f"{counted(len(new.unreadable), 'image')} cannot be read: {some(new.unreadable)}")
-    return new
 
 
 def _workers(request: Request, opened: OpenedModel, images: int) -> Workers:
@@ -222,16 +189,19 @@ def _left_out(new: NewImages) -> str:
     return f"Left out: {', and '.join(parts)}." if parts else ""
 
 
-def _is_finished(outputs: Outputs) -> bool:
-    return paths.is_file(outputs.path(_RECORD)) and paths.is_file(outputs.path(prelabel_files.COCO_FILE))
+def _finished_request(outputs: Outputs) -> str | None:
+    """The checksum of the request that the folder answers. None if it is free, or holds one that is not finished.
 
-
-def _require_the_same(outputs: Outputs, checksum: str) -> None:
-    """A finished folder is never written again, since people may be correcting it, or a job may read its images."""
-    if documents.read(outputs.path(_RECORD), _RECORD_VERSION) != {"request": checksum}:
-        raise InputError(
-            f"{outputs.folder} has other pre-labels, which people may be correcting. {_next_batch(outputs)}"
-        )
+    A finished folder is never written again, since people may be correcting it, or a job may read its images.
+    """
+    present = paths.visible_files(outputs.folder) if paths.is_folder(outputs.folder) else []
+    if present and (record := BatchRecord.read(outputs.folder)):
+        return record.request
+    if others := [name for name in present if not outputs.is_ours(name)]:
+        raise InputError(f"{outputs.folder} has other files ({some(others)}). Name a new folder with --out.")
+    outputs.require_free(prelabel_files.NAMES)
+    BatchRecord.remove(outputs.folder)
+    return None
 
 
 def _next_batch(outputs: Outputs) -> str:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import PurePosixPath
 
 from PIL import Image
 
@@ -48,10 +47,7 @@ def find_inputs(places: Sequence[str]) -> Inputs:
         if not paths.is_folder(place):
             raise InputError(f"{place} does not exist. Name images or videos, or folders of them.")
         names = paths.visible_files(place)
-        subfolders = {
-            str(parent) for folder in set(map(os.path.dirname, names)) for parent in PurePosixPath(folder, "_").parents
-        }
-        ours = written_below(place, subfolders)
+        ours = written_below(place, names)
         kinds = {file: _is_video(file) for name in names if (file := paths.join(place, name)) not in ours}
         if all(kind is None for kind in kinds.values()):
             raise InputError(f"{place} holds no images or videos.")

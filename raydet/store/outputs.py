@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -146,10 +147,11 @@ def require_new(path: str) -> None:
     folder.require_free([name])
 
 
-def written_below(folder: str, subfolders: Iterable[str]) -> set[str]:
-    """The paths of what raydet has written to output folders among the folder and those of its subfolders."""
+def written_below(folder: str, names: Iterable[str]) -> set[str]:
+    """The paths of the files below `folder` that are as raydet wrote them. `names` lists all that are there."""
+    subfolders = {parent for inner in set(map(os.path.dirname, names)) for parent in PurePosixPath(inner, "_").parents}
     written = set()
-    for place in {paths.join(folder, subfolder) for subfolder in ("", *subfolders)}:
+    for place in {paths.join(folder, str(subfolder)) for subfolder in subfolders}:
         for command in _read_list(place):
             outputs = Outputs(place, command)
             written |= set(map(outputs.path, outputs.earlier()))

@@ -200,9 +200,9 @@ def test_a_catalog_that_has_a_suggestions_class_is_refused():
         MetadataCatalog.remove("left-overs")
 
 
-def test_rename_accepts_the_suggestions_of_a_class():
-    found = loaded(train=[with_left_overs("coco.json") | {"rename": {"model-labelled: bolt": "bolt"}}])
-    assert boxes(found.train) == sorted([("bolt", *BOX), ("bolt", *ELSEWHERE)], key=str)
+def test_rename_cannot_accept_suggestions_since_some_would_label_an_object_twice():
+    with pytest.raises(InputError, match="cannot accept 'model-labelled: bolt'"):
+        loaded(train=[with_left_overs("coco.json") | {"rename": {"model-labelled: bolt": "bolt"}}])
 
 
 def edited_tasks(entry, edit):

@@ -1,6 +1,7 @@
 """`raydet label RUN FOLDER`."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -15,13 +16,16 @@ from pycocotools.coco import COCO
 import raydet
 from raydet.api.labelling import Request, prelabel
 from raydet.cli import main
+from raydet.data import readers
 from raydet.data.demo import draw_dataset
+from raydet.data.readers.discover import discover
 from raydet.data.splits.new_images import NewImages
 from raydet.data.splits.seen import Seen
 from raydet.evaluation.acquisition import priority
 from raydet.inference.saved_run import SavedRun
+from raydet.job.schema import Dataset
 from raydet.utils import yamlio
-from tests.support.jobs import ROOT
+from tests.support.jobs import ROOT, write_coco
 
 NEW = 12
 
@@ -108,10 +112,10 @@ def test_test_images_and_images_that_were_labelled_after_the_run_are_left_out(ti
     assert set(names(label(Path(run.folder, "model_final.pth"), out="by-weights"))) == expected
 
 
-def test_a_weights_file_alone_knows_resized_copies_of_images_that_are_gone(tiny, shapes, photos):
+def test_a_weights_file_alone_knows_exact_copies_of_images_that_are_gone(tiny, shapes, photos):
     shutil.copytree(shapes, "data")
     run = raydet.train(tiny({"data": {"train": [{"path": "data/studio_train.json"}]}, "training.steps": 1}))
-    Image.open("data/images/studio_train_002.png").resize((256, 256)).save(photos / "enlarged.png")
+    shutil.copy("data/images/studio_train_002.png", photos / "renamed.png")
     shutil.rmtree("data")
     shutil.move(Path(run.folder, "model_final.pth"), "model.pth")
     assert len(names(label("model.pth"))) == NEW
@@ -125,8 +129,51 @@ def test_a_second_batch_skips_the_first_and_never_touches_its_folder(trained, ph
     with pytest.raises(raydet.InputError, match="--skip"):
         label(trained.folder, count=5)
     assert Path("out/prelabels.json").read_text() == edited
+    Path("out/prelabels.json").rename("out/corrected.json")
+    with pytest.raises(raydet.InputError, match="other pre-labels"):
+        label(trained.folder, count=5)
+    shutil.rmtree("out/images")  # they have been uploaded
     second = label(trained.folder, out="next", skip=["out"])
     assert sorted(names(first) + names(second)) == sorted(file.name for file in photos.iterdir())
+
+
+def test_skip_leaves_out_every_split_of_a_dataset_and_refuses_one_without_its_images(trained, photos):
+    for split, number in (("train", 0), ("val", 1), ("test", 2)):
+        for part in ("images", "labels"):
+            Path("set", part, split).mkdir(parents=True)
+        shutil.copy(photos / f"studio_new_00{number}.png", f"set/images/{split}/{number}.png")
+        Path(f"set/labels/{split}/{number}.txt").write_text("0 0.5 0.5 0.3 0.3\n")
+    Path("set/data.yaml").write_text("train: images/train\nval: images/val\ntest: images/test\nnames: [circle]\n")
+    assert sorted(names(label(trained.folder, skip=["set"])))[0] == "studio_new_003.png"
+    write_coco("lost/a.json", [[("circle", [1, 1, 9, 9])]])
+    Path("lost/a0.png").unlink()
+    with pytest.raises(raydet.InputError, match=r"a0\.png"):
+        label(trained.folder, out="other", skip=["lost/a.json"])
+
+
+@pytest.mark.parametrize("count", [None, NEW])
+def test_prelabels_name_their_own_images_and_not_others_of_the_same_names(trained, photos, count):
+    Path("images").mkdir()
+    for file in photos.iterdir():
+        Image.new("RGB", (128, 128)).save(Path("images", file.name))
+    label(trained.folder, count=count)
+    Path("out").rename("moved")
+    files = readers.read(Dataset(path=str(Path("moved/prelabels.json").absolute())), "").records.files()
+    assert {Path(file).parent for file in files} == {Path("moved/images" if count else "photos").absolute()}
+
+
+def test_a_folder_with_other_files_is_not_written_to_and_init_takes_no_prelabels_for_labels(trained, photos):
+    with pytest.raises(raydet.InputError, match="has other files"):
+        label(trained.folder, out="photos")
+    label(trained.folder, count=4)
+    with pytest.raises(raydet.InputError, match="that raydet wrote: left out"):
+        discover(str(Path("out").absolute()))
+
+
+def test_a_name_that_json_cannot_hold_is_named_and_left_out(trained, photos, capsys):
+    (photos / "studio_new_000.png").rename(photos / os.fsdecode(b"caf\xe9.png"))
+    assert len(names(label(trained.folder))) == NEW - 1
+    assert "not UTF-8" in capsys.readouterr().out
 
 
 def test_a_turned_photo_has_its_upright_size(trained, photos):
@@ -210,7 +257,7 @@ def test_a_killed_command_goes_on_with_the_images_that_are_left(trained, photos,
     predicted = []
     make_part = predict._part
     monkeypatch.setattr(predict, "_part", lambda *given: predicted.append(given[1]) or make_part(*given))
-    assert label(trained.folder) == whole
+    assert label(trained.folder) == whole and whole["annotations"]
     assert predicted == [2] and not Path("out/.unfinished").exists()
 
 

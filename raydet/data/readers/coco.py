@@ -179,11 +179,22 @@ def _file_name(image: dict[str, Any], path: str) -> str:
 def _image_files(file: _File, dataset: Dataset, lvis: bool, problems: Problems) -> list[str]:
     path = str(dataset.path)
     names = [_file_name(image, path) for image in file.images]
-    folders = [dataset.images] if dataset.images else usual_folders(path)
+    stated = dataset.images or _recorded_folder(file, path, names)
+    folders = [stated] if stated else usual_folders(path)
     folder = next((folder for folder in folders if names and paths.is_file(paths.join(folder, names[0]))), None)
     if lvis and not folder:  # LVIS v0.5 names its images as COCO 2014 did, and everyone has the 2017 files
         names = [re.sub(r"COCO_\w+2014_", "", name) for name in names]
-    return find_images(names, path, dataset.images, problems)
+    return find_images(names, path, stated, problems)
+
+
+def _recorded_folder(file: _File, path: str, names: list[str]) -> str | None:
+    """raydet's own files say in `info` where their images are. None if they are no longer there."""
+    recorded = file.info.get("images") if isinstance(file.info, dict) else None
+    if not isinstance(recorded, str):
+        return None
+    folder = paths.join(paths.parent(path), recorded)
+    is_in_reach = paths.is_remote(path) or not paths.is_remote(folder)  # a bucket may be someone else's
+    return folder if is_in_reach and any(paths.is_file(paths.join(folder, name)) for name in names[:20]) else None
 
 
 def _source_of(image: dict[str, Any], dataset: Dataset) -> str:

@@ -11,8 +11,9 @@ from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
 from raydet.job.schema import Data, Dataset
+from raydet.store.outputs import written_below
 from raydet.utils import paths
-from raydet.utils.errors import InputError
+from raydet.utils.errors import InputError, counted
 
 HOLDOUT = 0.2
 _SKIPPED = "left out, as --skip asks"
@@ -76,6 +77,11 @@ def _is_skipped(name: str, skip: Sequence[str]) -> bool:
 
 def _in_folder(root: str, skip: Sequence[str]) -> Iterator[Finding]:
     files = paths.visible_files(root)
+    ours = written_below(root, files)
+    files = [name for name in files if paths.join(root, name) not in ours]
+    if ours:
+        fate = "left out, as nobody has changed them. To train on pre-labels as they are, name the file in a job"
+        yield Finding(counted(len(ours), "file") + " that raydet wrote", fate=fate)
     by_folder: dict[tuple[str, str], list[str]] = defaultdict(list)  # the formats that have a file for each image
     described = []
     for name in files:

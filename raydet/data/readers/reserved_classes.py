@@ -5,23 +5,28 @@ from itertools import compress
 
 import numpy as np
 
-from raydet.data import labels, marks
+from raydet.data import marks
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED
 from raydet.job.schema import Dataset
 from raydet.utils import paths
+from raydet.utils.errors import InputError
 
 
 def without_reserved_classes(found: Annotations, dataset: Dataset) -> Annotations:
-    """Regions to ignore lose their class, and an audit's suggestions are set aside, unless `rename` accepts them."""
+    """Regions to ignore lose their class, and an audit's suggestions are set aside."""
+    if name := next(filter(marks.suggested_by, dataset.rename), None):
+        raise InputError(
+            f"{dataset.path}: `rename` cannot accept '{name}', as some suggestions are meant to replace a label. "
+            "Decide on them in the labelling tool or in audit.html, and remove it from `rename`."
+        )
     records, objects = found.records, found.records.objects
-    renamed = labels.positions_in(list(dataset.rename), records.classes)
     suggested = [marks.suggested_by(name) for name in records.classes]
-    is_suggestion = [own is not None and place is None for own, place in zip(suggested, renamed, strict=True)]
+    is_suggestion = [own is not None for own in suggested]
     is_real = [
         not (is_so or marks.is_ignored_class(name)) for name, is_so in zip(records.classes, is_suggestion, strict=True)
     ]
-    is_reviewed = found.is_reviewed or any(own is not None for own in suggested)
+    is_reviewed = found.is_reviewed or any(is_suggestion)
     if all(is_real):
         return replace(found, is_reviewed=is_reviewed)
 

@@ -9,9 +9,8 @@ import numpy as np
 from raydet.data.checks.problems import Problems
 from raydet.data.records import RecordsBuilder
 from raydet.data.sets import LabelledSet
-from raydet.data.splits import candidates
 from raydet.data.splits.relations import Relations
-from raydet.data.splits.seen import Seen
+from raydet.data.splits.seen import TRAINED, Seen
 
 
 class NewImages:
@@ -20,7 +19,8 @@ class NewImages:
     Args:
         files: The images of the folder.
         labelled: The sets that have labels, or that wait for them.
-        seen: What the weights were trained and validated on, which may be in none of those sets any more.
+        seen: What the weights were trained and validated on, and earlier batches. Of a file that is gone only an exact
+            copy is known, since a hash alone would take a fixed camera's photos for one.
         compares_pixels: Whether to look for copies that were resized or saved again.
 
     Attributes:
@@ -39,14 +39,18 @@ class NewImages:
         in_folder = relations.marked([folder.records])
         is_readable = in_folder & entries["is_readable"]
         is_known = relations.marked(item.records for item in labelled) | (relations.uses > 0)
-        if compares_pixels:
-            is_known |= _hashed_like_the_gone(relations)
         is_new = is_readable & (relations.duplicates_among(is_known, is_readable) < 0)
         self._places = _largest_of_each_photo(relations, np.flatnonzero(is_new))
         self.files = [relations.photos.files[place] for place in self._places]
         self.entries = entries[self._places]
         self.unreadable = [relations.photos.files[place] for place in np.flatnonzero(in_folder & ~is_readable).tolist()]
         self.left_out = Counter(labelled=int((is_readable & ~is_new).sum()), copies=int(is_new.sum()) - len(self.files))
+
+    def as_seen(self, images: np.ndarray) -> Seen:
+        """Some of the new images, in the form in which a later batch can leave them out."""
+        uses = np.zeros(len(self._relations.photos), np.uint8)
+        uses[self._places[images]] = TRAINED
+        return self._relations.as_seen(uses)
 
     def without_equal_frames(self, order: Iterable[int]) -> Iterator[int]:
         """The images in `order`, less each frame that is a copy of an earlier choice next to it in its video.
@@ -74,17 +78,6 @@ def _as_a_set(files: Sequence[str]) -> LabelledSet:
     for file in files:
         builder.add_image(file, 0, 0, "", {})
     return LabelledSet.of_records(builder.build())
-
-
-def _hashed_like_the_gone(relations: Relations) -> np.ndarray:
-    """For each image, whether it has the hash of a seen one whose file is gone. It has no labels to confirm that by."""
-    entries = relations.photos.entries
-    is_like = np.zeros(len(entries), bool)
-    hashes = relations.gone["hash"][relations.gone["hash"].any(1)]
-    detailed = np.flatnonzero(entries["has_detail"])
-    if len(hashes) and len(detailed):
-        is_like[detailed[candidates.matching_hashes(entries[detailed], hashes)[:, 0]]] = True
-    return is_like
 
 
 def _largest_of_each_photo(relations: Relations, places: np.ndarray) -> np.ndarray:

@@ -144,14 +144,9 @@ class Relations:
         return np.isin(self._group_hashes, hashes[hashes != 0])
 
     @cached_property
-    def gone(self) -> np.ndarray:
-        """The rows of `seen` whose pixels are not to be had."""
-        return _gone(self.seen, self.photos)
-
-    @cached_property
     def is_namesake_of_the_gone(self) -> np.ndarray:
         """For each image, whether Roboflow gave its name to one that was trained on and cannot be compared with it."""
-        gone = self.gone
+        gone = _gone(self.seen, self.photos)
         hashes = gone["roboflow_name"][((gone["uses"] & TRAINED) > 0) & (gone["roboflow_name"] != 0)]
         return np.isin(self._name_hashes, hashes) if len(hashes) else np.zeros(len(self.photos), bool)
 

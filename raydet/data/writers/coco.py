@@ -32,7 +32,10 @@ def write(labels: LabelSet, file: str, keep_ids: bool = False) -> Json:
             used.add(annotation["category_id"])
             yield annotation
 
-    info = {"description": labels.description, "version": FORMAT_VERSION, "images": labels.root}
+    # Images that are below the file's own folder move with it.
+    beside = paths.address(paths.parent(file)).rstrip("/") + "/"
+    images = (paths.address(labels.root).rstrip("/") + "/").removeprefix(beside).rstrip("/") or "."
+    info = {"description": labels.description, "version": FORMAT_VERSION, "images": images}
     with paths.writing(file) as stream:
         stream.write(b'{"info": ' + jsonio.encode(info) + b',\n"licenses": [],\n"images": ')
         write_list(stream, _images(labels, ids))
