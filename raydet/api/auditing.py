@@ -84,8 +84,10 @@ def audit(
     sets = [item.audited for item in judged]
     weakness = _weakness(np.concatenate([item.ap_by_label for item in judged]))
     next_steps = _next_steps(_command(source, overrides, folds, out, test), bool(earlier))
-    likely = write_audit(outputs, name, sets, Review(identity, weakness, [item.entry for item in earlier], next_steps))
-    for_tools = review_files.write_review(outputs, job.data, sets, screen.warn)
+    review = Review(identity, weakness, [item.entry for item in earlier], next_steps)
+    stated = review_files.as_stated(job.data, sets)
+    likely = write_audit(outputs, name, sets, review, stated)
+    for_tools = review_files.write_review(outputs, stated, sets, screen.warn)
     if weakness:
         screen.say(weakness, "bold yellow")
     kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"

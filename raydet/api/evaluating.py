@@ -5,6 +5,8 @@ import pickle
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from more_itertools import flatten
+
 from raydet.api.placing import capacity_for
 from raydet.cluster.capacity import place
 from raydet.cluster.first_look import looking_at_images
@@ -104,6 +106,9 @@ def _keep(
     assert opened.run
     job = opened.job.without_secrets()
     about = {"split": split, "step": opened.about["step"], "data": job["data"]["val"], "evaluation": job["evaluation"]}
+    assert opened.datasets
+    dropped = (problem.examples for problem in opened.datasets.problems if problem.kind == "unlisted_class")
+    about["unscored_classes"] = list(dict.fromkeys(flatten(dropped)))
     about |= origin(opened.run.place, deserialise(opened.weights), overrides)
     try:
         folder = write_evaluation(opened.run.place, about, evaluation, opened.builder.data_metadata, least, opened.job)

@@ -105,9 +105,10 @@ class Config(ABC):
 
 
 def with_the_jobs_needs(needs: DataRequirements, job: Job, has_boxes: bool, has_own_mapper: bool) -> DataRequirements:
-    """A config's needs, with what the job's `data` section adds to them."""
+    """A config's needs, with what the job adds to them."""
     has_own_mapper = has_own_mapper or bool(job.data.mapper or job.data.train_mapper)
     needs = replace(needs, own_mapper=has_own_mapper, skips_bad_images=job.data.on_bad_image == "skip")
+    needs = replace(needs, renamed=tuple(job.model.rename.items()))
     if job.data.background_images:
         return replace(needs, filter_empty=has_boxes, keeps_background=job.data.background_images != "drop")
     return needs

@@ -20,6 +20,7 @@ class DataRequirements:
     omni3d: Omni3dFilter | None = None  # where the config has Omni3D's own settings
     own_mapper: bool = False  # the user's mappers read the images, so raydet need not be able to
     skips_bad_images: bool = False
+    renamed: tuple[tuple[str, str | None], ...] = ()  # `model.rename`, which decisions on an older audit follow
 
     @property
     def shapes(self) -> list[ShapeTask]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from raydet.data.corrections.class_names import names_in_file
 from raydet.data.corrections.decisions import FORMAT_VERSION as FINDINGS_VERSION
 from raydet.data.corrections.decisions import SAME_OBJECT
 from raydet.data.corrections.images import checksums_of
 from raydet.data.readers.shapes import iou
 from raydet.data.records import Records
+from raydet.data.sets import LabelledSet
 from raydet.evaluation.audit import KINDS, Finding
 from raydet.reporting.audit_page import Review, Shown, audit_page
 from raydet.store import documents
@@ -42,11 +44,13 @@ def likeliest_first(sets: Sequence[Audited]) -> Ranked:
     return sorted(findings, key=lambda pair: -pair[1].score)
 
 
-def write_audit(outputs: Outputs, name: str, sets: Sequence[Audited], review: Review) -> Counter[str]:
-    """Returns the number of likely findings of each kind."""
+def write_audit(
+    outputs: Outputs, name: str, sets: Sequence[Audited], review: Review, stated: Sequence[LabelledSet] = ()
+) -> Counter[str]:
+    """Returns the number of likely findings of each kind. `stated` has the datasets that the images are from."""
     ranked = likeliest_first(sets)
     likely = Counter[str](finding.kind for _, finding in ranked if finding.score >= LIKELY)
-    entries = _entries(ranked)
+    entries = _entries(ranked, stated)
     shown = [Shown(item.records, finding, entry) for (item, finding), entry in zip(ranked, entries, strict=True)]
     totals = {
         "images": sum(len(item.records) for item in sets),
@@ -81,11 +85,12 @@ def _as_json(item: Audited, finding: Finding) -> dict[str, Any]:
     return entry | {"set": item.name, "source": source, "version": FINDINGS_VERSION}
 
 
-def _entries(ranked: Ranked) -> list[dict[str, Any]]:
+def _entries(ranked: Ranked, stated: Sequence[LabelledSet]) -> list[dict[str, Any]]:
     """The findings, with what lets a decision find its image and its label again."""
     files = [item.records.file(finding.image) for item, finding in ranked]
     distinct = list(dict.fromkeys(files))
     checksums = dict(zip(distinct, checksums_of(distinct), strict=True))
+    set_of = {file: item for item in reversed(stated) for file in item.records.files() if file in checksums}
     entries = []
     for file, (item, finding) in zip(files, ranked, strict=True):
         entry = _as_json(item, finding)
@@ -93,5 +98,8 @@ def _entries(ranked: Ranked) -> list[dict[str, Any]]:
         own = filter(None, (entry["bbox"], entry["suggested_bbox"]))
         boxes = item.records.objects.box[others].tolist()
         neighbours = {tuple(box) for ours in own for box in boxes if iou(box, ours) >= SAME_OBJECT}
-        entries.append(entry | {"image_checksum": checksums[file], "neighbours": sorted(neighbours)})
+        entry |= {"image_checksum": checksums[file], "neighbours": sorted(neighbours)}
+        if file in set_of:
+            entry["names_in_file"] = names_in_file(set_of[file], [entry["labelled_as"], entry["suggested"]])
+        entries.append(entry)
     return entries

@@ -17,7 +17,7 @@ from raydet.store.weights import read_weights, weights_file
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 
-FORMAT_VERSION = 2  # 2 added `counts`, `weights` and `own_settings`
+FORMAT_VERSION = 2  # 2 added `counts`, `unscored_classes`, `weights` and `own_settings`
 NAME = "scores.json"
 
 

@@ -33,13 +33,14 @@ _EACH_SET = "review-sets"  # a folder, where several sets were audited
 NAMES = (*(f"{_STEM}{part}{end}" for part in ("", _PARTIAL) for end in (".json", _TASKS)), _INTERFACE, _CVAT_LABELS)
 
 
-def write_review(outputs: Outputs, data: Data, sets: Sequence[Audited], warn: Callable[[str], None]) -> list[str]:
+def write_review(
+    outputs: Outputs, stated: list[LabelledSet], sets: Sequence[Audited], warn: Callable[[str], None]
+) -> list[str]:
     """Writes the review files, removes those of an earlier audit, and returns their names.
 
-    `data` is that of the job or the run that was audited, with the command's overrides.
+    `stated` is what `as_stated` gives for the audited `sets`.
     """
     ranked = likeliest_first(sets)[:_MOST_SUGGESTIONS]
-    stated = _as_stated(data, sets)
     parts = {_STEM: stated}
     for number, item in enumerate(stated if len(stated) > 1 else (), 1):
         name = re.sub(r"[^\w.-]", "_", item.name)
@@ -67,7 +68,7 @@ def write_review(outputs: Outputs, data: Data, sets: Sequence[Audited], warn: Ca
     return names
 
 
-def _as_stated(data: Data, audited: Sequence[Audited]) -> list[LabelledSet]:
+def as_stated(data: Data, audited: Sequence[Audited]) -> list[LabelledSet]:
     """The job's sets that the audited images are from. A holdout or a fold is a part of a training set."""
     images: dict[str, set[str]] = defaultdict(set)  # by the name that they were scored under
     for part in audited:

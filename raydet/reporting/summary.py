@@ -26,6 +26,7 @@ from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.run import ResolvedRun
 from raydet.tasks import label_map_tasks, shape_tasks
 from raydet.utils import paths
+from raydet.utils.errors import some
 
 Summary = dict[str, dict[str, Any]]
 
@@ -39,7 +40,11 @@ def summarise_run(folder: str, step: int, which: str | None = None) -> Summary:
         if test["counts"]:  # the labels may have been mended since the run began
             counts["test"] = test["counts"]
         scores["test"] = test["scores"]
-    return summarise(RunSettings.read(folder), ResolvedRun.read(folder), counts, scores)
+    summary = summarise(RunSettings.read(folder), ResolvedRun.read(folder), counts, scores)
+    if test and test["unscored_classes"] and "test" in summary["evaluation"]:
+        caution = f"The score leaves out classes that the model lacks: {some(test['unscored_classes'])}."
+        summary["evaluation"]["test"]["cautions"].append(caution)
+    return summary
 
 
 def summarise(

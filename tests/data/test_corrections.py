@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -194,6 +195,40 @@ def test_a_label_is_found_as_cleaning_left_it():
 def test_a_decision_holds_from_before_and_after_a_rename(name):
     changes = decision("bad_box", B, name, MOVED), decision("missing", A, to=name)
     assert corrected([("cat", B)], *changes, rename={"cat": "lion"}) == [("lion", A), ("lion", MOVED)]
+
+
+def audited_as(entry, **names_in_file):
+    return entry | {"names_in_file": names_in_file}
+
+
+@pytest.mark.parametrize(("then", "name"), [("cat", "dog"), ("dog", "cat")])
+def test_a_decision_follows_a_swap_only_if_that_is_newer_than_the_audit(then, name):
+    added = audited_as(decision("missing", A, to="cat"), cat=then)
+    assert corrected([], added, rename={"cat": "dog", "dog": "cat"}) == [(name, A)]
+
+
+def test_a_decision_follows_its_own_sets_rename_though_another_set_keeps_the_name():
+    train = one_image([("cat", A)], "other", seed=1)
+    val = one_image([("cat", A)]) | {"rename": {"cat": "lion"}}
+    loaded = load(saved(audited_as(decision("missing", B, to="cat"), cat="cat")), train=[train], val=[val])
+    assert labels(loaded.val[0].records) == [("lion", A), ("lion", B)]
+
+
+@pytest.mark.parametrize("declared", [("lion",), ("cat", "lion")])
+def test_a_decision_follows_model_rename_to_a_name_that_the_files_have_now(declared):
+    changes = decision("bad_box", B, "cat", MOVED), decision("missing", A, to="cat")
+    file = saved(*(audited_as(change, cat="cat") for change in changes))
+    needs = replace(NEEDS, renamed=(("cat", "lion"),))
+    loaded = load(file, needs, val=[one_image([("lion", B)], classes=declared)], classes=("lion",))
+    assert labels(loaded.val[0].records) == [("lion", A), ("lion", MOVED)]
+
+
+def test_scoring_refuses_a_decision_on_a_class_that_the_files_have_renamed_or_that_the_model_lacks():
+    val = [one_image([("lion", B)], classes=("lion",))]
+    with pytest.raises(InputError, match="no longer has the class 'cat'"):
+        load(saved(audited_as(decision("missing", A, to="cat"), cat="cat")), val=val, classes=("cat",))
+    with pytest.raises(InputError, match="no set of the job has the class 'tiger'"):
+        load(saved(decision("missing", A, to="tiger")), val=val, classes=("lion",))
 
 
 def test_case_counts_where_a_file_tells_classes_apart_by_it():

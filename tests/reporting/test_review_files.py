@@ -13,7 +13,7 @@ from raydet.data.requirements import DataRequirements
 from raydet.evaluation.audit import Finding
 from raydet.job.schema import Data, Dataset
 from raydet.reporting.audit_files import Audited
-from raydet.reporting.review_files import write_review
+from raydet.reporting.review_files import as_stated, write_review
 from raydet.store.outputs import Outputs
 from raydet.utils.errors import InputError
 from tests.support.drawn import BOX, photo, photos, write_set
@@ -29,7 +29,7 @@ def review(scored=None, **data):
         rows = np.array([[0, *MISSING, 0.9, 0]], float)
         sets.append(Audited(val.name, val.records, rows, [Finding("missing", 0.9, 0, None, 0)]))
     warnings = []
-    write_review(Outputs(str(Path("audit").absolute()), "audit"), data, sets, warnings.append)
+    write_review(Outputs(str(Path("audit").absolute()), "audit"), as_stated(data, sets), sets, warnings.append)
     return warnings
 
 

@@ -140,3 +140,13 @@ def test_a_released_run_begins_with_what_its_folder_knows(name):
     assert f"{stored['identity']['INPUT.MIN_SIZE_TEST']} pixels" in part(folder, "model")
     assert "training {images} {boxes}".format(**stored["sampling"]) in part(folder, "data")
     assert f"{json.loads(Path(folder, 'result.json').read_text())['best']['value']:.2f}" in part(folder, "scores")
+
+
+def test_a_test_score_that_leaves_out_a_class_says_so(tiny, tested, trained):
+    labels = shutil.copy(tested["labels"], "test.json")
+    images = str(tested["labels"].parent)
+    settings = {"model.weights": trained.folder, "training.steps": 1, "data.test": [{"path": labels, "images": images}]}
+    run = raydet.train(tiny(settings))
+    edit_json(labels, lambda content: content["categories"][0].update(name="disc"))
+    raydet.evaluate(run.folder, test=True)
+    assert "leaves out classes that the model lacks: disc" in Path(run.folder, "report.html").read_text()

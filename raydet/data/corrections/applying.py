@@ -3,20 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
-
-from msgspec.structs import replace
 
 from raydet.data.checks.problems import Problem, Problems
+from raydet.data.corrections.class_names import ClassNames
 from raydet.data.corrections.decisions import Decision, DecisionsFile, Listed, in_force, read_decisions
 from raydet.data.corrections.edits import Outcome, apply_decisions
 from raydet.data.corrections.images import Place, find_images
 from raydet.data.corrections.records import labels_of, with_labels
-from raydet.data.labels import class_key, positions_in, spelling
 from raydet.data.requirements import DataRequirements
 from raydet.data.sets import LabelledSet
 from raydet.job.schema import Data
-from raydet.utils.errors import InputError, counted, suggest
+from raydet.utils.errors import InputError, counted
 
 SUMMARY = "corrections"  # the kinds of `Problem`
 UNMATCHED = "unmatched_decisions"
@@ -48,7 +45,8 @@ def correct(
     files = tuple(map(read_decisions, dict.fromkeys(data.corrections)))
     listed = in_force(files)
     places = find_images(listed, sets, has_every_set)
-    names = _ClassNames(sets, data.classes or ())
+    names = ClassNames(sets, data.classes or (), dict(needs.renamed))
+    has_every_class = has_every_set or bool(data.classes)
     rejected = defaultdict(list)
     accepted: list[_ByImage] = [defaultdict(dict) for _ in sets]
     for number, (item, found) in enumerate(zip(listed, places, strict=True)):
@@ -58,7 +56,8 @@ def correct(
                 rejected[place.file].append(decision)
             continue
         for place in _concerned(decisions, sets):
-            _require_applicable(item, decisions[place], sets[place.set], needs, names.known if has_every_set else None)
+            _require_applicable(item, decisions[place], sets[place.set], needs)
+            names.require_there(item, decisions[place], sets[place.set], has_every_class)
             accepted[place.set][place.image][number] = decisions[place]
 
     corrected, outcomes = _apply(sets, accepted)
@@ -88,44 +87,6 @@ def _apply(sets: Sequence[LabelledSet], accepted: Sequence[_ByImage]) -> tuple[l
     return corrected, outcomes
 
 
-class _ClassNames:
-    """Spells a decision's classes as a set does. A `rename` that is newer than the audit is followed."""
-
-    def __init__(self, sets: Sequence[LabelledSet], chosen: Sequence[str]) -> None:
-        lists = [chosen, *(item.records.classes for item in sets)]
-        self.known = tuple(dict.fromkeys(spelling(name) for names in lists for name in names))
-        self._sets = sets
-        self._told_apart = []  # by their case alone, as one list has both
-        for names in lists:
-            counts = Counter(map(class_key, set(map(spelling, names))))
-            self._told_apart += [name for name in names if counts[class_key(name)] > 1]
-        self._position = cache(self._position_in)
-
-    def of_today(self, decision: Decision, item: LabelledSet) -> Decision:
-        """The decision, in the names that the set `item` has now."""
-        if decision.labelled_as:  # a label has one of its own set's classes
-            decision = replace(decision, labelled_as=self._name(decision.labelled_as, item, item.records.classes))
-        if decision.suggested:
-            decision = replace(decision, suggested=self._name(decision.suggested, item, self.known))
-        return decision
-
-    def _name(self, name: str, item: LabelledSet, in_use: tuple[str, ...]) -> str:
-        if self._position(in_use, name) is None:
-            name = self._renamed(name, [item, *self._sets])
-        position = self._position(item.records.classes, name)
-        return spelling(name if position is None else item.records.classes[position])
-
-    def _renamed(self, name: str, sets: Sequence[LabelledSet]) -> str:
-        """As by the first of the sets whose files have it."""
-        for item in sets:
-            if (position := self._position(item.annotations.records.classes, name)) is not None:
-                return item.records.classes[position]
-        return name
-
-    def _position_in(self, classes: tuple[str, ...], name: str) -> int | None:
-        return positions_in(classes, [name, *self._told_apart])[0]
-
-
 def _concerned(decisions: dict[Place, Decision], sets: Sequence[LabelledSet]) -> list[Place]:
     """Two sets may label different classes in one image. A missing object goes to those that label its class."""
     labelling = [
@@ -136,21 +97,12 @@ def _concerned(decisions: dict[Place, Decision], sets: Sequence[LabelledSet]) ->
     return labelling or list(decisions)[:1]
 
 
-def _require_applicable(
-    item: Listed, decision: Decision, of_set: LabelledSet, needs: DataRequirements, known: Sequence[str] | None
-) -> None:
-    """`known` has the job's classes, where all its sets were read."""
+def _require_applicable(item: Listed, decision: Decision, of_set: LabelledSet, needs: DataRequirements) -> None:
     fix = f"Correct {of_set.origin} itself, and remove the decision."
     if needs.label_maps and of_set.records.label_map_keys:
         raise InputError(f"{item}: this model also learns from label maps, which a decision cannot change. {fix}")
     if decision.kind == "missing" and of_set.records.keeps_ignored:
         raise InputError(f"{item}: this model needs a 3D box, which a decision does not have. {fix}")
-    is_suggested = decision.kind in ("missing", "wrong_class")
-    if is_suggested and known is not None and class_key(decision.new_class) not in map(class_key, known):
-        raise InputError(
-            f"{item}: no set of the job has the class '{decision.new_class}'. {suggest(decision.new_class, known)} "
-            "If it was renamed, write its new name in the decisions too. If it is new, list it in data.classes."
-        )
 
 
 def _require_fitting(outcomes: Sequence[tuple[Listed, Outcome]]) -> None:

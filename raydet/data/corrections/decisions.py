@@ -15,7 +15,7 @@ from raydet.data.readers.shapes import iou
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
-FORMAT_VERSION = 2  # each finding carries it, since the file is a plain list. 1 has no `image_checksum` or `neighbours`
+FORMAT_VERSION = 2  # each finding carries it, since the file is a plain list. 1 lacks the last three fields
 Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
 Box = tuple[float, float, float, float]  # x, y, width and height
 _Entries = list[dict[str, Any]]
@@ -42,6 +42,11 @@ class Decision(msgspec.Struct, frozen=True):
     source: str | None = None
     image_checksum: str | None = None
     neighbours: tuple[Box, ...] = ()
+    names_in_file: dict[str, str] | None = None
+
+    def __hash__(self) -> int:
+        """Of some of the fields, since a dict has no hash."""
+        return hash((self.kind, self.file_name, self.bbox))
 
     @property
     def is_accepted(self) -> bool:

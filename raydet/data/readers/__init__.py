@@ -128,8 +128,8 @@ def _format_of_folder(folder: str) -> str | None:
     if yolo_layout.description_in(folder, or_names=False):
         return "yolo"
     xml_folder, names = voc.annotation_files(folder)
-    kinds = (formats.of_xml(paths.join(xml_folder, name)) for name in names)
-    if kind := next((kind for kind in kinds if kind != "other"), None):  # such as Label Studio's interface
+    xml_kinds = (formats.of_xml(paths.join(xml_folder, name)) for name in names)
+    if kind := next((kind for kind in xml_kinds if kind != "other"), None):  # such as Label Studio's interface
         return kind
     for name in [".", *(name for name in paths.listing(folder) if not paths.is_hidden(name))]:
         kinds = map(formats.of_json, _with_suffix(paths.join(folder, name), ".json"))
