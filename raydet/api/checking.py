@@ -45,7 +45,7 @@ def check(
     Every image is decoded, inside `looking_at_images(job)`, unless the image index has it already.
     """
     try:
-        if paths.is_folder(job_file):
+        if paths.is_folder(os.fspath(job_file)):
             hint = bare_images.advice_for(job_file)
             raise InputError(f"{job_file} is a folder, and not a job file. `raydet init` writes one for it.{hint}")
         job = jobfile.load_job(job_file, overrides)

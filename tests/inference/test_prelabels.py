@@ -14,11 +14,11 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 import raydet
+from raydet.api.init.command import init
 from raydet.api.labelling import Request, prelabel
 from raydet.cli import main
 from raydet.data import readers
 from raydet.data.demo import draw_dataset
-from raydet.data.readers.discover import discover
 from raydet.data.splits.new_images import NewImages
 from raydet.data.splits.seen import Seen
 from raydet.evaluation.acquisition import priority
@@ -167,7 +167,7 @@ def test_a_folder_with_other_files_is_not_written_to_and_init_takes_no_prelabels
         label(trained.folder, out="photos")
     label(trained.folder, count=4)
     with pytest.raises(raydet.InputError, match="that raydet wrote: left out"):
-        discover(str(Path("out").absolute()))
+        init("out", Path("new.yaml"), [], gpus=0)
 
 
 def test_a_name_that_json_cannot_hold_is_named_and_left_out(trained, photos, capsys):

@@ -20,7 +20,7 @@ from raydet.data.records import Records
 from raydet.data.sampling import image_weights
 from raydet.data.sets import set_names
 from raydet.job.schema import Data, Dataset, Job
-from raydet.store.outputs import require_new
+from raydet.store.outputs import require_new, written_below
 from raydet.utils import paths, yamlio
 from raydet.utils.errors import InputError
 from raydet.utils.secrets import redact
@@ -70,7 +70,8 @@ def write_starter(
     """
     require_new(str(file.absolute()))
     place = paths.join(os.getcwd(), place)
-    found = discover(place, skip)
+    ours = written_below(place, paths.visible_files(place)) if paths.is_folder(place) else set()
+    found = discover(place, skip, ours)
     for finding in found.findings:
         say(str(finding))
     data = _with_names(found.data, place)

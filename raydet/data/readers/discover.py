@@ -1,7 +1,7 @@
 """Finds every dataset in a folder, by the files' content, and decides what each is for."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -11,7 +11,6 @@ from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
 from raydet.job.schema import Data, Dataset
-from raydet.store.outputs import written_below
 from raydet.utils import paths
 from raydet.utils.errors import InputError, counted
 
@@ -48,13 +47,16 @@ class Discovery:
     findings: list[Finding]
 
 
-def discover(place: str, skip: Sequence[str] = ()) -> Discovery:
-    """`place` is a folder or one annotation file. `skip` names findings to leave out. Two readings are an error."""
+def discover(place: str, skip: Sequence[str] = (), ours: Collection[str] = ()) -> Discovery:
+    """`place` is a folder or one annotation file. `skip` names findings to leave out. Two readings are an error.
+
+    `ours` has the paths of the folder's files that are as raydet wrote them, such as pre-labels.
+    """
     readers.require(Dataset(path=place))
     if paths.is_file(place):
         findings = list(_splits_of(place, readers.detect_format(place), paths.name(place)))
     else:
-        findings = list(_in_folder(place, skip))
+        findings = list(_in_folder(place, skip, ours))
     for finding in findings:
         if _is_skipped(finding.name, skip):
             finding.fate = _SKIPPED
@@ -75,10 +77,8 @@ def _is_skipped(name: str, skip: Sequence[str]) -> bool:
     return any(name == given or name.startswith((f"{given.rstrip('/')}/", f"{given} (")) for given in skip)
 
 
-def _in_folder(root: str, skip: Sequence[str]) -> Iterator[Finding]:
-    files = paths.visible_files(root)
-    ours = written_below(root, files)
-    files = [name for name in files if paths.join(root, name) not in ours]
+def _in_folder(root: str, skip: Sequence[str], ours: Collection[str]) -> Iterator[Finding]:
+    files = [name for name in paths.visible_files(root) if paths.join(root, name) not in ours]
     if ours:
         fate = "left out, as nobody has changed them. To train on pre-labels as they are, name the file in a job"
         yield Finding(counted(len(ours), "file") + " that raydet wrote", fate=fate)
