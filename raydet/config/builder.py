@@ -24,10 +24,12 @@ from raydet.data.transforms.built_in import Context
 from raydet.data.transforms.mapper import FastMapper
 from raydet.data.transforms.mapper_augmentations import augmentations_of, with_augmentations, without_crops
 from raydet.data.transforms.mirror import Axis, Flip, Mirror, SafelyFlipped, axes_flipped_by
+from raydet.data.transforms.rotated_forms import feed_detectron2s_form
 from raydet.data.validation import ValSet
 from raydet.job import targets
 from raydet.job.schema import Job, Target
 from raydet.model import schedule, state
+from raydet.model.architectures.rotated import RotatedDetector
 from raydet.model.backbone_rate import backbone_parameters, scale_backbone_rate
 from raydet.model.limits import allow_detections
 from raydet.model.losses import balanced, only_boxes, unlabelled
@@ -157,6 +159,8 @@ class Builder(ABC):
             unlabelled.mask_losses(model)
         if not self.needs.required_shapes:
             only_boxes.skip_in_mask_loss(model)
+        if self.needs.is_rotated and not isinstance(model, RotatedDetector):
+            feed_detectron2s_form(model)
         if self._job.training.class_loss == "balanced":
             balanced.add_to(model, self.data_metadata.boxes_per_class)
         return model
@@ -218,6 +222,7 @@ class Builder(ABC):
             mapper.scaling, mapper.tiling = self.scaling, self._job.tiling
             if is_train:
                 mapper.fills_in_masks = self.needs.supports_box_only and not self.needs.project_shapes
+                mapper.is_rotated = self.needs.is_rotated
                 mapper.swap_labels_by(self._mirror, self.data_metadata.keypoints)
         elif is_train and any(flip.why_not for flip in self._mirror.for_foreign_mapper().flips.values()):
             return with_augmentations(mapper, self._safely_flipped)

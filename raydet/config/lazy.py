@@ -118,7 +118,8 @@ class LazyFile(Config):
         has_boxes = target_name(target) != "SemanticSegmentor"
         # Whichever backbone it has, the rest of a model decides what it reads and returns.
         is_foreign = any(_is_foreign(node) for path, node in nodes_in(cfg.model) if "backbone" not in path)
-        guessed = tasks_of({target_name(target), *map(str, parts)})  # a project's model is then asked
+        classes = {target_name(node.get("_target_")) for node in nodes}
+        guessed = tasks_of({*classes, *map(str, parts)})  # a project's model is then asked
         heads = (OmegaConf.select(cfg.model, f"{part}._target_") for part in ("roi_heads", "roi_heads.mask_head"))
         needs = DataRequirements(
             tasks=with_shapes(guessed, _shapes_read(loader, is_foreign)),

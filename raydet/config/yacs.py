@@ -167,8 +167,8 @@ class YacsConfig(Config):
             "sem_seg_head": architecture in ("SemanticSegmentor", "PanopticFPN"),
         }
         needs = DataRequirements(
-            tasks=tasks_of({architecture, *filter(heads.get, heads)}),
-            supports_box_only=not is_foreign and self._has_stock_mask_heads(),
+            tasks=tasks_of({architecture, *filter(heads.get, heads), *_named_parts(cfg)}),
+            supports_box_only=not is_foreign and (architecture == "RotatedDetector" or self._has_stock_mask_heads()),
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and has_boxes,
             keeps_background=self._is_ours and "DATALOADER.FILTER_EMPTY_ANNOTATIONS" not in self._stated,
@@ -238,6 +238,12 @@ class YacsConfig(Config):
         is_own = self.project.overrides("build_model")
         model: nn.Module = self.project.call("build_model", cfg) if is_own else build_model(cfg)
         return model
+
+
+def _named_parts(cfg: CfgNode) -> list[str]:
+    """The classes of its anchors, its proposals and its ROI heads."""
+    names = flatten(cfg.clone())  # which does not count as reading them
+    return [names[f"MODEL.{section}.NAME"] for section in ("ANCHOR_GENERATOR", "PROPOSAL_GENERATOR", "ROI_HEADS")]
 
 
 def _has_foreign_heads(cfg: CfgNode) -> bool:

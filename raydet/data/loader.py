@@ -26,6 +26,7 @@ from raydet.data.sampling.sampler import WeightedSampler
 from raydet.data.sampling.user_sampler import UserSampler
 from raydet.data.transforms.augment import Augmenter
 from raydet.data.transforms.resize import letterbox
+from raydet.data.transforms.rotated_forms import in_raydets_form
 from raydet.job.schema import Balance, Job, RepeatBy, Sampling
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
@@ -104,6 +105,8 @@ class _Batches(Dataset[Any]):
             raise
         if sample is None:
             raise InputError(f"The mapper returned None for {file}. Remove such images from the dataset instead.")
+        if isinstance(self._dataset, Records) and self._dataset.is_rotated:
+            sample = in_raydets_form(sample)
         if isinstance(self._dataset, Records) and self._has_unlabelled:
             sample["unlabelled_classes"] = torch.from_numpy(self._dataset.unlabelled(index))
         return sample

@@ -1,5 +1,6 @@
 """A dataset as a few flat arrays, so that one copy in shared memory serves a whole node."""
 
+import math
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -9,7 +10,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.images.deep_images import PixelScaling
-from raydet.tasks import shape_tasks
+from raydet.tasks import RotatedBoxTask, shape_tasks
 from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
@@ -105,6 +106,7 @@ class Records:
     keeps_ignored: bool = False  # as Omni3D's mapper and heads want them: marked `ignore`, and not as crowds
     keypoints_per_class: tuple[int, ...] = ()  # for a keypoint model; 0 for a class that has only boxes
     keypoint_count: int = 0  # the model's. A class with fewer is filled up with points that are not labelled.
+    is_rotated: bool = False  # whether it was read for a model of rotated boxes. Its objects then have `obb`.
 
     def __len__(self) -> int:
         return len(self.images.size)
@@ -137,7 +139,11 @@ class Records:
 
         annotation, label = self.annotation(row), int(self.objects.label[row])
         box, mode = self.objects.box[row].tolist(), annotation.get("bbox_mode")
-        if not isinstance(mode, BoxMode):
+        if self.is_rotated and (rotated := annotation.get(RotatedBoxTask.key)):
+            annotation |= {"bbox": [*rotated[:4], -math.degrees(rotated[4])], "bbox_mode": BoxMode.XYWHA_ABS}
+        elif mode == BoxMode.XYWHA_ABS and len(annotation["bbox"]) == 5:
+            pass  # a catalog's, which a project's model may take as it is
+        elif not isinstance(mode, BoxMode) or mode == BoxMode.XYWHA_ABS:
             annotation |= {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS}
         elif box != BoxMode.convert([float(value) for value in annotation["bbox"]], mode, BoxMode.XYWH_ABS):
             annotation["bbox"] = BoxMode.convert(box, BoxMode.XYWH_ABS, mode)  # a catalog's box, which was mended

@@ -11,7 +11,7 @@ class DataRequirements:
     """It decides how the files are read, and which objects and images are kept."""
 
     tasks: tuple[str, ...] = (BoxTask.name,)  # whose labels the model trains on
-    supports_box_only: bool = True  # whether the model can keep an object with only a box out of the mask's loss
+    supports_box_only: bool = True  # whether the model can keep an object with only a box out of a shape's loss
     learns_from_boxes: bool = False  # a project's mapper and model were seen to do without `project_shapes`
     min_keypoints: int = 0
     filter_empty: bool = True
@@ -26,6 +26,11 @@ class DataRequirements:
     def shapes(self) -> list[ShapeTask]:
         """What the model needs of an object beside its box."""
         return shape_tasks(self.tasks)
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether the model trains on rotated boxes."""
+        return any(task.replaces_box for task in self.shapes)
 
     @property
     def project_shapes(self) -> list[ShapeTask]:

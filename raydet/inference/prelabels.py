@@ -100,5 +100,5 @@ class Prelabels:
 
 
 def _as_object(row: Row, category: Json) -> Json:
-    shapes = {task.key: task.as_label(row[task.key], category) for task in shape_tasks() if row.get(task.key)}
+    shapes = {task.key: row.get(task.key) for task in shape_tasks()}
     return model_labelled(category, row["bbox"], row["score"], **shapes)

@@ -1,11 +1,11 @@
-"""From a detectron2 config to a model. Importing this package registers the timm backbones and our detector."""
+"""From a detectron2 config to a model. Importing this package registers the timm backbones and our detectors."""
 
 from pathlib import Path
 
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
-from raydet.model.architectures import aligned, timm_backbone
+from raydet.model.architectures import aligned, rotated, timm_backbone
 
 # iopath 0.1.9's telemetry prints a traceback in every process that opens a file through it.
 PathManager.set_logging(False)
@@ -13,4 +13,4 @@ g_pathmgr.set_logging(False)
 
 PRESETS = Path(__file__).parent / "presets"
 
-__all__ = ["PRESETS", "aligned", "timm_backbone"]
+__all__ = ["PRESETS", "aligned", "rotated", "timm_backbone"]

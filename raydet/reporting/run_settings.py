@@ -19,7 +19,8 @@ from raydet.store.run import OWN_CODE, ResolvedRun
 from raydet.tasks import BoxTask, label_map_tasks
 from raydet.utils import paths
 
-_DENSE = ("RetinaNet", "FCOS", "AlignedDetector")
+_OUR_DETECTORS = ("AlignedDetector", "RotatedDetector")
+_DENSE = ("RetinaNet", "FCOS", *_OUR_DETECTORS)
 _TWO_STAGE = ("GeneralizedRCNN", "PanopticFPN")
 _LAZY_RESIZE = r"dataloader\.{side}\.mapper\.augmentations\.\d+\.{argument}"
 _LAZY_NMS = r"model\.(roi_heads\.box_predictors?\.(\d+\.)?)?test_nms_thresh"
@@ -152,7 +153,7 @@ class RunSettings:
     @property
     def can_balance(self) -> bool:
         """Whether the job is sure to take `class_loss: balanced`, which is part of the batched losses."""
-        if self.architecture == "AlignedDetector":
+        if self.architecture in _OUR_DETECTORS:
             return True
         training = self.job.training
         # A user's code may replace a part of the model or of its losses, and then the model keeps its own losses.

@@ -10,11 +10,13 @@ from raydet.tasks.boxes import BoxTask
 from raydet.tasks.keypoints import KeypointTask
 from raydet.tasks.masks import MaskTask
 from raydet.tasks.panoptic import PanopticTask
+from raydet.tasks.rotated_boxes import RotatedBoxTask
 from raydet.tasks.semantic import SemanticTask
 
 # Of the tasks that a model has, the last in this order is its own.
 TASKS: dict[str, Task] = {
-    task.name: task for task in (SemanticTask(), PanopticTask(), BoxTask(), MaskTask(), KeypointTask())
+    task.name: task
+    for task in (SemanticTask(), PanopticTask(), BoxTask(), RotatedBoxTask(), MaskTask(), KeypointTask())
 }
 
 
@@ -26,6 +28,11 @@ def object_tasks(names: Iterable[str] = TASKS) -> list[ObjectTask]:
 def shape_tasks(names: Iterable[str] = TASKS) -> list[ShapeTask]:
     """Of the tasks with these names, or of all: those that give an object more than its box."""
     return [task for name in names if isinstance(task := TASKS[name], ShapeTask)]
+
+
+def box_task(names: Iterable[str]) -> ObjectTask:
+    """Of the tasks with these names: the one whose boxes say where an object is, and what a mistake is."""
+    return next((task for task in shape_tasks(names) if task.replaces_box), BoxTask())
 
 
 def label_map_tasks(names: Iterable[str] = TASKS) -> list[LabelMapTask]:

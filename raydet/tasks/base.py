@@ -112,6 +112,7 @@ class ShapeTask(ObjectTask):
     rcnn_switch: ClassVar[str] = ""  # the attribute of detectron2's ROI heads that turns its head on, if it has one
     mapper_switch: ClassVar[str] = ""  # the argument of detectron2's mapper that makes it read the shape
     is_required_by_projects: ClassVar[bool] = False  # whether their mappers and heads fail on an object without it
+    replaces_box: ClassVar[bool] = False  # whether it is a better box, by which objects are drawn and compared
 
     # Labels
 
@@ -143,12 +144,17 @@ class ShapeTask(ObjectTask):
 
     # Transforms
 
-    def move(self, objects: Instances, moves: Transform) -> None:
-        """Moves the target of `objects`, in place. Their boxes and their `image_size` are already the new ones."""
+    def move(self, objects: Instances, moves: Transform, old_size: tuple[int, int]) -> Tensor | None:
+        """Moves the target of `objects`, in place. Their boxes and their `image_size` are already the new ones.
+
+        With `replaces_box`, it returns the share of each object that is still in view.
+        """
         raise NotImplementedError
 
-    def scaled(self, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]) -> object:
-        """Any field of `Instances`, scaled by x and y if it has this task's type. `resize` does so to bitmaps."""
+    def scaled(
+        self, name: str, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]
+    ) -> object:
+        """Any field of `Instances`, scaled by x and y if it is of this task's kind. `resize` does so to bitmaps."""
         raise NotImplementedError
 
     def swap_sides(self, objects: Instances, flip: Flip) -> None:
@@ -182,16 +188,16 @@ class ShapeTask(ObjectTask):
     # Predictions
 
     def with_boxes(self, instances: Instances) -> Instances:
-        """The output of a model that gives no boxes, with those around its shapes."""
+        """The output of a model that gives no upright boxes, with those around its shapes."""
         return instances
 
     def encode(self, predicted: Tensor) -> list[Shape]:
         """Each detection's shape, from this task's `field` on the CPU."""
         return predicted.flatten(1).tolist()
 
-    def as_label(self, shape: Shape, category: Json) -> Shape:
-        """A detection's shape as a label to train on, for an entry of COCO's `categories`."""
-        return shape
+    def as_label(self, shape: Shape, category: Json) -> Json:
+        """A detection's shape as the fields of an annotation to train on, for an entry of COCO's `categories`."""
+        return {self.key: shape}
 
     def column_type(self) -> pyarrow.DataType:
         """In a Parquet file."""
@@ -208,6 +214,10 @@ class ShapeTask(ObjectTask):
     def pixels(self, shape: Shape, size: tuple[int, int]) -> np.ndarray:
         """With `covers_pixels`: whether each pixel of an image of this height and width is in the shape."""
         raise NotImplementedError
+
+    def outline(self, shape: Shape) -> np.ndarray | None:
+        """With `replaces_box`: the corners, as rows of x and y, that are drawn in the box's place."""
+        return None
 
     def draw(self, pen: ImageDraw, shape: Shape, scale: float, colour: tuple[int, int, int], width: int) -> None:
         """Draws its lines and points, `width` pixels wide, on a picture that was resized by `scale`."""

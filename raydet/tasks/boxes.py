@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from raydet.tasks.base import ObjectTask
 from raydet.tasks.masks import MaskTask
+from raydet.tasks.rotated_boxes import has_detectron2_form
 
 if TYPE_CHECKING:
     from detectron2.structures import Instances
@@ -23,8 +24,8 @@ class BoxTask(ObjectTask):
         return "SemanticSegmentor" not in parts
 
     def is_in(self, instances: Instances) -> bool:
-        """Mask2Former fills in boxes of zeros."""
-        if not instances.has(self.field):
+        """Mask2Former fills in boxes of zeros, and detectron2's rotated models put rotated ones there."""
+        if not instances.has(self.field) or has_detectron2_form(instances, self.field):
             return False
         return not instances.has(MaskTask.field) or bool(instances.pred_boxes.tensor.any())
 

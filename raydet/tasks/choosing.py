@@ -41,7 +41,10 @@ def tasks_in(output: object) -> tuple[str, ...] | None:
     if (instances := output.get("instances")) is not None:
         if not instances.get_fields() or not len(instances):
             return (*names, MaskTask.name) if PanopticTask.name in names else None
-        names += [task.name for task in object_tasks() if task.is_in(instances)]
+        found = [task for task in object_tasks() if task.is_in(instances)]
+        if any(task.replaces_box for task in shape_tasks() if task in found) and BoxTask() not in found:
+            found.insert(0, BoxTask())  # those around them
+        names += [task.name for task in found]
     return tuple(names) or None
 
 

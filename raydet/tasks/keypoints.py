@@ -79,7 +79,7 @@ class KeypointTask(ShapeTask):
     def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
         return _counting_pixels(shape) if is_from_catalog else shape
 
-    def move(self, objects: Instances, moves: Transform) -> None:
+    def move(self, objects: Instances, moves: Transform, old_size: tuple[int, int]) -> None:
         from detectron2.data.detection_utils import transform_keypoint_annotations
         from detectron2.structures import Keypoints
 
@@ -87,7 +87,9 @@ class KeypointTask(ShapeTask):
         rows = [transform_keypoint_annotations(row, moves, objects.image_size, range(len(row))) for row in points]
         objects.gt_keypoints = Keypoints(np.array(rows).reshape(points.shape))
 
-    def scaled(self, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]) -> object:
+    def scaled(
+        self, name: str, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]
+    ) -> object:
         from detectron2.structures import Keypoints
 
         return Keypoints(field.tensor * field.tensor.new_tensor([*scale, 1])) if isinstance(field, Keypoints) else field
@@ -124,10 +126,10 @@ class KeypointTask(ShapeTask):
     def encode(self, predicted: Tensor) -> list[Shape]:
         return [_counting_pixels(points) for points in predicted.numpy()]
 
-    def as_label(self, shape: Shape, category: Json) -> Shape:
+    def as_label(self, shape: Shape, category: Json) -> Json:
         """A score becomes COCO's flag for "visible". The head may have more keypoints than this class."""
         length = 3 * len(category.get(self.key, ()))
-        return [2 if place % 3 == 2 else round(value, 2) for place, value in enumerate(shape[:length])]
+        return {self.key: [2 if place % 3 == 2 else round(value, 2) for place, value in enumerate(shape[:length])]}
 
     def draw(self, pen: ImageDraw, shape: Shape, scale: float, colour: tuple[int, int, int], width: int) -> None:
         for x, y, visibility in np.reshape(shape, (-1, 3)):

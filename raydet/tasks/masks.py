@@ -68,7 +68,7 @@ class MaskTask(ShapeTask):
     def as_stored(self, shape: Shape, is_from_catalog: bool) -> Shape:
         return as_text(shape)
 
-    def move(self, objects: Instances, moves: Transform) -> None:
+    def move(self, objects: Instances, moves: Transform, old_size: tuple[int, int]) -> None:
         import torch
         from detectron2.structures import BitMasks, Boxes, PolygonMasks
 
@@ -84,7 +84,9 @@ class MaskTask(ShapeTask):
         around = objects.gt_masks.get_bounding_boxes().tensor
         objects.gt_boxes = Boxes(torch.hstack([boxes.maximum(around)[:, :2], boxes.minimum(around)[:, 2:]]))
 
-    def scaled(self, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]) -> object:
+    def scaled(
+        self, name: str, field: object, scale: tuple[float, float], resize: Callable[[Tensor], Tensor]
+    ) -> object:
         from detectron2.structures import BitMasks, PolygonMasks
 
         if isinstance(field, PolygonMasks):

@@ -17,6 +17,7 @@ from raydet.data.readers import (
 )
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.reserved_classes import without_reserved_classes
+from raydet.data.readers.rotated import with_rotated_boxes
 from raydet.data.readers.splits import same_split
 from raydet.data.requirements import DataRequirements
 from raydet.job.schema import Dataset, Target
@@ -49,6 +50,12 @@ _READERS: dict[str, _Read] = {
 
 def read(dataset: Dataset, source: str, needs: DataRequirements | None = None) -> Annotations:
     """One dataset as its files state it. Its images belong to `source`, unless they name their own."""
+    needs = needs or DataRequirements()
+    found = _read(dataset, source, needs)
+    return with_rotated_boxes(found) if needs.is_rotated else found
+
+
+def _read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
     if dataset.path is None:
         from raydet.data.readers import catalog
 
@@ -57,7 +64,7 @@ def read(dataset: Dataset, source: str, needs: DataRequirements | None = None) -
     if isinstance(dataset.format, Target):
         found = user_reader.read(dataset.format, dataset, source)
     else:
-        found = _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs or DataRequirements())
+        found = _READERS[dataset.format or detect_format(dataset.path)](dataset, source, needs)
     return without_reserved_classes(found, dataset)
 
 

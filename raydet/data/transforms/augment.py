@@ -54,6 +54,22 @@ class ScaleJitter(BuiltIn):
         return geometry.window(geometry.transformed(sample, resize), (height, width), context.ignore_label)
 
 
+class Rotate(BuiltIn):
+    """Turns the image about its centre by any angle up to `degrees` either way. It keeps its size, so corners are cut."""
+
+    def __init__(self, degrees: float = 180) -> None:
+        if not 0 < degrees <= 180:
+            raise ValueError("degrees must be above 0, and at most 180")
+        self._degrees = degrees
+
+    def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        height, width = sample["image"].shape[-2:]
+        turn = transforms.RotationTransform(
+            height, width, np.random.uniform(-self._degrees, self._degrees), expand=False
+        )
+        return geometry.filled_in(geometry.transformed(sample, turn), turn, (height, width), context.ignore_label)
+
+
 class ColorJitter(BuiltIn):
     """torchvision's, with its arguments."""
 
@@ -130,6 +146,7 @@ class _FromFunction(BuiltIn):
 _BUILT_IN = {
     "mosaic": Mosaic,
     "scale_jitter": ScaleJitter,
+    "rotate": Rotate,
     "color_jitter": ColorJitter,
     "copy_paste": CopyPaste,
     "paste_rare": PasteRare,

@@ -36,7 +36,7 @@ def transformed(sample: Sample, transform: Any) -> Sample:
         labels = moves.apply_segmentation(movable_labels(sample[key].numpy()))
         moved[key] = torch.from_numpy(labels.astype(np.int64))
     if "instances" in sample:
-        moved["instances"] = _moved_objects(sample["instances"], moves, pixels.shape[:2])
+        moved["instances"] = moved_objects(sample["instances"], moves, pixels.shape[:2])
     if IGNORED_REGIONS in sample:
         moved[IGNORED_REGIONS] = moved_regions(sample[IGNORED_REGIONS], moves, pixels.shape[:2])
     return moved
@@ -49,16 +49,24 @@ def moved_regions(regions: Boxes, moves: Any, size: tuple[int, int]) -> Boxes:
     return moved[moved.nonempty()]
 
 
-def _moved_objects(objects: Instances, moves: Any, size: tuple[int, int]) -> Instances:
+def moved_objects(objects: Instances, moves: Any, size: tuple[int, int]) -> Instances:
+    """Those of which enough is left in an image of this size."""
     boxes = Boxes(torch.as_tensor(moves.apply_box(objects.gt_boxes.tensor.numpy().copy())))
     whole = boxes.area()
     boxes.clip(size)
     is_visible = boxes.area() >= LEAST_VISIBLE * whole
     moved = Instances(size, **objects.get_fields() | {"gt_boxes": boxes})
     for task in shape_tasks():
-        if moved.has(task.target):
-            task.move(moved, moves)
+        if moved.has(task.target) and (in_view := task.move(moved, moves, objects.image_size)) is not None:
+            is_visible = in_view >= LEAST_VISIBLE
     return moved[is_visible & moved.gt_boxes.nonempty(1)]
+
+
+def filled_in(moved: Sample, transform: Any, old_size: tuple[int, int], ignore_label: int) -> Sample:
+    """What the transform has brought in from outside the image is grey, as padding is, and has no class."""
+    is_inside = torch.from_numpy(transform.apply_segmentation(np.ones(old_size, np.uint8)) > 0)
+    fills = {"image": _GREY} | dict.fromkeys(label_maps_in(moved), ignore_label)
+    return moved | {key: moved[key].where(is_inside, fill) for key, fill in fills.items()}
 
 
 def window(sample: Sample, size: tuple[int, int], ignore_label: int = 255) -> Sample:
@@ -85,7 +93,7 @@ def side_by_side(parts: Sequence[tuple[Sample, int, int]], size: tuple[int, int]
         if IGNORED_REGIONS in part:
             regions.append(moved_regions(part[IGNORED_REGIONS], shift, size))
         if "instances" in part:
-            objects.append(_moved_objects(part["instances"], transforms.TransformList([shift]), size))
+            objects.append(moved_objects(part["instances"], transforms.TransformList([shift]), size))
         if "unlabelled_classes" in part:
             joined["unlabelled_classes"] = joined["unlabelled_classes"] | part["unlabelled_classes"]
     if regions:

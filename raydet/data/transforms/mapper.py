@@ -14,11 +14,12 @@ from raydet.data.images.deep_images import PixelScaling
 from raydet.data.images.label_maps import read_label_map
 from raydet.data.images.reading import read_image
 from raydet.data.records import LABEL_VALUES
-from raydet.data.transforms.geometry import IGNORED_REGIONS, join_objects, movable_labels, moved_regions
+from raydet.data.transforms.geometry import IGNORED_REGIONS, join_objects, movable_labels, moved_objects, moved_regions
 from raydet.data.transforms.mirror import Mirror
 from raydet.data.transforms.random_tile import random_tile
 from raydet.data.transforms.resize import fit_inside
 from raydet.job.schema import Tiling
+from raydet.tasks import RotatedBoxTask
 from raydet.tasks.masks import HAS_MASK, MaskTask
 
 
@@ -29,6 +30,7 @@ class FastMapper(DatasetMapper):
     tiling: Tiling | None = None
     mirror: Mirror | None = None
     fills_in_masks = True  # an object with only a box gets that as its mask, which only some models know to pass over
+    is_rotated = False  # whether the model trains on rotated boxes
 
     def swap_labels_by(self, mirror: Mirror, keypoints: int) -> None:
         """In place of its parent's own swap, which knows only keypoints and horizontal flips."""
@@ -68,6 +70,8 @@ class FastMapper(DatasetMapper):
         """Its parent would drop the crowds, which would then be background, and fail on an object with only a box."""
 
         def instances_of(annotations: list[dict[str, Any]]) -> Instances:
+            if self.is_rotated:
+                return moved_objects(_rotated_objects(annotations, (record["height"], record["width"])), applied, size)
             if not annotations:  # it has no masks to recompute the boxes from
                 return utils.annotations_to_instances([], size)
             part: dict[str, Any] = {"annotations": annotations}
@@ -108,6 +112,13 @@ class FastMapper(DatasetMapper):
             return transforms.ResizeTransform(*recorded, *fit_inside(*recorded, size))
         transform = resize.get_transform(np.broadcast_to(0, recorded))
         return transform if isinstance(transform, transforms.ResizeTransform) else None
+
+
+def _rotated_objects(annotations: list[dict[str, Any]], size: tuple[int, int]) -> Instances:
+    corners = [corners_of(item) for item in annotations]
+    classes = torch.tensor([item["category_id"] for item in annotations], dtype=torch.long)
+    boxes = Boxes(torch.tensor(corners))
+    return Instances(size, gt_boxes=boxes, gt_classes=classes, **RotatedBoxTask().targets(annotations, corners))
 
 
 def corners_of(annotation: dict[str, Any]) -> list[float]:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.data import transforms
 from detectron2.structures import BoxMode
 
 from raydet.data.transforms.geometry import LEAST_VISIBLE, Sample
 from raydet.job.schema import Tiling
+from raydet.utils import rotated
 
 _WHOLE_IMAGE_CHANCE = 0.1  # in training, so that the model also knows the scale of the whole image
 _AROUND_AN_OBJECT_CHANCE = 0.8  # or most tiles of a sparse image would be empty
@@ -26,6 +28,11 @@ def random_tile(tiling: Tiling, record: Sample) -> Any:
     start = start.clip(0, sides - extent).astype(int)
     corners = boxes.reshape(-1, 2, 2)
     shown, whole = (np.diff(ends, axis=1).prod((1, 2)) for ends in (corners.clip(start, start + extent), corners))
+    for row, item in enumerate(annotations):
+        if item["bbox_mode"] == BoxMode.XYWHA_ABS:
+            box = rotated.from_detectron2(torch.tensor(item["bbox"], dtype=torch.float64))
+            tile = rotated.from_upright(torch.tensor([*start, *(start + extent)], dtype=torch.float64))
+            shown[row], whole[row] = rotated.shared_area(box, tile), rotated.area(box)
     record["annotations"] = []
     for item, in_tile, in_all in zip(annotations, shown, whole, strict=True):
         if in_tile >= LEAST_VISIBLE * in_all or item.get("iscrowd"):

@@ -32,11 +32,13 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
         scaled = functional.interpolate(maps[None].float(), inner, mode="nearest-exact")[0]
         return functional.pad(scaled, padding, value=fill).to(maps.dtype)
 
-    def follow(field: Any) -> Any:
+    def follow(name: str, field: Any) -> Any:
         if isinstance(field, Boxes):
-            return Boxes(field.tensor * torch.tensor(scale * 2))
+            boxes = field.clone()
+            boxes.scale(*scale)
+            return boxes
         for task in shape_tasks():
-            field = task.scaled(field, scale, label_maps)
+            field = task.scaled(name, field, scale, label_maps)
         return field
 
     if inner != (height, width):
@@ -46,7 +48,7 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
         resized[key] = label_maps(sample[key][None], ignore_label)[0]
     for key, value in sample.items():
         if isinstance(value, Instances):
-            resized[key] = Instances(size, **{name: follow(field) for name, field in value.get_fields().items()})
+            resized[key] = Instances(size, **{name: follow(name, field) for name, field in value.get_fields().items()})
     if IGNORED_REGIONS in sample:
-        resized[IGNORED_REGIONS] = follow(sample[IGNORED_REGIONS])
+        resized[IGNORED_REGIONS] = follow(IGNORED_REGIONS, sample[IGNORED_REGIONS])
     return resized

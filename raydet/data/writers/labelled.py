@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from raydet.data.marks import MODEL_LABELLED
+from raydet.tasks import shape_tasks
 from raydet.utils import paths
 from raydet.utils.secrets import redact
 
@@ -87,23 +88,25 @@ def common_folder(files: Sequence[str]) -> str:
 
 
 def model_labelled(category: Json, box: Sequence[float], score: float, **shapes: Any) -> Json:
-    """A model's object. `box` is x, y, width and height, and `shapes` are COCO's `segmentation` or `keypoints`."""
-    return {
+    """A model's object. `box` is x, y, width and height, and `shapes` are a detection's, by their tasks' keys."""
+    fields = {
         "category_id": category["id"],
         "bbox": [round(float(value), 2) for value in box],
         "area": round(float(box[2] * box[3]), 2),
         "iscrowd": 0,
         "score": round(float(score), 4),
         MODEL_LABELLED: True,
-        **shapes,
     }
+    for task in shape_tasks():
+        if shapes.get(task.key):
+            fields |= task.as_label(shapes[task.key], category)
+    return fields
 
 
 def detected_objects(found: "Detections", categories: Sequence[Json]) -> list[Json]:
-    """A model's object for each detection, with its mask and keypoints. `categories` are in the model's order."""
+    """A model's object for each detection, with its shapes. `categories` are in the model's order."""
     objects = []
     for row, (_, *box, score, label) in enumerate(found.rows.tolist()):
         category = categories[int(label)]
-        shapes = {task.key: task.as_label(own[row], category) for task, own in found.shapes.items()}
-        objects.append(model_labelled(category, box, score, **shapes))
+        objects.append(model_labelled(category, box, score, **found.shapes_at(row)))
     return objects

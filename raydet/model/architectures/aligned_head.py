@@ -70,8 +70,12 @@ class AlignedHead(nn.Module):
         for downsample, feature in zip(self.downsamples, features[1:], strict=True):
             levels.append(functional.silu(feature) + downsample(levels[-1]))
         classes = [self.cls_score(tower(level)) for tower, level in zip(self.class_towers, levels, strict=True)]
-        sides = [self.bbox_pred(tower(level)) for tower, level in zip(self.box_towers, levels, strict=True)]
+        sides = [self.box_outputs(tower(level)) for tower, level in zip(self.box_towers, levels, strict=True)]
         return classes, sides
+
+    def box_outputs(self, level: torch.Tensor) -> torch.Tensor:
+        """The last layer of a box tower."""
+        return self.bbox_pred(level)  # type: ignore[no-any-return]
 
     def distances(self, sides: torch.Tensor) -> torch.Tensor:
         """From the bins' logits (..., 4 * BINS) to the mean of each side's distribution (..., 4)."""

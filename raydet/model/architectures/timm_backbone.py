@@ -123,7 +123,7 @@ def _builder(architecture: str) -> Callable[[CfgNode, ShapeSpec], FPN]:
         bottom_up = TimmBackbone(
             architecture, list(fpn.IN_FEATURES), cfg.MODEL.RESNETS.NORM, cfg.MODEL.BACKBONE.FREEZE_AT, blocks
         )
-        dense = cfg.MODEL.META_ARCHITECTURE in ("RetinaNet", "AlignedDetector")
+        dense = cfg.MODEL.META_ARCHITECTURE in ("RetinaNet", "AlignedDetector", "RotatedDetector")
         wanted = cfg.MODEL.RETINANET.IN_FEATURES if dense else cfg.MODEL.RPN.IN_FEATURES
         top_block = None
         if "p7" in wanted:

@@ -36,20 +36,20 @@ def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
 def collate(samples: Sequence[Sample], model: Any, few_sizes: bool = False) -> Batch:
     """Normalises and pads as the model's `preprocess_image` does. `few_sizes` pads further, for a compiled model."""
     device = model.device
-    pixels = [_on_host(sample["image"]) for sample in samples]
+    pixels = [on_host(sample["image"]) for sample in samples]
     sizes = np.array([image.shape[-2:] for image in pixels])
     height, width = _padded_size(sizes.max(0).tolist(), model.backbone, few_sizes)
     shape = (len(pixels), len(pixels[0]), height, width)
     canvas = torch.zeros(shape, dtype=samples[0]["image"].dtype, pin_memory=device.type == "cuda")
-    for slot, image in zip(_on_host(canvas), pixels, strict=True):
+    for slot, image in zip(on_host(canvas), pixels, strict=True):
         slot[:, : image.shape[1], : image.shape[2]] = image
 
     instances = [sample["instances"] for sample in samples]
     objects = np.zeros((len(samples), max(1, *map(len, instances)), 5), np.float32)
     objects[..., 4] = -1
     for slot, own in zip(objects, instances, strict=True):
-        slot[: len(own)] = np.column_stack([_on_host(own.gt_boxes.tensor), _on_host(own.gt_classes)])
-    marks = np.stack([_on_host(sample[KEY]) for sample in samples]) if KEY in samples[0] else np.zeros(0, bool)
+        slot[: len(own)] = np.column_stack([on_host(own.gt_boxes.tensor), on_host(own.gt_classes)])
+    marks = np.stack([on_host(sample[KEY]) for sample in samples]) if KEY in samples[0] else np.zeros(0, bool)
 
     targets, extents = to_device(objects, device), to_device(sizes, device)
     is_below = torch.arange(height, device=device) >= extents[:, :1]
@@ -66,11 +66,12 @@ def _ignored_regions(samples: Sequence[Sample], device: torch.device) -> torch.T
     padded = np.zeros((len(samples), max(map(len, regions)), 4), np.float32)
     for slot, own in zip(padded, regions, strict=True):
         if len(own):
-            slot[: len(own)] = _on_host(own.tensor)
+            slot[: len(own)] = on_host(own.tensor)
     return to_device(padded, device) if padded.size else None
 
 
-def _on_host(tensor: torch.Tensor) -> np.ndarray:
+def on_host(tensor: torch.Tensor) -> np.ndarray:
+    """As an array, which shares the memory of a tensor that is on the CPU."""
     return np.from_dlpack(tensor if tensor.is_cpu else tensor.cpu())
 
 

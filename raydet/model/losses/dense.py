@@ -27,6 +27,7 @@ class Assignment:
     """What each anchor of each image is trained towards."""
 
     labels: torch.Tensor  # its class; the number of classes for the background; -1 to ignore it
+    objects: torch.Tensor  # its place among its image's objects
     boxes: torch.Tensor
     is_positive: torch.Tensor
     quality: torch.Tensor | None = None  # the score that a positive should have, if not 1
@@ -37,9 +38,8 @@ class Assignment:
     ) -> "Assignment":
         """From each anchor's object and match label. A negative on an ignored region gets no label."""
         match_labels = matching.outside_ignored_regions(batch, anchors, match_labels)
-        return cls(
-            matching.class_labels(batch, matched, match_labels, classes), pick(batch.boxes, matched), match_labels == 1
-        )
+        labels = matching.class_labels(batch, matched, match_labels, classes)
+        return cls(labels, matched, pick(batch.boxes, matched), match_labels == 1)
 
 
 class DenseDetector(BatchedDetector):

@@ -1,0 +1,4 @@
+_BASE_: aligned_r18.yaml
+MODEL:
+  META_ARCHITECTURE: RotatedDetector
+  RETINANET: {NMS_THRESH_TEST: 0.4}
