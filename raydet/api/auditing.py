@@ -20,7 +20,7 @@ from raydet.data.datasets import load
 from raydet.data.validation import val_fingerprint
 from raydet.evaluation.audit import WEAK_AP, ap_by_label, find_label_errors, without_rejected
 from raydet.evaluation.kept import KeptEvaluation
-from raydet.evaluation.scoring import Detections
+from raydet.evaluation.scoring import Detections, Scored
 from raydet.inference.saved_run import SavedRun
 from raydet.inference.sources import OpenedModel, Source, is_job, open_model
 from raydet.job import jobfile
@@ -127,9 +127,9 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
         opened = open_model(place, None, screen.warn, overrides, for_scoring=True, on_test=on_test)
         assert opened.datasets
         _require_boxes(opened.traits.tasks)
-        found = _kept_rows(opened) if overrides.keys() <= {"data.corrections"} else None
+        found = _kept_detections(opened) if overrides.keys() <= {"data.corrections"} else None
         if found is None:
-            found = [scored.detections.rows for scored in evaluation_of(opened, screen).sets]
+            found = [scored.detections for scored in evaluation_of(opened, screen).sets]
         else:  # scoring says this too
             for problem in opened.datasets.problems:
                 if problem.kind == SUMMARY:
@@ -137,17 +137,18 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
     if opened.builder.needs.label_maps:
         screen.warn("This model also learns from label maps, so data.corrections cannot apply findings for it.")
     sets = []
-    for val, rows in zip(opened.datasets.val, found, strict=True):
+    for val, detections in zip(opened.datasets.val, found, strict=True):
         if trained := int(val.leakage.was_trained.sum()):
             images = counted(trained, "training image")
             screen.warn(f"{val.name} has {images}. A model does not doubt the labels that it has learnt: use --folds.")
         if val.leakage.left_out:
             images = counted(val.leakage.left_out, "image")
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
-        matches = opened.scoring_rules.scorer(val).matches(Detections(rows), "bbox")
-        findings = find_label_errors(val.records, rows, matches)
+        scored = Scored(opened.scoring_rules.scorer(val), detections, opened.scoring_rules.main_task)
+        rows, matches = detections.rows, scored.box_matches
+        findings = find_label_errors(val.records, rows, matches, scored.rotated)
         still_open = without_rejected(findings, val.records, rows, opened.datasets.corrections.rejected)
-        audited = Audited(val.name, val.records, rows, still_open)
+        audited = Audited(val.name, val.records, rows, still_open, scored.rotated)
         sets.append(_Judged(audited, ap_by_label(matches), len(findings) - len(still_open)))
     return sets
 
@@ -196,21 +197,21 @@ def _require_boxes(tasks: Sequence[str]) -> None:
     require_object_task(tasks, "An audit is of boxes, and this model predicts only label maps.")
 
 
-def _kept_rows(opened: OpenedModel) -> list[np.ndarray] | None:
-    """The run's own detections, if they are of these weights and of these very images."""
+def _kept_detections(opened: OpenedModel) -> list[Detections] | None:
+    """The run's own, if they are of these weights and of these very images. A run keeps only upright boxes."""
     assert opened.run and opened.datasets
     run, sets = opened.run, opened.datasets.val
     kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) else None
-    if not kept or kept.step != opened.about["step"]:
-        return None
     needs = opened.builder.needs
+    if not kept or kept.step != opened.about["step"] or needs.is_rotated:
+        return None
     checksums = val_fingerprint(sets, needs)
     has_unlabelled = run.data_metadata.has_unlabelled or any(val.records.has_unlabelled for val in sets)
     # Other labels give the same detections, unless a mapper reads them or they say which classes are scored.
     if not needs.own_mapper and not has_unlabelled:
         checksums = {"pixels": checksums["pixels"]}
     is_same = checksums.items() <= run.record.validation_parts.items()
-    return [item.rows for item in kept.sets] if is_same else None
+    return [Detections(item.rows) for item in kept.sets] if is_same else None
 
 
 def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -> list[str]:

@@ -3,7 +3,7 @@
 A disagreement counts for as much as the model has shown that it can be trusted with that class, on this same data.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from raydet.data.labels import as_spelled_in
 from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import Overlaps, highest_rows
+from raydet.evaluation.overlaps import Overlaps, RotatedBoxes, highest_rows
 from raydet.utils import paths
 
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
@@ -37,9 +37,11 @@ class Finding:
     detection: int | None  # the row of the detection that is suggested, unless the label is spurious
 
 
-def find_label_errors(records: Records, rows: np.ndarray, matches: Matches) -> list[Finding]:
-    """Likeliest first. `rows` are those of `Detections`, and `matches` are the boxes' own."""
-    evidence = _Evidence(records, rows, matches)
+def find_label_errors(
+    records: Records, rows: np.ndarray, matches: Matches, rotated: RotatedBoxes | None = None
+) -> list[Finding]:
+    """Likeliest first. `rows` are those of `Detections`, and `matches` are those of the boxes, `rotated` or not."""
+    evidence = _Evidence(records, rows, matches, rotated)
     by_kind = [evidence.wrong_classes(), evidence.bad_boxes(), evidence.spurious_boxes()]
     scores, suggested = (np.array(side) for side in zip(*by_kind, strict=True))
     findings = []
@@ -106,8 +108,8 @@ class _Surest:
 class _Evidence:
     """The methods on labels return, for each object that counts, a score and the row of a detection or -1."""
 
-    def __init__(self, records: Records, rows: np.ndarray, matches: Matches) -> None:
-        self._records, self._rows, self._matches = records, rows, matches
+    def __init__(self, records: Records, rows: np.ndarray, matches: Matches, rotated: RotatedBoxes | None) -> None:
+        self._records, self._rows, self._matches, self._rotated = records, rows, matches, rotated
         self._predicted, self._labelled = rows[:, 6].astype(int), matches.object_label
         self._is_judged, is_right = np.zeros((2, len(rows)), bool)
         self._is_judged[matches.row], is_right[matches.row] = ~matches.is_ignored[0], matches.is_hit[0]
@@ -119,8 +121,13 @@ class _Evidence:
             _Surest(len(self._labelled), self._chance) for _ in range(5)
         )
         # In a crowded set, the pairs are too many to keep.
-        for pairs in Overlaps.in_pieces(rows, matches.object_image, records.objects.box[matches.object_row]):
+        for pairs in self._overlaps_with(matches.object_row):
             self._add(pairs)
+
+    def _overlaps_with(self, object_rows: np.ndarray) -> Iterator[Overlaps]:
+        objects = self._records.objects
+        rotated = self._rotated.take(slice(None), object_rows) if self._rotated else None
+        return Overlaps.in_pieces(self._rows, objects.image[object_rows], objects.box[object_rows], rotated)
 
     def _add(self, pairs: Overlaps) -> None:
         nearest = pairs[highest_rows(pairs.detection, pairs.iou)]
@@ -179,13 +186,14 @@ class _Evidence:
         scores[explained] = 0
         scores[self._is_part] *= 0.5  # it lies in an object of its class, and may be a part of that
         uncounted = np.delete(np.arange(len(objects.label)), self._matches.object_row)  # crowds and the like
-        for covered in Overlaps.in_pieces(rows, objects.image[uncounted], objects.box[uncounted]):
+        for covered in self._overlaps_with(uncounted):
             scores[covered.detection[covered.inside >= _ON]] = 0
         # One object is one finding, whichever classes the model offers for it.
         rivals = np.flatnonzero(scores >= _LEAST_SCORE)
         rivals = rivals[np.argsort(rows[rivals, 0], kind="stable")]
         is_beaten = np.zeros(len(rows), bool)
-        for twice in Overlaps.in_pieces(rows[rivals], rows[rivals, 0], rows[rivals, 1:5]):
+        rotated = RotatedBoxes(self._rotated.found[rivals], self._rotated.found[rivals]) if self._rotated else None
+        for twice in Overlaps.in_pieces(rows[rivals], rows[rivals, 0], rows[rivals, 1:5], rotated):
             one, other = rivals[twice.detection], rivals[twice.object]
             is_weaker = (scores[one] < scores[other]) | ((scores[one] == scores[other]) & (one > other))
             is_beaten[one[is_weaker & (twice.iou >= _NEAR)]] = True

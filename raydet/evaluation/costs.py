@@ -43,14 +43,14 @@ def costs(sets: Sequence[Scored]) -> list[Cost]:
 
 def _gains(scored: Scored) -> dict[tuple[str, str | None], float]:
     scorer, ap = scored.scorer, scored.box_ap
-    evaluation = scorer.match(scored.detections, "bbox", least_area=0)
+    evaluation = scorer.match(scored.detections, scored.box_task, least_area=0)
     # TIDE takes one IoU threshold, and AP is the mean over ten.
     by_iou = [evaluation.tide_errors(threshold)["delta_ap"] for threshold in evaluation.params.iou_thrs]
     gains: dict[tuple[str, str | None], float] = {
         (kind, None): 100 * fmean(sum(deltas[name] for name in names) for deltas in by_iou)
         for kind, names in _TIDE_KINDS.items()
     }
-    without_small = scorer.matches(scored.detections, "bbox", _SMALL_AREA)
+    without_small = scorer.matches(scored.detections, scored.box_task, _SMALL_AREA)
     gains["small_objects", None] = _mean_gain(without_small.class_ap(np.ones((1, without_small.images)))[0], ap)
     frequent = ap[(scorer.groups == "f") & ~np.isnan(ap)]
     if len(frequent):

@@ -7,7 +7,7 @@ import numpy as np
 
 from raydet.data.records import Objects
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import Overlaps, highest
+from raydet.evaluation.overlaps import Overlaps, RotatedBoxes, highest
 
 _ON_AN_OBJECT, _NEAR_AN_OBJECT = 0.5, 0.1  # IoUs
 
@@ -31,11 +31,14 @@ class Mistakes:
     object: np.ndarray  # the row in `Records.objects` that it is about; -1 for a false alarm
 
 
-def find_mistakes(objects: Objects, rows: np.ndarray, matches: Matches, least_scores: np.ndarray) -> Mistakes:
-    """Among the detections that reach their class's least score. `matches` are those of the boxes."""
+def find_mistakes(
+    objects: Objects, rows: np.ndarray, matches: Matches, least_scores: np.ndarray, rotated: RotatedBoxes | None = None
+) -> Mistakes:
+    """Among the detections that reach their class's least score. `matches` are those of the boxes, `rotated` or not."""
     is_kept = rows[matches.row, 5] >= least_scores[matches.label]
     wrong = matches.row[is_kept & ~matches.is_hit[0] & ~matches.is_ignored[0]]
-    pairs = Overlaps.of(rows[wrong], matches.object_image, objects.box[matches.object_row])
+    rotated = rotated.take(wrong, matches.object_row) if rotated else None
+    pairs = Overlaps.of(rows[wrong], matches.object_image, objects.box[matches.object_row], rotated)
     is_same = rows[wrong[pairs.detection], 6] == matches.object_label[pairs.object]
 
     def nearest(among: Overlaps) -> tuple[np.ndarray, np.ndarray]:

@@ -5,8 +5,28 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
+
+from raydet.utils import rotated as geometry
 
 _PAIRS_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class RotatedBoxes:
+    """Those of some detections, and of some objects."""
+
+    found: np.ndarray
+    true: np.ndarray
+
+    def take(self, detections: np.ndarray | slice, objects: np.ndarray) -> Self:
+        """Only these rows of each."""
+        return type(self)(self.found[detections], self.true[objects])
+
+    def areas(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Row by row: the area that the two share, the detection's and the object's."""
+        found, true = torch.from_numpy(self.found), torch.from_numpy(self.true)
+        return geometry.shared_area(found, true).numpy(), geometry.area(found).numpy(), geometry.area(true).numpy()
 
 
 @dataclass(frozen=True)
@@ -19,14 +39,18 @@ class Overlaps:
     inside: np.ndarray  # the share of the detection that lies in the object
 
     @classmethod
-    def of(cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray) -> Self:
-        """`rows` are those of `Detections`. `object_images` must rise."""
-        pieces = cls.in_pieces(rows, object_images, object_boxes)
+    def of(
+        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: RotatedBoxes | None = None
+    ) -> Self:
+        """`rows` are those of `Detections`. `object_images` must rise. With `rotated`, those boxes are compared."""
+        pieces = cls.in_pieces(rows, object_images, object_boxes, rotated)
         columns = zip(*((piece.detection, piece.object, piece.iou, piece.inside) for piece in pieces), strict=True)
         return cls(*map(np.concatenate, columns))
 
     @classmethod
-    def in_pieces(cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray) -> Iterator[Self]:
+    def in_pieces(
+        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: RotatedBoxes | None = None
+    ) -> Iterator[Self]:
         """The same for a few detections at a time, in their order. All the pairs of a detection are in one piece."""
         first = np.searchsorted(object_images, rows[:, 0])
         counts = np.searchsorted(object_images, rows[:, 0], "right") - first
@@ -39,8 +63,11 @@ class Overlaps:
             sides = np.minimum(found[:, :2] + found[:, 2:], true[:, :2] + true[:, 2:])
             shared = (sides - np.maximum(found[:, :2], true[:, :2])).clip(min=0).prod(1)
             touch = shared > 0
+            detections, objects = detections[touch], objects[touch]
             shared, areas, true_areas = shared[touch], found[touch, 2:].prod(1), true[touch, 2:].prod(1)
-            yield cls(detections[touch], objects[touch], shared / (areas + true_areas - shared), shared / areas)
+            if rotated:
+                shared, areas, true_areas = rotated.take(detections, objects).areas()
+            yield cls(detections, objects, shared / (areas + true_areas - shared), shared / areas)[shared > 0]
 
     def __getitem__(self, wanted: np.ndarray) -> Self:
         return type(self)(self.detection[wanted], self.object[wanted], self.iou[wanted], self.inside[wanted])

@@ -13,9 +13,10 @@ from detectron2.structures import Instances
 from raydet.data.readers.coco import normal_id
 from raydet.data.validation import ValSet
 from raydet.evaluation.matches import Matches
+from raydet.evaluation.overlaps import RotatedBoxes
 from raydet.evaluation.truth import OnlyBoxes, classes_in_regions, coco_annotations, region_crowds
 from raydet.model.outputs import completed
-from raydet.tasks import BoxTask, ObjectTask, ShapeTask, object_tasks, shape_tasks
+from raydet.tasks import BoxTask, ObjectTask, RotatedBoxTask, ShapeTask, box_task, object_tasks, shape_tasks
 from raydet.tasks.base import Shape
 
 FREQUENCY_GROUPS = ("r", "c", "f")
@@ -211,8 +212,24 @@ class Scored:
         return self.matches_of(self.task)
 
     @property
+    def box_task(self) -> str:
+        """The one that mistakes and thresholds go by: that of the rotated boxes, or else of the upright ones."""
+        return box_task([self.task]).name
+
+    @property
     def box_matches(self) -> Matches:
-        return self.matches_of(BoxTask.name)
+        return self.matches_of(self.box_task)
+
+    @cached_property
+    def rotated(self) -> RotatedBoxes | None:
+        """Those of all the detections and all the objects, if the main task has them."""
+        task, records = box_task([self.task]), self.scorer.val.records
+        if not isinstance(task, RotatedBoxTask):
+            return None
+        true = [task.of_object(records, row) for row in range(len(records.objects.label))]
+        return RotatedBoxes(
+            *(np.array(boxes, float).reshape(-1, 5) for boxes in (self.detections.shapes.get(task, []), true))
+        )
 
     @cached_property
     def box_ap(self) -> np.ndarray:

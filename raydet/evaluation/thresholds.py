@@ -45,10 +45,11 @@ def scores_at(sets: Sequence[Scored], thresholds: Mapping[str, float]) -> dict[s
         return np.bincount(labels[rows[:, 0] >= least[labels]], minlength=len(boxes))[boxes > 0]
 
     right, wrong, objects = kept(hits), kept(false), boxes[boxes > 0]
+    task = sets[0].box_task
     return {
-        "bbox/precision": 100 * float((right / np.maximum(right + wrong, 1)).mean()),
-        "bbox/recall": 100 * float((right / objects).mean()),
-        "bbox/F1": 100 * float((2 * right / (right + wrong + objects)).mean()),
+        f"{task}/precision": 100 * float((right / np.maximum(right + wrong, 1)).mean()),
+        f"{task}/recall": 100 * float((right / objects).mean()),
+        f"{task}/F1": 100 * float((2 * right / (right + wrong + objects)).mean()),
     }
 
 

@@ -1,6 +1,7 @@
 """An evaluation as wandb's interactive images and tables."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from raydet.data.images.reading import picture_of
 from raydet.evaluation.scoring import Scored
 from raydet.reporting import drawing
+from raydet.tasks import MaskTask
 from raydet.utils import paths
 
 _LONGEST_SIDE = 800
@@ -37,7 +39,8 @@ def _overlaid(scored: Scored, image: int) -> Any:
     import wandb
 
     records = scored.scorer.val.records
-    has_masks = any(task.covers_pixels for task in scored.scorer.tasks)
+    # wandb's boxes are upright, so rotated ones are shown as masks too.
+    has_masks = bool(scored.rotated) or any(task.covers_pixels for task in scored.scorer.tasks)
     picture = picture_of(records, image)
     size = picture.height, picture.width
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
@@ -46,8 +49,16 @@ def _overlaid(scored: Scored, image: int) -> Any:
         "ground_truth": drawing.true(records, image),
     }
     boxes = {layer: _boxes(shapes, records.classes, size) for layer, shapes in layers.items()}
+    if scored.rotated:
+        layers = {layer: list(map(_as_mask, shapes)) for layer, shapes in layers.items()}
     masks = {layer: _mask(shapes, records.classes, size, picture.size) for layer, shapes in layers.items() if has_masks}
     return wandb.Image(picture, caption=paths.name(records.file(image)), boxes=boxes, masks=masks or None)
+
+
+def _as_mask(shape: drawing.Shape) -> drawing.Shape:
+    """With its rotated box, if it has one, as its mask."""
+    corners = drawing.corners_of(shape.box, shape.fields)
+    return replace(shape, fields={MaskTask.key: [corners.ravel().tolist()]} if len(corners) == 4 else {})
 
 
 def _boxes(shapes: Sequence[drawing.Shape], classes: Sequence[str], size: tuple[int, int]) -> dict[str, Any]:

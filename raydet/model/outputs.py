@@ -21,10 +21,10 @@ def completed(instances: Instances) -> Instances:
             "scores": torch.zeros(0),
             "pred_classes": torch.zeros(0).long(),
         }
-        return Instances(instances.image_size, **empty | instances.get_fields())
+        instances = Instances(instances.image_size, **empty | instances.get_fields())
     if not BoxTask().is_in(instances):
         for task in shape_tasks():
-            if task.is_in(instances):
+            if task.is_in(instances) and (len(instances) or task.replaces_box):
                 instances = task.with_boxes(instances)
     return instances
 

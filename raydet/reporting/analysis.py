@@ -90,11 +90,11 @@ def analyse(
     least = np.full(len(boxes), threshold)
     if thresholds is not None:
         least = np.array([thresholds.get(name, DEFAULT_THRESHOLD) for name in records.classes])
-    mistakes = find_mistakes(records.objects, rows, matches, least)
+    mistakes = find_mistakes(records.objects, rows, matches, least, scored.rotated)
     found = hits[:, 1].astype(int)
     matrix = confusion(records.objects, rows, found[hits[:, 0] >= least[found]], mistakes, len(boxes))
 
-    matching = scored.scorer.match(scored.detections, "bbox", least_area=0)
+    matching = scored.scorer.match(scored.detections, scored.box_task, least_area=0)
     assert matching.eval is not None
     present = np.flatnonzero(boxes)
     shown = np.sort(present[np.argsort(-boxes[present], kind="stable")[:_CLASSES_SHOWN]])
@@ -143,6 +143,14 @@ def _examples(scored: Scored, mistakes: Mistakes, most: int) -> list[dict[str, A
             if mistakes.detection[row] >= 0:
                 example["model"] = rows[row, 1:5].round(1).tolist()
                 example |= {"predicted": records.classes[int(rows[row, 6])], "score": round(float(rows[row, 5]), 3)}
+            if scored.rotated:
+                sides = {
+                    "label": (scored.rotated.true, mistakes.object),
+                    "model": (scored.rotated.found, mistakes.detection),
+                }
+                example["obb"] = {
+                    side: boxes[own[row]].round(3).tolist() for side, (boxes, own) in sides.items() if side in example
+                }
             if any(crops.show_one_object(example, other) for other in by_image[index]):
                 continue
             examples.append(example)

@@ -15,6 +15,7 @@ from raydet.data.readers.shapes import iou
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
 from raydet.evaluation.audit import KINDS, Finding
+from raydet.evaluation.overlaps import RotatedBoxes
 from raydet.reporting.audit_page import Review, Shown, audit_page
 from raydet.store import documents
 from raydet.store.outputs import Outputs
@@ -33,6 +34,7 @@ class Audited:
     records: Records
     rows: np.ndarray
     findings: list[Finding]
+    rotated: RotatedBoxes | None = None  # of all the detections and objects, if the model predicts them
 
 
 Ranked = list[tuple[Audited, Finding]]
@@ -51,7 +53,10 @@ def write_audit(
     ranked = likeliest_first(sets)
     likely = Counter[str](finding.kind for _, finding in ranked if finding.score >= LIKELY)
     entries = _entries(ranked, stated)
-    shown = [Shown(item.records, finding, entry) for (item, finding), entry in zip(ranked, entries, strict=True)]
+    shown = [
+        Shown(item.records, finding, entry, item.rotated)
+        for (item, finding), entry in zip(ranked, entries, strict=True)
+    ]
     totals = {
         "images": sum(len(item.records) for item in sets),
         "labels": sum(int(item.records.boxes_per_class().sum()) for item in sets),
@@ -81,6 +86,8 @@ def _as_json(item: Audited, finding: Finding) -> dict[str, Any]:
     if finding.object is not None:
         entry["bbox"] = records.objects.box[finding.object].tolist()
         entry["labelled_as"] = records.classes[records.objects.label[finding.object]]
+    if item.rotated and finding.detection is not None:
+        entry["suggested_obb"] = item.rotated.found[finding.detection].round(4).tolist()
     source = records.sources[records.images.source[finding.image]]
     return entry | {"set": item.name, "source": source, "version": FINDINGS_VERSION}
 

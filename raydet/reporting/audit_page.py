@@ -11,6 +11,7 @@ from PIL import Image
 from raydet.data.images.reading import BadImage, picture_of
 from raydet.data.records import Records
 from raydet.evaluation.audit import Finding
+from raydet.evaluation.overlaps import RotatedBoxes
 from raydet.reporting.drawing import as_jpeg
 from raydet.reporting.pages import page_of
 from raydet.store import documents
@@ -21,6 +22,7 @@ _ASPECT = 4 / 3
 _LEAST_HEIGHT = 120  # in the image's pixels
 _MOST_SIDE = 640  # in the picture's own
 _MOST_NEIGHBOURS = 60
+_Box = tuple[list[float], float]  # x, y, width and height, and the radians by which that is turned about its centre
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,21 @@ class Shown:
     records: Records
     finding: Finding
     entry: dict[str, Any]  # as findings.json has it
+    rotated: RotatedBoxes | None = None  # of all the set's detections and objects
+
+    def label_box(self, row: int) -> _Box:
+        """That of an object."""
+        return _unturned(self.rotated.true[row]) if self.rotated else (self.records.objects.box[row].tolist(), 0)
+
+    @property
+    def suggested_box(self) -> _Box:
+        """That of the model."""
+        return _unturned(self.entry["suggested_obb"]) if self.rotated else (self.entry["suggested_bbox"], 0)
+
+
+def _unturned(rotated_box: Sequence[float]) -> _Box:
+    x, y, width, height, angle = map(float, rotated_box)
+    return [x - width / 2, y - height / 2, width, height], round(angle, 3)
 
 
 def audit_page(title: str, shown: Sequence[Shown], totals: dict[str, Any], review: Review) -> bytes:
@@ -69,18 +86,18 @@ def audit_page(title: str, shown: Sequence[Shown], totals: dict[str, Any], revie
 def _example(item: Shown, picture: Image.Image) -> dict[str, Any]:
     entry = item.entry
     own = []
-    if entry["labelled_as"]:
-        own.append(("label", entry["bbox"], entry["labelled_as"]))
+    if item.finding.object is not None:
+        own.append(("label", item.label_box(item.finding.object), entry["labelled_as"]))
     if entry["kind"] == "wrong_class":  # accepting it keeps the label's box
-        own.append(("model", entry["bbox"], entry["suggested"]))
+        own.append(("model", own[0][1], entry["suggested"]))
     elif entry["suggested"]:
-        own.append(("model", entry["suggested_bbox"], entry["suggested"]))
-    start, extent = _window(np.array([box for _, box, _ in own]), np.array(picture.size))
+        own.append(("model", item.suggested_box, entry["suggested"]))
+    start, extent = _window(np.array([box for _, (box, _), _ in own]), np.array(picture.size))
     size = np.maximum(extent * min(_MOST_SIDE / extent.max(), 1), 1).round().astype(int).tolist()
     boxes = []
-    for role, box, name in [*_neighbours(item, start, extent), *own]:
+    for role, (box, angle), name in [*_neighbours(item, start, extent), *own]:
         shares = (np.reshape(box, (2, 2)) - [start, (0, 0)]) / extent
-        boxes.append([role, name, *(100 * shares).round(2).ravel().tolist()])
+        boxes.append([role, name, *(100 * shares).round(2).ravel().tolist(), angle])
     return {
         "kind": entry["kind"],
         "class": entry["labelled_as"] or entry["suggested"],
@@ -103,7 +120,7 @@ def _window(boxes: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return ((low + high - extent) / 2).clip(0, size - extent).astype(int), extent
 
 
-def _neighbours(item: Shown, start: np.ndarray, extent: np.ndarray) -> list[tuple[str, list[float], str]]:
+def _neighbours(item: Shown, start: np.ndarray, extent: np.ndarray) -> list[tuple[str, _Box, str]]:
     """The other labels in the window, or the nearest of them."""
     objects = item.records.objects
     rows = np.array([row for row in item.records.rows(item.finding.image) if row != item.finding.object], int)
@@ -117,5 +134,5 @@ def _neighbours(item: Shown, start: np.ndarray, extent: np.ndarray) -> list[tupl
             name = "(ignored)"
         else:
             name = item.records.classes[objects.label[row]] + (" (crowd)" if objects.crowd[row] else "")
-        neighbours.append(("neighbour", objects.box[row].tolist(), name))
+        neighbours.append(("neighbour", item.label_box(row), name))
     return neighbours

@@ -19,7 +19,7 @@ from raydet.reporting.text import duration, printable, steps_text
 from raydet.store import documents
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.sweep import SweepResult
-from raydet.tasks import label_map_tasks
+from raydet.tasks import TASKS, box_task, label_map_tasks
 from raydet.utils import paths
 from raydet.utils.errors import some
 
@@ -105,8 +105,8 @@ class Screen:
         if (low := metrics.get(f"{task}/AP/low")) is not None:
             scored = with_interval(f"{task}/AP", metrics[f"{task}/AP"], low, metrics[f"{task}/AP/high"])
             self.say(f"{scored}. {LUCK_OF_TRAINING}")
-        if "bbox/F1" in metrics:
-            figures = ", ".join(f"{name} {metrics[f'bbox/{name}']:.1f}" for name in ("precision", "recall", "F1"))
+        if f"{(boxes := box_task(TASKS.keys() & {task}).name)}/F1" in metrics:
+            figures = ", ".join(f"{name} {metrics[f'{boxes}/{name}']:.1f}" for name in ("precision", "recall", "F1"))
             self.say(f"At the thresholds from validation: {figures}.")
         for name in (task.metric for task in label_map_tasks()):
             if metrics.get(name) is not None:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from raydet.data.images.reading import BadImage, picture_of
 from raydet.data.records import Records
-from raydet.reporting.drawing import as_jpeg, outline
+from raydet.reporting.drawing import as_jpeg, corners_of, outline
 from raydet.utils import paths
 
 _SIDE = 200
@@ -20,7 +20,10 @@ _SAME_PLACE = 0.5  # the share of the smaller box that lies in the other
 
 
 def example(records: Records, image: int, kind: str, class_name: str) -> dict[str, Any]:
-    """What every entry of a page's gallery has. Its boxes are added as `label` and `model`."""
+    """What every entry of a page's gallery has. Its boxes are added as `label` and `model`.
+
+    Rotated ones go under `obb`, by the same two names.
+    """
     source = records.sources[records.images.source[image]]
     return {
         "kind": kind,
@@ -54,11 +57,14 @@ def add_crops(examples: Sequence[dict[str, Any]], records: Records) -> None:
         except BadImage:
             continue
         for item in items:
-            item["picture"] = as_jpeg(_crop(picture, {side: item[side] for side in _COLOURS if side in item}))
+            item["picture"] = as_jpeg(_crop(picture, {side: _corners(item, side) for side in _COLOURS if side in item}))
 
 
-def _crop(picture: Image.Image, boxes: dict[str, Sequence[float]]) -> Image.Image:
-    corners = {side: np.array([box[:2], np.add(box[:2], box[2:])]) for side, box in boxes.items()}
+def _corners(item: Mapping[str, Any], side: str) -> np.ndarray:
+    return corners_of(item[side], {key: own[side] for key, own in item.items() if isinstance(own, dict)})
+
+
+def _crop(picture: Image.Image, corners: dict[str, np.ndarray]) -> Image.Image:
     points = np.vstack(list(corners.values()))
     extent = np.minimum(max(_SURROUNDINGS * np.ptp(points, axis=0).max(), _LEAST_PIXELS), picture.size)
     start = ((points.min(0) + points.max(0) - extent) / 2).clip(0, picture.size - extent)

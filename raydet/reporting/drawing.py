@@ -2,11 +2,12 @@
 
 import base64
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import shapely
 from PIL import Image, ImageDraw
 
 from raydet.data.records import Records
@@ -19,7 +20,7 @@ from raydet.tasks.colours import colour, encoded, tint
 _CELL = 384
 
 Colour = tuple[int, int, int]
-Line = tuple[Sequence[float], Colour, int]  # a box's left, top, right and bottom, its colour, and its line's width
+Line = tuple[Sequence[float], Colour, int]  # a box's `corners_of` in one list, its colour, and its line's width
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ def true(records: Records, image: int) -> list[Shape]:
     ]
 
 
+def corners_of(box: Sequence[float], fields: Mapping[str, Any]) -> np.ndarray:
+    """As rows of x and y: the four of an object's rotated box, or else the top left and bottom right of its `box`."""
+    for task in shape_tasks():
+        if fields.get(task.key) and (corners := task.outline(fields[task.key])) is not None:
+            return corners
+    return np.array([box[:2], np.add(box[:2], box[2:])])
+
+
 def label_map(shapes: Sequence[Shape], size: tuple[int, int], values: Sequence[int]) -> np.ndarray:
     """Each shape's value in the pixels that it covers, and 0 elsewhere. Earlier shapes lie on top."""
     labels = np.zeros(size, np.int32)
@@ -69,19 +78,17 @@ def draw(
     picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
     unit = max(1, round(max(picture.size) / 500))
     shapes = shapes[::-1]  # the first is drawn last, and lies on top
-    lines: list[Line] = []
-    for shape in shapes:
-        left, top, width, height = (value * scale for value in shape.box)
-        lines.append(((left, top, left + width, top + height), colour(shape.label), unit + 1))
+    corners = [corners_of(shape.box, shape.fields) * scale for shape in shapes]
+    lines = [(own.ravel().tolist(), colour(shape.label), unit + 1) for shape, own in zip(shapes, corners, strict=True)]
     outline(picture, lines, unit)
     pen = ImageDraw.Draw(picture)
     for shape in shapes:
         for task in shape_tasks():
             if shape.fields.get(task.key):
                 task.draw(pen, shape.fields[task.key], scale, colour(shape.label), unit + 1)
-    for shape, (corners, fill, _) in zip(shapes, lines, strict=True):
+    for shape, own in zip(shapes, corners, strict=True):
         text = " ".join(classes[shape.label].split()) + ("" if shape.score is None else f" {shape.score:.2f}")
-        _caption(picture, text, corners, fill, 11 * unit)
+        _caption(picture, text, own[own[:, 1].argmin()].tolist(), colour(shape.label), 11 * unit)
     return picture
 
 
@@ -93,15 +100,24 @@ def outline(picture: Image.Image, lines: Sequence[Line], rim: int = 1) -> None:
     """
     pen = ImageDraw.Draw(picture)
     last = np.tile(np.subtract(picture.size, 1), 2)
-    outwards = np.array([-rim, -rim, rim, rim])
     # A box at the picture's edge moves in, so that its rims have room.
     margin = min(2 * rim, last.min() // 2)
-    boxes = [np.round(corners).clip(margin, last - margin) for corners, _, _ in lines]
+
+    def stroke(corners: Sequence[float], outwards: int, ink: str | Colour, width: int) -> None:
+        if len(corners) == 4:
+            edges = np.round(corners).clip(margin, last - margin) + outwards * np.array([-1, -1, 1, 1])
+            pen.rectangle(edges.tolist(), outline=ink, width=width)
+        else:  # a line is drawn about its middle, and a rectangle inwards
+            grown = shapely.Polygon(np.reshape(corners, (-1, 2))).buffer(
+                max(outwards - width / 2, 0), join_style="mitre"
+            )
+            pen.line(list(grown.exterior.coords), ink, width + bool(outwards), joint="curve")
+
     for steps, ink in ((2, "white"), (1, "black")):
-        for corners in boxes:
-            pen.rectangle((corners + steps * outwards).tolist(), outline=ink, width=rim)
-    for corners, (_, fill, width) in zip(boxes, lines, strict=True):
-        pen.rectangle(corners.tolist(), outline=fill, width=width)
+        for corners, _, _ in lines:
+            stroke(corners, steps * rim, ink, rim)
+    for corners, fill, width in lines:
+        stroke(corners, 0, fill, width)
 
 
 def ink_on(fill: Colour) -> str:
@@ -110,16 +126,16 @@ def ink_on(fill: Colour) -> str:
     return "black" if luminance > 0.18 else "white"  # there the two contrasts are equal
 
 
-def _caption(picture: Image.Image, text: str, corners: Sequence[float], fill: Colour, size: int) -> None:
-    """Above the box where there is room, and always within the picture."""
+def _caption(picture: Image.Image, text: str, corner: Sequence[float], fill: Colour, size: int) -> None:
+    """Above the box's highest `corner` where there is room, and always within the picture."""
     pen = ImageDraw.Draw(picture)
     text, font = label_font(text, size)
     _, ink_top, ink_right, ink_bottom = pen.textbbox((0, 0), text, font)
     padding = max(size // 5, 2)
     width = ink_right + 2 * padding
     height = ink_bottom - ink_top + 2 * padding
-    left = round(max(min(corners[0], picture.width - width), 0))
-    top = round(max(corners[1] - height, 0))
+    left = round(max(min(corner[0], picture.width - width), 0))
+    top = round(max(corner[1] - height, 0))
     pen.rectangle((left, top, left + width - 1, top + height - 1), fill, outline="black")
     pen.text((left + padding, top + padding - ink_top), text, ink_on(fill), font)
 

@@ -54,7 +54,7 @@ def write_evaluation(
         settings = replace(settings, job=job.model_copy(update={"model": settings.job.model}))
     images = dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True))
     page = analysis_content(analysis, images, settings)
-    headline = [*main_metrics(), "bbox/F1"]
+    headline = [*main_metrics(), *(f"{scored.box_task}/F1" for scored in evaluation.sets)]
     page["headline"] = {name: evaluation.scores[name] for name in headline if name in evaluation.scores}
     page["cautions"] = cautions(evaluation.scores)
     render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)

@@ -111,15 +111,18 @@ def _with_suggestions(whole: WholeSets, sets: Sequence[LabelledSet], ranked: Ran
             continue
         if finding.detection is None:
             box, suggested = item.records.objects.box[finding.object].tolist(), marks.REMOVE
+            rotated = item.rotated and item.rotated.true[finding.object].tolist()
         else:
             _, *box, _, label = item.rows[finding.detection].tolist()
             suggested = whole.own_name(file, item.records.classes[int(label)])
+            rotated = item.rotated and item.rotated.found[finding.detection].tolist()
         name = marks.suggestion_class(suggested)
         if name not in categories:
             categories[name] = {"id": next_id, "name": name}
             next_id += 1
-        suggestion = model_labelled(categories[name], box, finding.score)
-        suggestions.setdefault(file, []).append(suggestion | {"attributes": {"finding": finding.kind}})
+        suggestion = model_labelled(categories[name], box, finding.score, obb=rotated)
+        suggestion["attributes"] = suggestion.get("attributes", {}) | {"finding": finding.kind}
+        suggestions.setdefault(file, []).append(suggestion)
 
     def in_the_order_of(order: list[str]) -> LabelSet:
         def images() -> Iterator[LabelledImage]:

@@ -9,7 +9,7 @@ from raydet.store import documents
 from raydet.tasks import shape_tasks
 from raydet.utils import paths
 
-FORMAT_VERSION = 2  # each part says which state of its inputs it was made from
+FORMAT_VERSION = 3  # from 2, each part says which state of its inputs it was made from. 3 has the column `obb`.
 
 
 def encode_part(rows: Iterable[dict[str, Any]], ids_are_numbers: bool, about: Callable[[], dict[str, Any]]) -> bytes:

@@ -112,6 +112,7 @@ class ShapeTask(ObjectTask):
     rcnn_switch: ClassVar[str] = ""  # the attribute of detectron2's ROI heads that turns its head on, if it has one
     mapper_switch: ClassVar[str] = ""  # the argument of detectron2's mapper that makes it read the shape
     is_required_by_projects: ClassVar[bool] = False  # whether their mappers and heads fail on an object without it
+    lenient_model: ClassVar[str] = ""  # with that: a model that can train on such an object, to name in a message
     replaces_box: ClassVar[bool] = False  # whether it is a better box, by which objects are drawn and compared
 
     # Labels

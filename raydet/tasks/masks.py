@@ -40,6 +40,7 @@ class MaskTask(ShapeTask):
     mapper_switch = "use_instance_mask"
     covers_pixels = True
     is_required_by_projects = True
+    lenient_model = "Mask R-CNN"
 
     def of_box(self, corners: Sequence[float]) -> Shape:
         left, top, right, bottom = corners

@@ -31,6 +31,7 @@ class RotatedBoxTask(ShapeTask):
     target = "gt_obb"
     output = "obb"
     is_required_by_projects = True
+    lenient_model = "raydet/rotated_r18"
     replaces_box = True
 
     def is_in_model(self, parts: Collection[str]) -> bool:

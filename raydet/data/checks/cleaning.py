@@ -9,12 +9,12 @@ from raydet.data.checks.problems import MOST_PICTURES, Problems, Shown
 from raydet.data.checks.shapes import Shapes
 from raydet.data.records import Records
 from raydet.data.requirements import DataRequirements
-from raydet.tasks import shape_tasks
+from raydet.tasks import ShapeTask, shape_tasks
 from raydet.utils import paths
 
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
 _OVERSHOOT = 1.0
-_MOST_LEFT_OUT = 1 / 5  # of a set's images, for objects that lack a mask
+_MOST_LEFT_OUT = 1 / 5  # of a set's images, for objects that lack a shape
 
 
 def file_names(records: Records, indices: np.ndarray) -> list[str]:
@@ -105,7 +105,7 @@ def drop_untrainable_images(
         files = file_names(records, np.flatnonzero(dropped))
         problems.add("empty_image", name, message + more, files, fatal=not keep.any())
     for task in needs.required_shapes:
-        keep[_images_without_masks(records, name, shapes.lacks[task], problems)] = False
+        keep[_images_without_shapes(records, name, task, shapes.lacks[task], problems)] = False
     is_in_doubt = any(problem.kind == label_files.KIND and problem.severity == "error" for problem in problems)
     if not records.label_map_keys and not is_in_doubt:
         _report_background(records, name, is_background & keep, problems)
@@ -122,14 +122,19 @@ def _report_background(records: Records, name: str, is_background: np.ndarray, p
     problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_background)))
 
 
-def _images_without_masks(records: Records, name: str, lacks: np.ndarray, problems: Problems) -> list[int]:
+def _images_without_shapes(
+    records: Records, name: str, task: ShapeTask, lacks: np.ndarray, problems: Problems
+) -> list[int]:
     """Those to leave out of training, as one of their objects has only a box. Too many of them are an error."""
     lacking = np.unique(records.objects.image[lacks])
     files = file_names(records, lacking)
-    cause = "{n} [image has|images have] an object with no mask, which this model or mapper cannot pass over. "
+    kind = f"image_without_{task.noun}"
+    cause = (
+        f"{{n}} [image has|images have] an object with no {task.noun}, which this model or mapper cannot pass over. "
+    )
     if len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records):
-        fix = "Outline those objects, or use Mask R-CNN with raydet's mapper"
-        problems.add("image_without_mask", name, cause + fix, files, fatal=True)
+        fix = f"Outline those objects, or use {task.lenient_model} with raydet's mapper"
+        problems.add(kind, name, cause + fix, files, fatal=True)
         return []
-    problems.add("image_without_mask", name, cause + "[It is|They are] left out of training", files)
+    problems.add(kind, name, cause + "[It is|They are] left out of training", files)
     return list(lacking)

@@ -15,9 +15,11 @@ from raydet.data.readers.shapes import iou
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
-FORMAT_VERSION = 2  # each finding carries it, since the file is a plain list. 1 lacks the last three fields
+# Each finding carries it, since the file is a plain list. 2 lacks the last field, and 1 the three before it too.
+FORMAT_VERSION = 3
 Kind = Literal["missing", "wrong_class", "bad_box", "spurious"]
 Box = tuple[float, float, float, float]  # x, y, width and height
+RotatedBox = tuple[float, float, float, float, float]  # centre x and y, width, height and radians
 _Entries = list[dict[str, Any]]
 SAME_OBJECT = 0.5  # the IoU from which two boxes are taken to be on one object
 _ROUNDING = 0.51  # in pixels: how far an edge may move when a tool exports the same box again
@@ -43,6 +45,7 @@ class Decision(msgspec.Struct, frozen=True):
     image_checksum: str | None = None
     neighbours: tuple[Box, ...] = ()
     names_in_file: dict[str, str] | None = None
+    suggested_obb: RotatedBox | None = None
 
     def __hash__(self) -> int:
         """Of some of the fields, since a dict has no hash."""

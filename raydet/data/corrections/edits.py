@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, is_same_box
+from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, RotatedBox, is_same_box
 from raydet.data.readers.shapes import iou
 
 _REDRAWN = 0.7  # the IoU from which a box that a person drew is the one that was suggested
@@ -32,6 +32,7 @@ class Label:
     row: int | None = None  # in `Records.objects`, unless a decision has added it
     is_removed: bool = False
     is_moved: bool = False
+    rotated_box: RotatedBox | None = None  # one that a decision has given it
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class _History:
     @property
     def is_removed(self) -> bool:
         return self.last.decision.kind == "spurious"
+
+    @property
+    def rotated_box(self) -> RotatedBox | None:
+        """That of the last decision that places the object."""
+        placing = [step.decision for step in self.steps if step.decision.kind in ("missing", "bad_box")]
+        return placing[-1].suggested_obb if placing else None
 
     def leads_to(self, decision: Decision) -> bool:
         """Whether the decision is about the object as this history leaves it."""
@@ -193,6 +200,7 @@ def _finish(history: _History) -> Outcome:
         if is_to_move:
             label.box = end.box
             label.is_moved = True
+            label.rotated_box = history.rotated_box
     return Outcome.APPLIED
 
 
@@ -209,7 +217,7 @@ def _finish_without_label(history: _History, labels: list[Label], undisputed: Se
     for label in _new_since(end.decision, labels):
         if not label.is_removed and label.name == end.name and iou(label.box, end.box) >= SAME_OBJECT:
             return Outcome.CARRIED_OUT
-    labels.append(Label(end.name, end.box))
+    labels.append(Label(end.name, end.box, rotated_box=history.rotated_box))
     return Outcome.APPLIED
 
 

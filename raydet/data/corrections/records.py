@@ -1,5 +1,6 @@
 """Takes an image's labels out of a set's records, and puts the edited ones back."""
 
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +13,13 @@ from raydet.data.checks.problems import Problems
 from raydet.data.corrections.edits import Label
 from raydet.data.images.hashes import index_images
 from raydet.data.labels import spelling
+from raydet.data.marks import TOOL_FIELDS
 from raydet.data.readers.coco import normal_id
+from raydet.data.readers.drawn import tool_fields
+from raydet.data.readers.shapes import box_around
 from raydet.data.records import LVIS_LISTS, Blobs, Objects, Records
 from raydet.data.sets import LabelledSet
-from raydet.tasks import KeypointTask, shape_tasks
+from raydet.tasks import KeypointTask, RotatedBoxTask, shape_tasks
 
 _OF_THE_KEYPOINTS = (KeypointTask.key, "num_keypoints")
 _NEGATIVE, _NOT_EXHAUSTIVE = LVIS_LISTS
@@ -58,14 +62,14 @@ def with_labels(item: LabelledSet, edited: Mapping[int, Sequence[Label]]) -> Lab
     for image, labels in edited.items():
         for label in labels:
             if label.row is None:
-                added.append((image, label.box, numbers[label.name]))
+                added.append((image, label, numbers[label.name]))
             elif label.is_removed:
                 is_kept[label.row] = False
             elif label.is_moved or label.name != spelling(records.classes[objects.label[label.row]]):
                 fields[label.row] = _edit(item, objects, label.row, label, numbers[label.name])
     objects = replace(objects, extra=_with_fields(objects.extra, fields))[is_kept]
     if added:
-        objects = Objects.join([objects, _only_boxes(added)])
+        objects = Objects.join([objects, _new_objects(added)])
         objects = objects[np.argsort(objects.image, kind="stable")]
     corrected = replace(records, classes=tuple(classes), objects=objects)
     return replace(item, records=_with_lvis_lists(item, corrected, list(edited)))
@@ -81,22 +85,38 @@ def _edit(item: LabelledSet, objects: Objects, row: int, label: Label, number: i
         if not skeletons.get(before) or skeletons[before] != skeletons.get(number):
             unfit += _OF_THE_KEYPOINTS
     if label.is_moved:
-        objects.box[row] = label.box
+        objects.box[row] = _upright_box(label)
         objects.area[row] = np.nan
         unfit += [*(task.key for task in shape_tasks()), *_OF_THE_KEYPOINTS, "area"]
-    return {key: value for key, value in objects.extra.fields(row).items() if key not in unfit}
+    kept = {key: value for key, value in objects.extra.fields(row).items() if key not in unfit}
+    return kept | _rotated_fields(label, kept.get(TOOL_FIELDS, {}).get("attributes") or kept.get("attributes"))
 
 
-def _only_boxes(added: Sequence[tuple[int, Sequence[float], int]]) -> Objects:
-    images, boxes, labels = zip(*added, strict=True)
+def _rotated_fields(label: Label, attributes: Any = None) -> dict[str, Any]:
+    """Its rotated box, if a decision has given it one: to train on, and to write for a labelling tool."""
+    if not label.rotated_box:
+        return {}
+    x, y, width, height, angle = label.rotated_box
+    drawn = [x - width / 2, y - height / 2, width, height], math.degrees(angle) % 360
+    attributes = attributes if isinstance(attributes, dict) else {}
+    return {RotatedBoxTask.key: list(label.rotated_box)} | tool_fields(attributes, drawn)
+
+
+def _upright_box(label: Label) -> Sequence[float]:
+    corners = RotatedBoxTask().outline(label.rotated_box)
+    return label.box if corners is None else box_around(corners)
+
+
+def _new_objects(added: Sequence[tuple[int, Label, int]]) -> Objects:
+    images, labels, numbers = zip(*added, strict=True)
     return Objects(
         image=np.array(images, np.int64),
-        box=np.array(boxes, np.float64),
-        label=np.array(labels, np.int32),
+        box=np.array(list(map(_upright_box, labels)), np.float64),
+        label=np.array(numbers, np.int32),
         crowd=np.zeros(len(added), bool),
         difficult=np.zeros(len(added), bool),
         area=np.full(len(added), np.nan),
-        extra=Blobs.of([b""] * len(added)),
+        extra=Blobs.of([pickle.dumps(_rotated_fields(label)) for label in labels]),
     )
 
 

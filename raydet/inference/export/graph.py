@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from detectron2.modeling import GeneralizedRCNN, RetinaNet, StandardROIHeads
+from detectron2.modeling.anchor_generator import RotatedAnchorGenerator
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.roi_heads import KRCNNConvDeconvUpsampleHead, MaskRCNNConvUpsampleHead
 from detectron2.structures import Instances
@@ -28,6 +29,11 @@ class Graph(nn.Module):
         super().__init__()
         refusal = "Export is for boxes, masks and keypoints, and this model segments semantically."
         require_object_task(tasks, refusal)
+        if any(isinstance(module, RotatedAnchorGenerator) for module in model.modules()):
+            raise InputError(
+                "detectron2's rotated models use its compiled operators, which no exported file can hold. "
+                "Train raydet/rotated_r18 to export rotated boxes."
+            )
         if image_format not in ("RGB", "BGR"):
             raise InputError(f"Export takes RGB or BGR models, and INPUT.FORMAT is {image_format}.")
         self.model: Any = model

@@ -10,7 +10,14 @@ from torch import nn
 from torch.nn import functional
 
 from raydet.job.schema import Tiling
-from raydet.model.tiling.tile_merge import Merged, boxes_in_image, keypoints_in_image, merge_boxes, reduce_rows
+from raydet.model.tiling.tile_merge import (
+    Merged,
+    boxes_in_image,
+    keypoints_in_image,
+    merge_boxes,
+    reduce_rows,
+    rotated_in_image,
+)
 from raydet.model.tiling.tiles import views_of
 
 
@@ -42,8 +49,11 @@ class Merge(nn.Module):
         found = {name: _with_a_spare(values) for name, values in zip(self._names, outputs, strict=True)}
         view_of = _with_a_spare(view_of)
         boxes = boxes_in_image(found["boxes"], views[view_of])
-        merged = merge_boxes(views, view_of, boxes, found["scores"], found["labels"], self._most, 0)
+        rotated_boxes = rotated_in_image(found["obb"], views[view_of]) if "obb" in found else None
+        merged = merge_boxes(views, view_of, boxes, found["scores"], found["labels"], self._most, 0, rotated_boxes)
         objects = {"boxes": merged.boxes, "scores": merged.scores, "labels": merged.labels}
+        if merged.rotated_boxes is not None:
+            objects["obb"] = merged.rotated_boxes
         if "masks" in found:
             objects["masks"] = _joined_masks(found["masks"][merged.parts], boxes[merged.parts], merged)
         if "keypoints" in found:

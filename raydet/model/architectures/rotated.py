@@ -61,8 +61,9 @@ class RotatedDetector(AlignedDetector):
         levels = list(zip(self.anchor_generator(logits), logits, outputs, strict=True))
         results = []
         for image, (sample, size) in enumerate(zip(samples, images.image_sizes, strict=True)):
-            parts = [self._best_of_level(anchors.tensor, own[image], boxes[image]) for anchors, own, boxes in levels]
-            found = self._thinned_out(*(torch.cat(column) for column in zip(*parts, strict=True)), size)
+            parts = [self._best_of_level(anchors.tensor, own[image], rest[image]) for anchors, own, rest in levels]
+            boxes, scores, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+            found = self._thinned_out(boxes, scores, labels, size)
             results.append({"instances": _in_the_image(found, sample)})
         return results
 

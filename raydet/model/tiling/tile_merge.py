@@ -11,6 +11,10 @@ from detectron2.layers import batched_nms
 from torch import Tensor
 from torch.nn import functional
 
+from raydet.model.tiling import rotated_merge
+from raydet.utils import rotated
+from raydet.utils.rotated import untied
+
 _SAME_OBJECT_IOU = 0.5
 _DUPLICATE_IOU = 0.7
 _EDGE = 0.015  # a box within this share of a tile's side from a seam counts as cut by it
@@ -25,10 +29,18 @@ class Merged(NamedTuple):
     first_part: Tensor  # of each object, as a row among the detections
     parts: Tensor  # the rows of all parts
     object_of_part: Tensor
+    rotated_boxes: Tensor | None
 
 
 def merge_boxes(
-    views: Tensor, view_of: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, most: int, least_score: float
+    views: Tensor,
+    view_of: Tensor,
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    most: int,
+    least_score: float,
+    rotated_boxes: Tensor | None = None,
 ) -> Merged:
     """Detections in two views are one object if they agree within what both views show.
 
@@ -43,6 +55,8 @@ def merge_boxes(
         labels: Their classes.
         most: How many objects to keep.
         least_score: The lowest score of an object that is kept.
+        rotated_boxes: Theirs, if they have any. Those then decide what agrees, and an object gets its best part's, or
+            else the one at that angle around its pieces.
     """
     frames = views.float()
     is_seam = frames != torch.cat([torch.zeros(2), frames[:, 2:].amax(0)])
@@ -56,7 +70,13 @@ def merge_boxes(
     is_near_an_edge = (boxes - frame).abs() < _EDGE * (frame[:, 2:] - frame[:, :2]).repeat(1, 2)
     is_cut = (is_near_an_edge & is_seam[view_of]).any(1)
     is_whole_in_tile = is_tile[view_of] & ~is_cut
-    members, group = _group(scores, view_of, is_whole_in_tile, *_matches(frames, view_of, boxes, scores, labels))
+    if rotated_boxes is None:
+        matches = _matches(frames, view_of, boxes, scores, labels, _SAME_OBJECT_IOU)
+    else:
+        rotated_boxes = rotated_boxes.index_select(0, rows)
+        touching, ends = _matches(frames, view_of, boxes, scores, labels, 0.0)
+        matches = rotated_merge.agreeing(frame, rotated_boxes, touching, ends, _SAME_OBJECT_IOU)
+    members, group = _group(scores, view_of, is_whole_in_tile, *matches)
     chosen = _where(_is_chosen(group, scores[members], is_cut[members], is_whole_in_tile[members]))
     parts = members[chosen]
     group = group[chosen]
@@ -65,12 +85,16 @@ def merge_boxes(
     terms = torch.cat([boxes, scores[:, None], torch.ones_like(scores)[:, None]], 1).double()
     sums = reduce_rows(terms[parts], group, torch.zeros_like(terms[firsts]), "sum")
     means = (sums[:, :5] / sums[:, 5:]).float()
-    starts = reduce_rows(boxes[parts][:, :2], group, boxes[firsts][:, :2], "amin")
-    ends = reduce_rows(boxes[parts][:, 2:], group, boxes[firsts][:, 2:], "amax")
-    merged_boxes = torch.where(is_cut[firsts][:, None], torch.cat([starts, ends], 1), means[:, :4])
-    merged_scores = means[:, 4]
-
-    kept = batched_nms(merged_boxes, merged_scores, labels[firsts], _DUPLICATE_IOU)[:most]
+    merged_scores, is_in_pieces = means[:, 4], is_cut[firsts][:, None]
+    if rotated_boxes is None:
+        merged_boxes = torch.where(is_in_pieces, _hulls(boxes[parts], group), means[:, :4])
+        kept = batched_nms(merged_boxes, merged_scores, labels[firsts], _DUPLICATE_IOU)[:most]
+    else:
+        leaders = rotated_boxes[firsts]
+        extents = _hulls(rotated_merge.extents(rotated_boxes[parts], leaders[group]), group)
+        rotated_boxes = torch.where(is_in_pieces, rotated.with_extent(leaders, extents), leaders)
+        merged_boxes = torch.minimum(rotated.upright(rotated_boxes).clamp(min=0), frames[:, 2:].amax(0).repeat(2))
+        kept = rotated.nms(rotated_boxes, merged_scores, labels[firsts], _DUPLICATE_IOU)[:most]
     kept = kept[_where(merged_scores[kept] >= least_score)]
     object_of = torch.full_like(firsts, -1).scatter(0, kept, torch.arange(kept.shape[0]))[group]
     of_kept = _where(object_of >= 0)
@@ -81,7 +105,15 @@ def merge_boxes(
         first_part=rows[firsts][kept],
         parts=rows[parts][of_kept],
         object_of_part=object_of[of_kept],
+        rotated_boxes=None if rotated_boxes is None else rotated_boxes.index_select(0, kept),
     )
+
+
+def _hulls(boxes: Tensor, group: Tensor) -> Tensor:
+    """The box around those of each group."""
+    firsts = boxes[_where(_starts_a_group(group))]
+    starts = reduce_rows(boxes[:, :2], group, firsts[:, :2], "amin")
+    return torch.cat([starts, reduce_rows(boxes[:, 2:], group, firsts[:, 2:], "amax")], 1)
 
 
 def boxes_in_image(boxes: Tensor, views: Tensor) -> Tensor:
@@ -92,6 +124,11 @@ def boxes_in_image(boxes: Tensor, views: Tensor) -> Tensor:
 def keypoints_in_image(keypoints: Tensor, views: Tensor) -> Tensor:
     """As `boxes_in_image`, for keypoints of shape (detections, keypoints, 3)."""
     return keypoints + functional.pad(views[:, :2].float(), (0, 1))[:, None]
+
+
+def rotated_in_image(boxes: Tensor, views: Tensor) -> Tensor:
+    """As `boxes_in_image`, for rotated ones."""
+    return boxes + functional.pad(views[:, :2].float(), (0, 3))
 
 
 def _where(condition: Tensor) -> Tensor:
@@ -105,11 +142,6 @@ def reduce_rows(values: Tensor, group: Tensor, start: Tensor, how: str) -> Tenso
     return start.flatten().scatter_reduce(0, places.flatten(), values.flatten(), how).reshape(-1, width)
 
 
-def _untied(scores: Tensor) -> Tensor:
-    """Of equal scores, the earlier becomes a trifle higher. A stable sort cannot be exported."""
-    return scores.double() * (1 - torch.arange(scores.shape[0]).double() * 2.0**-50)
-
-
 def _shared_area(boxes: Tensor, others: Tensor) -> Tensor:
     starts = torch.maximum(boxes[:, None, :2], others[None, :, :2])
     ends = torch.minimum(boxes[:, None, 2:], others[None, :, 2:])
@@ -119,7 +151,7 @@ def _shared_area(boxes: Tensor, others: Tensor) -> Tensor:
 
 @torch.jit.script_if_tracing
 def _matches(
-    frames: Tensor, view_of: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, least_iou: float = _SAME_OBJECT_IOU
+    frames: Tensor, view_of: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, least_iou: float
 ) -> tuple[Tensor, Tensor]:
     """For each detection, those of its class in other views that agree with it within the region that both show.
 
@@ -138,7 +170,7 @@ def _matches(
             shared = _shared_area(shown[own], shown[others])
             iou = shared / (_shared_area(shown[own], frames[view_of[others]]) + area_here[others] - shared)
             agrees = (iou > least_iou) & (labels[own][:, None] == labels[others])
-            fit = _untied(scores[others]) * (iou.double() * iou.double())
+            fit = untied(scores[others]) * (iou.double() * iou.double())
             fit, order = torch.where(agrees, fit, -torch.ones_like(fit)).sort(dim=1, descending=True)
             matches = torch.cat([matches, others[order.flatten()[_where(fit.flatten() >= 0)]]])
             counts = torch.cat([counts, agrees.long().sum(1)])
@@ -150,7 +182,7 @@ def _group(
 ) -> tuple[Tensor, Tensor]:
     """All detections, group by group with each group's best first, and the number of each one's group."""
     columns = (
-        _untied(scores).argsort(descending=True),
+        untied(scores).argsort(descending=True),
         view_of,
         is_whole_in_tile.long(),
         matches,

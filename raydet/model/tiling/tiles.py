@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raydet.data.transforms.geometry import Sample, pixels_of
 from raydet.job.schema import Tiling
 from raydet.model.outputs import completed
-from raydet.model.tiling.tile_merge import boxes_in_image, keypoints_in_image, merge_boxes
+from raydet.model.tiling.tile_merge import boxes_in_image, keypoints_in_image, merge_boxes, rotated_in_image
 
 _THINNEST = 64  # as an aspect ratio
 
@@ -54,10 +54,14 @@ def merge(found: list[Instances], views: Tensor, most: int, least_score: float =
     boxes = boxes_in_image(torch.cat([instances.pred_boxes.tensor for instances in found]), views[view_of])
     scores = torch.cat([instances.scores for instances in found]).float()
     labels = torch.cat([instances.pred_classes for instances in found]).long()
-    merged = merge_boxes(views, view_of, boxes, scores, labels, most, least_score)
+    in_views = [instances.pred_obb for instances in found if instances.has("pred_obb")]
+    rotated_boxes = rotated_in_image(torch.cat(in_views), views[view_of]) if in_views else None
+    merged = merge_boxes(views, view_of, boxes, scores, labels, most, least_score, rotated_boxes)
     objects = Instances(
         (height, width), pred_boxes=Boxes(merged.boxes), scores=merged.scores, pred_classes=merged.labels
     )
+    if merged.rotated_boxes is not None:
+        objects.pred_obb = merged.rotated_boxes
     if any(instances.has("pred_masks") for instances in found):
         objects.pred_masks = torch.zeros(len(objects), height, width, dtype=torch.bool)
         for part, number in zip(merged.parts.tolist(), merged.object_of_part.tolist(), strict=True):

@@ -126,7 +126,9 @@ function place(frame, classes, percentages) {
 function drawBoxes(frame, boxes) {
   const picture = frame.firstElementChild;
   frame.style.setProperty("--aspect", picture.getAttribute("width") / picture.getAttribute("height"));
-  for (const [role, , left, top, width, height] of boxes) place(frame, `box ${role}`, {left, top, width, height});
+  for (const [role, , left, top, width, height, angle] of boxes) {
+    place(frame, `box ${role}`, {left, top, width, height}).style.rotate = `${angle}rad`;
+  }
 }
 
 // A label's name is above its box and the model's is below, so both can be read where they share one box.
