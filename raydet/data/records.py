@@ -139,7 +139,8 @@ class Records:
 
         annotation, label = self.annotation(row), int(self.objects.label[row])
         box, mode = self.objects.box[row].tolist(), annotation.get("bbox_mode")
-        if self.is_rotated and (rotated := annotation.get(RotatedBoxTask.key)):
+        rotated = annotation.get(RotatedBoxTask.key)
+        if self.is_rotated and rotated:
             annotation |= {"bbox": [*rotated[:4], -math.degrees(rotated[4])], "bbox_mode": BoxMode.XYWHA_ABS}
         elif mode == BoxMode.XYWHA_ABS and len(annotation["bbox"]) == 5:
             pass  # a catalog's, which a project's model may take as it is

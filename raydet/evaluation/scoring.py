@@ -11,6 +11,7 @@ import numpy as np
 from detectron2.structures import Instances
 
 from raydet.data.readers.coco import normal_id
+from raydet.data.records import Records
 from raydet.data.validation import ValSet
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.overlaps import RotatedBoxes
@@ -61,6 +62,13 @@ class Detections:
             for task, more in part.shapes.items():
                 shapes.setdefault(task, []).extend(more)
         return cls(rows, shapes)
+
+
+def rotated_boxes(detections: Detections, records: Records) -> RotatedBoxes:
+    """Those of a rotated model's detections, and of all the objects."""
+    task = RotatedBoxTask()
+    true = [task.of_object(records, row) for row in range(len(records.objects.label))]
+    return RotatedBoxes(*(np.array(boxes, float).reshape(-1, 5) for boxes in (detections.shapes.get(task, []), true)))
 
 
 def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
@@ -223,13 +231,7 @@ class Scored:
     @cached_property
     def rotated(self) -> RotatedBoxes | None:
         """Those of all the detections and all the objects, if the main task has them."""
-        task, records = box_task([self.task]), self.scorer.val.records
-        if not isinstance(task, RotatedBoxTask):
-            return None
-        true = [task.of_object(records, row) for row in range(len(records.objects.label))]
-        return RotatedBoxes(
-            *(np.array(boxes, float).reshape(-1, 5) for boxes in (self.detections.shapes.get(task, []), true))
-        )
+        return None if self.box_task == BoxTask.name else rotated_boxes(self.detections, self.scorer.val.records)
 
     @cached_property
     def box_ap(self) -> np.ndarray:

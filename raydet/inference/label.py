@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from more_itertools import batched
-from torchvision.ops import box_convert, box_iou
 
 from raydet.data import labels
 from raydet.data.checks.problems import Problems
@@ -24,7 +22,8 @@ from raydet.data.unlabelled import mark_unlabelled, taught_labels
 from raydet.data.writers import coco
 from raydet.data.writers.from_records import labelled_image
 from raydet.data.writers.labelled import LabelledImage, LabelSet, common_folder, detected_objects
-from raydet.evaluation.scoring import Detections
+from raydet.evaluation.overlaps import Overlaps
+from raydet.evaluation.scoring import Detections, rotated_boxes
 from raydet.inference.predictor import Predictor, load_model
 from raydet.inference.saved_run import SavedRun
 from raydet.job import jobfile
@@ -112,11 +111,11 @@ def _detect(predictor: Predictor, records: Records, thresholds: dict[str, float]
     for images in batched(range(len(records)), 16):
         for index, output in zip(images, predictor([records.file(index) for index in images], by_name), strict=True):
             found = Detections.of(output["instances"], index)
-            boxes = (found.rows[:, 1:5], records.objects.box[records.rows(index)])
-            overlaps = box_iou(*(box_convert(torch.as_tensor(own), "xywh", "xyxy") for own in boxes)).numpy()
-            is_new = ~(overlaps > _SAME_OBJECT_IOU).any(1)
-            parts.append(found[is_new & records.unlabelled(index)[found.rows[:, 6].astype(int)]])
-    return Detections.join(parts)
+            parts.append(found[records.unlabelled(index)[found.rows[:, 6].astype(int)]])
+    found, objects = Detections.join(parts), records.objects
+    rotated = rotated_boxes(found, records) if records.is_rotated else None
+    pairs = Overlaps.of(found.rows, objects.image, objects.box, rotated)
+    return found[~np.isin(np.arange(len(found.rows)), pairs.detection[pairs.iou > _SAME_OBJECT_IOU])]
 
 
 def _write(records: Records, found: Detections, categories: list[dict[str, Any]], file: Path) -> dict[str, Any]:

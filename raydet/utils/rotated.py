@@ -136,12 +136,13 @@ def _mean_clamped(start: Tensor, end: Tensor) -> Tensor:
 
 def nms(boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
     """The rows that greedy NMS keeps of each class, best first. Of equal scores, the earlier wins."""
-    order = untied(scores).argsort(descending=True)
-    boxes, labels = boxes.index_select(0, order), labels[order]
-    better, worse = _close_pairs(upright(boxes), area(boxes), labels, threshold / (1 + threshold))
-    is_duplicate = iou(boxes.index_select(0, better), boxes.index_select(0, worse)) > threshold
-    pairs = is_duplicate.nonzero()[:, 0]
-    return order[_survivors(better[pairs], worse[pairs], torch.ones_like(order)).nonzero()[:, 0]]
+    earlier, later = _close_pairs(upright(boxes), area(boxes), labels, threshold / (1 + threshold))
+    duplicates = (iou(boxes.index_select(0, earlier), boxes.index_select(0, later)) > threshold).nonzero()[:, 0]
+    earlier, later = earlier[duplicates], later[duplicates]
+    earlier_wins = scores[earlier] >= scores[later]
+    better, worse = torch.where(earlier_wins, earlier, later), torch.where(earlier_wins, later, earlier)
+    kept = _survivors(better, worse, torch.ones_like(labels).long()).nonzero()[:, 0]
+    return kept[untied(scores[kept]).argsort(descending=True)]
 
 
 def untied(scores: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from tests.support.ranks import train_on_ranks
 
 
 @pytest.mark.parametrize(
-    ("preset", "precision"), [("retinanet_r18", "fp16"), ("aligned_r18", "bf16"), ("mask_rcnn_r18", "bf16")]
+    ("preset", "precision"),
+    [("retinanet_r18", "fp16"), ("aligned_r18", "bf16"), ("rotated_r18", "bf16"), ("mask_rcnn_r18", "bf16")],
 )
 def test_mixed_precision_learns(tiny, gpus, preset, precision):
     settings = {"model.config": f"raydet/{preset}", "scaling.gpus_per_worker": gpus, "validation_loss.every": 2}

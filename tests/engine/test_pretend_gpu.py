@@ -25,6 +25,7 @@ HERE = "tests.engine.test_pretend_gpu"
 ON_GPU = {"scaling.gpus_per_worker": 1, "training.precision": "fp32"}
 FAMILIES = MODELS | {
     "aligned": ("raydet/aligned_r18", TINY_MODEL),
+    "rotated": ("raydet/rotated_r18", TINY_MODEL),
     "semantic": ("Misc/semantic_R_50_FPN_1x.yaml", SMALL),
     "panoptic": ("COCO-PanopticSegmentation/panoptic_fpn_R_50_1x.yaml", SMALL),
 }
@@ -97,7 +98,9 @@ def counting(tiny, family, plant=""):
     return tiny(model_of(family) | {"training": training, "data.val": [], "hooks": hooks} | ON_GPU)
 
 
-@pytest.mark.parametrize(("family", "most"), [("retinanet", 0), ("aligned", 0), ("fcos", 0), ("faster", 1)])
+@pytest.mark.parametrize(
+    ("family", "most"), [("retinanet", 0), ("aligned", 0), ("rotated", 0), ("fcos", 0), ("faster", 1)]
+)
 def test_a_whole_step_on_two_ranks_hardly_waits_and_copies_each_image_once(tiny, family, most):
     for ((waits, copies),) in on_two_ranks(counting(tiny, family)):
         assert len([wait for wait in waits if not wait.startswith("nms at")]) == most, "\n".join(waits)
@@ -105,7 +108,9 @@ def test_a_whole_step_on_two_ranks_hardly_waits_and_copies_each_image_once(tiny,
         assert pixels == [(True, 2)], copies
 
 
-@pytest.mark.parametrize(("family", "most"), [("retinanet", 0), ("aligned", 0), ("mask", 1), ("cascade", None)])
+@pytest.mark.parametrize(
+    ("family", "most"), [("retinanet", 0), ("aligned", 0), ("rotated", 0), ("mask", 1), ("cascade", None)]
+)
 def test_crowds_and_objects_with_only_a_box_stay_on_the_device(tiny, family, most):
     marks = [("bolt", (8, 8, 24, 16), {"segmentation": [[8, 8, 32, 8, 8, 24]]}), ("bolt", (40, 8, 16, 16))]
     entry = write_set("set", photos([0]), objects=[[*marks, ("bolt", (8, 36, 48, 24), {"iscrowd": 1})]])

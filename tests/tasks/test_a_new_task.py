@@ -27,7 +27,7 @@ MAGENTA = (255, 0, 255)
 
 
 class TurnedBoxTask(ShapeTask):
-    """A centre, two sides and an angle, which hotcoco can score."""
+    """A centre, two sides and an angle. It takes the place of raydet's own, as hotcoco scores no other new shape."""
 
     name = key = output = "obb"
     part = "ToyWithTurnedBoxes"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from raydet.data.long_tail import imbalance, is_long_tailed, rare_classes
+from raydet.data.readers.rotated import drawn_box, tilt
 from raydet.data.records import Records
 
 _BATCH = 8  # the smallest
@@ -15,6 +16,7 @@ _MOST_IMAGES_SEEN = 720_000
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
 _LEAST_OBJECT_PIXELS = 10  # below this at the largest input, the images are tiled
 _FEW_IMAGES = 2000
+_CLEAR_TILT, _FAIR_SHARE = math.radians(5), 0.1
 _KEEP_BOXES = "    MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE: 0  # an image without keypoints still has boxes\n"
 _MOST_CPU_PIXELS = 100_000 * 320**2  # in a run's square inputs, which is about half a day for aligned_r18 on two cores
 # By what the objects have: the zoo's config for a GPU, and the preset for a CPU.
@@ -28,6 +30,8 @@ def choose(train: Records, gpus: int) -> tuple[str, int]:
     """The job file from `model` to `tiling`, as YAML with comments, and its steps. With no GPUs it is for a CPU."""
     has_gpu = gpus > 0
     shape = "masks" if _has_masks(train) else "boxes"
+    if _has_rotated_boxes(train):
+        shape = "rotated boxes"
     if _has_keypoints(train):
         shape = "keypoints"
     least, most = (480, 800) if has_gpu else (256, 640)
@@ -46,7 +50,7 @@ def choose(train: Records, gpus: int) -> tuple[str, int]:
     batch = gpus * max(math.ceil(_BATCH / gpus), _IMAGES_PER_GPU) if has_gpu else _BATCH
     steps = suitable_steps(views, batch, gpus)
     is_from_zoo = has_gpu and shape in _SHAPE_MODELS
-    model = _shape_model(shape, has_gpu) if shape in _SHAPE_MODELS else _box_model(has_gpu, steps * batch * side**2)
+    model = _model(shape, has_gpu, steps * batch * side**2)
     rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's rate for this batch size, as it is fine-tuning\n"
     warm_up = _warm_up(batch, steps) if is_from_zoo and gpus > 1 else ""
     keypoints = _KEEP_BOXES if shape == "keypoints" and has_gpu else ""
@@ -76,6 +80,12 @@ def _warm_up(batch: int, steps: int) -> str:
     """A tenth of the run, and longer for the high rate of a large batch. The zoo's 1,000 steps are the most."""
     length = min(max(steps // 10, 5 * batch), steps // 3, 1000)
     return f"    SOLVER.WARMUP_ITERS: {length}  # the rate of a larger batch is reached more slowly\n"
+
+
+def _model(shape: str, has_gpu: bool, pixels: int) -> str:
+    if shape == "rotated boxes":
+        return "  config: raydet/rotated_r18  # many of the boxes are rotated; aligned_r18 would learn the upright ones"
+    return _shape_model(shape, has_gpu) if shape in _SHAPE_MODELS else _box_model(has_gpu, pixels)
 
 
 def _box_model(has_gpu: bool, pixels: int) -> str:
@@ -120,10 +130,23 @@ def _augment(train: Records, has_masks: bool, has_gpu: bool) -> str:
     return f"augment: [{', '.join(entries)}]  # {reason}\n"
 
 
-def _some_objects(train: Records) -> list[dict[str, Any]]:
+def _some_rows(train: Records) -> list[int]:
     """Up to 200, spread over the set. Crowds and regions to ignore need have no shape, so they are left out."""
     rows = np.flatnonzero(train.objects.is_single())
-    return [train.annotation(rows[place]) for place in np.linspace(0, len(rows) - 1, min(200, len(rows))).astype(int)]
+    return [int(rows[place]) for place in np.linspace(0, len(rows) - 1, min(200, len(rows))).astype(int)]
+
+
+def _some_objects(train: Records) -> list[dict[str, Any]]:
+    return list(map(train.annotation, _some_rows(train)))
+
+
+def _has_rotated_boxes(train: Records) -> bool:
+    """A fair share of the objects is clearly rotated, and hardly any has an outline that is no box."""
+    rows = _some_rows(train)
+    boxes = [drawn_box(train, row) for row in rows]
+    rotated = sum(tilt(box) >= _CLEAR_TILT for box in boxes if box)
+    outlined = sum(not box and "segmentation" in train.annotation(row) for row, box in zip(rows, boxes, strict=True))
+    return rotated > _FAIR_SHARE * len(rows) and outlined <= len(rows) // 20
 
 
 def _has_keypoints(train: Records) -> bool:

@@ -50,7 +50,8 @@ def init(
         with looking_at_images(None, screen):
             datasets = write_starter(data, out, skip, screen.say, gpus, project)
     for problem in datasets.problems:
-        screen.warn(str(problem))
+        if problem.kind != "rotated_box":  # it is about the model, which the data was read without
+            screen.warn(str(problem))
     if project:
         setups = ", ".join(setup.target for setup in project.setups)
         screen.say(f"The project's trainer: {project.trainer or 'none'}. Its setup: {setups or 'none'}.")

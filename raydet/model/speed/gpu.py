@@ -60,7 +60,7 @@ def deformable_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def keep_in_fp32(layer: Any) -> None:
-    """detectron2's deformable kernels know nothing of autocast, and take contiguous tensors of one type."""
+    """detectron2's compiled kernels know nothing of autocast, and take contiguous tensors of one type."""
     layer.forward = partial(_in_fp32, layer)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, ROIAlign
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, ROIAlign, ROIAlignRotated
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers, KRCNNConvDeconvUpsampleHead, MaskRCNNConvUpsampleHead
@@ -71,6 +71,9 @@ def tune(model: nn.Module, device: torch.device, precision: str = "fp32", channe
     for layer in gpu.deformable_layers(model):
         gpu.keep_in_fp32(layer)
         channels_last = False
+    for pooler in (module for module in model.modules() if isinstance(module, ROIAlignRotated)):
+        gpu.keep_in_fp32(pooler)
+        pooler.register_forward_hook(lambda _pooler, inputs, pooled: pooled.to(inputs[0].dtype))
     # A project's matching of boxes may turn on the last digit, so in fp32 its model keeps torch's own arithmetic.
     is_left_alone = bool(foreign_layers(model)) and precision == "fp32" and not channels_last
     for name, module in list(model.named_modules()):
