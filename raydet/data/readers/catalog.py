@@ -8,6 +8,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from raydet.data import marks
+from raydet.data.checks.problems import Problems
+from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED, LABEL_MAP_KEYS, LABEL_VALUES, Records, RecordsBuilder
 from raydet.job.schema import Dataset
@@ -24,11 +26,13 @@ def read(dataset: Dataset, source: str) -> Annotations:
             "Write a file as {path: ...}, and list the module that registers a dataset under `imports`."
         )
     with blame(f"the dataset '{name}' cannot be loaded"):
-        dicts = DatasetCatalog.get(name)
+        dicts = list(DatasetCatalog.get(name))
         metadata = MetadataCatalog.get(name).as_dict()
         if dataset.label_values:
             dicts = [record | {LABEL_VALUES: dataset.label_values} for record in dicts]
         records = from_dicts(dicts, metadata.get("thing_classes", ()), source)
+        problems = Problems()
+        problems.add("rotated_box", name, shapes.ROTATED, _images_of_rotated_boxes(dicts))
     if (records.objects.label >= len(metadata.get("thing_classes", ()))).any():
         raise InputError(
             f"'{name}' has the category_id {records.objects.label.max()}, which its `thing_classes` does not name. "
@@ -47,7 +51,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
     file_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     class_ids = tuple(file_ids.get(label, label + lvis) for label in range(len(records.classes)))
     del metadata["name"]
-    return Annotations(records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True)
+    return Annotations(records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True, problems=problems)
 
 
 def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), source: str = "") -> Records:
@@ -64,13 +68,35 @@ def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), sou
             _absolute(record["file_name"]), record.get("height", 0), record.get("width", 0), own_source, extra
         )
         for item in record.get("annotations", ()):
-            if len(item["bbox"]) != 4:
-                raise InputError(f"{record['file_name']} has a rotated box, and raydet trains on upright boxes only.")
-            box = BoxMode.convert(list(map(float, item["bbox"])), item["bbox_mode"], BoxMode.XYWH_ABS)
+            box = _upright_box(item, record["file_name"])
             label = max(int(item["category_id"]), IGNORED)
             builder.classes += map(str, range(len(builder.classes), label + 1))
             builder.add_object(box, label, bool(item.get("iscrowd")), bool(item.get("difficult")), item)
     return builder.build()
+
+
+def _upright_box(item: dict[str, Any], file: Any) -> Sequence[float]:
+    """An annotation's box as x, y, width and height, or the upright box around it if it is rotated."""
+    box = list(map(float, item["bbox"]))
+    is_rotated = item["bbox_mode"] == BoxMode.XYWHA_ABS
+    if len(box) != (5 if is_rotated else 4):
+        raise InputError(
+            f"{file} has a `bbox` of {len(box)} numbers with the `bbox_mode` {item['bbox_mode']!r}. "
+            "Give five with BoxMode.XYWHA_ABS, and four with any other."
+        )
+    if is_rotated:
+        return shapes.box_around(shapes.rotated_corners(shapes.rotated_box_from_detectron2(box)))
+    return list(BoxMode.convert(box, item["bbox_mode"], BoxMode.XYWH_ABS))
+
+
+def _images_of_rotated_boxes(dicts: Iterable[dict[str, Any]]) -> list[str]:
+    """The name of each one's image."""
+    return [
+        paths.name(os.fspath(record["file_name"]))
+        for record in dicts
+        for item in record.get("annotations", ())
+        if item["bbox_mode"] == BoxMode.XYWHA_ABS
+    ]
 
 
 def _absolute(file: Any) -> str:

@@ -20,6 +20,7 @@ from raydet.utils import paths
 
 # LabelMe reserves these two labels.
 _IGNORE, _BACKGROUND = "__ignore__", "_background_"
+_ROTATED_KINDS = ("oriented_rectangle", "rotation")  # LabelMe's and X-AnyLabeling's. Both list their four corners.
 
 
 def read(dataset: Dataset, source: str, files: Sequence[str]) -> Annotations:
@@ -67,6 +68,8 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
     for number, shape in enumerate(content["shapes"]):
         outline = _outline(shape, content)
         name = as_grouped(shape["label"])
+        if shape.get("shape_type") in _ROTATED_KINDS:
+            drawn.note_rotated()
         if outline is None:
             drawn.skip(shape.get("shape_type"))
         elif name == _IGNORE:
@@ -76,7 +79,10 @@ def _add_shapes(drawn: DrawnObjects, content: dict[str, Any]) -> None:
             groups.setdefault((name, group), []).append((shape, outline))
     for (name, _), parts in groups.items():
         rectangles = [(shape, shapes.box_around(points)) for shape, points in parts if _is_rectangle(shape)]
-        if outlines := [outline for shape, outline in parts if not _is_rectangle(shape)]:
+        if all(shape.get("shape_type") in _ROTATED_KINDS for shape, _ in parts):  # separate, as upright ones are
+            for shape, corners in parts:
+                drawn.add_parts(name, [corners], extra=tool_fields(_attributes(shape)))
+        elif outlines := [outline for shape, outline in parts if not _is_rectangle(shape)]:
             attributes = {key: value for shape, _ in parts for key, value in _attributes(shape).items()}
             drawn.add_parts(name, outlines, [box for _, box in rectangles], extra=tool_fields(attributes))
         else:  # rectangles alone are separate objects, even in one group
@@ -108,4 +114,4 @@ def _outline(shape: dict[str, Any], content: dict[str, Any]) -> np.ndarray | mas
     if kind == "mask":
         left, top = points.min(0).astype(int).tolist()
         return masks.from_labelme(shape["mask"], left, top, (int(content["imageHeight"]), int(content["imageWidth"])))
-    return points if kind in ("polygon", "rotation", "oriented_rectangle") else None
+    return points if kind in ("polygon", *_ROTATED_KINDS) else None

@@ -1,17 +1,17 @@
-"""Gives each object its rotated box, from whichever form its format has for one."""
+"""Gives each object its rotated box, from whichever form its format has for one.
+
+A rotated box is its centre's x and y, its width and height, and its angle in radians, clockwise as seen in the image.
+"""
 
 import math
 import pickle
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 
 from raydet.data.checks.problems import Problems
-from raydet.data.marks import TOOL_FIELDS
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Blobs, Records
@@ -24,41 +24,34 @@ _LEAST_TILT = math.radians(0.01)
 
 
 def with_rotated_boxes(found: Annotations) -> Annotations:
-    """For a model that trains on them.
+    """Puts `obb` into each object's fields, for a model that trains on rotated boxes.
 
-    Where a set has rotated boxes, its upright ones were drawn with the same tool, and their angle is 0. In any other
-    set, an upright box says nothing of the angle.
+    An object with a mask gets the smallest rotated box around it. Where a set has rotated boxes, its upright ones were
+    drawn with the same tool, and their angle is 0. In any other set, an upright box says nothing of the angle.
     """
     records = found.records
     objects = records.objects
     fields = [objects.extra.fields(row) for row in range(len(objects.label))]
-    boxes = [drawn_box(records, row) for row in range(len(fields))]
-    has_angles = any(box and tilt(box) >= _LEAST_TILT for box in boxes)
-    for own, box, upright in zip(fields, boxes, objects.box.tolist(), strict=True):
-        box = box or _around_mask(own) or (_turned(upright, 0) if has_angles else None)
-        own.pop(_KEY, None)
+    problems = Problems(problem for problem in found.problems if problem.kind != "rotated_box")
+    has_rotated_boxes = len(problems) < len(found.problems) or _has_rotated_boxes(fields)
+    for row, (own, upright) in enumerate(zip(fields, objects.box.tolist(), strict=True)):
+        box = _drawn_box(own) or outlines.rotated_box_around_mask(own)
+        if (stated := own.pop(_KEY, None)) is not None and not outlines.stated_rotated_box({_KEY: stated}):
+            raise InputError(
+                f"An object of {records.file(objects.image[row])} has the `obb` {stated!r:.60}. "
+                "Write centre x and y, width, height and radians."
+            )
+        if not box and has_rotated_boxes:
+            box = shapes.rotated_box(upright, 0)
         if box and np.isfinite(box).all() and min(box[2:4]) > 0:
             own[_KEY] = box
     objects = replace(objects, extra=Blobs.of([pickle.dumps(own) for own in fields]))
-    problems = Problems(problem for problem in found.problems if problem.kind != "rotated_box")
     return replace(found, records=replace(records, objects=objects, is_rotated=True), problems=problems)
 
 
 def drawn_box(records: Records, row: int) -> list[float] | None:
     """An object's rotated box, if it was drawn as one: it has an angle, or four corners."""
-    fields = records.objects.extra.fields(row)
-    if fields.get(_KEY) is not None:
-        return _stated(fields[_KEY], records.file(records.objects.image[row]))
-    with suppress(KeyError, TypeError, ValueError):  # a rotation that is a word is some other attribute
-        for item in (fields.get(TOOL_FIELDS, {}), fields):
-            if len(item.get("bbox", ())) == 4 and "bbox_mode" not in item and outlines.rotation_of(item):
-                return _turned(shapes.numbers(*item["bbox"]), outlines.rotation_of(item))
-        if len(fields.get("bbox", ())) == 8:
-            return _around(np.reshape(shapes.numbers(*fields["bbox"]), (4, 2)))
-    polygons = outlines.polygons_of(fields)
-    if len(polygons) == 1 and len(np.unique(polygons[0], axis=0)) == 4:  # some repeat the first corner at the end
-        return _around(polygons[0])
-    return None
+    return _drawn_box(records.objects.extra.fields(row))
 
 
 def tilt(box: Sequence[float]) -> float:
@@ -66,27 +59,19 @@ def tilt(box: Sequence[float]) -> float:
     return abs(math.remainder(box[4], math.pi / 2))
 
 
-def _stated(box: Any, image: str) -> list[float]:
-    with suppress(TypeError, ValueError):
-        if len(numbers := shapes.numbers(*box)) == 5:
-            return numbers
-    raise InputError(
-        f"An object of {image} has the `obb` {box!r:.60}. Write centre x and y, width, height and radians."
-    )
+def _drawn_box(fields: dict[str, Any]) -> list[float] | None:
+    if box := outlines.stated_rotated_box(fields):
+        return box
+    corners = outlines.four_corners(fields)
+    return None if corners is None else shapes.rotated_box_around(corners)
 
 
-def _turned(box: Sequence[float], degrees: float) -> list[float]:
-    left, top, width, height = box
-    return [left + width / 2, top + height / 2, abs(width), abs(height), math.radians(degrees)]
+def _has_rotated_boxes(objects: Sequence[dict[str, Any]]) -> bool:
+    """Whether an object states an angle, or the set's outlines all have four corners and are not all upright.
 
-
-def _around_mask(fields: dict[str, Any]) -> list[float] | None:
-    points = outlines.one_polygon(fields)
-    return None if points is None else _around(points)
-
-
-def _around(points: np.ndarray) -> list[float]:
-    """The smallest rotated box around the points."""
-    middle = points.mean(0)  # OpenCV works in 32 bits, which is too coarse far from the origin
-    (x, y), (width, height), degrees = cv2.minAreaRect((points - middle).astype(np.float32))
-    return [x + float(middle[0]), y + float(middle[1]), width, height, math.radians(degrees)]
+    Among other outlines, one of four corners is only a simple mask.
+    """
+    if any(map(outlines.stated_rotated_box, objects)):
+        return True
+    boxes = [_drawn_box(fields) for fields in objects if fields.get("segmentation")]
+    return all(boxes) and any(box and tilt(box) >= _LEAST_TILT for box in boxes)

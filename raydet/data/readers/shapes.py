@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
-ROTATED = "{n} [box is|boxes are] rotated (oriented), and [is|are] read as the upright box around [it|them]"
+ROTATED = (
+    "{n} [box is|boxes are] rotated, and this model gets the upright box around [it|each]. "
+    "raydet/rotated_r18 learns the angle"
+)
 
 
 def numbers(*values: Any) -> list[float]:
@@ -53,3 +57,38 @@ def turned(points: np.ndarray, degrees: float, about: np.ndarray | None = None) 
     about = points.mean(0) if about is None else about
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return (points - about) @ np.array([[cos, sin], [-sin, cos]]) + about  # type: ignore[no-any-return]
+
+
+def rotated_box(box: Sequence[float], degrees: float) -> list[float]:
+    """An upright box that is turned clockwise about its centre, as centre x and y, width, height and radians."""
+    left, top, width, height = box
+    return [left + width / 2, top + height / 2, abs(width), abs(height), math.radians(degrees)]
+
+
+def rotated_box_from_detectron2(box: Sequence[float]) -> list[float]:
+    """From `XYWHA_ABS`, whose angle is in degrees, anticlockwise."""
+    x, y, width, height, degrees = map(float, box)
+    return [x, y, abs(width), abs(height), math.radians(-degrees)]
+
+
+def rotated_box_around(points: np.ndarray) -> list[float]:
+    """The smallest one, with an angle within 45 degrees of upright."""
+    middle = points.mean(0)  # OpenCV works in 32 bits, which is too coarse far from the origin
+    (x, y), (width, height), degrees = cv2.minAreaRect((points - middle).astype(np.float32))
+    quarter_turns = round(degrees / 90)
+    if quarter_turns % 2:
+        width, height = height, width
+    return [x + float(middle[0]), y + float(middle[1]), width, height, math.radians(degrees - 90 * quarter_turns)]
+
+
+def unturned(rotated: Sequence[float]) -> tuple[list[float], float]:
+    """The reverse of `rotated_box`. The degrees are from 0 to 360, as labelling tools want them."""
+    x, y, width, height, angle = rotated
+    box = [round(value, 6) for value in (x - width / 2, y - height / 2, width, height)]
+    return box, round(math.degrees(angle) % 360, 6) % 360
+
+
+def rotated_corners(rotated: Sequence[float]) -> np.ndarray:
+    """Clockwise, from the one that is at the top left at an angle of 0."""
+    x, y, width, height, angle = rotated
+    return turned(corners([x - width / 2, y - height / 2, width, height]), math.degrees(angle))

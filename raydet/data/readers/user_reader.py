@@ -12,6 +12,7 @@ from raydet.data.readers.drawn import DrawnObjects
 from raydet.data.records import LABEL_MAP_KEYS
 from raydet.job import targets
 from raydet.job.schema import Dataset, Target
+from raydet.tasks import RotatedBoxTask
 from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, some
 
@@ -25,8 +26,8 @@ It also gets the dataset's `split` if it has a parameter of that name, and the a
 _FIXES = {
     "file_name": "Give the image's path.",
     "annotations": "List its objects, or give [] for an image with none.",
-    "bbox": "Give four numbers, in pixels.",
-    "bbox_mode": "Give BoxMode.XYXY_ABS or BoxMode.XYWH_ABS.",
+    "bbox": "Give four numbers in pixels, or five with BoxMode.XYWHA_ABS.",
+    "bbox_mode": "Give BoxMode.XYXY_ABS, BoxMode.XYWH_ABS or BoxMode.XYWHA_ABS.",
     "category": "Give the name of its class, in place of a category_id.",
 }
 
@@ -83,9 +84,10 @@ def _add_object(drawn: DrawnObjects, annotation: DatasetDict, place: str) -> Non
     from detectron2.structures import BoxMode  # it imports torch, which the other formats do without
 
     _require(annotation, place, "bbox", "bbox_mode")
-    if np.shape(annotation["bbox"]) != (4,):
+    is_rotated = annotation["bbox_mode"] == BoxMode.XYWHA_ABS
+    if np.shape(annotation["bbox"]) != (5 if is_rotated else 4,):
         raise InputError(f"{place} has the `bbox` {annotation['bbox']!r:.60}. {_FIXES['bbox']}")
-    if annotation["bbox_mode"] not in (BoxMode.XYXY_ABS, BoxMode.XYWH_ABS):
+    if annotation["bbox_mode"] not in (BoxMode.XYXY_ABS, BoxMode.XYWH_ABS, BoxMode.XYWHA_ABS):
         raise InputError(f"{place} has the `bbox_mode` {annotation['bbox_mode']!r}. {_FIXES['bbox_mode']}")
     box = shapes.numbers(*annotation["bbox"])
     if annotation["bbox_mode"] == BoxMode.XYXY_ABS:  # BoxMode.convert would round to 32 bits
@@ -93,6 +95,10 @@ def _add_object(drawn: DrawnObjects, annotation: DatasetDict, place: str) -> Non
         box = [left, top, right - left, bottom - top]
 
     extra = {key: value for key, value in annotation.items() if value is not None}
+    if is_rotated:
+        extra[RotatedBoxTask.key] = shapes.rotated_box_from_detectron2(box)
+        box = shapes.box_around(shapes.rotated_corners(extra[RotatedBoxTask.key]))
+        drawn.note_rotated()
     extra |= {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS}
     if "area" in extra:
         extra["area"] = float(extra["area"])

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,10 @@ def _add(drawn: DrawnObjects, item: Any, file: str) -> None:
     if _is_set(item, "ignore"):
         return drawn.add_ignored(shapes.corners(box) if outline is None else outline)
     difficult = _is_set(item, "difficult") or _is_set(item, "Difficult")
-    extra = tool_fields(_attributes(item), (box, degrees) if degrees % 360 else None)
+    rotated = (box, degrees) if degrees % 360 else None
+    if outline is None:
+        rotated = _rotated_box_of_an_upright_one(item, file)
+    extra = tool_fields(_attributes(item), rotated)
     if _is_set(item, MODEL_LABELLED):
         extra |= {MODEL_LABELLED: True, "score": _number(item, "score", file, default=1)}
     if item.find("part") is not None:
@@ -105,14 +109,30 @@ def _geometry(item: Any, file: str) -> tuple[list[float], float, np.ndarray | No
     """An object's box, the degrees by which that is turned, and its corners unless it is upright."""
     if item.find("bndbox/xmin") is None and (corners := _listed_corners(item, file)) is not None:
         return shapes.box_around(corners), 0, corners
-    if item.find("robndbox") is not None and item.find("bndbox") is None:  # roLabelImg's, in radians
-        x, y, width, height, angle = (_number(item, f"robndbox/{tag}", file) for tag in ("cx", "cy", "w", "h", "angle"))
-        box, degrees = [x - width / 2, y - height / 2, width, height], math.degrees(angle)
+    if item.find("robndbox") is not None and item.find("bndbox") is None:
+        box, degrees = _robndbox(item, file)
     else:
         left, top, right, bottom = (_number(item, f"bndbox/{edge}", file) for edge in ("xmin", "ymin", "xmax", "ymax"))
         box = [left, top, right - left, bottom - top]
         degrees = _number(item, "attributes/attribute[name='rotation']/value", file, default=0)  # CVAT's
     return box, degrees, shapes.turned(shapes.corners(box), degrees) if degrees % 360 else None
+
+
+def _robndbox(item: Any, file: str) -> tuple[list[float], float]:
+    """roLabelImg's box before it is turned, and the degrees. The file has its centre, and radians."""
+    x, y, width, height, angle = (_number(item, f"robndbox/{tag}", file) for tag in ("cx", "cy", "w", "h", "angle"))
+    return [x - width / 2, y - height / 2, width, height], math.degrees(angle)
+
+
+def _rotated_box_of_an_upright_one(item: Any, file: str) -> tuple[list[float], float] | None:
+    """A `<robndbox>` at an angle of 0, or the rotated box that some sets give beside the `<bndbox>` around it."""
+    with suppress(InputError):  # the object has its box, and these tags may be something else
+        if item.find("robndbox/cx") is not None:
+            return _robndbox(item, file)
+        corners = _listed_corners(item, file)
+        if corners is not None and len(np.unique(corners, axis=0)) == 4:
+            return shapes.unturned(shapes.rotated_box_around(corners))
+    return None
 
 
 def _listed_corners(item: Any, file: str) -> np.ndarray | None:

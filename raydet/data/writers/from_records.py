@@ -6,15 +6,17 @@ from contextlib import suppress
 import numpy as np
 
 from raydet.data.marks import DIFFICULT, MODEL_LABELLED, TOOL_FIELDS
+from raydet.data.readers import shapes
 from raydet.data.records import IGNORED, Records
+from raydet.data.writers import outlines
 from raydet.data.writers.labelled import Json, LabelledImage
-from raydet.data.writers.outlines import rotation_of, upright_box
-from raydet.tasks import shape_tasks
+from raydet.tasks import RotatedBoxTask, shape_tasks
 from raydet.utils import jsonio
 from raydet.utils.class_ids import ClassId
 
 _REPLACED_IN_OBJECTS = ("id", "image_id", "bbox_mode", TOOL_FIELDS)
 _REPLACED_IN_IMAGES = ("id", "image_id", "annotations", "height", "width")
+_ROUNDING = 0.05  # pixels by which a file's four corners may miss those of a rectangle, and still be one
 
 
 def labelled_image(records: Records, index: int, ids: Sequence[ClassId]) -> LabelledImage:
@@ -39,26 +41,61 @@ def _object(records: Records, row: int, ids: Sequence[ClassId]) -> Json:
         item = jsonio.plain(item)
     item |= stated.get(TOOL_FIELDS, {})
     if "bbox" in stated.get(TOOL_FIELDS, {}):
-        del item["segmentation"]  # the reader made it of a rotated box's corners
+        item.pop("segmentation", None)  # a reader makes one of a rotated box's corners
     if objects.difficult[row]:
         item |= {"difficult": 1, DIFFICULT: True}
     label = int(objects.label[row])
     item["category_id"] = ids[label] if label >= 0 else IGNORED
     item["iscrowd"] = int(objects.crowd[row])
-    _set_box(item, objects.box[row].tolist())
+    if np.shape(item.get("bbox", ())) == (8,) and not item.get("segmentation"):
+        item["segmentation"] = [list(item["bbox"])]
+    box, rotated = objects.box[row].tolist(), outlines.stated_rotated_box(stated)
+    # Records hold the upright box around a rotated one. For a model of upright boxes, that may have been corrected.
+    if rotated and (records.is_rotated or _is_around(box, rotated)):
+        _set_rotated_box(item, rotated, box)
+    else:
+        _set_box(item, box)
     item.setdefault("area", item["bbox"][2] * item["bbox"][3])
     return item
 
 
+def _is_around(box: list[float], rotated: list[float]) -> bool:
+    return np.allclose(shapes.box_around(shapes.rotated_corners(rotated)), box, atol=1e-4)
+
+
 def _set_box(item: Json, box: list[float]) -> None:
-    """Records hold the upright box around a rotated one. The rotated one is written, unless the box has changed."""
-    stated = item.get("bbox")
-    count = 0 if stated is None else len(stated)
-    if count == 8 and not item.get("segmentation"):
-        item["segmentation"] = [list(item["bbox"])]
-    if count == 4 and rotation_of(item) and np.allclose(upright_box(item), box, atol=1e-4):
-        return
-    if rotation_of(item):
+    """An upright box, in place of any rotated one."""
+    if outlines.rotation_of(item):
         holder = item["attributes"] if isinstance(item.get("attributes"), dict) else item
         del holder["rotation"]
     item["bbox"] = box
+
+
+def _set_rotated_box(item: Json, rotated: list[float], upright: list[float]) -> None:
+    """As labelling tools show one: the box before it is turned, and the degrees.
+
+    `obb` is left out wherever the rest tells it, since it would overrule what a person then changes in the tool.
+    """
+    item.pop(RotatedBoxTask.key, None)
+    around_mask = outlines.rotated_box_around_mask(item)
+    corners = shapes.rotated_corners(rotated)
+    if around_mask and not _are_the_same_corners(outlines.four_corners(item), corners):
+        item["bbox"] = upright  # a box that goes with a mask is upright
+        if not _are_the_same_corners(shapes.rotated_corners(around_mask), corners):
+            item[RotatedBoxTask.key] = rotated
+        return
+    item.pop("segmentation", None)
+    box, degrees = shapes.unturned(rotated)
+    _set_box(item, box)
+    if degrees and isinstance(item.get("attributes"), dict | None):
+        item["attributes"] = (item.get("attributes") or {}) | {"rotation": degrees}
+    elif degrees:
+        item["rotation"] = degrees
+
+
+def _are_the_same_corners(points: np.ndarray | None, corners: np.ndarray) -> bool:
+    """In any order."""
+    if points is None:
+        return False
+    distances = np.linalg.norm(points[:, None] - corners, axis=2)
+    return bool(max(distances.min(0).max(), distances.min(1).max()) < _ROUNDING)

@@ -141,9 +141,6 @@ def _regions(
     if not np.isfinite(np.array(item["bbox"], float)).all():
         return  # a box with a null in it cannot be shown, and is not trained on
     per_cent = 100 / np.array([image.width, image.height])
-    x, y = (outlines.corners_of(item)[0] * per_cent).tolist()  # Label Studio turns a rectangle about this corner
-    width, height = (np.array(item["bbox"][2:], float) * per_cent).tolist()
-    rectangle = {"x": x, "y": y, "width": width, "height": height, "rotation": outlines.rotation_of(item) % 360}
     polygons = outlines.polygons_of(item)
     pixels = outlines.painted_pixels(item)
     fields = _other_fields(item)
@@ -152,7 +149,7 @@ def _regions(
         extents.append(list(cv2.boundingRect(pixels.astype(np.uint8, order="C"))))
     if not all(is_inside(extent, item["bbox"]) for extent in extents):
         fields[OWN_BOX] = True
-    yield "RectangleLabels", name, rectangle, fields
+    yield "RectangleLabels", name, _rectangle(item, per_cent), fields
     for polygon in polygons:
         yield "PolygonLabels", name, {"points": (polygon * per_cent).round(8).tolist(), "closed": True}, {}
     if pixels is not None:
@@ -162,6 +159,23 @@ def _regions(
             x, y = (point * per_cent).tolist()
             fields = {"visibility": _HIDDEN} if visibility == _HIDDEN else {}
             yield "KeyPointLabels", point_name, {"x": x, "y": y, "width": _POINT_WIDTH}, fields
+
+
+def _rectangle(item: Json, per_cent: np.ndarray) -> Json:
+    """Label Studio turns a rectangle about its first corner, and refuses one in which that is past 100 per cent.
+
+    So a rotated box that passes the image's right or lower edge may be described from another of its corners.
+    """
+    corners = outlines.corners_of(item) * per_cent
+    degrees = outlines.rotation_of(item)
+    is_accepted = (corners <= 100).all(1)
+    first = int(is_accepted.argmax())
+    sides = np.array(item["bbox"][2:], float)
+    if first % 2:
+        sides = sides[::-1]
+    x, y = corners[first].tolist()
+    width, height = (sides * per_cent).tolist()
+    return {"x": x, "y": y, "width": width, "height": height, "rotation": (degrees + 90 * first) % 360}
 
 
 def _other_fields(item: Json) -> Json:

@@ -1,13 +1,18 @@
 """An object's box, mask and keypoints, in the forms that other formats than COCO have for them."""
 
+from contextlib import suppress
 from typing import Any
 
 import cv2
 import numpy as np
 from pycocotools import mask as rle
 
+from raydet.data.marks import TOOL_FIELDS
 from raydet.data.readers import shapes
-from raydet.data.writers.labelled import Json
+from raydet.data.writers.labelled import Json, LabelSet
+from raydet.tasks import RotatedBoxTask
+
+_XYWHA_ABS = 4  # detectron2's `BoxMode` of that name, whose module would import torch
 
 
 def rotation_of(item: Json) -> float:
@@ -24,6 +29,49 @@ def corners_of(item: Json) -> np.ndarray:
 def upright_box(item: Json) -> list[float]:
     """Its box, or the axis-aligned box around it if it is rotated."""
     return shapes.box_around(corners_of(item)) if rotation_of(item) else list(item["bbox"])
+
+
+def stated_rotated_box(item: Json) -> list[float] | None:
+    """Its rotated box as `obb` has one, if it states an angle. `item` may also be an object's fields in records."""
+    with suppress(KeyError, TypeError, ValueError):  # a rotation that is a word is some other attribute
+        if item.get(RotatedBoxTask.key) is not None:
+            x, y, width, height, angle = shapes.numbers(*item[RotatedBoxTask.key])
+            return [x, y, width, height, angle]
+        if "bbox" in (as_drawn := item.get(TOOL_FIELDS, {})):
+            return shapes.rotated_box(as_drawn["bbox"], rotation_of(as_drawn))
+        if item.get("bbox_mode") == _XYWHA_ABS:
+            return shapes.rotated_box_from_detectron2(item["bbox"])
+        if "bbox_mode" not in item and (degrees := rotation_of(item)):  # in code, `rotation` may mean anything
+            return shapes.rotated_box(shapes.numbers(*item["bbox"]), degrees)
+    return None
+
+
+def four_corners(item: Json) -> np.ndarray | None:
+    """As rows of x and y, if its `bbox` lists four corners or its mask is one polygon of four."""
+    with suppress(KeyError, TypeError, ValueError):
+        if len(item["bbox"]) == 8:
+            return np.reshape(shapes.numbers(*item["bbox"]), (4, 2))
+    polygons = polygons_of(item)
+    if len(polygons) == 1 and len(np.unique(polygons[0], axis=0)) == 4:  # some repeat the first corner at the end
+        return polygons[0]
+    return None
+
+
+def rotated_box_around_mask(item: Json) -> list[float] | None:
+    """The smallest one, if it has a mask."""
+    pixels = painted_pixels(item)
+    rings = polygons_of(item) if pixels is None else _rings_around(pixels)
+    return shapes.rotated_box_around(np.concatenate(rings)) if rings else None
+
+
+def rotated_box_of(item: Json) -> list[float]:
+    """For a format in which every object has one: the stated one, or else that around its mask, or else its box."""
+    return stated_rotated_box(item) or rotated_box_around_mask(item) or shapes.rotated_box(item["bbox"], 0)
+
+
+def has_rotated_boxes(labels: LabelSet) -> bool:
+    """Whether any object states an angle."""
+    return any(stated_rotated_box(item) for image in labels.images() for item in image.objects)
 
 
 def polygons_of(item: Json) -> list[np.ndarray]:

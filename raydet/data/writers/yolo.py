@@ -29,7 +29,8 @@ def names(labels: LabelSet) -> Iterator[str]:
 def write(labels: LabelSet, folder: str) -> Json:
     """Returns the dataset entry that reads it. A class's number is its place in `labels.categories`.
 
-    A row holds one kind of shape. So a set with keypoints gets poses, and its masks are left out.
+    A row holds one kind of shape. So a set with keypoints gets poses, or else a set with any rotated box gets four
+    corners for every object. Both leave the masks out.
     """
     has_poses = any(item.get("keypoints") for image in labels.images() for item in image.objects)
     keypoints = max(len(category.get("keypoints", ())) for category in labels.categories) if has_poses else 0
@@ -50,17 +51,22 @@ def _label_file(key: str) -> str:
 
 def _label_files(labels: LabelSet, keypoints: int, listed: BinaryIO, marks: BinaryIO) -> Iterator[tuple[str, bytes]]:
     numbers = {category["id"]: number for number, category in enumerate(labels.categories)}
+    is_oriented = not keypoints and outlines.has_rotated_boxes(labels)
     for image, name, key in with_keys(labels):
-        content = _rows(image, numbers, keypoints)
+        content = _rows(image, numbers, keypoints, is_oriented)
         listed.write(line(f"images/train/{name}"))
         if image.is_prelabelled or image.models_objects:
             marks.write(_csv_row(_label_file(key), checksum_of_rows(content.decode()), FORMAT_VERSION))
         yield _label_file(key), content
 
 
-def _rows(image: LabelledImage, numbers: dict[int | str, int], keypoints: int) -> bytes:
+def _rows(image: LabelledImage, numbers: dict[int | str, int], keypoints: int, is_oriented: bool) -> bytes:
     size = np.array([image.width, image.height])
-    polygons = [None if keypoints else outlines.one_polygon(item) for item in image.objects]
+    polygons: list[np.ndarray | None]
+    if is_oriented:
+        polygons = [shapes.rotated_corners(outlines.rotated_box_of(item)) for item in image.objects]
+    else:
+        polygons = [None if keypoints else outlines.one_polygon(item) for item in image.objects]
     has_masks = any(polygon is not None for polygon in polygons)
     rows = []
     for item, polygon in zip(image.objects, polygons, strict=True):
