@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from raydet.data import labels, readers
-from raydet.data.readers import yolo_layout
+from raydet.data.readers import dota_layout, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Records
 from raydet.data.requirements import DataRequirements
@@ -154,10 +154,13 @@ def named(train: tuple[Dataset, ...]) -> list[Dataset]:
 
 
 def with_default_split(dataset: Dataset, role: str) -> Dataset:
-    """A YOLO export that is named for `val` or `test`, with no `split`, means its split of that name."""
+    """A YOLO or DOTA set that is named for `val` or `test`, with no `split`, means its split of that name."""
     if dataset.path and not dataset.split:
         readers.require(dataset)
-        if (dataset.format or readers.detect_format(dataset.path)) == "yolo":
+        kind = dataset.format or readers.detect_format(dataset.path)
+        if kind == "dota" and any(dota_layout.splits(dataset.path)):
+            return dataset.model_copy(update={"split": role})
+        if kind == "yolo":
             description = yolo_layout.description_in(dataset.path) if paths.is_folder(dataset.path) else dataset.path
             if not (description and yolo_layout.is_one_folder(description)):
                 return dataset.model_copy(update={"split": role})

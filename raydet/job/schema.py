@@ -100,7 +100,7 @@ PixelRange = Annotated[tuple[float, float], AfterValidator(_apart)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, _expects("auto, true or false")]
 Balance = bool | Literal["equal"] | dict[str, Positive]
-Format = Literal["coco", "lvis", "omni3d", "voc", "yolo", "cvat", "label_studio", "labelme", "createml"]
+Format = Literal["coco", "lvis", "omni3d", "voc", "yolo", "dota", "cvat", "label_studio", "labelme", "createml"]
 RepeatBy = Literal["images", "instances"]
 # What a project's trainer class may do beside building parts. With any of these, the class itself is run.
 LoopMethod = Literal[

@@ -74,6 +74,7 @@ def kinds(loaded, severity="warning"):
         ("classes-differ-by-case", {("M", *BOX): 5, ("m", *OTHER): 5}, None),
         ("coco-ignore-flag", {("bolt", *BOX): 5}, "ignored_object"),
         ("cvat-rotated-box", {("bolt", 28, 4, 8, 40): 3}, "rotated_box"),
+        ("yolo-obb-labeltxt", {("bolt", *BOX): 4}, "rotated_box"),
         ("voc-same-stem-mask", {("bolt", *BOX): 3}, None),
         ("yolo-duplicate-rows", {("bolt", *BOX): 5}, "duplicate_box"),
         ("label-studio-result-json", {("bolt", *BOX): 5}, None),
@@ -114,7 +115,6 @@ def test_an_export_gives_its_true_objects(case, name, expected, warning):
             [],
             r"2 of 2 images have no label file in \S*labels/val. They are in \S*labels/valid",
         ),
-        ("yolo-obb-labeltxt", [], "no label file.*oriented boxes"),
         ("job-no-break-space", [], "line 1: there is a no-break space"),
     ],
 )

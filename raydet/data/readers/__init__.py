@@ -7,6 +7,8 @@ from raydet.data.readers import (
     coco,
     createml,
     cvat,
+    dota,
+    dota_layout,
     formats,
     label_studio,
     labelme,
@@ -42,6 +44,7 @@ _READERS: dict[str, _Read] = {
     "label_studio": _read_label_studio,
     "voc": lambda dataset, source, _: voc.read(dataset, source),
     "yolo": lambda dataset, source, _: yolo.read(dataset, source),
+    "dota": lambda dataset, source, _: dota.read(dataset, source),
     "cvat": lambda dataset, source, _: cvat.read(_one_file(dataset, str(dataset.path), "cvat"), source),
     "labelme": lambda dataset, source, _: labelme.read(dataset, source, _files_in(_place(dataset), "labelme")),
     "createml": lambda dataset, source, _: createml.read(dataset, source, _files_in(_place(dataset), "createml")),
@@ -114,15 +117,15 @@ def detect_format(path: str) -> str:
     if kind := _format_of_file(path) if paths.is_file(path) else _format_of_folder(path):
         return kind
     raise InputError(
-        f"{path} is in none of the formats that are read: COCO, VOC, YOLO, CVAT, Label Studio, LabelMe and CreateML. "
-        "Point `path` at one of those, or set `format` to one of them or to a reader of your own."
+        f"{path} is in none of the formats that are read: COCO, VOC, YOLO, DOTA, CVAT, Label Studio, LabelMe and "
+        "CreateML. Point `path` at one of those, or set `format` to one of them or to a reader of your own."
         f"{bare_images.advice_for(path)}"
     )
 
 
 def _format_of_file(file: str) -> str | None:
     if paths.suffix(file) in (".yaml", ".yml", ".data") or paths.name(file) in yolo_layout.NAME_LISTS:
-        return "yolo"
+        return _format_described_by(file)
     if paths.suffix(file) == ".json":
         kind = formats.of_json(file)
         return kind if kind in formats.JSON_FORMATS else "coco"  # whose reader says what the file lacks
@@ -131,9 +134,13 @@ def _format_of_file(file: str) -> str | None:
     return "cvat" if paths.suffix(file) == ".xml" else None
 
 
+def _format_described_by(description: str) -> str:
+    return "dota" if dota_layout.is_described_by(description) else "yolo"
+
+
 def _format_of_folder(folder: str) -> str | None:
-    if yolo_layout.description_in(folder, or_names=False):
-        return "yolo"
+    if description := yolo_layout.description_in(folder, or_names=False):
+        return _format_described_by(description)
     xml_folder, names = voc.annotation_files(folder)
     xml_kinds = (formats.of_xml(paths.join(xml_folder, name)) for name in names)
     if kind := next((kind for kind in xml_kinds if kind != "other"), None):  # such as Label Studio's interface
@@ -142,4 +149,8 @@ def _format_of_folder(folder: str) -> str | None:
         kinds = map(formats.of_json, _with_suffix(paths.join(folder, name), ".json"))
         if kind := next((kind for kind in kinds if kind in formats.JSON_FORMATS), None):
             return kind
-    return "yolo" if yolo_layout.description_in(folder) else next(("coco" for _ in _with_suffix(folder, ".json")), None)
+    if description := yolo_layout.description_in(folder):
+        return _format_described_by(description)
+    if dota_layout.label_folders(folder):
+        return "dota"
+    return "coco" if _with_suffix(folder, ".json") else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from raydet.data import readers
-from raydet.data.readers import bare_images, coco, cvat, formats, voc, yolo_layout
+from raydet.data.readers import bare_images, coco, cvat, dota_layout, formats, voc, yolo_layout
 from raydet.data.readers.documents import NotASetOfBoxes
 from raydet.data.readers.image_files import AmbiguousImages
 from raydet.data.readers.splits import split_in, split_named
@@ -88,7 +88,8 @@ def _in_folder(root: str, skip: Sequence[str], ours: Collection[str]) -> Iterato
         file, folder = paths.join(root, name), name.rpartition("/")[0]
         if paths.suffix(name) in (".yaml", ".yml", ".data") and _describes_yolo(file):
             described.append(folder)
-            yield from _splits_of(file, "yolo", name)
+            if not dota_layout.is_described_by(file):
+                yield from _splits_of(file, "yolo", name)
         elif coco.is_beside_the_boxes(file):
             yield Finding(name, fate="left out, as it is for another task than the `instances` file beside it")
         elif paths.suffix(name) in (".json", ".xml"):
@@ -113,8 +114,25 @@ def _in_folder(root: str, skip: Sequence[str], ours: Collection[str]) -> Iterato
         for name in [folder] if is_for_each_image and (len(names) > 1 or kind != "createml") else names:
             yield from _splits_of(paths.join(root, name), kind, name or ".")
     for name in files:
-        if paths.name(name) in yolo_layout.NAME_LISTS and not any(name.startswith(folder) for folder in described):
+        is_a_list = paths.name(name) in yolo_layout.NAME_LISTS and not name.startswith(tuple(described))
+        if is_a_list and not dota_layout.is_described_by(paths.join(root, name)):
             yield from _splits_of(paths.join(root, name), "yolo", name)
+    yield from _dota_sets(root, files)
+
+
+def _dota_sets(root: str, files: list[str]) -> Iterator[Finding]:
+    """One for each folder of DOTA's label files."""
+    for name in dict.fromkeys(file.rpartition("/")[0] for file in files if paths.suffix(file) == ".txt"):
+        folder = paths.join(root, name)
+        if not dota_layout.holds_labels(folder):
+            continue
+        if not dota_layout.images_of(folder):
+            yield Finding(name or ".", fate="left out, as there is no folder `images` beside these DOTA labels")
+            continue
+        # A set is named after its path, and `valid` says more than `labelTxt`.
+        above = paths.parent(folder)
+        is_the_only_one = bool(name) and dota_layout.splits(above) == {"": [folder]}
+        yield from _splits_of(above if is_the_only_one else folder, "dota", name or ".")
 
 
 def _describes_yolo(file: str) -> bool:
@@ -137,6 +155,8 @@ def _splits_of(path: str, kind: str, name: str) -> Iterator[Finding]:
     splits: list[str] = []
     if kind == "yolo":
         splits = yolo_layout.splits(yolo_layout.describe(path))
+    elif kind == "dota":
+        splits = list(filter(None, dota_layout.splits(path)))
     elif kind == "voc" and any(map(split_named, voc.splits(path))):
         splits = [
             split for split in voc.splits(path) if split_named(split) or "_" not in split

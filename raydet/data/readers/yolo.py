@@ -11,7 +11,7 @@ from raydet.data import marks
 from raydet.data.checks.problems import Problems
 from raydet.data.images.headers import read_headers
 from raydet.data.images.reading import IMAGE_SUFFIXES
-from raydet.data.readers import shapes, yolo_layout
+from raydet.data.readers import dota_layout, shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import reading
 from raydet.data.records import RecordsBuilder
@@ -152,7 +152,10 @@ def _rows(text: str, file: str, class_count: int, pose: tuple[int, ...]) -> Iter
             raise InputError(f"{place}: expected a class and then `x y width height` or a polygon, with no score.")
         if not (label.is_integer() and 0 <= label < class_count):
             raise InputError(f"{place}: class {label:g} is not among the {class_count} names. Add it to `names`.")
-        if not all(-0.5 <= value <= 1.5 for value in (values[:4] if pose else values)):
+        shares = values[:4] if pose else values
+        if len(shares) == 8:  # the corners of a long rotated box may be far outside the image, but its centre is not
+            shares = [sum(shares[::2]) / 4, sum(shares[1::2]) / 4]
+        if not all(-0.5 <= share <= 1.5 for share in shares):
             raise InputError(f"{place}: coordinates must be shares of the image, from 0 to 1. Divide by its size.")
         yield int(label), np.array(values)
 
@@ -165,8 +168,8 @@ def _report_unmatched(
         expected = paths.parent(yolo_layout.label_places(bare[0])[0])
         message = f"{len(bare):,} of {len(images):,} images have no label file in {expected}"
         elsewhere = _found_elsewhere(bare[0], paths.parent(path)) if len(bare) == len(images) else None
-        if elsewhere and paths.name(elsewhere) == "labelTxt":
-            message += f". {elsewhere} holds oriented boxes in DOTA's format, which is not read. Export as YOLO or COCO"
+        if elsewhere and dota_layout.holds_labels(elsewhere):
+            message += f". {elsewhere} is in DOTA's format: set `path` to it, and `format` to dota"
         elif elsewhere:
             message += f". They are in {elsewhere}: rename that folder"
         problems.add_text("no_label_file", name, message, list(map(paths.name, bare)), fatal=bool(elsewhere))
