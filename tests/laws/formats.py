@@ -22,6 +22,11 @@ def _dump(file, content):
 def _coco_fields(mark, task, shift):
     """`shift` is -0.5 for a COCO file, which counts pixels."""
     fields = {"bbox": mark.box, "iscrowd": int(mark.kind == "crowd")}
+    if mark.is_rotated:  # as CVAT exports one
+        box = [*mark.unturned[:2], *mark.obb[2:4]]
+        return fields | {"bbox": box, "segmentation": [], "attributes": {"occluded": False, "rotation": mark.degrees}}
+    if task == "rotated":
+        return fields
     if mark.kind == "painted":  # as CVAT exports a brushed mask
         return fields | {"iscrowd": 1, "segmentation": mark.rle | {"counts": mark.rle["counts"].decode()}}
     if mark.kind != "only a box":
@@ -29,6 +34,12 @@ def _coco_fields(mark, task, shift):
     if mark.kind == "whole" and task == "keypoints":
         fields["keypoints"] = np.insert(mark.keypoints + shift, 2, 2, 1).ravel().tolist()
     return fields
+
+
+def _detectron2_fields(mark, task):
+    if mark.is_rotated:
+        return {"bbox": [*mark.obb[:4], -mark.degrees], "bbox_mode": BoxMode.XYWHA_ABS}
+    return {"bbox_mode": BoxMode.XYWH_ABS} | _coco_fields(mark, task, 0)
 
 
 def coco(folder, images, task):
@@ -64,13 +75,25 @@ def yolo(folder, images, task):
     return _dump(folder / "data.yaml", {"names": CLASSES, "train": ".", "val": ".", **pose})
 
 
+def dota(folder, images, task):
+    def row(mark):
+        return " ".join(map(str, [*mark.four_corners.ravel().tolist(), mark.name, int(mark.kind == "difficult")]))
+
+    for name, marks in images.items():
+        (folder / name).with_suffix(".txt").write_text("\n".join(map(row, marks)))
+    return {"path": str(folder), "format": "dota"}
+
+
 def voc(folder, images, task):
     def item(mark):
         sides = "".join(
             f"<{tag}>{at}</{tag}>" for tag, at in zip(("xmin", "ymin", "xmax", "ymax"), mark.corners, strict=True)
         )
         flags = f"<difficult>{int(mark.kind == 'difficult')}</difficult><ignore>{int(mark.kind == 'ignored')}</ignore>"
-        return f"<object><name>{mark.name}</name>{flags}<bndbox>{sides}</bndbox></object>"
+        box = f"<bndbox>{sides}</bndbox>"
+        if mark.is_rotated:  # as roLabelImg writes one
+            box = "<robndbox><cx>{}</cx><cy>{}</cy><w>{}</w><h>{}</h><angle>{}</angle></robndbox>".format(*mark.obb)
+        return f"<object><name>{mark.name}</name>{flags}{box}</object>"
 
     for name, marks in images.items():
         (folder / name).with_suffix(".xml").write_text(f"<annotation>{''.join(map(item, marks))}</annotation>")
@@ -80,6 +103,10 @@ def voc(folder, images, task):
 def cvat(folder, images, task):
     def shapes(group, mark):
         about = f'label="{mark.name}" group_id="{group}"'
+        if mark.is_rotated:
+            return '<box {} xtl="{}" ytl="{}" xbr="{}" ybr="{}" rotation="{}"/>'.format(
+                about, *mark.unturned, mark.degrees
+            )
         box = '<box {} xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'.format(about, *mark.corners)
         points = ";".join(f"{x},{y}" for x, y in mark.outline)
         return box + f'<polygon {about} points="{points}"/>' * (mark.kind == "whole")
@@ -97,6 +124,9 @@ def labelme(folder, images, task):
         shapes = []
         for group, mark in enumerate(marks):
             about = {"label": "__ignore__" if mark.kind == "ignored" else mark.name, "group_id": group}
+            if mark.is_rotated:
+                shapes.append(about | {"shape_type": "oriented_rectangle", "points": mark.four_corners.tolist()})
+                continue
             shapes.append(about | {"shape_type": "rectangle", "points": [mark.corners[:2], mark.corners[2:]]})
             if mark.kind == "whole":
                 shapes.append(about | {"label": f"{mark.name} ", "points": mark.outline.tolist()})
@@ -107,6 +137,11 @@ def labelme(folder, images, task):
 
 def label_studio(folder, images, task):
     def regions(mark):
+        if mark.is_rotated:  # about its first corner
+            x, y, width, height = (np.array([*mark.four_corners[0], *mark.obb[2:4]]) * 100 / SIDE).tolist()
+            box = {"x": x, "y": y, "width": width, "height": height, "rotation": mark.degrees}
+            yield box | {"rectanglelabels": [mark.name]}
+            return
         box = dict(zip(("x", "y", "width", "height"), (np.array(mark.box) * 100 / SIDE).tolist(), strict=True))
         yield box | ({} if mark.kind == "ignored" else {"rectanglelabels": [mark.name]})
         if mark.kind == "whole":
@@ -156,9 +191,7 @@ def catalog(folder, images, task):
         record = {"file_name": str(folder / name), "height": SIDE, "width": SIDE, "annotations": []}
         for mark in marks:
             label = -1 if mark.kind == "ignored" else CLASSES.index(mark.name)
-            record["annotations"].append(
-                {"category_id": label, "bbox_mode": BoxMode.XYWH_ABS} | _coco_fields(mark, task, 0)
-            )
+            record["annotations"].append({"category_id": label} | _detectron2_fields(mark, task))
         if task in ("semantic", "panoptic"):
             ids = segment_ids(marks)
             is_ignored = np.isin(ids, [id_ for id_, mark in enumerate(marks, 2) if mark.kind == "ignored"])
@@ -181,8 +214,7 @@ def own_reader(folder, images, task):
     special = {"ignored": {"category": None, "iscrowd": 1}, "difficult": {"difficult": 1}}
 
     def annotation(mark):
-        named = {"bbox_mode": BoxMode.XYWH_ABS, "category": mark.name}
-        return named | _coco_fields(mark, task, 0) | special.get(mark.kind, {})
+        return {"category": mark.name} | _detectron2_fields(mark, task) | special.get(mark.kind, {})
 
     records = [{"file_name": name, "annotations": list(map(annotation, marks))} for name, marks in images.items()]
     (folder / "labels.bin").write_bytes(pickle.dumps(records))
@@ -202,12 +234,15 @@ class Format:
 
     def kinds(self, task):
         """The kinds of mark that it can hold. A YOLO row of a pose cannot leave its keypoints out."""
-        return ("whole",) if self.write is yolo and task == "keypoints" else ("whole", *self.own_kinds)
+        if self.write is yolo and task == "keypoints":
+            return ("whole",)
+        return ("whole", *(kind for kind in self.own_kinds if task != "rotated" or kind != "painted"))
 
 
 FORMATS = {
     "coco": Format(coco, ("boxes", "masks", "keypoints"), ("only a box", "painted", "crowd", "ignored")),
     "yolo": Format(yolo, ("boxes", "masks", "keypoints"), ("only a box",)),
+    "dota": Format(dota, ("boxes",), ("difficult",)),
     "voc": Format(voc, ("boxes",), ("difficult", "ignored")),
     "cvat": Format(cvat, ("boxes", "masks"), ("only a box",)),
     "labelme": Format(labelme, ("boxes", "masks"), ("only a box", "ignored")),
@@ -219,3 +254,4 @@ FORMATS = {
     ),
 }
 TASKS_AND_FORMATS = [(task, name) for name, form in FORMATS.items() for task in form.tasks]
+WITH_ROTATED_BOXES = [("rotated", name) for name in FORMATS if name != "createml"]

@@ -1,8 +1,9 @@
 """Made-up datasets with every kind of label. A new task or kind of label joins them here, and a format in `formats`."""
 
+import math
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ CONFIGS = {
     "boxes": "raydet/retinanet_r18",
     "masks": "raydet/mask_rcnn_r18",
     "keypoints": "raydet/keypoint_rcnn_r18",
+    "rotated": "raydet/rotated_r18",
     "semantic": "Misc/semantic_R_50_FPN_1x.yaml",
     "panoptic": "COCO-PanopticSegmentation/panoptic_fpn_R_50_1x.yaml",
 }
@@ -30,24 +32,56 @@ OBJECTS = ("whole", "only a box", "painted", "difficult")  # the other kinds are
 
 @dataclass(frozen=True)
 class Mark:
-    """What a person has drawn: a square, with one corner cut off where it is outlined."""
+    """What a person has drawn: a square, with one corner cut off where it is outlined.
+
+    With `degrees` it is a rotated box instead, which has the square's centre and lies within it.
+    """
 
     name: str
     kind: str
     left: int
     top: int
     side: int
+    degrees: int | None = None  # clockwise
+
+    @property
+    def is_rotated(self):
+        return self.degrees is not None
 
     @property
     def box(self):
+        if self.is_rotated:
+            return [*self.outline.min(0).tolist(), *np.ptp(self.outline, axis=0).tolist()]
         return [self.left, self.top, self.side, self.side]
 
     @property
     def corners(self):
-        return [self.left, self.top, self.left + self.side, self.top + self.side]
+        left, top, width, height = self.box
+        return [left, top, left + width, top + height]
+
+    @property
+    def obb(self):
+        sides = [0.8 * self.side, 0.4 * self.side] if self.is_rotated else [self.side, self.side]
+        return [self.left + self.side / 2, self.top + self.side / 2, *sides, math.radians(self.degrees or 0)]
+
+    @property
+    def unturned(self):
+        """The left, top, right and bottom of `obb` at an angle of 0."""
+        x, y, width, height, _ = self.obb
+        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+
+    @property
+    def four_corners(self):
+        """Of `obb`. With y pointing down, to multiply by e^(i angle) turns a point clockwise."""
+        x, y, width, height, angle = self.obb
+        offsets = np.array([-1, 1, 1, -1]) * width / 2 + 1j * np.array([-1, -1, 1, 1]) * height / 2
+        points = complex(x, y) + offsets * np.exp(1j * angle)
+        return np.stack([points.real, points.imag], 1)
 
     @property
     def outline(self):
+        if self.is_rotated:
+            return self.four_corners
         return np.array([[0, 0], [1, 0], [1, 0.5], [0.5, 1], [0, 1]]) * self.side + (self.left, self.top)
 
     @property
@@ -85,8 +119,11 @@ PLANS = st.builds(Plan, st.integers(0, 999), st.sampled_from([4, 9, 16]), st.int
 CROWDED = Plan(0, 140, 1, False)
 
 
-def marks_of(plan, kinds, number):
-    """For each image of a set: an empty one, one with every kind, and two with kinds by chance."""
+def marks_of(plan, kinds, number, is_rotated=False):
+    """For each image of a set: an empty one, one with every kind, and two with kinds by chance.
+
+    With `is_rotated`, the whole and the difficult ones are rotated boxes.
+    """
     random, cell = np.random.default_rng([plan.seed, number]), 8 if plan.most > 16 else 24
     across = SIDE // cell
 
@@ -105,7 +142,12 @@ def marks_of(plan, kinds, number):
         ]
 
     every_kind = [("carp", "whole"), ("duck", "whole"), *(("duck", kind) for kind in kinds)]
-    return [[], image(every_kind), image(by_chance(plan.most)), image(by_chance(random.integers(1, plan.most)))]
+    images = [[], image(every_kind), image(by_chance(plan.most)), image(by_chance(random.integers(1, plan.most)))]
+
+    def turned(mark):
+        return replace(mark, degrees=int(random.integers(1, 360))) if mark.kind in ("whole", "difficult") else mark
+
+    return [list(map(turned, marks)) for marks in images] if is_rotated else images
 
 
 def picture(marks, number):
@@ -113,7 +155,10 @@ def picture(marks, number):
     rows, columns = np.mgrid[:SIDE, :SIDE]
     pixels = np.dstack([columns, rows, np.full_like(rows, number)]).astype(np.uint8)
     for mark in marks:
-        pixels[mark.top : mark.top + mark.side, mark.left : mark.left + mark.side, 2] = 255
+        if mark.is_rotated:
+            pixels[rle.decode(mark.rle) > 0, 2] = 255
+        else:
+            pixels[mark.top : mark.top + mark.side, mark.left : mark.left + mark.side, 2] = 255
     return Image.fromarray(pixels)
 
 
@@ -128,7 +173,7 @@ def made_up_job(task, form, plan, is_scored, **sections):
         for number in range(plan.sets + plan.has_empty_set):
             folder, images = Path(root, f"set{number}"), {}
             folder.mkdir()
-            for own in marks_of(plan, kinds, number) if number < plan.sets else [[], []]:
+            for own in marks_of(plan, kinds, number, task == "rotated") if number < plan.sets else [[], []]:
                 images[name := f"{len(marks)}.png"] = own
                 picture(own, len(marks)).save(folder / name)
                 marks.append(own)
@@ -138,7 +183,7 @@ def made_up_job(task, form, plan, is_scored, **sections):
         job = raydet.Job(
             model={"config": CONFIGS[task], "weights": "none", "overrides": overrides},
             data={"train": entries, "val": entries if is_scored else []},
-            tiling={"size": TILE} if plan.is_tiled and task in ("boxes", "masks", "keypoints") else None,
+            tiling={"size": TILE} if plan.is_tiled and task in ("boxes", "masks", "keypoints", "rotated") else None,
             scaling={"workers": 0},
             **sections,
         )

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import shapely
+import shapely.affinity
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from pycocotools import mask as rle
 
@@ -17,6 +19,8 @@ from raydet.job.schema import Dataset
 from tests.laws.formats import FORMATS
 from tests.laws.made_up import SIDE, marks_of, picture
 
+ROTATED = DataRequirements(tasks=("bbox", "obb"))
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -28,21 +32,25 @@ class Seen:
     is_difficult: bool
     keypoints: tuple  # those that are labelled, each with its number
     mask: np.ndarray | None
+    obb: list | None  # where it was read for a model of rotated boxes
 
 
 def made_up_labels(folder, task, form, plan):
     """A set that a tool has exported in `form`: as labels to write, and the objects that raydet reads in it."""
     folder.mkdir(parents=True)
-    images = {f"{number}.png": own for number, own in enumerate(marks_of(plan, FORMATS[form].kinds(task), 0))}
+    marks_by_image = marks_of(plan, FORMATS[form].kinds(task), 0, task == "rotated")
+    images = {f"{number}.png": own for number, own in enumerate(marks_by_image)}
     for number, (name, marks) in enumerate(images.items()):
         picture(marks, number).save(folder / name)
     entry = Dataset(**FORMATS[form].write(folder, images, task))
-    item = read_set(entry, "set", "train", DataRequirements())
+    item = read_set(entry, "set", "train", ROTATED if task == "rotated" else DataRequirements())
     if entry.catalog:
         DatasetCatalog.remove(entry.catalog)
         MetadataCatalog.remove(entry.catalog)
     expected = objects_in(item.records)
     assert {name: len(own) for name, own in expected.items()} == {name: len(own) for name, own in images.items()}
+    for name, marks in images.items() if task == "rotated" else ():
+        assert all(any(is_same_box(own.obb, mark.obb) for own in expected[name]) for mark in marks)
     whole = WholeSets([item])
     assert not whole.lacking
     return LabelSet(lambda: map(whole.image, whole.files), whole.categories, whole.root, "Made up."), expected
@@ -61,8 +69,18 @@ def as_prelabels(labels, expected):
     return replace(labels, images=images), single
 
 
-def read(entry):
-    return readers.read(Dataset(**entry), "set")
+def read(entry, needs=None):
+    return readers.read(Dataset(**entry), "set", needs)
+
+
+def is_same_box(one, other, pixels=0.01):
+    """Whether two rotated boxes have one outline, however each counts its sides and its angle."""
+
+    def outline(x, y, width, height, angle):
+        box = shapely.box(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        return shapely.affinity.rotate(box, angle, use_radians=True)
+
+    return outline(*one).hausdorff_distance(outline(*other)) < pixels
 
 
 def objects_in(records):
@@ -87,6 +105,7 @@ def _seen(records, row):
         is_difficult=bool(objects.difficult[row]),
         keypoints=tuple((number, *point) for number, point in enumerate(points) if point[2]),
         mask=rle.decode(mask) > 0 if mask and label >= 0 else None,
+        obb=fields.get("obb"),
     )
 
 
@@ -103,3 +122,16 @@ def assert_same(found, expected, has=("mask", "keypoints", "is_difficult"), leas
             assert (one.mask is None) == (other.mask is None)
             if other.mask is not None:
                 assert (one.mask & other.mask).sum() / (one.mask | other.mask).sum() >= least_iou
+
+
+def assert_same_rotated_boxes(found, expected):
+    """Formats round in their own ways, so the boxes need only be close."""
+    assert found.keys() == expected.keys()
+    for file in expected:
+        ours, theirs = (
+            sorted(side[file], key=lambda own: np.round(own.obb[:2]).tolist()) for side in (found, expected)
+        )
+        for one, other in zip(ours, theirs, strict=True):
+            assert (one.name, one.is_crowd) == (other.name, other.is_crowd)
+            assert is_same_box(one.obb, other.obb)
+            assert np.allclose(one.box, other.box, atol=0.01)

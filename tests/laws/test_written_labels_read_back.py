@@ -18,9 +18,17 @@ from raydet.data.readers import masks
 from raydet.data.writers import brush, coco, label_studio, outlines, voc, yolo
 from raydet.data.writers.labelled import LabelledImage, LabelSet, model_labelled
 from raydet.utils import paths
-from tests.laws.formats import TASKS_AND_FORMATS
+from tests.laws.formats import TASKS_AND_FORMATS, WITH_ROTATED_BOXES
 from tests.laws.made_up import PLANS
-from tests.laws.read_back import as_prelabels, assert_same, made_up_labels, objects_in, read
+from tests.laws.read_back import (
+    ROTATED,
+    as_prelabels,
+    assert_same,
+    assert_same_rotated_boxes,
+    made_up_labels,
+    objects_in,
+    read,
+)
 
 WITH_OBJECTS = [pair for pair in TASKS_AND_FORMATS if pair[0] in ("boxes", "masks", "keypoints")]
 WRITERS = {"coco.json": coco, "tasks.json": label_studio, "yolo": yolo, "voc": voc}
@@ -60,6 +68,31 @@ def test_prelabels_come_back_the_same_and_marked(name, task, plan):
         }
     has = {"voc": [], "yolo": ["mask" if task == "masks" else "keypoints"]}.get(name, ["mask", "keypoints"])
     assert_same(objects, expected, has)
+
+
+@pytest.mark.parametrize(("task", "form"), WITH_ROTATED_BOXES)
+@settings(max_examples=3)
+@given(plan=PLANS)
+def test_peoples_rotated_boxes_in_any_format_come_back_as_boxes_that_a_tool_can_turn(task, form, plan):
+    with tempfile.TemporaryDirectory() as root:
+        labels, expected = made_up_labels(Path(root, "set"), task, form, plan)
+        assert not [item for image in labels.images() for item in image.objects if {"obb", "segmentation"} & {*item}]
+        for writer in (coco, label_studio):
+            found = read(writer.write(labels, f"{root}/written.json"), ROTATED)
+            assert_same_rotated_boxes(objects_in(found.records), expected)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=3)
+@given(plan=PLANS)
+def test_rotated_prelabels_come_back_the_same_and_marked(name, plan):
+    with tempfile.TemporaryDirectory() as root:
+        labels, expected = as_prelabels(*made_up_labels(Path(root, "set"), "rotated", "coco", plan))
+        found = read(WRITERS[name].write(labels, f"{root}/{name}"), ROTATED)
+    assert found.model_labelled == tuple(found.records.files())
+    if name == "tasks.json":  # a task in which the model has found nothing is not background
+        expected = {file: own for file, own in expected.items() if own}
+    assert_same_rotated_boxes(objects_in(found.records), expected)
 
 
 @given(PIXELS)
