@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from raydet.data.images.reading import BadImage, picture_of
+from raydet.data.readers.shapes import unturned
 from raydet.data.records import Records
 from raydet.evaluation.audit import Finding
 from raydet.evaluation.overlaps import RotatedBoxes
@@ -22,7 +23,7 @@ _ASPECT = 4 / 3
 _LEAST_HEIGHT = 120  # in the image's pixels
 _MOST_SIDE = 640  # in the picture's own
 _MOST_NEIGHBOURS = 60
-_Box = tuple[list[float], float]  # x, y, width and height, and the radians by which that is turned about its centre
+_Box = tuple[list[float], float]  # x, y, width and height, and the degrees by which that is turned about its centre
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,14 @@ class Shown:
 
     def label_box(self, row: int) -> _Box:
         """That of an object."""
-        return _unturned(self.rotated.true[row]) if self.rotated else (self.records.objects.box[row].tolist(), 0)
+        return (
+            unturned(self.rotated.true[row].tolist()) if self.rotated else (self.records.objects.box[row].tolist(), 0)
+        )
 
     @property
     def suggested_box(self) -> _Box:
         """That of the model."""
-        return _unturned(self.entry["suggested_obb"]) if self.rotated else (self.entry["suggested_bbox"], 0)
-
-
-def _unturned(rotated_box: Sequence[float]) -> _Box:
-    x, y, width, height, angle = map(float, rotated_box)
-    return [x - width / 2, y - height / 2, width, height], round(angle, 3)
+        return unturned(self.entry["suggested_obb"]) if self.rotated else (self.entry["suggested_bbox"], 0)
 
 
 def audit_page(title: str, shown: Sequence[Shown], totals: dict[str, Any], review: Review) -> bytes:

@@ -354,7 +354,7 @@ GOOD = {"decision": "accept", "kind": "spurious", "file_name": "a.png", "bbox": 
         ([GOOD | {"bbox": [1, 2]}], "decision 1 is malformed.*bbox"),
         ([GOOD | {"bbox": [1, 2, float("nan"), 3]}], "decision 1 has a box with no area"),
         ([GOOD | {"kind": "bad_box"}], "has no `suggested_bbox`"),
-        ([GOOD | {"version": 3}], "Upgrade raydet"),
+        ([GOOD | {"version": 4}], "Upgrade raydet"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place(content, message):

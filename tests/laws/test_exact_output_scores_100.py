@@ -12,13 +12,14 @@ from torch import nn
 
 from raydet.engine.assembly import build_evaluator
 from raydet.engine.smoke_test import let_everything_through
-from tests.laws.formats import TASKS_AND_FORMATS, segment_ids, segments
+from tests.laws.formats import TASKS_AND_FORMATS, WITH_ROTATED_BOXES, segment_ids, segments
 from tests.laws.made_up import CLASSES, CROWDED, PLANS, SIDE, Plan, made_up_job
 
 SCORED_AS = {
     "boxes": {"bbox"},
     "masks": {"bbox", "segm"},
     "keypoints": {"bbox", "keypoints"},
+    "rotated": {"bbox", "obb"},
     "semantic": {"sem_seg"},
     "panoptic": {"bbox", "segm", "sem_seg", "panoptic_seg"},
 }
@@ -70,6 +71,9 @@ class Oracle(nn.Module):
             found.pred_masks = torch.from_numpy(masks[:, top : top + size[0], left : left + size[1]].copy())
         if self.task == "keypoints":
             found.pred_keypoints = torch.from_numpy(points)
+        if self.task == "rotated":
+            boxes = [mark.obb for mark in marks]
+            found.pred_obb = torch.tensor(boxes).view(-1, 5) - torch.tensor([left, top, 0, 0, 0])
         found.pred_boxes.clip(size)
         return found[found.pred_boxes.nonempty()][: self.limit]
 
@@ -83,7 +87,7 @@ def scores_of(resolved, marks, task):
     return {name: value for name, value in scores.items() if not NOT_MEANT_TO_BE_FULL.search(name)}
 
 
-@pytest.mark.parametrize(("task", "form"), TASKS_AND_FORMATS)
+@pytest.mark.parametrize(("task", "form"), TASKS_AND_FORMATS + WITH_ROTATED_BOXES)
 @settings(max_examples=3)
 @given(plan=PLANS)
 @example(plan=CROWDED)
@@ -96,12 +100,14 @@ def test_the_labels_score_100_and_nothing_scores_0(task, form, plan):
     assert task == "semantic" or {f"bbox/AP-{name}" for name in CLASSES} <= exact.keys()
     assert exact == pytest.approx(dict.fromkeys(exact, 100))
     # Where a model finds nothing, it still gives every pixel a class: the water.
-    of_things = {name: value for name, value in nothing.items() if re.search("bbox|segm/|keypoints|_th|-things", name)}
+    of_things = {
+        name: value for name, value in nothing.items() if re.search("bbox|obb/|segm/|keypoints|_th|-things", name)
+    }
     assert of_things == dict.fromkeys(of_things, 0)
     assert nothing.get("sem_seg/mIoU", 0) < 50
 
 
-@pytest.mark.parametrize("task", ["boxes", "masks", "keypoints"])
+@pytest.mark.parametrize("task", ["boxes", "masks", "keypoints", "rotated"])
 def test_a_real_model_gives_as_many_detections_as_the_oracle_may(task):
     with made_up_job(task, "coco", CROWDED, is_scored=True) as (resolved, _):
         builder = resolved.builder

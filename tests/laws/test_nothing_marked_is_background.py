@@ -15,14 +15,14 @@ from scipy import ndimage
 from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.model.losses.convert import use_batched_losses
 from raydet.run.resolve import Resolver
-from tests.laws.formats import TASKS_AND_FORMATS
+from tests.laws.formats import TASKS_AND_FORMATS, WITH_ROTATED_BOXES
 from tests.laws.made_up import CROWDED, OBJECTS, PLANS, Plan, made_up_job
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL
 from tests.support.drawn import photo, write_set
 from tests.support.jobs import TINY_MODEL
 
-WITH_OBJECTS = [pair for pair in TASKS_AND_FORMATS if pair[0] != "semantic"]
+WITH_OBJECTS = [pair for pair in TASKS_AND_FORMATS if pair[0] != "semantic"] + WITH_ROTATED_BOXES
 MOVES = {"none": [], "mosaic": ["mosaic"], "paste": ["paste_rare"], "flip": [{"target": "RandomFlip", "prob": 1}]}
 
 
@@ -102,6 +102,7 @@ TWO_STAGE = TINY_MODEL | {"MODEL.RPN.BATCH_SIZE_PER_IMAGE": 10_000, "MODEL.ROI_H
 MODELS = {
     "retinanet": ("raydet/retinanet_r18", TINY_MODEL),
     "aligned": ("raydet/aligned_r18", TINY_MODEL),
+    "rotated": ("raydet/rotated_r18", TINY_MODEL),
     "fcos": ("COCO-Detection/fcos_R_50_FPN_1x.py", FCOS),
     "faster": ("raydet/faster_rcnn_r18", TWO_STAGE),
     "masks": ("raydet/mask_rcnn_r18", TWO_STAGE),
@@ -112,7 +113,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_no_model_learns_that_a_crowd_or_an_ignored_region_is_background(tiny, name):
     model = model_for(tiny, *MODELS[name])
-    with made_up_job("masks", "coco", Plan(3, 9, 1, False), is_scored=False) as (resolved, marks):
+    task = "rotated" if name == "rotated" else "masks"
+    with made_up_job(task, "coco", Plan(3, 9, 1, False), is_scored=False) as (resolved, marks):
         samples = [sample for sample in samples_of(resolved) if sample["image_id"] == 1]
     # A flip may have moved the marks. The red channel tells each pixel's column in the file.
     is_flipped = samples[0]["image"][0, 0, 0] > 0
@@ -126,7 +128,7 @@ def test_no_model_learns_that_a_crowd_or_an_ignored_region_is_background(tiny, n
     _, (gradients,) = losses_and_gradients(model, samples * 2, layer)
 
     finest = gradients[0][0]  # (anchor and class, row, column)
-    stride = 4 if name == "aligned" else 8
+    stride = 4 if name in ("aligned", "rotated") else 8
     for left, top, right, bottom in (regions.tensor / stride).tolist():
         inside = finest[:, int(np.ceil(top)) : int(bottom), int(np.ceil(left)) : int(right)]
         assert inside.numel()

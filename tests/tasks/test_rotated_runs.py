@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 import raydet
@@ -24,7 +25,9 @@ from raydet.job.schema import Data
 from raydet.reporting import drawing
 from raydet.reporting.analysis import analyse
 from raydet.reporting.console import Screen
+from raydet.run.resolve import Resolver
 from raydet.utils import private
+from tests.laws.test_nothing_marked_is_background import losses_and_gradients, samples_of
 from tests.support import wandb_files
 from tests.support.bars import best_ious, picture_of, random_bars, scattered, true_iou, write_bars
 from tests.support.jobs import column, edit_json
@@ -143,6 +146,11 @@ def test_mistakes_and_the_audit_go_by_the_rotated_boxes_and_a_correction_turns_t
     assert true_iou(corrected["obb"], images[0][0][1]) > 0.7
 
 
+def sure(outputs):
+    """On an even background, faint detections tie, and rounding decides between them."""
+    return {name: values[outputs["scores"] > 0.5] for name, values in outputs.items()}
+
+
 def test_the_exports_agree_with_the_run_in_standard_operators(run):
     content = Path(export(run.folder, "out", "onnx", None, print)).read_bytes()
     about = json.loads(Path("out/model.json").read_text())
@@ -157,8 +165,7 @@ def test_the_exports_agree_with_the_run_in_standard_operators(run):
     image = np.array(picture_of(objects, (96, 240)))
     assert best_ious(objects, runner(image)["obb"].tolist()).min() > 0.7
     for other in others:
-        for pixels in (image, image * 0):
-            assert_same_outputs(other(pixels), runner(pixels))
+        assert_same_outputs(sure(other(image)), sure(runner(image)))
 
 
 def test_a_tiled_run_and_its_export_find_each_object_once(run, tiny):
@@ -170,12 +177,27 @@ def test_a_tiled_run_and_its_export_find_each_object_once(run, tiny):
     exported = json.loads(Path("out/model.json").read_text())["scores"]["labels/obb/AP"]
     assert exported == pytest.approx(result.metrics["obb/AP"], abs=0.1)
     image = np.array(Image.open("large/0.png"))
-    found = onnx_runner(content)(image)
-    sure = found["obb"][found["scores"] > 0.5].tolist()
-    assert len(sure) == len(objects)
-    assert best_ious(objects, sure).min() > 0.6
-    for pixels in (image, image * 0):
-        assert_same_outputs(openvino_runner(content)(pixels), onnx_runner(content)(pixels))
+    found = sure(onnx_runner(content)(image))
+    assert len(found["obb"]) == len(objects)
+    assert best_ious(objects, found["obb"].tolist()).min() > 0.6
+    assert_same_outputs(sure(openvino_runner(content)(image)), found)
+
+
+@pytest.mark.parametrize("tiling", [None, {"size": 96}])
+def test_an_export_runs_where_nothing_is_found(run, tiny, tiling):
+    entry, _ = random_bars("set", 1, seed=3)
+    settings = {"model.weights": run.folder, "model.overrides.MODEL.RETINANET.SCORE_THRESH_TEST": 0.8, "tiling": tiling}
+    job = tiny(ROTATED | settings | {"data": {"train": [entry], "val": [entry]}})
+    content = Path(export(job, "out", "onnx", None, print)).read_bytes()
+    for runtime in (onnx_runner, openvino_runner):
+        assert runtime(content)(np.zeros((128, 192, 3), np.uint8))["obb"].shape == (0, 5)
+
+
+def test_an_int8_export_still_finds_the_rotated_boxes(run):
+    content = Path(export(run.folder, "out", "onnx", None, print, int8=True, max_ap_loss=5)).read_bytes()
+    for runtime in (onnx_runner, openvino_runner):
+        found = sure(runtime(content)(np.array(Image.open(run.val / "0.png"))))
+        assert best_ious(run.objects[0], found["obb"].tolist()).min() > 0.7
 
 
 def test_a_box_model_gets_the_upright_box():
@@ -198,6 +220,30 @@ def test_a_source_with_only_upright_boxes_teaches_no_angle(tiny):
     settings = {"training.batch_size": 2, "training.log_every": 1, "training.steps": 12}
     result = raydet.train(tiny(ROTATED | settings | {"data": {"train": [rotated_set, upright_set]}}))
     assert {loss == 0 for loss in column(result.folder, "loss_rotation").values()} == {True, False}
+
+
+def test_label_fills_in_rotated_boxes_and_peoples_upright_ones_still_have_no_angle(run, tiny):
+    """One source has both classes as rotated boxes, and the other only its squares, as upright ones."""
+    whole, _ = random_bars("whole", 2, seed=0)
+    images = [[("bar", [24, 24, 36, 12, 0.6]), ("square", [70, 70, 22, 22, 0.5])]]
+    partial = write_bars("partial", images, labels=[[("square", [70, 70, 30, 30, 0])]]) | {"unlabelled": ["bar"]}
+    settings = {"model.weights": run.folder, "training.lr": 1e-6, "training.steps": 1}
+    data = {"train": [whole, partial], "val": [random_bars("val", 4, seed=1)[0]]}
+    command("label", raydet.train(tiny(ROTATED | settings | {"data": data})).folder, "--out", "out")
+    filled_in = raydet.load_job("out/job.yaml").data.train[1]
+    (record,) = load(Data(train=(filled_in,)), DataRequirements(("bbox", "obb"))).train
+    square, bar = record["annotations"]
+    assert "obb" not in square
+    assert true_iou(bar["obb"], images[0][0][1]) > 0.7
+
+
+def test_a_class_is_not_taught_as_background_where_it_is_unlabelled(tiny):
+    entry = write_bars("partial", [[("square", [70, 70, 22, 22, 0.5])]]) | {"unlabelled": ["bar"]}
+    resolved = Resolver()(tiny(ROTATED | {"data": {"train": [entry, random_bars("whole", 1, seed=0)[0]]}}))
+    model = resolved.builder.build_model(torch.device("cpu")).train()
+    _, (levels,) = losses_and_gradients(model, samples_of(resolved)[:1] * 2, model.head.cls_score)
+    bar, square = (torch.cat([level[0, label].flatten() for level in levels]) for label in (0, 1))
+    assert (bar != 0).sum() <= 10 < (square > 0).sum()  # only the square's own points say that there is no bar
 
 
 def test_a_mapper_that_gives_upright_boxes_is_refused_before_training(tiny):

@@ -1,6 +1,5 @@
 """Takes an image's labels out of a set's records, and puts the edited ones back."""
 
-import math
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,10 +14,10 @@ from raydet.data.images.hashes import index_images
 from raydet.data.labels import spelling
 from raydet.data.marks import TOOL_FIELDS
 from raydet.data.readers.coco import normal_id
-from raydet.data.readers.drawn import tool_fields
-from raydet.data.readers.shapes import box_around
+from raydet.data.readers.shapes import box_around, rotated_corners
 from raydet.data.records import LVIS_LISTS, Blobs, Objects, Records
 from raydet.data.sets import LabelledSet
+from raydet.data.writers.outlines import stated_rotated_box
 from raydet.tasks import KeypointTask, RotatedBoxTask, shape_tasks
 
 _OF_THE_KEYPOINTS = (KeypointTask.key, "num_keypoints")
@@ -88,23 +87,28 @@ def _edit(item: LabelledSet, objects: Objects, row: int, label: Label, number: i
         objects.box[row] = _upright_box(label)
         objects.area[row] = np.nan
         unfit += [*(task.key for task in shape_tasks()), *_OF_THE_KEYPOINTS, "area"]
-    kept = {key: value for key, value in objects.extra.fields(row).items() if key not in unfit}
-    return kept | _rotated_fields(label, kept.get(TOOL_FIELDS, {}).get("attributes") or kept.get("attributes"))
+    fields = objects.extra.fields(row)
+    kept = {key: value for key, value in fields.items() if key not in unfit}
+    if label.is_moved and (label.rotated_box or stated_rotated_box(fields)):
+        return _without_drawn_box(kept) | _rotated_field(label)
+    return kept
 
 
-def _rotated_fields(label: Label, attributes: Any = None) -> dict[str, Any]:
-    """Its rotated box, if a decision has given it one: to train on, and to write for a labelling tool."""
-    if not label.rotated_box:
-        return {}
-    x, y, width, height, angle = label.rotated_box
-    drawn = [x - width / 2, y - height / 2, width, height], math.degrees(angle) % 360
-    attributes = attributes if isinstance(attributes, dict) else {}
-    return {RotatedBoxTask.key: list(label.rotated_box)} | tool_fields(attributes, drawn)
+def _without_drawn_box(fields: dict[str, Any]) -> dict[str, Any]:
+    """Less the box and the angle that its file has, in whichever form."""
+    fields = fields | fields.get(TOOL_FIELDS, {})
+    fields = {key: value for key, value in fields.items() if key not in (TOOL_FIELDS, "bbox", "bbox_mode", "rotation")}
+    if isinstance(fields.get("attributes"), dict):
+        fields["attributes"] = {key: value for key, value in fields["attributes"].items() if key != "rotation"}
+    return fields
+
+
+def _rotated_field(label: Label) -> dict[str, Any]:
+    return {RotatedBoxTask.key: list(label.rotated_box)} if label.rotated_box else {}
 
 
 def _upright_box(label: Label) -> Sequence[float]:
-    corners = RotatedBoxTask().outline(label.rotated_box)
-    return label.box if corners is None else box_around(corners)
+    return box_around(rotated_corners(label.rotated_box)) if label.rotated_box else label.box
 
 
 def _new_objects(added: Sequence[tuple[int, Label, int]]) -> Objects:
@@ -116,7 +120,7 @@ def _new_objects(added: Sequence[tuple[int, Label, int]]) -> Objects:
         crowd=np.zeros(len(added), bool),
         difficult=np.zeros(len(added), bool),
         area=np.full(len(added), np.nan),
-        extra=Blobs.of([pickle.dumps(_rotated_fields(label)) for label in labels]),
+        extra=Blobs.of([pickle.dumps(_rotated_field(label)) for label in labels]),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from raydet.data.checks.problems import Problems
+from raydet.data.marks import MODEL_LABELLED
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Blobs, Records
@@ -34,6 +35,8 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
     fields = [objects.extra.fields(row) for row in range(len(objects.label))]
     problems = Problems(problem for problem in found.problems if problem.kind != "rotated_box")
     has_rotated_boxes = len(problems) < len(found.problems) or _has_rotated_boxes(fields)
+    # A model may have added its rotated boxes to a set in which people drew only upright ones.
+    were_drawn_by_people = any(_drawn_box(own) for own in fields if not own.get(MODEL_LABELLED))
     for row, (own, upright) in enumerate(zip(fields, objects.box.tolist(), strict=True)):
         box = _drawn_box(own) or outlines.rotated_box_around_mask(own)
         if (stated := own.pop(_KEY, None)) is not None and not outlines.stated_rotated_box({_KEY: stated}):
@@ -41,7 +44,7 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
                 f"An object of {records.file(objects.image[row])} has the `obb` {stated!r:.60}. "
                 "Write centre x and y, width, height and radians."
             )
-        if not box and has_rotated_boxes:
+        if not box and has_rotated_boxes and (were_drawn_by_people or own.get(MODEL_LABELLED)):
             box = shapes.rotated_box(upright, 0)
         if box and np.isfinite(box).all() and min(box[2:4]) > 0:
             own[_KEY] = box

@@ -127,7 +127,7 @@ function drawBoxes(frame, boxes) {
   const picture = frame.firstElementChild;
   frame.style.setProperty("--aspect", picture.getAttribute("width") / picture.getAttribute("height"));
   for (const [role, , left, top, width, height, angle] of boxes) {
-    place(frame, `box ${role}`, {left, top, width, height}).style.rotate = `${angle}rad`;
+    place(frame, `box ${role}`, {left, top, width, height}).style.rotate = `${angle}deg`;
   }
 }
 
