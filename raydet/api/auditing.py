@@ -147,7 +147,7 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
         scored = Scored(opened.scoring_rules.scorer(val), detections, opened.scoring_rules.main_task)
         rows, matches = detections.rows, scored.box_matches
         findings = find_label_errors(val.records, rows, matches, scored.rotated)
-        still_open = without_rejected(findings, val.records, rows, opened.datasets.corrections.rejected)
+        still_open = without_rejected(findings, val.records, rows, opened.datasets.corrections.rejected, scored.rotated)
         audited = Audited(val.name, val.records, rows, still_open, scored.rotated)
         sets.append(_Judged(audited, ap_by_label(matches), len(findings) - len(still_open)))
     return sets

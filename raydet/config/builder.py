@@ -37,7 +37,7 @@ from raydet.model.muon import Muon
 from raydet.model.speed import tuning
 from raydet.model.tiling.tiles import Tiled
 from raydet.store.weights import deserialise
-from raydet.tasks import MaskTask, label_map_tasks
+from raydet.tasks import MaskTask, box_task, label_map_tasks
 from raydet.tasks.base import COCO_LIMIT
 from raydet.utils import seeds
 from raydet.utils.errors import InputError
@@ -159,7 +159,7 @@ class Builder(ABC):
             unlabelled.mask_losses(model)
         if not self.needs.required_shapes:
             only_boxes.skip_in_mask_loss(model)
-        if self.needs.is_rotated and not isinstance(model, RotatedDetector):
+        if self.needs.is_rotated and not any(isinstance(module, RotatedDetector) for module in model.modules()):
             feed_detectron2s_form(model)
         if self._job.training.class_loss == "balanced":
             balanced.add_to(model, self.data_metadata.boxes_per_class)
@@ -222,7 +222,7 @@ class Builder(ABC):
             mapper.scaling, mapper.tiling = self.scaling, self._job.tiling
             if is_train:
                 mapper.fills_in_masks = self.needs.supports_box_only and not self.needs.project_shapes
-                mapper.is_rotated = self.needs.is_rotated
+                mapper.box_task = box_task(self.needs.tasks)
                 mapper.swap_labels_by(self._mirror, self.data_metadata.keypoints)
         elif is_train and any(flip.why_not for flip in self._mirror.for_foreign_mapper().flips.values()):
             return with_augmentations(mapper, self._safely_flipped)

@@ -142,9 +142,9 @@ class Records:
         rotated = annotation.get(RotatedBoxTask.key)
         if self.is_rotated and rotated:
             annotation |= {"bbox": [*rotated[:4], -math.degrees(rotated[4])], "bbox_mode": BoxMode.XYWHA_ABS}
-        elif mode == BoxMode.XYWHA_ABS and len(annotation["bbox"]) == 5:
+        elif mode == BoxMode.XYWHA_ABS:
             pass  # a catalog's, which a project's model may take as it is
-        elif not isinstance(mode, BoxMode) or mode == BoxMode.XYWHA_ABS:
+        elif not isinstance(mode, BoxMode):
             annotation |= {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS}
         elif box != BoxMode.convert([float(value) for value in annotation["bbox"]], mode, BoxMode.XYWH_ABS):
             annotation["bbox"] = BoxMode.convert(box, BoxMode.XYWH_ABS, mode)  # a catalog's box, which was mended

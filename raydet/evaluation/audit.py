@@ -14,7 +14,7 @@ from raydet.data.labels import as_spelled_in
 from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import Overlaps, RotatedBoxes, highest_rows
+from raydet.evaluation.overlaps import ComparedBoxes, Overlaps, highest_rows
 from raydet.utils import paths
 
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
@@ -38,7 +38,7 @@ class Finding:
 
 
 def find_label_errors(
-    records: Records, rows: np.ndarray, matches: Matches, rotated: RotatedBoxes | None = None
+    records: Records, rows: np.ndarray, matches: Matches, rotated: ComparedBoxes | None = None
 ) -> list[Finding]:
     """Likeliest first. `rows` are those of `Detections`, and `matches` are those of the boxes, `rotated` or not."""
     evidence = _Evidence(records, rows, matches, rotated)
@@ -58,7 +58,11 @@ def find_label_errors(
 
 
 def without_rejected(
-    findings: Sequence[Finding], records: Records, rows: np.ndarray, rejected: Mapping[str, Sequence[Decision]]
+    findings: Sequence[Finding],
+    records: Records,
+    rows: np.ndarray,
+    rejected: Mapping[str, Sequence[Decision]],
+    rotated: ComparedBoxes | None = None,
 ) -> list[Finding]:
     """Less the doubts that a person has `rejected`, which are listed by their images' addresses."""
 
@@ -68,18 +72,20 @@ def without_rejected(
     def is_rejected(finding: Finding) -> bool:
         for other in rejected.get(paths.address(records.file(finding.image)), ()):
             other = replace(other, labelled_as=spelled(other.labelled_as), suggested=spelled(other.suggested))
-            if other.is_about(_as_decision(finding, records, rows)):
+            if other.is_about(_as_decision(finding, records, rows, rotated)):
                 return True
         return False
 
     return [finding for finding in findings if not is_rejected(finding)]
 
 
-def _as_decision(finding: Finding, records: Records, rows: np.ndarray) -> Decision:
+def _as_decision(finding: Finding, records: Records, rows: np.ndarray, rotated: ComparedBoxes | None) -> Decision:
     decision = Decision("reject", finding.kind, records.file(finding.image), (0, 0, 0, 0))
     if finding.detection is not None:
         _, *box, _, label = rows[finding.detection].tolist()
         decision = replace(decision, bbox=box, suggested_bbox=box, suggested=records.classes[int(label)])
+        if rotated:
+            decision = replace(decision, suggested_obb=rotated.found[finding.detection].tolist())
     if finding.object is not None:
         name = records.classes[records.objects.label[finding.object]]
         decision = replace(decision, bbox=records.objects.box[finding.object].tolist(), labelled_as=name)
@@ -108,7 +114,7 @@ class _Surest:
 class _Evidence:
     """The methods on labels return, for each object that counts, a score and the row of a detection or -1."""
 
-    def __init__(self, records: Records, rows: np.ndarray, matches: Matches, rotated: RotatedBoxes | None) -> None:
+    def __init__(self, records: Records, rows: np.ndarray, matches: Matches, rotated: ComparedBoxes | None) -> None:
         self._records, self._rows, self._matches, self._rotated = records, rows, matches, rotated
         self._predicted, self._labelled = rows[:, 6].astype(int), matches.object_label
         self._is_judged, is_right = np.zeros((2, len(rows)), bool)
@@ -192,7 +198,7 @@ class _Evidence:
         rivals = np.flatnonzero(scores >= _LEAST_SCORE)
         rivals = rivals[np.argsort(rows[rivals, 0], kind="stable")]
         is_beaten = np.zeros(len(rows), bool)
-        rotated = RotatedBoxes(self._rotated.found[rivals], self._rotated.found[rivals]) if self._rotated else None
+        rotated = ComparedBoxes(self._rotated.found[rivals], self._rotated.found[rivals]) if self._rotated else None
         for twice in Overlaps.in_pieces(rows[rivals], rows[rivals, 0], rows[rivals, 1:5], rotated):
             one, other = rivals[twice.detection], rivals[twice.object]
             is_weaker = (scores[one] < scores[other]) | ((scores[one] == scores[other]) & (one > other))

@@ -18,7 +18,7 @@ _MATCH_ARRAYS = [item.name for item in fields(Matches) if item.name not in ("ima
 
 @dataclass(frozen=True)
 class KeptSet:
-    """One validation set. Masks and keypoints are not kept, only what they matched."""
+    """One validation set. Shapes such as masks are not kept, only what they matched."""
 
     name: str
     truth: str  # the same for the same labels on the same images, however the classes are numbered

@@ -7,7 +7,7 @@ import numpy as np
 
 from raydet.data.records import Objects
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import Overlaps, RotatedBoxes, highest
+from raydet.evaluation.overlaps import ComparedBoxes, Overlaps, highest
 
 _ON_AN_OBJECT, _NEAR_AN_OBJECT = 0.5, 0.1  # IoUs
 
@@ -32,7 +32,7 @@ class Mistakes:
 
 
 def find_mistakes(
-    objects: Objects, rows: np.ndarray, matches: Matches, least_scores: np.ndarray, rotated: RotatedBoxes | None = None
+    objects: Objects, rows: np.ndarray, matches: Matches, least_scores: np.ndarray, rotated: ComparedBoxes | None = None
 ) -> Mistakes:
     """Among the detections that reach their class's least score. `matches` are those of the boxes, `rotated` or not."""
     is_kept = rows[matches.row, 5] >= least_scores[matches.label]

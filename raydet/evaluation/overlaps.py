@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 import torch
 
-from raydet.utils import rotated as geometry
+from raydet.utils.rotated import area, intersection_area
 
 _PAIRS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
-class RotatedBoxes:
-    """Those of some detections, and of some objects."""
+class ComparedBoxes:
+    """The rotated boxes of some detections, and of some objects."""
 
     found: np.ndarray
     true: np.ndarray
@@ -26,7 +26,7 @@ class RotatedBoxes:
     def areas(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Row by row: the area that the two share, the detection's and the object's."""
         found, true = torch.from_numpy(self.found), torch.from_numpy(self.true)
-        return geometry.shared_area(found, true).numpy(), geometry.area(found).numpy(), geometry.area(true).numpy()
+        return intersection_area(found, true).numpy(), area(found).numpy(), area(true).numpy()
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Overlaps:
 
     @classmethod
     def of(
-        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: RotatedBoxes | None = None
+        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: ComparedBoxes | None = None
     ) -> Self:
         """`rows` are those of `Detections`. `object_images` must rise. With `rotated`, those boxes are compared."""
         pieces = cls.in_pieces(rows, object_images, object_boxes, rotated)
@@ -49,7 +49,7 @@ class Overlaps:
 
     @classmethod
     def in_pieces(
-        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: RotatedBoxes | None = None
+        cls, rows: np.ndarray, object_images: np.ndarray, object_boxes: np.ndarray, rotated: ComparedBoxes | None = None
     ) -> Iterator[Self]:
         """The same for a few detections at a time, in their order. All the pairs of a detection are in one piece."""
         first = np.searchsorted(object_images, rows[:, 0])

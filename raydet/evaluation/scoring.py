@@ -14,7 +14,7 @@ from raydet.data.readers.coco import normal_id
 from raydet.data.records import Records
 from raydet.data.validation import ValSet
 from raydet.evaluation.matches import Matches
-from raydet.evaluation.overlaps import RotatedBoxes
+from raydet.evaluation.overlaps import ComparedBoxes
 from raydet.evaluation.truth import OnlyBoxes, classes_in_regions, coco_annotations, region_crowds
 from raydet.model.outputs import completed
 from raydet.tasks import BoxTask, ObjectTask, RotatedBoxTask, ShapeTask, box_task, object_tasks, shape_tasks
@@ -64,11 +64,11 @@ class Detections:
         return cls(rows, shapes)
 
 
-def rotated_boxes(detections: Detections, records: Records) -> RotatedBoxes:
+def rotated_boxes(detections: Detections, records: Records) -> ComparedBoxes:
     """Those of a rotated model's detections, and of all the objects."""
     task = RotatedBoxTask()
     true = [task.of_object(records, row) for row in range(len(records.objects.label))]
-    return RotatedBoxes(*(np.array(boxes, float).reshape(-1, 5) for boxes in (detections.shapes.get(task, []), true)))
+    return ComparedBoxes(*(np.array(boxes, float).reshape(-1, 5) for boxes in (detections.shapes.get(task, []), true)))
 
 
 def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
@@ -229,7 +229,7 @@ class Scored:
         return self.matches_of(self.box_task)
 
     @cached_property
-    def rotated(self) -> RotatedBoxes | None:
+    def rotated(self) -> ComparedBoxes | None:
         """Those of all the detections and all the objects, if the main task has them."""
         return None if self.box_task == BoxTask.name else rotated_boxes(self.detections, self.scorer.val.records)
 

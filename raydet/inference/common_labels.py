@@ -79,7 +79,7 @@ class CommonLabels:
 
     @property
     def needs_only_boxes(self) -> bool:
-        """Whether a detection's box is all that is scored. Runs keep no masks or keypoints."""
+        """Whether a detection's box is all that is scored. Runs keep no other shape."""
         return self.task == BoxTask.name
 
     @property

@@ -10,7 +10,7 @@ from PIL import Image
 from raydet.data.images.reading import picture_of
 from raydet.evaluation.scoring import Scored
 from raydet.reporting import drawing
-from raydet.tasks import MaskTask
+from raydet.tasks import MaskTask, RotatedBoxTask
 from raydet.utils import paths
 
 _LONGEST_SIDE = 800
@@ -57,8 +57,10 @@ def _overlaid(scored: Scored, image: int) -> Any:
 
 def _as_mask(shape: drawing.Shape) -> drawing.Shape:
     """With its rotated box, if it has one, as its mask."""
-    corners = drawing.corners_of(shape.box, shape.fields)
-    return replace(shape, fields={MaskTask.key: [corners.ravel().tolist()]} if len(corners) == 4 else {})
+    corners = drawing.outline_of(shape.box, shape.fields)
+    return replace(
+        shape, fields={MaskTask.key: [corners.ravel().tolist()]} if shape.fields.get(RotatedBoxTask.key) else {}
+    )
 
 
 def _boxes(shapes: Sequence[drawing.Shape], classes: Sequence[str], size: tuple[int, int]) -> dict[str, Any]:

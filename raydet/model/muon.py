@@ -19,7 +19,13 @@ RATES = {"kernel_rate": 0.5, "narrow_rate": 4.0}  # a preset's job states them, 
 _NARROW = 128  # weights for one output
 # A row of these is one class or one coordinate. Orthogonalising would move a rare class as far as a frequent one.
 _LAST_LAYERS = (
-    *("cls_score", "bbox_pred", "rotation_pred", "objectness_logits", "anchor_deltas", "ctrness", "predictor"),
+    "cls_score",
+    "bbox_pred",
+    "rotation_pred",
+    "objectness_logits",
+    "anchor_deltas",
+    "ctrness",
+    "predictor",
     "score_lowres",
 )
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a polynomial that takes a singular value to about 1 in five rounds

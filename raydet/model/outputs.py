@@ -24,7 +24,9 @@ def completed(instances: Instances) -> Instances:
         instances = Instances(instances.image_size, **empty | instances.get_fields())
     if not BoxTask().is_in(instances):
         for task in shape_tasks():
-            if task.is_in(instances) and (len(instances) or task.replaces_box):
+            if task.is_in(instances) and (
+                len(instances) or not task.covers_pixels
+            ):  # an empty field of masks can be malformed
                 instances = task.with_boxes(instances)
     return instances
 

@@ -15,7 +15,7 @@ from raydet.data.readers.shapes import iou
 from raydet.data.records import Records
 from raydet.data.sets import LabelledSet
 from raydet.evaluation.audit import KINDS, Finding
-from raydet.evaluation.overlaps import RotatedBoxes
+from raydet.evaluation.overlaps import ComparedBoxes
 from raydet.reporting.audit_page import Review, Shown, audit_page
 from raydet.store import documents
 from raydet.store.outputs import Outputs
@@ -34,7 +34,7 @@ class Audited:
     records: Records
     rows: np.ndarray
     findings: list[Finding]
-    rotated: RotatedBoxes | None = None  # of all the detections and objects, if the model predicts them
+    rotated: ComparedBoxes | None = None  # of all the detections and objects, if the model predicts them
 
 
 Ranked = list[tuple[Audited, Finding]]

@@ -12,7 +12,7 @@ from raydet.data.images.reading import BadImage, picture_of
 from raydet.data.readers.shapes import unturned
 from raydet.data.records import Records
 from raydet.evaluation.audit import Finding
-from raydet.evaluation.overlaps import RotatedBoxes
+from raydet.evaluation.overlaps import ComparedBoxes
 from raydet.reporting.drawing import as_jpeg
 from raydet.reporting.pages import page_of
 from raydet.store import documents
@@ -43,7 +43,7 @@ class Shown:
     records: Records
     finding: Finding
     entry: dict[str, Any]  # as findings.json has it
-    rotated: RotatedBoxes | None = None  # of all the set's detections and objects
+    rotated: ComparedBoxes | None = None  # of all the set's detections and objects
 
     def label_box(self, row: int) -> _Box:
         """That of an object."""
@@ -93,9 +93,9 @@ def _example(item: Shown, picture: Image.Image) -> dict[str, Any]:
     start, extent = _window(np.array([box for _, (box, _), _ in own]), np.array(picture.size))
     size = np.maximum(extent * min(_MOST_SIDE / extent.max(), 1), 1).round().astype(int).tolist()
     boxes = []
-    for role, (box, angle), name in [*_neighbours(item, start, extent), *own]:
+    for role, (box, degrees), name in [*_neighbours(item, start, extent), *own]:
         shares = (np.reshape(box, (2, 2)) - [start, (0, 0)]) / extent
-        boxes.append([role, name, *(100 * shares).round(2).ravel().tolist(), angle])
+        boxes.append([role, name, *(100 * shares).round(2).ravel().tolist(), degrees])
     return {
         "kind": entry["kind"],
         "class": entry["labelled_as"] or entry["suggested"],

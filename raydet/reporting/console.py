@@ -105,7 +105,8 @@ class Screen:
         if (low := metrics.get(f"{task}/AP/low")) is not None:
             scored = with_interval(f"{task}/AP", metrics[f"{task}/AP"], low, metrics[f"{task}/AP/high"])
             self.say(f"{scored}. {LUCK_OF_TRAINING}")
-        if f"{(boxes := box_task(TASKS.keys() & {task}).name)}/F1" in metrics:
+        boxes = box_task(name for name in TASKS if name == task).name
+        if f"{boxes}/F1" in metrics:
             figures = ", ".join(f"{name} {metrics[f'{boxes}/{name}']:.1f}" for name in ("precision", "recall", "F1"))
             self.say(f"At the thresholds from validation: {figures}.")
         for name in (task.metric for task in label_map_tasks()):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from raydet.data.images.reading import BadImage, picture_of
 from raydet.data.records import Records
-from raydet.reporting.drawing import as_jpeg, corners_of, outline
+from raydet.reporting.drawing import as_jpeg, outline, outline_of
 from raydet.utils import paths
 
 _SIDE = 200
@@ -61,7 +61,7 @@ def add_crops(examples: Sequence[dict[str, Any]], records: Records) -> None:
 
 
 def _corners(item: Mapping[str, Any], side: str) -> np.ndarray:
-    return corners_of(item[side], {key: own[side] for key, own in item.items() if isinstance(own, dict)})
+    return outline_of(item[side], {"obb": item.get("obb", {}).get(side)})
 
 
 def _crop(picture: Image.Image, corners: dict[str, np.ndarray]) -> Image.Image:

@@ -20,7 +20,7 @@ from raydet.tasks.colours import colour, encoded, tint
 _CELL = 384
 
 Colour = tuple[int, int, int]
-Line = tuple[Sequence[float], Colour, int]  # a box's `corners_of` in one list, its colour, and its line's width
+Line = tuple[Sequence[float], Colour, int]  # a box's `outline_of` in one list, its colour, and its line's width
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def true(records: Records, image: int) -> list[Shape]:
     ]
 
 
-def corners_of(box: Sequence[float], fields: Mapping[str, Any]) -> np.ndarray:
+def outline_of(box: Sequence[float], fields: Mapping[str, Any]) -> np.ndarray:
     """As rows of x and y: the four of an object's rotated box, or else the top left and bottom right of its `box`."""
     for task in shape_tasks():
         if fields.get(task.key) and (corners := task.outline(fields[task.key])) is not None:
@@ -78,7 +78,7 @@ def draw(
     picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
     unit = max(1, round(max(picture.size) / 500))
     shapes = shapes[::-1]  # the first is drawn last, and lies on top
-    corners = [corners_of(shape.box, shape.fields) * scale for shape in shapes]
+    corners = [outline_of(shape.box, shape.fields) * scale for shape in shapes]
     lines = [(own.ravel().tolist(), colour(shape.label), unit + 1) for shape, own in zip(shapes, corners, strict=True)]
     outline(picture, lines, unit)
     pen = ImageDraw.Draw(picture)
@@ -104,7 +104,8 @@ def outline(picture: Image.Image, lines: Sequence[Line], rim: int = 1) -> None:
     margin = min(2 * rim, last.min() // 2)
 
     def stroke(corners: Sequence[float], outwards: int, ink: str | Colour, width: int) -> None:
-        if len(corners) == 4:
+        is_upright = len(corners) == 4
+        if is_upright:
             edges = np.round(corners).clip(margin, last - margin) + outwards * np.array([-1, -1, 1, 1])
             pen.rectangle(edges.tolist(), outline=ink, width=width)
         else:  # a line is drawn about its middle, and a rectangle inwards

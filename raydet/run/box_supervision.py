@@ -31,7 +31,7 @@ class _Attempt:
 def costs_images(job: Job, needs: DataRequirements, datasets: Datasets) -> bool:
     """Whether an image is refused, or kept from the training or the validation loss, for an object with only a box."""
     causes = ("image_without", "no") if job.validation_loss else ("image_without",)
-    kinds = {f"{cause}_{task.noun}" for cause in causes for task in needs.required_shapes}
+    kinds = {task.problem_kind(cause) for cause in causes for task in needs.required_shapes}
     return any(problem.kind in kinds for problem in datasets.problems)
 
 

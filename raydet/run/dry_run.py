@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from detectron2.modeling.proposal_generator.rrpn import RRPN
-from detectron2.modeling.roi_heads import RROIHeads
 from torch import nn
 
 from raydet.config.builder import Builder
@@ -88,7 +86,7 @@ def _dry_run(resolved: ResolvedJob, with_weights: bool, was_tried: bool, notes: 
     traits = replace(resolved.traits, needs_gpu=bool(gpu.deformable_layers(model)))
     if traits.needs_gpu and not private.detectron2_is_compiled():
         raise InputError(f"{job.model.config} has deformable convolutions. {HOW_TO_GET_IT}")
-    if any(isinstance(module, RRPN | RROIHeads) for module in model.modules()) and not private.detectron2_is_compiled():
+    if gpu.has_rotated_layers(model) and not private.detectron2_is_compiled():
         raise InputError(f"{job.model.config} has RRPN or RROIHeads, unlike raydet/rotated_r18. {HOW_TO_GET_IT}")
     has_own_parts = traits.has_evaluator or builder.own.names or tuning.foreign_layers(model)
     if was_tried and not (has_own_parts or traits.has_test_augmentation):

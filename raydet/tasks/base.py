@@ -115,6 +115,10 @@ class ShapeTask(ObjectTask):
     lenient_model: ClassVar[str] = ""  # with that: a model that can train on such an object, to name in a message
     replaces_box: ClassVar[bool] = False  # whether it is a better box, by which objects are drawn and compared
 
+    def problem_kind(self, cause: str) -> str:
+        """Of a problem with its labels, such as `no_mask`."""
+        return f"{cause}_{self.noun.replace(' ', '_')}"
+
     # Labels
 
     def is_absent_from(self, sets: Iterable[Records]) -> bool:
@@ -144,6 +148,10 @@ class ShapeTask(ObjectTask):
         return shape
 
     # Transforms
+
+    def targets(self, annotations: Sequence[Json], corners: Sequence[Sequence[float]]) -> dict[str, Tensor]:
+        """With `replaces_box`: the fields of a mapper's `Instances`, given the annotations' boxes' `corners`."""
+        raise NotImplementedError
 
     def move(self, objects: Instances, moves: Transform, old_size: tuple[int, int]) -> Tensor | None:
         """Moves the target of `objects`, in place. Their boxes and their `image_size` are already the new ones.

@@ -12,7 +12,7 @@ from raydet.tasks.base import Json, Shape, ShapeTask
 
 if TYPE_CHECKING:
     from detectron2.data.transforms import Transform
-    from detectron2.structures import Instances
+    from detectron2.structures import Boxes, Instances
     from torch import Tensor
 
     from raydet.data.records import Records
@@ -50,7 +50,6 @@ class RotatedBoxTask(ShapeTask):
         return records.objects.extra.fields(row).get(self.key) or self.of_box((left, top, left + width, top + height))
 
     def targets(self, annotations: Sequence[Json], corners: Sequence[Sequence[float]]) -> dict[str, Tensor]:
-        """The fields of a mapper's `Instances` for these annotations, whose upright boxes have these `corners`."""
         import torch
 
         boxes = [item.get(self.key) or self.of_box(own) for item, own in zip(annotations, corners, strict=True)]
@@ -72,8 +71,7 @@ class RotatedBoxTask(ShapeTask):
         in_view = _share_in_image(boxes, objects.image_size) / _share_in_image(before, old_size).clamp(min=1e-9)
         is_cut = (in_view > _CUT) & (in_view < 1 - _CUT)
         boxes[is_cut] = _trimmed(boxes[is_cut], objects.image_size)
-        around = Boxes(rotated.upright(boxes))
-        around.clip(objects.image_size)
+        around = boxes_around(boxes, objects.image_size)
         objects.gt_boxes = Boxes(torch.where(has_obb[:, None], around.tensor, objects.gt_boxes.tensor))
         objects.gt_obb = torch.where(has_obb[:, None], boxes.float(), rotated.from_upright(objects.gt_boxes.tensor))
         return in_view
@@ -91,16 +89,14 @@ class RotatedBoxTask(ShapeTask):
         box = self.of_object(records, row)
         return {self.key: box} | ({"area": box[2] * box[3]} if np.isnan(records.objects.area[row]) else {})
 
-    def with_boxes(self, instances: Instances, clip: bool = True) -> Instances:
-        from detectron2.structures import Boxes, Instances
+    def with_boxes(self, instances: Instances) -> Instances:
+        from detectron2.structures import Instances
 
         from raydet.utils import rotated
 
         is_ours = instances.has(self.field)
         boxes = instances.pred_obb if is_ours else rotated.from_detectron2(instances.pred_boxes.tensor)
-        around = Boxes(rotated.upright(boxes))
-        if clip:
-            around.clip(instances.image_size)
+        around = boxes_around(boxes, instances.image_size)
         return Instances(instances.image_size, **instances.get_fields() | {"pred_boxes": around, self.field: boxes})
 
     def as_label(self, shape: Shape, category: Json) -> Json:
@@ -126,6 +122,17 @@ class RotatedBoxTask(ShapeTask):
         return rotated.scaled(output, scale)
 
 
+def boxes_around(boxes: Tensor, size: tuple[int, int]) -> Boxes:
+    """The upright boxes around rotated ones, within an image of this height and width."""
+    from detectron2.structures import Boxes
+
+    from raydet.utils import rotated
+
+    around = Boxes(rotated.upright(boxes))
+    around.clip(size)
+    return around
+
+
 def has_detectron2_form(instances: Instances, field: str) -> bool:
     """Whether the field holds detectron2's `RotatedBoxes`, as that of its own rotated models does."""
     from detectron2.structures import RotatedBoxes
@@ -143,7 +150,7 @@ def _image_as_box(size: tuple[int, int]) -> Tensor:
 def _share_in_image(boxes: Tensor, size: tuple[int, int]) -> Tensor:
     from raydet.utils import rotated
 
-    return rotated.shared_area(boxes, _image_as_box(size)) / rotated.area(boxes).clamp(min=1e-9)
+    return rotated.intersection_area(boxes, _image_as_box(size)) / rotated.area(boxes).clamp(min=1e-9)
 
 
 def _trimmed(boxes: Tensor, size: tuple[int, int]) -> Tensor:

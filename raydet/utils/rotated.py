@@ -93,7 +93,7 @@ def to_detectron2(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :4], boxes[..., 4:] * (-180 / math.pi)], -1)
 
 
-def shared_area(first: Tensor, second: Tensor) -> Tensor:
+def intersection_area(first: Tensor, second: Tensor) -> Tensor:
     """The exact area of each pair's intersection.
 
     In a frame where the second box is the square from -1 to 1, clamping the first one's outline to that square gives
@@ -116,7 +116,7 @@ def shared_area(first: Tensor, second: Tensor) -> Tensor:
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """The exact intersection over union of each pair."""
-    shared = shared_area(first, second)
+    shared = intersection_area(first, second)
     return shared / (area(first) + area(second) - shared).clamp(min=_TINY)
 
 

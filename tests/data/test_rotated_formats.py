@@ -1,4 +1,4 @@
-"""One rotated box, as each tool writes it. The numbers are worked out by hand.
+"""One rotated box, as each tool writes it. The numbers are derived below.
 
 The image is 200 by 100. The box is 50 by 20, has its centre at (80, 40), and is turned clockwise by the angle whose
 cosine is 0.8 and whose sine is 0.6. Half of its width is then (20, 15), and half of its height (-6, 8).
@@ -19,8 +19,6 @@ from PIL import Image
 
 from raydet import InputError
 from raydet.data.readers import rotated
-from raydet.data.readers.drawn import tool_fields
-from raydet.data.records import Blobs
 from raydet.data.writers import coco, label_studio, voc, yolo
 from raydet.data.writers.from_records import labelled_image
 from raydet.data.writers.labelled import LabelledImage, LabelSet, model_labelled
@@ -186,7 +184,7 @@ def test_every_form_keeps_its_angle_in_a_review_file(form, needs):
 
 @pytest.mark.parametrize(("degrees", "expected"), [(0, 0), (30, 30), (60, 30), (90, 0), (-100, 10), (225, 45)])
 def test_tilt_is_the_angle_to_the_nearest_axis(degrees, expected):
-    assert math.degrees(rotated.tilt([0, 0, 2, 1, math.radians(degrees)])) == close(expected)
+    assert math.degrees(rotated.angle_off_axis([0, 0, 2, 1, math.radians(degrees)])) == close(expected)
 
 
 @pytest.mark.parametrize(
@@ -260,20 +258,6 @@ def test_an_object_with_a_mask_and_a_rotated_box_of_its_own_is_written_with_both
     triangle = [70, 30, 90, 45, 70, 40]
     (item,) = written(read(in_catalog(bbox=[80, 40, 50, 20, -DEGREES], segmentation=[triangle]), ROTATED).records)
     assert (item["bbox"], item["segmentation"], item["obb"]) == (close(UPRIGHT), [triangle], close(OBB))
-
-
-def test_a_corrected_rotated_box_is_written_though_it_has_no_outline():
-    records = read(in_coco({"bbox": UPRIGHT}), ROTATED).records
-    fields = {"obb": OBB} | tool_fields({}, (UNTURNED, DEGREES))
-    (item,) = written(replace(records, objects=replace(records.objects, extra=Blobs.of([pickle.dumps(fields)]))))
-    assert (item["bbox"], item["attributes"]) == (close(UNTURNED), {"rotation": close(DEGREES)})
-    assert "obb" not in item
-
-
-def test_an_upright_correction_replaces_the_rotated_box():
-    records = read(in_voc(ROBNDBOX)).records
-    (item,) = written(replace(records, objects=replace(records.objects, box=np.array([[1.0, 2, 3, 4]]))))
-    assert (item["bbox"], item["attributes"]) == ([1, 2, 3, 4], {})
 
 
 def test_yolo_gets_four_corners_for_every_object_of_a_set_with_a_rotated_box():

@@ -14,8 +14,9 @@ from lxml import etree
 from PIL import Image
 from pycocotools import mask as rle
 
+from raydet.data import outlines
 from raydet.data.readers import masks
-from raydet.data.writers import brush, coco, label_studio, outlines, voc, yolo
+from raydet.data.writers import brush, coco, label_studio, voc, yolo
 from raydet.data.writers.labelled import LabelledImage, LabelSet, model_labelled
 from raydet.utils import paths
 from tests.laws.formats import TASKS_AND_FORMATS, WITH_ROTATED_BOXES

@@ -1,4 +1,4 @@
-"""A task that raydet has never heard of works from its class and its entry in `TASKS` alone."""
+"""A shape beside the box works from its task's class and its entry in `TASKS` alone."""
 
 import json
 import math

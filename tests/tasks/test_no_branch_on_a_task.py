@@ -13,7 +13,8 @@ from tests.support.jobs import ROOT
 NAMES = {task.name for task in (*shape_tasks(), *label_map_tasks())}
 NAMES |= {name for task in shape_tasks() for name in (task.field, task.target, task.output)}
 CLASSES = {type(task).__name__ for task in TASKS.values()} - {"BoxTask"}
-ONE_TASK = {*map(repr, NAMES), *CLASSES}
+ROTATED = {"is_rotated", "rotated", "rotated_box", "rotated_boxes", "XYWHA_ABS", "has_rotated_layers"}
+ONE_TASK = {*map(repr, NAMES), *CLASSES, *ROTATED}
 KINDS = {"object_tasks", "shape_tasks", "label_map_tasks", "label_maps", "map_tasks"}
 
 # The functions that may ask for one task.
@@ -22,6 +23,23 @@ FOR_ONE_TASK = {
     *("choices.choose", "choices._class_loss", "choices._has_keypoints"),  # `init` chooses a model by the labels
     *("tiles.merge", "tiled_graph.forward"),  # joining an object's shapes across tiles
     "mirror._by_kind",  # `data.mirror` names keypoints or classes
+}
+# Those that ask whether boxes are rotated. Such a box takes the upright one's place, unlike a mask.
+FOR_ROTATED_BOXES = {
+    # detectron2's own rotated models, and its form of a box
+    *("builder.adapted", "loader._map", "records._as_detectron2_has_it", "random_tile.random_tile"),
+    *("dry_run._dry_run", "graph.__init__", "unlabelled._losses_of"),
+    # which boxes are compared
+    *("overlaps.in_pieces", "mistakes.find_mistakes", "audit._overlaps_with", "audit.missing_objects"),
+    *("label._detect", "tile_merge.merge_boxes", "auditing._kept_detections"),
+    # an audit's findings, and the decisions on them
+    *("audit._as_decision", "audit.is_rejected", "audit.without_rejected", "audit_files._as_json"),
+    *("review_files._with_suggestions", "decisions._checked", "decisions._has_area", "decisions.iou"),
+    *("records._edit", "records._rotated_field", "records._upright_box"),
+    # pictures
+    *("analysis._examples", "audit_page.label_box", "audit_page.suggested_box"),
+    *("wandb_overlays._as_mask", "wandb_overlays._overlaid"),
+    "choices._has_rotated_boxes",
 }
 # The functions that may ask whether a model has objects, or label maps. A new task is of one of these kinds.
 FOR_A_KIND = {
@@ -63,12 +81,12 @@ def functions_that_branch_on(words, source):
 def in_the_package(words):
     files = [file for file in (ROOT / "raydet").rglob("*.py") if file.parent.name != "tasks"]
     # A reader or a writer knows its format's own words, some of which are a task's too.
-    files = [file for file in files if file.parent.name not in ("readers", "writers")]
+    files = [file for file in files if not {file.parent.name, file.stem} & {"readers", "writers", "outlines"}]
     return {f"{file.stem}.{name}" for file in files for name in functions_that_branch_on(words, file.read_text())}
 
 
 def test_no_other_function_branches_on_one_task():
-    assert in_the_package(ONE_TASK) - FOR_ONE_TASK == set()
+    assert in_the_package(ONE_TASK) - FOR_ONE_TASK - FOR_ROTATED_BOXES == set()
 
 
 def test_no_other_function_branches_on_a_kind_of_task():

@@ -9,7 +9,7 @@ from detectron2.structures import Instances, RotatedBoxes, pairwise_iou_rotated
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from raydet.model.architectures.rotated_head import rotated_box, rotation_of
+from raydet.model.architectures.rotated_head import decode, encode
 from raydet.model.tiling import tiles
 from raydet.tasks import RotatedBoxTask
 from raydet.utils import private, rotated
@@ -112,9 +112,9 @@ def test_the_upright_box_is_shapelys_bounds(box):
 def test_the_heads_outputs_hold_any_box_whichever_side_is_called_its_width(box):
     x, y, width, height, angle = box
     both = torch.tensor([box, (x, y, height, width, angle + math.pi / 2)], dtype=torch.float64)
-    outputs = rotation_of(both)
+    outputs = encode(both)
     assert outputs[0].tolist() == pytest.approx(outputs[1].tolist(), abs=1e-6)
-    assert true_iou(rotated_box(rotated.upright(both), outputs)[0].tolist(), box) > 0.99
+    assert true_iou(decode(rotated.upright(both), outputs)[0].tolist(), box) > 0.99
 
 
 def merged(views, *found):

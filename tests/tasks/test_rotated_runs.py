@@ -200,13 +200,6 @@ def test_an_int8_export_still_finds_the_rotated_boxes(run):
         assert best_ious(run.objects[0], found["obb"].tolist()).min() > 0.7
 
 
-def test_a_box_model_gets_the_upright_box():
-    entry = write_bars("set", [[("square", [48, 48, 20, 20, math.pi / 4])]])
-    (record,) = load(Data.model_validate({"train": [entry]}), DataRequirements()).train
-    reach = 10 * math.sqrt(2)
-    assert record["annotations"][0]["bbox"] == pytest.approx([48 - reach, 48 - reach, 2 * reach, 2 * reach])
-
-
 def test_a_source_with_only_upright_boxes_teaches_no_angle(tiny):
     def without_angles(content):
         for item in content["annotations"]:

@@ -8,7 +8,6 @@ import shapely
 import torch
 from detectron2.data import transforms
 from detectron2.structures import Boxes, Instances
-from scipy import ndimage
 
 from raydet import InputError
 from raydet.data.loader import Augmenting, Request, load_batches
@@ -17,7 +16,7 @@ from raydet.data.transforms.augment import Rotate
 from raydet.data.transforms.built_in import Context
 from raydet.run.resolve import Resolver
 from raydet.tasks.rotated_boxes import HAS_OBB
-from tests.support.bars import polygon, random_bars, true_iou
+from tests.support.bars import CLASSES, polygon, random_bars, true_iou
 
 SIZE = (96, 144)
 WAYS = {
@@ -26,28 +25,29 @@ WAYS = {
     "rotate": {"augment": ["rotate"]},
     "detectron2's rotation": {"augment": [{"target": "RandomRotation", "angle": [10, 80]}]},
     "mosaic": {"augment": ["mosaic"]},
-    "paste_rare": {"augment": [{"target": "scale_jitter", "scale": [0.6, 0.7]}, "paste_rare"]},
-    "tiling": {"tiling": {"size": 64, "whole_image": False}},
+    "paste_rare": {"augment": [{"target": "scale_jitter", "scale": [0.45, 0.5]}, "paste_rare"]},
+    "tiling": {"tiling": {"size": 88, "whole_image": False}},
     "random_size": {},
     "a project's mapper": {"data.train_mapper": "tests.support.rotated_project:RotatedMapper", "augment": ["rotate"]},
 }
 
 
 def samples_of(tiny, way):
-    entry, _ = random_bars("train", 6, seed=0, size=SIZE)
+    entry, images = random_bars("train", 6, seed=1, size=SIZE)
+    assert sum(name == "square" for objects in images for name, _ in objects) < 18  # so squares are pasted
     settings = {"model.config": "raydet/rotated_r18", "data": {"train": [entry]}}
-    resolved = Resolver()(tiny(settings | {"model.overrides.INPUT.MIN_SIZE_TRAIN": [160]} | WAYS[way]))
+    resolved = Resolver()(tiny(settings | {"model.overrides.INPUT.MIN_SIZE_TRAIN": [240]} | WAYS[way]))
     augmenter = resolved.builder.augmenter()
     entries, needed = augmenter.everything() if augmenter else ((), 0)
     ways = [Augmenting(entries, [(image + step) % 6 for step in range(needed)]) for image in range(6)]
-    request = Request(range(6), range(6), (224, 200) if way == "random_size" else None, ways)
+    request = Request(range(6), range(6), (320, 288) if way == "random_size" else None, ways)
     mapper = resolved.builder.mapper(is_train=True)
     return next(load_batches(resolved.datasets.train, mapper, [request], augmenter=augmenter))
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_box_fits_the_pixels_of_its_object(tiny, way):
-    fits = []
+    fits, fits_of_cut_ones = [], []
     for sample in samples_of(tiny, way):
         objects, pixels = sample["instances"], sample["image"].numpy()
         rows, columns = np.mgrid[: pixels.shape[1], : pixels.shape[2]] + 0.5
@@ -55,22 +55,25 @@ def test_each_box_fits_the_pixels_of_its_object(tiny, way):
         for box, upright, label in zip(objects.gt_obb, objects.gt_boxes, objects.gt_classes, strict=True):
             is_coloured, shape = pixels[label] > 150, polygon(box)
             is_inside = shapely.contains_xy(shape, columns, rows)
-            parts = ndimage.label(is_coloured)[0]
-            is_object = parts == np.bincount(parts[is_inside & is_coloured]).argmax()
-            fits.append((is_object & is_inside).sum() / (is_object | is_inside).sum())
+            is_object = is_coloured & shapely.contains_xy(shape.buffer(4), columns, rows)
+            # An object that an edge cuts at a slant is no rectangle any more, and its box is trimmed.
+            width, height = CLASSES[list(CLASSES)[label]][0]
+            is_whole = max(box[2:4]) / min(box[2:4]) == pytest.approx(width / height, rel=0.04) and frame.covers(shape)
+            fit = (is_object & is_inside).sum() / (is_object | is_inside).sum()
+            (fits if is_whole else fits_of_cut_ones).append(fit)
             assert upright.tolist() == pytest.approx(shape.envelope.intersection(frame).bounds, abs=0.01)
-    # An object that a seam cuts at a slant is no rectangle any more. A wrong angle gives about 0.3.
-    is_cut = way in ("mosaic", "paste_rare", "tiling")
     assert len(fits) > 8
-    assert np.quantile(fits, 0.4 if is_cut else 0) > 0.88
+    assert min(fits) > (0.8 if way == "mosaic" else 0.9)  # there a neighbour may touch it
+    assert min(fits_of_cut_ones, default=1) > 0.45
+    assert way != "paste_rare" or len(fits) > 6 * 6 + 6  # as drawn, six images have six objects each
 
 
-def moved(box, transform, has_angle=True):
+def moved(box, transform, has_obb=True):
     objects = Instances(
         (100, 100),
         gt_boxes=Boxes([polygon(box).bounds]),
         gt_obb=torch.tensor([box]),
-        **{HAS_OBB: torch.tensor([has_angle])},
+        **{HAS_OBB: torch.tensor([has_obb])},
     )
     sample = {"image": torch.zeros(3, 100, 100, dtype=torch.uint8), "instances": objects}
     return geometry.transformed(sample, transform)["instances"].gt_obb.tolist()
@@ -95,7 +98,7 @@ def test_what_is_left_of_an_object_goes_by_its_rotated_box():
 
 
 def test_an_object_with_only_an_upright_box_gets_no_angle_from_a_rotation():
-    (box,) = moved([50.0, 50, 20, 20, 0], transforms.RotationTransform(100, 100, 45, expand=False), has_angle=False)
+    (box,) = moved([50.0, 50, 20, 20, 0], transforms.RotationTransform(100, 100, 45, expand=False), has_obb=False)
     assert box == pytest.approx([50, 50, 20 * math.sqrt(2), 20 * math.sqrt(2), 0], abs=1e-3)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raydet.data.long_tail import imbalance, is_long_tailed, rare_classes
-from raydet.data.readers.rotated import drawn_box, tilt
+from raydet.data.readers.rotated import angle_off_axis, drawn_box
 from raydet.data.records import Records
 
 _BATCH = 8  # the smallest
@@ -16,7 +16,7 @@ _MOST_IMAGES_SEEN = 720_000
 _OBJECT_PIXELS = 20  # what the smaller objects should measure at the model's input
 _LEAST_OBJECT_PIXELS = 10  # below this at the largest input, the images are tiled
 _FEW_IMAGES = 2000
-_CLEAR_TILT, _FAIR_SHARE = math.radians(5), 0.1
+_CLEAR_ANGLE, _FAIR_SHARE = math.radians(5), 0.1
 _KEEP_BOXES = "    MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE: 0  # an image without keypoints still has boxes\n"
 _MOST_CPU_PIXELS = 100_000 * 320**2  # in a run's square inputs, which is about half a day for aligned_r18 on two cores
 # By what the objects have: the zoo's config for a GPU, and the preset for a CPU.
@@ -144,7 +144,7 @@ def _has_rotated_boxes(train: Records) -> bool:
     """A fair share of the objects is clearly rotated, and hardly any has an outline that is no box."""
     rows = _some_rows(train)
     boxes = [drawn_box(train, row) for row in rows]
-    rotated = sum(tilt(box) >= _CLEAR_TILT for box in boxes if box)
+    rotated = sum(angle_off_axis(box) >= _CLEAR_ANGLE for box in boxes if box)
     outlined = sum(not box and "segmentation" in train.annotation(row) for row, box in zip(rows, boxes, strict=True))
     return rotated > _FAIR_SHARE * len(rows) and outlined <= len(rows) // 20
 

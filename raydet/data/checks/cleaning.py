@@ -128,12 +128,12 @@ def _images_without_shapes(
     """Those to leave out of training, as one of their objects has only a box. Too many of them are an error."""
     lacking = np.unique(records.objects.image[lacks])
     files = file_names(records, lacking)
-    kind = f"image_without_{task.noun}"
+    kind = task.problem_kind("image_without")
     cause = (
         f"{{n}} [image has|images have] an object with no {task.noun}, which this model or mapper cannot pass over. "
     )
     if len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records):
-        fix = f"Outline those objects, or use {task.lenient_model} with raydet's mapper"
+        fix = f"Give those objects a {task.noun}, or use {task.lenient_model} with raydet's mapper"
         problems.add(kind, name, cause + fix, files, fatal=True)
         return []
     problems.add(kind, name, cause + "[It is|They are] left out of training", files)

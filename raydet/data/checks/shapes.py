@@ -32,7 +32,7 @@ def inspect_shapes(records: Records, name: str, needs: DataRequirements, problem
         found.lacks[task] = records.objects.is_single() & ~is_usable
         message = f"{{n}} [object has|objects have] no usable {task.noun}, so only [its box counts|their boxes count]"
         files = [paths.name(records.file(image)) for image in records.objects.image[found.lacks[task]]]
-        problems.add(f"no_{task.noun}", name, message, files)
+        problems.add(task.problem_kind("no"), name, message, files)
     return found
 
 
@@ -55,4 +55,4 @@ def require_some(side: Side, found: Sequence[Shapes], spared: Sequence[ShapeTask
         if task not in spared and sum(int(own.lacks[task].sum()) for own in found) == objects:
             message = f"the model needs {task.noun} labels, and no object has any. Use a model for boxes"
             origins = some([item.origin for item, _ in side])
-            problems.add(f"no_{task.noun}", origins, message, side[0][1].classes, fatal=True)
+            problems.add(task.problem_kind("no"), origins, message, side[0][1].classes, fatal=True)

@@ -5,13 +5,13 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from raydet.data.readers.documents import parse_json
-from raydet.data.readers.shapes import iou
+from raydet.data.readers.shapes import iou, rotated_iou
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
@@ -29,6 +29,19 @@ _NEEDED = {
     "bad_box": ("labelled_as", "suggested_bbox"),
     "spurious": ("labelled_as",),
 }
+
+
+class Place(NamedTuple):
+    """Where an object is."""
+
+    box: Box
+    rotated_box: Sequence[float] | None = None
+
+    def iou(self, other: "Place") -> float:
+        """Of the rotated boxes, if both have one. Slanting neighbours have nearly the same upright box."""
+        if self.rotated_box and other.rotated_box:
+            return rotated_iou(self.rotated_box, other.rotated_box)
+        return iou(self.box, other.box)
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -68,6 +81,11 @@ class Decision(msgspec.Struct, frozen=True):
             return self.suggested_bbox
         return self.bbox
 
+    @property
+    def new_place(self) -> Place:
+        """`new_box`, with the rotated box that goes with it."""
+        return Place(self.new_box, self.suggested_obb if self.kind in ("missing", "bad_box") else None)
+
     def describe(self) -> str:
         """For a message, such as `a.jpg, spurious 'cat' at [1, 2, 30, 40]`."""
         box = ", ".join(f"{round(side, 2):g}" for side in self.bbox)
@@ -82,7 +100,7 @@ class Decision(msgspec.Struct, frozen=True):
         if (self.kind, self.labelled_as, self.new_class) != (other.kind, other.labelled_as, other.new_class):
             return False
         is_same_label = self.kind == "missing" or is_same_box(self.bbox, other.bbox)
-        return is_same_label and iou(self.new_box, other.new_box) >= SAME_OBJECT
+        return is_same_label and self.new_place.iou(other.new_place) >= SAME_OBJECT
 
 
 @dataclass(frozen=True)
@@ -154,7 +172,15 @@ def _checked(entry: dict[str, Any], place: str) -> Decision:
     boxes = np.array([decision.bbox, decision.new_box])
     if decision.is_accepted and not (np.isfinite(boxes).all() and (boxes[:, 2:] > 0).all()):
         raise InputError(f"{place} has a box with no area. Write it as [x, y, width, height], in pixels.")
+    if decision.is_accepted and (rotated := decision.new_place.rotated_box) and not _has_area(rotated):
+        raise InputError(
+            f"{place} has a `suggested_obb` with no area. Write centre x and y, width, height and radians."
+        )
     return decision
+
+
+def _has_area(rotated_box: Sequence[float]) -> bool:
+    return bool(np.isfinite(rotated_box).all()) and min(rotated_box[2:4]) > 0
 
 
 def in_force(files: Sequence[DecisionsFile]) -> list[Listed]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, RotatedBox, is_same_box
+from raydet.data.corrections.decisions import SAME_OBJECT, Box, Decision, Place, is_same_box
 from raydet.data.readers.shapes import iou
 
 _REDRAWN = 0.7  # the IoU from which a box that a person drew is the one that was suggested
@@ -32,17 +32,25 @@ class Label:
     row: int | None = None  # in `Records.objects`, unless a decision has added it
     is_removed: bool = False
     is_moved: bool = False
-    rotated_box: RotatedBox | None = None  # one that a decision has given it
+    rotated_box: Sequence[float] | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(self.box, self.rotated_box)
 
 
 @dataclass(frozen=True)
 class _Step:
-    """A decision with its number, and the object's class and box after it."""
+    """A decision with its number, and the object's class and place after it."""
 
     number: int
     decision: Decision
     name: str
-    box: Box
+    place: Place
+
+    @property
+    def box(self) -> Box:
+        return self.place.box
 
 
 @dataclass(eq=False)
@@ -63,18 +71,12 @@ class _History:
     def is_removed(self) -> bool:
         return self.last.decision.kind == "spurious"
 
-    @property
-    def rotated_box(self) -> RotatedBox | None:
-        """That of the last decision that places the object."""
-        placing = [step.decision for step in self.steps if step.decision.kind in ("missing", "bad_box")]
-        return placing[-1].suggested_obb if placing else None
-
     def leads_to(self, decision: Decision) -> bool:
         """Whether the decision is about the object as this history leaves it."""
         if self.is_removed:
             return False
         if decision.kind == "missing":
-            return self.last.name == decision.new_class and iou(self.last.box, decision.new_box) >= SAME_OBJECT
+            return self.last.name == decision.new_class and self.last.place.iou(decision.new_place) >= SAME_OBJECT
         return decision.is_on(self.last.name, self.last.box)
 
     def has_been(self, name: str, box: Box) -> bool:
@@ -87,8 +89,8 @@ class _History:
 
     def add(self, number: int, decision: Decision) -> None:
         name = decision.new_class if decision.kind == "wrong_class" else self.last.name
-        box = decision.new_box if decision.kind == "bad_box" else self.last.box
-        self.steps.append(_Step(number, decision, name, box))
+        place = decision.new_place if decision.kind == "bad_box" else self.last.place
+        self.steps.append(_Step(number, decision, name, place))
 
 
 def apply_decisions(labels: list[Label], decisions: Sequence[Decision]) -> list[Outcome]:
@@ -120,7 +122,7 @@ def _histories(decisions: Sequence[Decision]) -> tuple[list[_History], dict[int,
         elif owners := [history for history in histories if history.has_passed(decision)][:1]:
             outcome = _as_second_decision(decision, owners[0])
         else:
-            histories.append(_History([_Step(number, decision, decision.new_class, decision.new_box)]))
+            histories.append(_History([_Step(number, decision, decision.new_class, decision.new_place)]))
             continue
         if outcome:
             outcomes[number] = outcome
@@ -138,7 +140,7 @@ def _as_second_decision(decision: Decision, history: _History) -> Outcome | None
     elif decision.kind == "wrong_class" and now.name != decision.labelled_as:
         agrees = now.name == decision.new_class
     elif decision.kind == "bad_box" and not is_same_box(now.box, decision.bbox):
-        agrees = iou(now.box, decision.new_box) >= SAME_OBJECT
+        agrees = now.place.iou(decision.new_place) >= SAME_OBJECT
     else:
         return None
     return Outcome.CARRIED_OUT if agrees else Outcome.CONTRADICTED
@@ -170,9 +172,9 @@ def _find_as_mended(history: _History, labels: Sequence[Label]) -> None:
         least = SAME_OBJECT if decision.kind == "missing" else _REDRAWN
         for label in _new_since(decision, labels):
             # The file may have only the second of two decisions on one label.
-            for name, box in ((step.name, step.box), (decision.new_class, decision.new_box)):
-                overlap = iou(label.box, box)
-                is_nearer = overlap >= iou(label.box, decision.bbox)
+            for name, place in ((step.name, step.place), (decision.new_class, decision.new_place)):
+                overlap = label.place.iou(place)
+                is_nearer = iou(label.box, place.box) >= iou(label.box, decision.bbox)
                 if label.name == name and is_nearer and overlap >= least and overlap > best:
                     best = overlap
                     history.labels = [label]
@@ -200,7 +202,7 @@ def _finish(history: _History) -> Outcome:
         if is_to_move:
             label.box = end.box
             label.is_moved = True
-            label.rotated_box = history.rotated_box
+            label.rotated_box = end.place.rotated_box
     return Outcome.APPLIED
 
 
@@ -215,15 +217,15 @@ def _finish_without_label(history: _History, labels: list[Label], undisputed: Se
         is_merged = any(label.name == end.name and is_same_box(label.box, end.box) for label in labels)
         return Outcome.CARRIED_OUT if is_merged else Outcome.STALE
     for label in _new_since(end.decision, labels):
-        if not label.is_removed and label.name == end.name and iou(label.box, end.box) >= SAME_OBJECT:
+        if not label.is_removed and label.name == end.name and label.place.iou(end.place) >= SAME_OBJECT:
             return Outcome.CARRIED_OUT
-    labels.append(Label(end.name, end.box, rotated_box=history.rotated_box))
+    labels.append(Label(end.name, end.box, rotated_box=end.place.rotated_box))
     return Outcome.APPLIED
 
 
 def _is_changed(step: _Step, label: Label) -> bool:
     """Whether the label is the step's object, which a person has added, moved or renamed in a way of their own."""
-    is_near = iou(label.box, step.box) >= SAME_OBJECT
+    is_near = label.place.iou(step.place) >= SAME_OBJECT
     if step.decision.kind == "missing":
         return is_near
     return is_same_box(label.box, step.box) or (is_near and label.name == step.name)

@@ -13,11 +13,12 @@ from raydet.data.corrections.edits import Label
 from raydet.data.images.hashes import index_images
 from raydet.data.labels import spelling
 from raydet.data.marks import TOOL_FIELDS
+from raydet.data.outlines import stated_rotated_box, without_rotation
 from raydet.data.readers.coco import normal_id
-from raydet.data.readers.shapes import box_around, rotated_corners
+from raydet.data.readers.rotated import drawn_box
+from raydet.data.readers.shapes import upright_box
 from raydet.data.records import LVIS_LISTS, Blobs, Objects, Records
 from raydet.data.sets import LabelledSet
-from raydet.data.writers.outlines import stated_rotated_box
 from raydet.tasks import KeypointTask, RotatedBoxTask, shape_tasks
 
 _OF_THE_KEYPOINTS = (KeypointTask.key, "num_keypoints")
@@ -39,7 +40,7 @@ def labels_of(records: Records, images: Sequence[int]) -> dict[int, list[Label]]
     for row, box in zip(cleaned.area.tolist(), cleaned.box.tolist(), strict=True):
         if objects.is_single(row):
             name = spelling(records.classes[objects.label[row]])
-            labels[int(objects.image[row])].append(Label(name, tuple(box), row))
+            labels[int(objects.image[row])].append(Label(name, tuple(box), row, rotated_box=drawn_box(records, row)))
     return labels
 
 
@@ -96,11 +97,8 @@ def _edit(item: LabelledSet, objects: Objects, row: int, label: Label, number: i
 
 def _without_drawn_box(fields: dict[str, Any]) -> dict[str, Any]:
     """Less the box and the angle that its file has, in whichever form."""
-    fields = fields | fields.get(TOOL_FIELDS, {})
-    fields = {key: value for key, value in fields.items() if key not in (TOOL_FIELDS, "bbox", "bbox_mode", "rotation")}
-    if isinstance(fields.get("attributes"), dict):
-        fields["attributes"] = {key: value for key, value in fields["attributes"].items() if key != "rotation"}
-    return fields
+    fields = without_rotation(fields | fields.get(TOOL_FIELDS, {}))
+    return {key: value for key, value in fields.items() if key not in (TOOL_FIELDS, "bbox", "bbox_mode")}
 
 
 def _rotated_field(label: Label) -> dict[str, Any]:
@@ -108,7 +106,7 @@ def _rotated_field(label: Label) -> dict[str, Any]:
 
 
 def _upright_box(label: Label) -> Sequence[float]:
-    return box_around(rotated_corners(label.rotated_box)) if label.rotated_box else label.box
+    return upright_box(label.rotated_box) if label.rotated_box else label.box
 
 
 def _new_objects(added: Sequence[tuple[int, Label, int]]) -> Objects:

@@ -26,6 +26,10 @@ from raydet.job.schema import Dataset, Target
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
+_ROTATED = (
+    "{n} [box is|boxes are] rotated, and this model gets the upright box around [it|each]. "
+    "raydet/rotated_r18 learns the angle"
+)
 _Read = Callable[[Dataset, str, DataRequirements], Annotations]  # of a dataset, its source, and what the model needs
 
 
@@ -55,7 +59,10 @@ def read(dataset: Dataset, source: str, needs: DataRequirements | None = None) -
     """One dataset as its files state it. Its images belong to `source`, unless they name their own."""
     needs = needs or DataRequirements()
     found = _read(dataset, source, needs)
-    return with_rotated_boxes(found) if needs.is_rotated else found
+    if needs.is_rotated:
+        return with_rotated_boxes(found)
+    found.problems.add("rotated_box", str(dataset.path or dataset.catalog), _ROTATED, found.rotated)
+    return found
 
 
 def _read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:

@@ -26,5 +26,6 @@ class Annotations:
     model_labelled: tuple[str, ...] = ()  # the images that have a model's labels, which nobody has reviewed
     suggestions: Objects | None = None  # an audit's that were left in the file. They are not among the records.
     is_reviewed: bool = False  # whether it shows that it was made from an audit's review file, or from pre-labels
+    rotated: tuple[str, ...] = ()  # for each box that was drawn as a rotated one, the name of its image
     unkept: tuple[str, ...] = ()  # in words, the kinds of label that the files have and the records lack
     problems: Problems = field(default_factory=Problems)

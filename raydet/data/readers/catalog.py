@@ -8,7 +8,6 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from raydet.data import marks
-from raydet.data.checks.problems import Problems
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import IGNORED, LABEL_MAP_KEYS, LABEL_VALUES, Records, RecordsBuilder
@@ -31,8 +30,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
         if dataset.label_values:
             dicts = [record | {LABEL_VALUES: dataset.label_values} for record in dicts]
         records = from_dicts(dicts, metadata.get("thing_classes", ()), source)
-        problems = Problems()
-        problems.add("rotated_box", name, shapes.ROTATED, _images_of_rotated_boxes(dicts))
+        rotated = tuple(_images_of_rotated_boxes(dicts))
     if (records.objects.label >= len(metadata.get("thing_classes", ()))).any():
         raise InputError(
             f"'{name}' has the category_id {records.objects.label.max()}, which its `thing_classes` does not name. "
@@ -51,7 +49,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
     file_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     class_ids = tuple(file_ids.get(label, label + lvis) for label in range(len(records.classes)))
     del metadata["name"]
-    return Annotations(records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True, problems=problems)
+    return Annotations(records, class_ids, lvis=lvis, metadata=metadata, is_in_model_order=True, rotated=rotated)
 
 
 def from_dicts(dicts: Iterable[dict[str, Any]], classes: Sequence[str] = (), source: str = "") -> Records:
@@ -85,7 +83,7 @@ def _upright_box(item: dict[str, Any], file: Any) -> Sequence[float]:
             "Give five with BoxMode.XYWHA_ABS, and four with any other."
         )
     if is_rotated:
-        return shapes.box_around(shapes.rotated_corners(shapes.rotated_box_from_detectron2(box)))
+        return shapes.upright_box(shapes.rotated_box_from_detectron2(box))
     return list(BoxMode.convert(box, item["bbox_mode"], BoxMode.XYWH_ABS))
 
 

@@ -32,7 +32,6 @@ Id = int | float | str
 _NOTES = {
     "ignored_object": "{n} [object has|objects have] `ignore` set, and [is|are] neither learnt nor scored",
     "ignored_3d_object": "{n} [object is|objects are] ignored by Omni3D's rules, and neither learnt nor scored",
-    "rotated_box": shapes.ROTATED,
     "scored_box": "{n} [box has|boxes have] a `score`, as a model's detections do, and [is|are] taken as true",
 }
 _OTHER_TASKS = re.compile(r"(captions|panoptic|stuff|person_keypoints|labels|image_info)(_.+\.json)")
@@ -65,10 +64,11 @@ class _Object(msgspec.Struct, gc=False):
 
 @dataclass
 class _Marks:
-    """What a file's annotations say of a model's part in them."""
+    """What a file's annotations say of a model's part in them, and which are rotated."""
 
     unreviewed: set[int] = field(default_factory=set)  # the images' positions
     is_reviewed: bool = False
+    rotated: list[int] = field(default_factory=list)  # each one's image's position
 
 
 def is_beside_the_boxes(file: str) -> bool:
@@ -111,6 +111,7 @@ def read(dataset: Dataset, source: str, needs: DataRequirements) -> Annotations:
         categories=tuple(file.categories),
         model_labelled=tuple(map(records.file, sorted(marked.unreviewed))),
         is_reviewed=marked.is_reviewed,
+        rotated=tuple(paths.name(records.file(position)) for position in marked.rotated),
         problems=problems,
     )
 
@@ -250,10 +251,10 @@ def _objects(
             elif memoryview(item.segmentation)[:1] == b"{" and label[row] >= 0:
                 painted.append(RleAnnotation(row, position, int(label[row]), bool(crowd[row]), item.attributes))
             if item.bbox and len(item.bbox) != 4:
-                noted["rotated_box"].append(position)
+                marked.rotated.append(position)
             elif (item.attributes or item.rotation) and (degrees := _rotation(item)):
                 box[row] = shapes.box_around(shapes.turned(shapes.corners(box[row].tolist()), degrees))
-                noted["rotated_box"].append(position)
+                marked.rotated.append(position)
             if item.raydet_difficult or marks.has_flag(item.attributes, marks.DIFFICULT):
                 difficult[row] = True
             if is_suggestion[label[row]]:

@@ -75,9 +75,11 @@ def label_folder(path: str, split: str | None) -> str:
             folders = [path]
     elif key := same_split(split or "train", named):
         folders = by_split[key]
-    elif not (split and (folders := label_folders(paths.join(_root(path), split)))):  # a split of an unusual name
-        fix = f"Set `split`. {suggest(split or 'train', named)}" if named else "Remove `split`, or use `holdout`."
-        raise InputError(f"{path} has no split '{split or 'train'}'. {fix}")
+    else:
+        folders = label_folders(paths.join(_root(path), split)) if split else []  # a split of an unusual name
+        if not folders:
+            fix = f"Set `split`. {suggest(split or 'train', named)}" if named else "Remove `split`, or use `holdout`."
+            raise InputError(f"{path} has no split '{split or 'train'}'. {fix}")
     if not folders:
         raise InputError(f"{path} has no folder `labelTxt` with DOTA's label files. Set `path` to their folder.")
     if len(folders) > 1:

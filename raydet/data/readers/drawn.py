@@ -105,7 +105,6 @@ class DrawnObjects:
         if beside:
             files = find_images(self._images, beside, self._dataset.images, self.problems)
             records = records.with_files(files)
-        self.problems.add("rotated_box", origin, shapes.ROTATED, self._rotated)
         message = "{n} [shape is|shapes are] neither a box, a polygon nor a mask, and [is|are] left out"
         self.problems.add("unread_shape", origin, message, self._unread)
         return Annotations(
@@ -116,6 +115,7 @@ class DrawnObjects:
             image_names=tuple(self._images) if beside else (),
             model_labelled=tuple(map(records.file, sorted(self._model_labelled))),
             is_reviewed=self.is_reviewed,
+            rotated=tuple(self._rotated),
             unkept=tuple(dict.fromkeys([*self.unkept, *(f"shapes of the kind {kind}" for kind in self._unread)])),
             problems=self.problems,
         )

@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from raydet.data.checks.problems import Problems
+from raydet.data import outlines
 from raydet.data.marks import MODEL_LABELLED
 from raydet.data.readers import shapes
 from raydet.data.readers.annotations import Annotations
 from raydet.data.records import Blobs, Records
-from raydet.data.writers import outlines
 from raydet.tasks import RotatedBoxTask
 from raydet.utils.errors import InputError
 
 _KEY = RotatedBoxTask.key
-_LEAST_TILT = math.radians(0.01)
+_LEAST_ANGLE = math.radians(0.01)
 
 
 def with_rotated_boxes(found: Annotations) -> Annotations:
@@ -33,8 +32,7 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
     records = found.records
     objects = records.objects
     fields = [objects.extra.fields(row) for row in range(len(objects.label))]
-    problems = Problems(problem for problem in found.problems if problem.kind != "rotated_box")
-    has_rotated_boxes = len(problems) < len(found.problems) or _has_rotated_boxes(fields)
+    has_rotated_boxes = bool(found.rotated) or _has_rotated_boxes(fields)
     # A model may have added its rotated boxes to a set in which people drew only upright ones.
     were_drawn_by_people = any(_drawn_box(own) for own in fields if not own.get(MODEL_LABELLED))
     for row, (own, upright) in enumerate(zip(fields, objects.box.tolist(), strict=True)):
@@ -49,7 +47,7 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
         if box and np.isfinite(box).all() and min(box[2:4]) > 0:
             own[_KEY] = box
     objects = replace(objects, extra=Blobs.of([pickle.dumps(own) for own in fields]))
-    return replace(found, records=replace(records, objects=objects, is_rotated=True), problems=problems)
+    return replace(found, records=replace(records, objects=objects, is_rotated=True))
 
 
 def drawn_box(records: Records, row: int) -> list[float] | None:
@@ -57,7 +55,7 @@ def drawn_box(records: Records, row: int) -> list[float] | None:
     return _drawn_box(records.objects.extra.fields(row))
 
 
-def tilt(box: Sequence[float]) -> float:
+def angle_off_axis(box: Sequence[float]) -> float:
     """How far a rotated box is from upright, in radians from 0 to 45 degrees."""
     return abs(math.remainder(box[4], math.pi / 2))
 
@@ -77,4 +75,4 @@ def _has_rotated_boxes(objects: Sequence[dict[str, Any]]) -> bool:
     if any(map(outlines.stated_rotated_box, objects)):
         return True
     boxes = [_drawn_box(fields) for fields in objects if fields.get("segmentation")]
-    return all(boxes) and any(box and tilt(box) >= _LEAST_TILT for box in boxes)
+    return all(boxes) and any(box and angle_off_axis(box) >= _LEAST_ANGLE for box in boxes)

@@ -6,11 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-
-ROTATED = (
-    "{n} [box is|boxes are] rotated, and this model gets the upright box around [it|each]. "
-    "raydet/rotated_r18 learns the angle"
-)
+import shapely
 
 
 def numbers(*values: Any) -> list[float]:
@@ -86,6 +82,18 @@ def unturned(rotated: Sequence[float]) -> tuple[list[float], float]:
     x, y, width, height, angle = rotated
     box = [round(value, 6) for value in (x - width / 2, y - height / 2, width, height)]
     return box, round(math.degrees(angle) % 360, 6) % 360
+
+
+def upright_box(rotated: Sequence[float]) -> list[float]:
+    """The one around a rotated box."""
+    return box_around(rotated_corners(rotated))
+
+
+def rotated_iou(one: Sequence[float], other: Sequence[float]) -> float:
+    """The intersection over union of two rotated boxes."""
+    first, second = (shapely.Polygon(rotated_corners(box)) for box in (one, other))
+    shared = shapely.intersection(first, second, grid_size=1e-6).area  # without a grid, a shared edge can mislead it
+    return float(shared / (first.area + second.area - shared)) if shared else 0.0
 
 
 def rotated_corners(rotated: Sequence[float]) -> np.ndarray:

@@ -97,7 +97,7 @@ def _add_object(drawn: DrawnObjects, annotation: DatasetDict, place: str) -> Non
     extra = {key: value for key, value in annotation.items() if value is not None}
     if is_rotated:
         extra[RotatedBoxTask.key] = shapes.rotated_box_from_detectron2(box)
-        box = shapes.box_around(shapes.rotated_corners(extra[RotatedBoxTask.key]))
+        box = shapes.upright_box(extra[RotatedBoxTask.key])
         drawn.note_rotated()
     extra |= {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS}
     if "area" in extra:

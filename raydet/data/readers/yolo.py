@@ -11,7 +11,7 @@ from raydet.data import marks
 from raydet.data.checks.problems import Problems
 from raydet.data.images.headers import read_headers
 from raydet.data.images.reading import IMAGE_SUFFIXES
-from raydet.data.readers import dota_layout, shapes, yolo_layout
+from raydet.data.readers import dota_layout, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.documents import reading
 from raydet.data.records import RecordsBuilder
@@ -54,9 +54,9 @@ def read(dataset: Dataset, source: str) -> Annotations:
                 outlines.append((paths.name(file), points))
                 box = [*points.min(0), *np.ptp(points, axis=0)]
                 builder.add_object(box, label, extra={"segmentation": [points.ravel().tolist()]} | mark)
-    if all(_is_rectangle(points) for _, points in outlines):
-        problems.add("rotated_box", path, shapes.ROTATED, [name for name, _ in outlines])
-    elif len(lengths := {len(points) for _, points in outlines}) == 1 and len(outlines) > 2:
+    is_oriented = all(_is_rectangle(points) for _, points in outlines)
+    lengths = {len(points) for _, points in outlines}
+    if not is_oriented and len(lengths) == 1 and len(outlines) > 2:
         message = (
             f"all {{n}} polygons have {lengths.pop()} points. If they are poses, add `kpt_shape` to the description"
         )
@@ -69,6 +69,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
         keypoint_names=_keypoint_names(description, names) if pose else (),
         without_label_file=tuple(file for file, label_file in zip(files, label_files, strict=True) if not label_file),
         model_labelled=tuple(model_labelled),
+        rotated=tuple(name for name, _ in outlines if is_oriented),
         problems=problems,
     )
 

@@ -19,7 +19,7 @@ from raydet.data.transforms.mirror import Mirror
 from raydet.data.transforms.random_tile import random_tile
 from raydet.data.transforms.resize import fit_inside
 from raydet.job.schema import Tiling
-from raydet.tasks import RotatedBoxTask
+from raydet.tasks import BoxTask, ObjectTask, ShapeTask
 from raydet.tasks.masks import HAS_MASK, MaskTask
 
 
@@ -30,7 +30,7 @@ class FastMapper(DatasetMapper):
     tiling: Tiling | None = None
     mirror: Mirror | None = None
     fills_in_masks = True  # an object with only a box gets that as its mask, which only some models know to pass over
-    is_rotated = False  # whether the model trains on rotated boxes
+    box_task: ObjectTask = BoxTask()
 
     def swap_labels_by(self, mirror: Mirror, keypoints: int) -> None:
         """In place of its parent's own swap, which knows only keypoints and horizontal flips."""
@@ -70,8 +70,10 @@ class FastMapper(DatasetMapper):
         """Its parent would drop the crowds, which would then be background, and fail on an object with only a box."""
 
         def instances_of(annotations: list[dict[str, Any]]) -> Instances:
-            if self.is_rotated:
-                return moved_objects(_rotated_objects(annotations, (record["height"], record["width"])), applied, size)
+            if isinstance(self.box_task, ShapeTask):
+                return moved_objects(
+                    _objects_of(self.box_task, annotations, (record["height"], record["width"])), applied, size
+                )
             if not annotations:  # it has no masks to recompute the boxes from
                 return utils.annotations_to_instances([], size)
             part: dict[str, Any] = {"annotations": annotations}
@@ -114,11 +116,12 @@ class FastMapper(DatasetMapper):
         return transform if isinstance(transform, transforms.ResizeTransform) else None
 
 
-def _rotated_objects(annotations: list[dict[str, Any]], size: tuple[int, int]) -> Instances:
+def _objects_of(task: ShapeTask, annotations: list[dict[str, Any]], size: tuple[int, int]) -> Instances:
+    """Before any transform, for a task whose shapes replace the boxes. detectron2's mapper knows none of those."""
     corners = [corners_of(item) for item in annotations]
     classes = torch.tensor([item["category_id"] for item in annotations], dtype=torch.long)
     boxes = Boxes(torch.tensor(corners))
-    return Instances(size, gt_boxes=boxes, gt_classes=classes, **RotatedBoxTask().targets(annotations, corners))
+    return Instances(size, gt_boxes=boxes, gt_classes=classes, **task.targets(annotations, corners))
 
 
 def corners_of(annotation: dict[str, Any]) -> list[float]:

@@ -28,11 +28,10 @@ def random_tile(tiling: Tiling, record: Sample) -> Any:
     start = start.clip(0, sides - extent).astype(int)
     corners = boxes.reshape(-1, 2, 2)
     shown, whole = (np.diff(ends, axis=1).prod((1, 2)) for ends in (corners.clip(start, start + extent), corners))
-    for row, item in enumerate(annotations):
-        if item["bbox_mode"] == BoxMode.XYWHA_ABS:
-            box = rotated.from_detectron2(torch.tensor(item["bbox"], dtype=torch.float64))
-            tile = rotated.from_upright(torch.tensor([*start, *(start + extent)], dtype=torch.float64))
-            shown[row], whole[row] = rotated.shared_area(box, tile), rotated.area(box)
+    if rows := [row for row, item in enumerate(annotations) if item["bbox_mode"] == BoxMode.XYWHA_ABS]:
+        turned = rotated.from_detectron2(torch.from_numpy(np.array([annotations[row]["bbox"] for row in rows], float)))
+        tile = rotated.from_upright(torch.tensor([*start, *(start + extent)], dtype=torch.float64))
+        shown[rows], whole[rows] = rotated.intersection_area(turned, tile), rotated.area(turned)
     record["annotations"] = []
     for item, in_tile, in_all in zip(annotations, shown, whole, strict=True):
         if in_tile >= LEAST_VISIBLE * in_all or item.get("iscrowd"):

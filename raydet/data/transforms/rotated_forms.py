@@ -1,4 +1,4 @@
-"""detectron2's rotated mappers and models hold `RotatedBoxes` in `gt_boxes`, where raydet's transforms want upright ones.
+"""detectron2's rotated mappers and models hold `RotatedBoxes` in `gt_boxes`, where our transforms want upright ones.
 
 So a sample changes its form after such a mapper, and again before such a model.
 """
@@ -6,10 +6,10 @@ So a sample changes its form after such a mapper, and again before such a model.
 from typing import Any
 
 import torch
-from detectron2.structures import Boxes, Instances, RotatedBoxes
+from detectron2.structures import Instances, RotatedBoxes
 
 from raydet.data.transforms.geometry import Sample
-from raydet.tasks.rotated_boxes import HAS_OBB, RotatedBoxTask, has_detectron2_form
+from raydet.tasks.rotated_boxes import HAS_OBB, RotatedBoxTask, boxes_around, has_detectron2_form
 from raydet.utils import rotated
 
 _TARGET = RotatedBoxTask.target
@@ -21,8 +21,7 @@ def in_raydets_form(sample: Sample) -> Sample:
     if objects is None or not has_detectron2_form(objects, "gt_boxes"):
         return sample
     boxes = rotated.from_detectron2(objects.gt_boxes.tensor)
-    around = Boxes(rotated.upright(boxes))
-    around.clip(objects.image_size)
+    around = boxes_around(boxes, objects.image_size)
     fields = {"gt_boxes": around, _TARGET: boxes, HAS_OBB: torch.ones(len(boxes), dtype=torch.bool)}
     return sample | {"instances": Instances(objects.image_size, **objects.get_fields() | fields)}
 

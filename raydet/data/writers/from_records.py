@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from raydet.data import outlines
 from raydet.data.marks import DIFFICULT, MODEL_LABELLED, TOOL_FIELDS
 from raydet.data.readers import shapes
 from raydet.data.records import IGNORED, Records
-from raydet.data.writers import outlines
 from raydet.data.writers.labelled import Json, LabelledImage
 from raydet.tasks import RotatedBoxTask, shape_tasks
 from raydet.utils import jsonio
@@ -50,25 +50,12 @@ def _object(records: Records, row: int, ids: Sequence[ClassId]) -> Json:
     if np.shape(item.get("bbox", ())) == (8,) and not item.get("segmentation"):
         item["segmentation"] = [list(item["bbox"])]
     box, rotated = objects.box[row].tolist(), outlines.stated_rotated_box(stated)
-    # Records hold the upright box around a rotated one. For a model of upright boxes, that may have been corrected.
-    if rotated and (records.is_rotated or _is_around(box, rotated)):
+    if rotated:
         _set_rotated_box(item, rotated, box)
     else:
-        _set_box(item, box)
+        item["bbox"] = box
     item.setdefault("area", item["bbox"][2] * item["bbox"][3])
     return item
-
-
-def _is_around(box: list[float], rotated: list[float]) -> bool:
-    return np.allclose(shapes.box_around(shapes.rotated_corners(rotated)), box, atol=1e-4)
-
-
-def _set_box(item: Json, box: list[float]) -> None:
-    """An upright box, in place of any rotated one."""
-    if outlines.rotation_of(item):
-        holder = item["attributes"] if isinstance(item.get("attributes"), dict) else item
-        del holder["rotation"]
-    item["bbox"] = box
 
 
 def _set_rotated_box(item: Json, rotated: list[float], upright: list[float]) -> None:
@@ -86,9 +73,11 @@ def _set_rotated_box(item: Json, rotated: list[float], upright: list[float]) -> 
         return
     item.pop("segmentation", None)
     box, degrees = shapes.unturned(rotated)
-    _set_box(item, box)
-    if degrees and isinstance(item.get("attributes"), dict | None):
-        item["attributes"] = (item.get("attributes") or {}) | {"rotation": degrees}
+    item["bbox"] = box
+    item.pop("rotation", None)
+    if isinstance(item.get("attributes"), dict) or (degrees and item.get("attributes") is None):
+        attributes = outlines.without_rotation(item).get("attributes") or {}
+        item["attributes"] = attributes | ({"rotation": degrees} if degrees else {})
     elif degrees:
         item["rotation"] = degrees
 

@@ -13,10 +13,11 @@ import cv2
 import numpy as np
 from lxml import etree
 
+from raydet.data import outlines
 from raydet.data.marks import FIELDS_NOTE, IGNORED_CLASS, LOCAL_FILES, MODEL_LABELLED, MODEL_VERSION, OWN_BOX, TASK_KEY
 from raydet.data.readers import shapes
 from raydet.data.readers.paired_shapes import is_inside
-from raydet.data.writers import brush, outlines
+from raydet.data.writers import brush
 from raydet.data.writers.files import as_xml_text, write_list
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
 from raydet.utils import jsonio, paths

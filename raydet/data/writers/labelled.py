@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from raydet.data.marks import MODEL_LABELLED
+from raydet.data.outlines import stated_rotated_box
 from raydet.tasks import shape_tasks
 from raydet.utils import paths
 from raydet.utils.secrets import redact
@@ -66,6 +67,10 @@ class LabelSet:
     categories: list[Json]
     root: str
     description: str
+
+    def has_rotated_boxes(self) -> bool:
+        """Whether any object states an angle."""
+        return any(stated_rotated_box(item) for image in self.images() for item in image.objects)
 
     def name_of(self, image: LabelledImage) -> str:
         """Its path below `root`, or its whole path if it is elsewhere."""

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 from lxml import etree
 
+from raydet.data import outlines
 from raydet.data.marks import IGNORED_CLASS, MODEL_LABELLED
 from raydet.data.readers import shapes
-from raydet.data.writers import outlines
 from raydet.data.writers.files import as_xml_text, line, with_keys, write_files
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
 from raydet.utils import paths
@@ -37,7 +37,7 @@ def _label_file(key: str) -> str:
 
 def _label_files(labels: LabelSet, listed: BinaryIO) -> Iterator[tuple[str, bytes]]:
     classes = {category["id"]: category["name"] for category in labels.categories}
-    is_rotated = outlines.has_rotated_boxes(labels)
+    is_rotated = labels.has_rotated_boxes()
     for image, name, key in with_keys(labels):
         listed.write(line(key))
         yield _label_file(key), _document(image, name, classes, is_rotated)

@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from raydet.data import outlines
 from raydet.data.marks import YOLO_MARKS, checksum_of_rows
 from raydet.data.readers import shapes
-from raydet.data.writers import outlines
 from raydet.data.writers.files import line, with_keys, write_files
 from raydet.data.writers.labelled import Json, LabelledImage, LabelSet
 from raydet.utils import paths, yamlio
@@ -51,7 +51,7 @@ def _label_file(key: str) -> str:
 
 def _label_files(labels: LabelSet, keypoints: int, listed: BinaryIO, marks: BinaryIO) -> Iterator[tuple[str, bytes]]:
     numbers = {category["id"]: number for number, category in enumerate(labels.categories)}
-    is_oriented = not keypoints and outlines.has_rotated_boxes(labels)
+    is_oriented = not keypoints and labels.has_rotated_boxes()
     for image, name, key in with_keys(labels):
         content = _rows(image, numbers, keypoints, is_oriented)
         listed.write(line(f"images/train/{name}"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from detectron2.modeling import GeneralizedRCNN, RetinaNet, StandardROIHeads
-from detectron2.modeling.anchor_generator import RotatedAnchorGenerator
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.roi_heads import KRCNNConvDeconvUpsampleHead, MaskRCNNConvUpsampleHead
 from detectron2.structures import Instances
@@ -15,6 +14,8 @@ from torchvision.ops import batched_nms, nms
 
 from raydet.inference.export.resizing import resize_as_pillow, resized_size, size_of
 from raydet.model.architectures.aligned import AlignedDetector
+from raydet.model.candidates import best_candidates
+from raydet.model.speed.gpu import has_rotated_layers
 from raydet.tasks import shape_tasks
 from raydet.tasks.choosing import require_object_task
 from raydet.utils.errors import InputError
@@ -27,9 +28,9 @@ class Graph(nn.Module):
 
     def __init__(self, model: nn.Module, tasks: Sequence[str], image_format: str, resizes: list[Any]) -> None:
         super().__init__()
-        refusal = "Export is for boxes, masks and keypoints, and this model segments semantically."
+        refusal = "Export is for models that find objects, and this model segments semantically."
         require_object_task(tasks, refusal)
-        if any(isinstance(module, RotatedAnchorGenerator) for module in model.modules()):
+        if has_rotated_layers(model):
             raise InputError(
                 "detectron2's rotated models use its compiled operators, which no exported file can hold. "
                 "Train raydet/rotated_r18 to export rotated boxes."
@@ -108,12 +109,9 @@ def _one_stage(model: Any, image: torch.Tensor) -> Outputs:
     for anchors, *outputs in zip(model.anchor_generator(by_level[0]), *by_level, strict=True):
         logits, deltas, *centredness = (output.permute(0, 2, 3, 1) for output in outputs)
         scores = (logits.sigmoid() * centredness[0].sigmoid()).sqrt() if centredness else logits.sigmoid()
-        scores = scores.reshape(-1)
-        best = scores.topk(torch.as_tensor(0).add(scores.shape[0]).clamp(max=model.test_topk_candidates)).indices
-        best = best.sort().values  # NMS takes the first of equal scores, and each runtime's top-k has its own order
-        rows = best.div(classes, rounding_mode="trunc")
+        rows, scores, labels = best_candidates(scores.reshape(-1), model.test_topk_candidates, classes)
         boxes = model.box2box_transform.apply_deltas(deltas.reshape(-1, 4)[rows], anchors.tensor[rows])
-        parts.append((boxes, scores[best], best - rows * classes))
+        parts.append((boxes, scores, labels))
     boxes, scores, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     sure = (scores > model.test_score_thresh).nonzero()[:, 0]
     kept = sure[_best_of_each_class(model, boxes[sure], scores[sure], labels[sure])]

@@ -1,4 +1,4 @@
-"""The aligned detector for rotated boxes. It is assigned, trained and thinned out by their exact IoU."""
+"""The aligned detector for rotated boxes. It is assigned, trained and run through NMS by their exact IoU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from raydet.data.loader import Sample
 from raydet.data.transforms.rotated_forms import in_raydets_form
 from raydet.model.architectures.aligned import BOX_WEIGHT, AlignedDetector, Candidates, assign_points, least_reach
-from raydet.model.architectures.rotated_head import RotatedHead, rotated_box, rotation_of
+from raydet.model.architectures.rotated_head import RotatedHead, decode, encode
+from raydet.model.candidates import best_candidates
 from raydet.model.losses.batch import Batch, on_host, to_device
 from raydet.model.losses.boxes import centres, iou, pick
 from raydet.model.losses.dense import Assignment
@@ -29,7 +30,7 @@ class RotatedBatch(Batch):
     """Its `boxes` are those around the rotated ones, also where they pass the image's edge."""
 
     rotated_boxes: Tensor  # (image, object, 5)
-    has_angle: Tensor  # (image, object), and false for an object with only an upright box
+    has_obb: Tensor  # (image, object), and false for an object with only an upright box
 
     @classmethod
     def of(cls, batch: Batch, samples: list[Sample]) -> "RotatedBatch":
@@ -40,9 +41,7 @@ class RotatedBatch(Batch):
                 slot[: len(objects)] = np.column_stack([on_host(objects.gt_obb), on_host(objects.get(HAS_OBB))])
         targets = to_device(padded, batch.boxes.device)
         boxes = targets[..., :5]
-        return cls(
-            **vars(batch) | {"boxes": rotated.upright(boxes)}, rotated_boxes=boxes, has_angle=targets[..., 5] > 0
-        )
+        return cls(**vars(batch) | {"boxes": rotated.upright(boxes)}, rotated_boxes=boxes, has_obb=targets[..., 5] > 0)
 
 
 @META_ARCH_REGISTRY.register()
@@ -63,21 +62,19 @@ class RotatedDetector(AlignedDetector):
         for image, (sample, size) in enumerate(zip(samples, images.image_sizes, strict=True)):
             parts = [self._best_of_level(anchors.tensor, own[image], rest[image]) for anchors, own, rest in levels]
             boxes, scores, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-            found = self._thinned_out(boxes, scores, labels, size)
+            found = self._after_nms(boxes, scores, labels, size)
             results.append({"instances": _in_the_image(found, sample)})
         return results
 
     def _best_of_level(self, anchors: Tensor, logits: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Boxes, scores and classes, from one image's maps. An export traces this, so no size becomes a number."""
         scores = logits.permute(1, 2, 0).reshape(-1).float().sigmoid()
-        best = scores.topk(torch.as_tensor(0).add(scores.shape[0]).clamp(max=self.test_topk_candidates)).indices  # type: ignore[arg-type]
-        best = best.sort().values  # NMS takes the first of equal scores, and each runtime's top-k has its own order
-        points = best.div(self.num_classes, rounding_mode="trunc")
+        points, scores, labels = best_candidates(scores, self.test_topk_candidates, self.num_classes)
         sides, rotation = self.head.split(outputs.flatten(1).transpose(0, 1)[points])
         around = self.box2box_transform.apply_deltas(self.head.distances(sides), anchors[points])
-        return rotated_box(around, rotation), scores[best], best - points * self.num_classes
+        return decode(around, rotation), scores, labels
 
-    def _thinned_out(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: Any) -> Instances:
+    def _after_nms(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: Any) -> Instances:
         sure = (scores > self.test_score_thresh).nonzero()[:, 0]
         kept = sure[rotated.nms(boxes[sure], scores[sure], labels[sure], self.test_nms_thresh)]
         kept = kept[: self.max_detections_per_image]
@@ -94,11 +91,11 @@ class RotatedDetector(AlignedDetector):
         """An object with only an upright box trains only the upright box."""
         sides, rotation = self.head.split(outputs)
         losses = super().box_losses(batch, objects, anchors, sides)
-        true, has_angle = pick(batch.rotated_boxes, objects), pick(batch.has_angle, objects)
-        misfit = 1 - rotated.iou(rotated_box(self.upright_boxes(sides, anchors), rotation), true)
+        true, has_obb = pick(batch.rotated_boxes, objects), pick(batch.has_obb, objects)
+        misfit = 1 - rotated.iou(decode(self.upright_boxes(sides, anchors), rotation), true)
         return losses | {
-            "loss_box_reg": torch.where(has_angle, BOX_WEIGHT * misfit, losses["loss_box_reg"]),
-            "loss_rotation": _ROTATION_WEIGHT * (rotation - rotation_of(true)).abs().sum(-1) * has_angle,
+            "loss_box_reg": torch.where(has_obb, BOX_WEIGHT * misfit, losses["loss_box_reg"]),
+            "loss_rotation": _ROTATION_WEIGHT * (rotation - encode(true)).abs().sum(-1) * has_obb,
         }
 
 
@@ -119,9 +116,9 @@ def assign(
         rough = iou(batch.boxes[:, objects, None], around[:, None]).clamp_(min=1e-3).mul_(is_inside)
         shortlist = Candidates.everywhere(own_logits, rough).best(_SHORTLIST)
         points = shortlist.points.flatten(1)
-        predicted = rotated_box(pick(around, points), pick(rotation, points)).view(*shortlist.points.shape, 5)
+        predicted = decode(pick(around, points), pick(rotation, points)).view(*shortlist.points.shape, 5)
         exact = rotated.iou(predicted, true).clamp_(min=1e-3) * (shortlist.overlaps > 0)
-        overlaps = torch.where(batch.has_angle[:, objects, None], exact, shortlist.overlaps)
+        overlaps = torch.where(batch.has_obb[:, objects, None], exact, shortlist.overlaps)
         return Candidates(shortlist.points, shortlist.logits, overlaps)
 
     return assign_points(batch, anchors, logits, candidates_of)
@@ -141,7 +138,8 @@ def _in_the_image(found: Instances, sample: Sample) -> Instances:
     """In the pixels of the image before it was resized, where the sample gives that size, and with upright boxes."""
     task = RotatedBoxTask()
     if "height" not in sample:  # as in an export, which scales and clips the boxes itself
-        return task.with_boxes(found, clip=False)
+        found.pred_boxes = Boxes(rotated.upright(found.pred_obb))
+        return found
     height, width = found.image_size
     scale = found.pred_obb.new_tensor([sample["width"] / width, sample["height"] / height])
     fields = found.get_fields() | {task.field: task.in_image(found.pred_obb, scale)}

@@ -21,7 +21,7 @@ _FIRST_TILT = 0.1  # so that an untrained box is upright
 
 
 class RotatedHead(AlignedHead):
-    """Its box outputs are the bins of the upright box's sides, and then the rotation: elongation, tilt and shrinkage."""
+    """Its box outputs are the bins of the upright box's sides, then the rotation: elongation, tilt and shrinkage."""
 
     def __init__(self, strides: list[int], channels: int, classes: int, depth: int, norm: Any) -> None:
         super().__init__(strides, channels, classes, depth, norm)
@@ -37,7 +37,7 @@ class RotatedHead(AlignedHead):
         return outputs[..., : 4 * BINS], outputs[..., 4 * BINS :].float()
 
 
-def rotation_of(boxes: Tensor) -> Tensor:
+def encode(boxes: Tensor) -> Tensor:
     """What the head should give for these rotated boxes."""
     _, _, width, height, angle = boxes.unbind(-1)
     stretch = (width.clamp(min=1e-3) / height.clamp(min=1e-3)).log()
@@ -46,8 +46,8 @@ def rotation_of(boxes: Tensor) -> Tensor:
     return torch.stack([*elongation, *tilt, -(angle.cos().abs() + angle.sin().abs()).log()], -1)
 
 
-def rotated_box(around: Tensor, rotation: Tensor) -> Tensor:
-    """The reverse of `rotation_of`, given the upright box `around` it. Its angle is within 45 degrees of upright."""
+def decode(around: Tensor, rotation: Tensor) -> Tensor:
+    """The reverse of `encode`, given the upright box `around` it. Its angle is within 45 degrees of upright."""
     x, y, outer_width, outer_height, _ = rotated.from_upright(around).unbind(-1)
     long_cos, long_sin, tilt_cos, tilt_sin, shrinkage = rotation.unbind(-1)
     # Squared as a complex number, the elongation has four times the angle too. The longer the box, the more it counts.

@@ -12,13 +12,13 @@ import torch
 from detectron2.modeling import GeneralizedRCNN, RetinaNet
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.proposal_generator import RPN
-from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Boxes
 from detectron2.structures.boxes import matched_pairwise_iou
 from torch import nn
 
 from raydet.model.losses.class_loss import IMPOSSIBLE
+from raydet.model.speed.gpu import has_rotated_layers
 from raydet.utils.errors import InputError
 
 KEY = "unlabelled_classes"  # in each sample: a bool for each class
@@ -53,8 +53,7 @@ def _losses_of(model: Any) -> list[tuple[Any, Callable[..., Any]]]:
 
     if is_stock(model, RetinaNet, FCOS):
         return [(model, _dense_losses)]
-    has_upright_proposals = not isinstance(getattr(model, "proposal_generator", None), RRPN)
-    if isinstance(model, GeneralizedRCNN) and is_stock(model.proposal_generator, RPN) and has_upright_proposals:
+    if isinstance(model, GeneralizedRCNN) and is_stock(model.proposal_generator, RPN) and not has_rotated_layers(model):
         predictors = [module for module in model.roi_heads.modules() if isinstance(module, FastRCNNOutputLayers)]
         if predictors and all(is_stock(predictor, FastRCNNOutputLayers) for predictor in predictors):
             return [(model.proposal_generator, _rpn_losses), *((predictor, _box_losses) for predictor in predictors)]

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 from detectron2.layers import DeformConv, ModulatedDeformConv
+from detectron2.modeling.anchor_generator import RotatedAnchorGenerator
+from detectron2.modeling.proposal_generator.rrpn import RRPN
+from detectron2.modeling.roi_heads import RROIHeads
 from torch import nn
 
 from raydet.utils import private
@@ -57,6 +60,11 @@ def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
 
 def deformable_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, DeformConv | ModulatedDeformConv)]
+
+
+def has_rotated_layers(model: nn.Module) -> bool:
+    """Whether it has detectron2's own parts for rotated boxes, which call its compiled operators."""
+    return any(isinstance(module, RRPN | RROIHeads | RotatedAnchorGenerator) for module in model.modules())
 
 
 def keep_in_fp32(layer: Any) -> None:

@@ -1,4 +1,4 @@
-"""The two steps of `tile_merge.py` that differ for rotated boxes. An export traces them too."""
+"""What `tile_merge.py` needs to compare and join rotated boxes. An export traces it too."""
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ def agreeing(frames: Tensor, boxes: Tensor, matches: Tensor, ends: Tensor, least
     start = torch.maximum(own_frame, other_frame)[:, :2]
     end = torch.minimum(own_frame, other_frame)[:, 2:]
     in_both = rotated.from_upright(torch.cat([start, end], 1))
-    shared = rotated.shared_area(own, other)
-    union = rotated.shared_area(own, in_both) + rotated.shared_area(other, in_both) - shared
+    shared = rotated.intersection_area(own, other)
+    union = rotated.intersection_area(own, in_both) + rotated.intersection_area(other, in_both) - shared
     agrees = (shared > least_iou * union) & (shared > 0)
     return matches[agrees.nonzero()[:, 0]], functional.pad(agrees.long().cumsum(0), (1, 0))[ends]
 

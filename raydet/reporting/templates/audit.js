@@ -126,8 +126,8 @@ function place(frame, classes, percentages) {
 function drawBoxes(frame, boxes) {
   const picture = frame.firstElementChild;
   frame.style.setProperty("--aspect", picture.getAttribute("width") / picture.getAttribute("height"));
-  for (const [role, , left, top, width, height, angle] of boxes) {
-    place(frame, `box ${role}`, {left, top, width, height}).style.rotate = `${angle}deg`;
+  for (const [role, , left, top, width, height, degrees] of boxes) {
+    place(frame, `box ${role}`, {left, top, width, height}).style.rotate = `${degrees}deg`;
   }
 }
 

@@ -1,4 +1,4 @@
-"""An object's box, mask and keypoints, in the forms that other formats than COCO have for them."""
+"""An object's box, mask and keypoints, from its fields as COCO has them, in the forms of other formats."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,8 +9,8 @@ from pycocotools import mask as rle
 
 from raydet.data.marks import TOOL_FIELDS
 from raydet.data.readers import shapes
-from raydet.data.writers.labelled import Json, LabelSet
 from raydet.tasks import RotatedBoxTask
+from raydet.tasks.base import Json
 
 _XYWHA_ABS = 4  # detectron2's `BoxMode` of that name, whose module would import torch
 
@@ -69,9 +69,11 @@ def rotated_box_of(item: Json) -> list[float]:
     return stated_rotated_box(item) or rotated_box_around_mask(item) or shapes.rotated_box(item["bbox"], 0)
 
 
-def has_rotated_boxes(labels: LabelSet) -> bool:
-    """Whether any object states an angle."""
-    return any(stated_rotated_box(item) for image in labels.images() for item in image.objects)
+def without_rotation(item: Json) -> Json:
+    """Less the degrees by which its box is turned, wherever it has them."""
+    if isinstance(item.get("attributes"), dict):
+        return item | {"attributes": {key: value for key, value in item["attributes"].items() if key != "rotation"}}
+    return {key: value for key, value in item.items() if key != "rotation"}
 
 
 def polygons_of(item: Json) -> list[np.ndarray]:
