@@ -59,6 +59,7 @@ def test_each_box_fits_the_pixels_of_its_object(tiny, way):
             # An object that an edge cuts at a slant is no rectangle any more, and its box is trimmed.
             width, height = CLASSES[list(CLASSES)[label]][0]
             is_whole = max(box[2:4]) / min(box[2:4]) == pytest.approx(width / height, rel=0.04) and frame.covers(shape)
+            is_whole &= way != "mosaic" or is_coloured[is_inside].mean() > 0.95  # a seam may take just a corner
             fit = (is_object & is_inside).sum() / (is_object | is_inside).sum()
             (fits if is_whole else fits_of_cut_ones).append(fit)
             assert upright.tolist() == pytest.approx(shape.envelope.intersection(frame).bounds, abs=0.01)
