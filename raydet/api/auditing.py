@@ -18,7 +18,7 @@ from raydet.data.corrections.applying import SUMMARY, UNMATCHED
 from raydet.data.corrections.decisions import Listed, in_force, read_decisions
 from raydet.data.datasets import load
 from raydet.data.validation import val_fingerprint
-from raydet.evaluation.audit import WEAK_AP, ap_by_label, find_label_errors, without_rejected
+from raydet.evaluation.audit import WEAK_AP, ap_by_label, findings_in, without_rejected
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections, Scored
 from raydet.inference.saved_run import SavedRun
@@ -146,7 +146,7 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
         scored = Scored(opened.scoring_rules.scorer(val), detections, opened.scoring_rules.main_task)
         rows, matches = detections.rows, scored.box_matches
-        findings = find_label_errors(val.records, rows, matches, scored.rotated)
+        findings = findings_in(scored)
         still_open = without_rejected(findings, val.records, rows, opened.datasets.corrections.rejected, scored.rotated)
         audited = Audited(val.name, val.records, rows, still_open, scored.rotated)
         sets.append(_Judged(audited, ap_by_label(matches), len(findings) - len(still_open)))

@@ -26,7 +26,7 @@ from raydet.data.sampling.sampler import WeightedSampler
 from raydet.data.sampling.user_sampler import UserSampler
 from raydet.data.transforms.augment import Augmenter
 from raydet.data.transforms.resize import letterbox
-from raydet.data.transforms.rotated_forms import in_raydets_form
+from raydet.data.transforms.rotated_forms import in_detectron2s_form, in_raydets_form, is_in_detectron2s_form
 from raydet.job.schema import Balance, Job, RepeatBy, Sampling
 from raydet.utils import downloads, paths, watchdog
 from raydet.utils.errors import InputError
@@ -80,11 +80,16 @@ class _Batches(Dataset[Any]):
         return request, samples
 
     def _sample(self, request: Request, place: int) -> Sample:
-        sample = self._map(request.images[place], request.size)
+        mapped = self._map(request.images[place], request.size)
+        sample = in_raydets_form(mapped)
         if self._augmenter and request.augmenting:
-            others = (self._other(index, request, sample) for index in request.augmenting[place].others)
+            others = (
+                in_raydets_form(self._other(index, request, sample)) for index in request.augmenting[place].others
+            )
             sample = self._augmenter.apply(sample, request.augmenting[place].entries, others)
-        return letterbox(sample, request.size, self._ignore_label) if request.size else sample
+        if request.size:
+            sample = letterbox(sample, request.size, self._ignore_label)
+        return in_detectron2s_form(sample) if is_in_detectron2s_form(mapped) else sample
 
     def _other(self, index: int, request: Request, own: Sample) -> Sample:
         try:
@@ -105,8 +110,6 @@ class _Batches(Dataset[Any]):
             raise
         if sample is None:
             raise InputError(f"The mapper returned None for {file}. Remove such images from the dataset instead.")
-        if isinstance(self._dataset, Records) and self._dataset.is_rotated:
-            sample = in_raydets_form(sample)
         if isinstance(self._dataset, Records) and self._has_unlabelled:
             sample["unlabelled_classes"] = torch.from_numpy(self._dataset.unlabelled(index))
         return sample

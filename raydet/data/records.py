@@ -1,6 +1,5 @@
 """A dataset as a few flat arrays, so that one copy in shared memory serves a whole node."""
 
-import math
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,6 +10,7 @@ import numpy as np
 
 from raydet.data.images.deep_images import PixelScaling
 from raydet.tasks import RotatedBoxTask, shape_tasks
+from raydet.tasks.rotated_boxes import as_detectron2_has_it
 from raydet.utils import downloads
 
 IGNORED = -1  # the label of a region to ignore
@@ -141,7 +141,7 @@ class Records:
         box, mode = self.objects.box[row].tolist(), annotation.get("bbox_mode")
         rotated = annotation.get(RotatedBoxTask.key)
         if self.is_rotated and rotated:
-            annotation |= {"bbox": [*rotated[:4], -math.degrees(rotated[4])], "bbox_mode": BoxMode.XYWHA_ABS}
+            annotation |= {"bbox": as_detectron2_has_it(rotated), "bbox_mode": BoxMode.XYWHA_ABS}
         elif mode == BoxMode.XYWHA_ABS:
             pass  # a catalog's, which a project's model may take as it is
         elif not isinstance(mode, BoxMode):

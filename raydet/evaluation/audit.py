@@ -15,6 +15,8 @@ from raydet.data.records import Records
 from raydet.evaluation.calibration import calibrated
 from raydet.evaluation.matches import Matches
 from raydet.evaluation.overlaps import ComparedBoxes, Overlaps, highest_rows
+from raydet.evaluation.scoring import Scored, has_upright_labels
+from raydet.tasks import BoxTask
 from raydet.utils import paths
 
 KINDS: tuple[Kind, ...] = ("missing", "wrong_class", "bad_box", "spurious")
@@ -54,6 +56,17 @@ def find_label_errors(
     missing = evidence.missing_objects(explained)
     for row in np.flatnonzero(missing >= _LEAST_SCORE).tolist():
         findings.append(Finding("missing", float(missing[row]), int(rows[row, 0]), None, row))
+    return sorted(findings, key=lambda finding: -finding.score)
+
+
+def findings_in(scored: Scored) -> list[Finding]:
+    """`find_label_errors`, with each image judged by the kind of box that it is labelled with."""
+    records, rows = scored.scorer.val.records, scored.detections.rows
+    findings = find_label_errors(records, rows, scored.box_matches, scored.rotated)
+    if scored.rotated and (is_upright := has_upright_labels(records)).any():  # as in a fold of several sources
+        as_upright = find_label_errors(records, rows, scored.matches_of(BoxTask.name))
+        findings = [finding for finding in findings if not is_upright[finding.image]]
+        findings += [finding for finding in as_upright if is_upright[finding.image]]
     return sorted(findings, key=lambda finding: -finding.score)
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from raydet.evaluation.scoring import Scored
+from raydet.tasks import box_task
 
 _TIDE_KINDS = {
     "wrong_class": ("Cls", "Both"),
@@ -30,6 +31,9 @@ class Cost:
 
 def costs(sets: Sequence[Scored]) -> list[Cost]:
     """Of the mean AP over the sets, the largest first. Each of several sets is a source."""
+    sets = [
+        scored for scored in sets if scored.box_task == box_task([scored.task]).name
+    ]  # the others add nothing to it
     gains: dict[tuple[str, str | None], float] = defaultdict(float)
     for scored in sets:
         for key, gain in _gains(scored).items():

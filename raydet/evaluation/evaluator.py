@@ -23,6 +23,7 @@ from raydet.data.loader import Mapper, Request, Sample, load_batches
 from raydet.data.validation import ValSet
 from raydet.evaluation.intervals import Interval, ap_interval
 from raydet.evaluation.marks import marks_by_set
+from raydet.evaluation.rotated_evaluators import as_expected_by, scores_rotated_boxes
 from raydet.evaluation.rules import ScoringRules
 from raydet.evaluation.scoring import Detections, Scored, Scorer
 from raydet.evaluation.segmentation import MapScorer, ScoredMaps
@@ -227,15 +228,15 @@ class Evaluator:
         with distributed.sync_errors(), torch.no_grad():
             for request, batch in self._batches(val, batch_size):
                 with tuning.inferring_in(self.rules.settings.precision, model):
-                    outputs = in_batches_that_fit(model, batch)
-                outputs = [self._checked(output) for output in outputs]
+                    own_outputs = in_batches_that_fit(model, batch)
+                outputs = [self._checked(output) for output in own_outputs]
                 for index, output in zip(request.images, outputs, strict=True):
                     if maps:
                         maps.add(index, output)
                     if self._tasks:
                         found[index] = Detections.of(output["instances"], index)
                 for evaluator in others:
-                    evaluator.process(batch, outputs)
+                    evaluator.process(batch, list(map(partial(as_expected_by, evaluator), own_outputs, outputs)))
         gathered = {index: part for rank in distributed.to_rank_zero(found) for index, part in rank.items()}
         return of_labelled_classes(Detections.join([gathered[index] for index in sorted(gathered)]), val)
 
@@ -274,10 +275,16 @@ class Evaluator:
         if not self.other_evaluator:
             return []
         folder = f"{self._scratch.name}/{[other.name for other in self.sets].index(val.name)}"
-        if self._tasks:
-            publish_truth(val, name, folder, shapes=bool(shape_tasks(self.rules.tasks)))
-        built = self.other_evaluator(name, folder)
-        return [DatasetEvaluators(built) if isinstance(built, list | tuple) else built]
+        build = self.other_evaluator
+
+        def on_truth(has_five_numbers: bool) -> DatasetEvaluator:
+            if self._tasks:
+                publish_truth(val, name, folder, bool(shape_tasks(self.rules.tasks)), has_five_numbers)
+            built = build(name, folder)
+            return DatasetEvaluators(built) if isinstance(built, list | tuple) else built
+
+        evaluator = on_truth(False)  # it reads the file as it is built, and only then is its kind known
+        return [on_truth(True) if scores_rotated_boxes(evaluator) else evaluator]
 
 
 def of_labelled_classes(detections: Detections, val: ValSet) -> Detections:

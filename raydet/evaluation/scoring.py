@@ -65,10 +65,21 @@ class Detections:
 
 
 def rotated_boxes(detections: Detections, records: Records) -> ComparedBoxes:
-    """Those of a rotated model's detections, and of all the objects."""
+    """Those of a rotated model's detections, and of all the objects. Against upright labels, a detection is upright."""
     task = RotatedBoxTask()
     true = [task.of_object(records, row) for row in range(len(records.objects.label))]
-    return ComparedBoxes(*(np.array(boxes, float).reshape(-1, 5) for boxes in (detections.shapes.get(task, []), true)))
+    found = np.array(detections.shapes.get(task, []), float).reshape(-1, 5)
+    is_upright = has_upright_labels(records)[detections.rows[:, 0].astype(int)]
+    starts, sides = detections.rows[is_upright, 1:3], detections.rows[is_upright, 3:5]
+    found[is_upright] = np.column_stack([starts + sides / 2, sides, np.zeros(len(sides))])
+    return ComparedBoxes(found, np.array(true, float).reshape(-1, 5))
+
+
+def has_upright_labels(records: Records) -> np.ndarray:
+    """For each image of a rotated model's set: whether its source has objects, and none of them has an angle."""
+    sources = records.images.source[records.objects.image]
+    is_single, lacks = records.objects.is_single(), RotatedBoxTask().lacking(records)
+    return np.isin(records.images.source, np.setdiff1d(sources[lacks], sources[is_single & ~lacks]))
 
 
 def frequency_groups(images_per_class: np.ndarray, bounds: tuple[int, int]) -> list[str]:
@@ -219,10 +230,12 @@ class Scored:
         """Those of the main task."""
         return self.matches_of(self.task)
 
-    @property
+    @cached_property
     def box_task(self) -> str:
-        """The one that mistakes and thresholds go by: that of the rotated boxes, or else of the upright ones."""
-        return box_task([self.task]).name
+        """The one that mistakes and thresholds go by: rotated boxes if the model and the labels have them."""
+        task = box_task([self.task])
+        is_unlabelled = isinstance(task, ShapeTask) and task.is_absent_from([self.scorer.val.records])
+        return BoxTask.name if is_unlabelled else task.name
 
     @property
     def box_matches(self) -> Matches:

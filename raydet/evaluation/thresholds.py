@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from raydet.evaluation.scoring import Scored
+from raydet.tasks import box_task
 
 DEFAULT_THRESHOLD = 0.5  # for a class that has no validation objects
 Thresholds = dict[str, dict[str, float]]  # by class: its `threshold`, and the `f1` there
@@ -45,7 +46,7 @@ def scores_at(sets: Sequence[Scored], thresholds: Mapping[str, float]) -> dict[s
         return np.bincount(labels[rows[:, 0] >= least[labels]], minlength=len(boxes))[boxes > 0]
 
     right, wrong, objects = kept(hits), kept(false), boxes[boxes > 0]
-    task = sets[0].box_task
+    task = box_task([sets[0].task]).name
     return {
         f"{task}/precision": 100 * float((right / np.maximum(right + wrong, 1)).mean()),
         f"{task}/recall": 100 * float((right / objects).mean()),

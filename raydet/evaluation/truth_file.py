@@ -9,11 +9,15 @@ from detectron2.data import MetadataCatalog
 
 from raydet.data.validation import ValSet
 from raydet.evaluation.truth import coco_annotations, region_crowds
+from raydet.tasks.rotated_boxes import RotatedBoxTask, as_detectron2_has_it
 
 
-def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> None:
-    """Written by each run, in its own label space, so that `COCOEvaluator` cannot pick up a stale cache."""
-    file = os.path.join(folder, "truth.json")
+def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool, has_five_numbers: bool = False) -> None:
+    """Written by each run, in its own label space, so that `COCOEvaluator` cannot pick up a stale cache.
+
+    If it `has_five_numbers`, a rotated box stands in `bbox`, as `XYWHA_ABS`.
+    """
+    file = os.path.join(folder, "truth-rotated.json" if has_five_numbers else "truth.json")
     metadata = MetadataCatalog.get(catalog_name)
     if metadata.get("json_file"):
         del metadata.json_file
@@ -26,6 +30,9 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
     own_ids = {label: own for own, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     regions = np.flatnonzero(records.objects.label < 0).tolist()
     every_class_in_regions = np.array(list(product(regions, range(len(records.classes)))), int).reshape(-1, 2)
+    annotations = coco_annotations(records, shapes) + region_crowds(records, every_class_in_regions, shapes)
+    for item in annotations if has_five_numbers and records.is_rotated else ():
+        item["bbox"] = as_detectron2_has_it(item[RotatedBoxTask.key])
     truth = {
         "info": {},
         "images": [{"id": image, "height": height, "width": width} for image, (height, width) in sizes],
@@ -33,7 +40,7 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool) -> 
         "annotations": [
             item
             | {"image_id": ids[item["image_id"]], "category_id": own_ids.get(item["category_id"], item["category_id"])}
-            for item in coco_annotations(records, shapes) + region_crowds(records, every_class_in_regions, shapes)
+            for item in annotations
         ],
     }
     os.makedirs(folder, exist_ok=True)

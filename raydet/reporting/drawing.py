@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from raydet.data.records import Records
 from raydet.data.transforms.geometry import IGNORED_REGIONS
+from raydet.data.transforms.rotated_forms import in_raydets_form
 from raydet.evaluation.scoring import Detections
 from raydet.reporting.fonts import label_font
 from raydet.tasks import shape_tasks
@@ -148,7 +149,7 @@ def draw_sample(sample: dict[str, Any], image_format: str, classes: Sequence[str
     picture = Image.fromarray(convert_image_to_rgb(sample["image"].permute(1, 2, 0), image_format))
     for corners in sample.get(IGNORED_REGIONS, ()):
         ImageDraw.Draw(picture, "RGBA").rectangle(corners.tolist(), fill=(128, 128, 128, 160))
-    instances = sample.get("instances")
+    instances = in_raydets_form(sample).get("instances")
     count = len(instances) if instances is not None and instances.get_fields() else 0
     shapes = [shape for row in range(count) if (shape := _target(instances, row, picture.size[::-1]))]
     # A project's mapper may number classes that the data does not name.

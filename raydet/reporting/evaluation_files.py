@@ -18,6 +18,7 @@ from raydet.reporting.run_settings import RunSettings
 from raydet.reporting.summary import counts_of, main_metrics
 from raydet.store import documents
 from raydet.store.outputs import unused_name
+from raydet.tasks import object_tasks
 from raydet.utils import paths
 from raydet.utils.class_ids import ClassId
 
@@ -54,7 +55,7 @@ def write_evaluation(
         settings = replace(settings, job=job.model_copy(update={"model": settings.job.model}))
     images = dict(zip(data_metadata.classes, data_metadata.images_per_class, strict=True))
     page = analysis_content(analysis, images, settings)
-    headline = [*main_metrics(), *(f"{scored.box_task}/F1" for scored in evaluation.sets)]
+    headline = [*main_metrics(), *(f"{task.name}/F1" for task in object_tasks())]
     page["headline"] = {name: evaluation.scores[name] for name in headline if name in evaluation.scores}
     page["cautions"] = cautions(evaluation.scores)
     render("evaluation.html", paths.join(folder, "report.html"), f"{paths.name(run)} on {about['split']}", page)

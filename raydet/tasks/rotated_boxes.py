@@ -122,6 +122,11 @@ class RotatedBoxTask(ShapeTask):
         return rotated.scaled(output, scale)
 
 
+def as_detectron2_has_it(box: Sequence[float]) -> list[float]:
+    """As `XYWHA_ABS`, whose angle is in degrees, anticlockwise."""
+    return [*box[:4], -math.degrees(box[4])]
+
+
 def boxes_around(boxes: Tensor, size: tuple[int, int]) -> Boxes:
     """The upright boxes around rotated ones, within an image of this height and width."""
     from detectron2.structures import Boxes

@@ -273,3 +273,12 @@ def traceable_layers() -> Iterator[None]:
         # Or an example of the pretrained size would leave the resizing of position embeddings out of the trace.
         stack.enter_context(mock.patch("timm.layers.pos_embed.is_exporting", lambda: True, create=True))
         yield
+
+
+def evaluators_in(evaluator: Any) -> list[Any]:
+    """Those that a `DatasetEvaluators` holds, at any depth, or else the evaluator itself."""
+    from detectron2.evaluation import DatasetEvaluators
+
+    if not isinstance(evaluator, DatasetEvaluators):
+        return [evaluator]
+    return [part for inner in evaluator._evaluators for part in evaluators_in(inner)]

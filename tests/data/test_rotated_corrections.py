@@ -29,11 +29,11 @@ def missing(box):
     return {"kind": "missing", "bbox": upright(box), "suggested_bbox": upright(box), "suggested_obb": box}
 
 
-def corrected(labels, *decisions, needs=ROTATED):
+def corrected(labels, *decisions, needs=ROTATED, beside=()):
     entry = write_bars("set", [[("bar", box) for box in labels]])
     common = {"decision": "accept", "file_name": str(Path("set/0.png").absolute()), "suggested": "bar"}
     Path("decisions.json").write_text(json.dumps([common | decision for decision in decisions]))
-    return load(Data.model_validate({"train": [entry], "corrections": ["decisions.json"]}), needs).train
+    return load(Data.model_validate({"train": [*beside, entry], "corrections": ["decisions.json"]}), needs).train
 
 
 @pytest.mark.parametrize("drawn_since", [[], SHIPS[:1], SHIPS[1:]])
@@ -64,6 +64,13 @@ def test_an_upright_models_correction_leaves_an_object_only_its_box():
     assert "obb" not in records[0]["annotations"][0]
     item, _ = labelled_image(records, 0, [1]).objects
     assert (item["bbox"], item["attributes"]) == ([4, 9, 32, 22], {})
+
+
+def test_a_set_of_upright_boxes_gets_the_upright_box():
+    rotated_set = write_bars("rotated", [[("bar", LABEL)]])
+    (_, record) = corrected([[*LABEL[:4], 0]], missing(SHIPS[0]), beside=[rotated_set])
+    assert [item.get("obb") for item in record["annotations"]] == [None, None]
+    assert record["annotations"][1]["bbox"] == pytest.approx(upright(SHIPS[0]))
 
 
 def test_a_rotated_box_without_area_is_refused():

@@ -1,9 +1,14 @@
-"""A mapper as projects write it for detectron2's rotated models."""
+"""A mapper and an evaluator as projects write them for detectron2's rotated models."""
 
 import torch
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms
+from detectron2.evaluation import RotatedCOCOEvaluator
 from detectron2.structures import BoxMode
+
+
+def evaluator(cfg, dataset_name):
+    return [RotatedCOCOEvaluator(dataset_name, output_dir="inference")]
 
 
 class RotatedMapper:

@@ -27,19 +27,20 @@ FOR_ONE_TASK = {
 # Those that ask whether boxes are rotated. Such a box takes the upright one's place, unlike a mask.
 FOR_ROTATED_BOXES = {
     # detectron2's own rotated models, and its form of a box
-    *("builder.adapted", "loader._map", "records._as_detectron2_has_it", "random_tile.random_tile"),
+    *("builder.adapted", "records._as_detectron2_has_it", "random_tile.random_tile"),
+    *("rotated_evaluators.as_expected_by", "truth_file.publish_truth"),
     *("dry_run._dry_run", "graph.__init__", "unlabelled._losses_of"),
     # which boxes are compared
     *("overlaps.in_pieces", "mistakes.find_mistakes", "audit._overlaps_with", "audit.missing_objects"),
-    *("label._detect", "tile_merge.merge_boxes", "auditing._kept_detections"),
+    *("label._detect", "tile_merge.merge_boxes", "auditing._kept_detections", "audit.findings_in"),
     # an audit's findings, and the decisions on them
     *("audit._as_decision", "audit.is_rejected", "audit.without_rejected", "audit_files._as_json"),
     *("review_files._with_suggestions", "decisions._checked", "decisions._has_area", "decisions.iou"),
-    *("records._edit", "records._rotated_field", "records._upright_box"),
+    *("records._edit", "records._rotated_field", "records._upright_box", "records.with_labels"),
     # pictures
     *("analysis._examples", "audit_page.label_box", "audit_page.suggested_box"),
     *("wandb_overlays._as_mask", "wandb_overlays._overlaid"),
-    "choices._has_rotated_boxes",
+    *("choices._has_rotated_boxes", "cleaning.clean_boxes"),
 }
 # The functions that may ask whether a model has objects, or label maps. A new task is of one of these kinds.
 FOR_A_KIND = {

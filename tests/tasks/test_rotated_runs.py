@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,12 @@ from raydet import InputError, cli
 from raydet.api import predicting
 from raydet.api.evaluating import evaluation_of
 from raydet.data.datasets import load
+from raydet.data.records import Records
 from raydet.data.requirements import DataRequirements
+from raydet.data.validation import ValSet
+from raydet.evaluation.audit import findings_in
+from raydet.evaluation.costs import costs
+from raydet.evaluation.scoring import Detections, Scored
 from raydet.inference.export.exporting import export
 from raydet.inference.export.portable import graphs_in
 from raydet.inference.export.runners import onnx_runner, torchscript_runner
@@ -29,7 +35,7 @@ from raydet.run.resolve import Resolver
 from raydet.utils import private
 from tests.laws.test_nothing_marked_is_background import losses_and_gradients, samples_of
 from tests.support import wandb_files
-from tests.support.bars import best_ious, picture_of, random_bars, scattered, true_iou, write_bars
+from tests.support.bars import best_ious, picture_of, polygon, random_bars, scattered, true_iou, write_bars
 from tests.support.jobs import column, edit_json
 from tests.support.runtimes import assert_same_outputs, openvino_runner
 
@@ -144,6 +150,44 @@ def test_mistakes_and_the_audit_go_by_the_rotated_boxes_and_a_correction_turns_t
     data = Data.model_validate({"train": [entry], "corrections": ["decisions.json"]})
     (corrected,) = load(data, DataRequirements(("bbox", "obb"))).train[0]["annotations"]
     assert true_iou(corrected["obb"], images[0][0][1]) > 0.7
+
+
+def with_upright_labels(folder, images):
+    """The first object of the first image has no label."""
+    labels = [
+        [(name, [*box[:2], *np.ptp(polygon(box).exterior.coords, axis=0), 0]) for name, box in own] for own in images
+    ]
+    del labels[0][0]
+    return write_bars(folder, images, labels=labels)
+
+
+def test_a_set_of_upright_labels_is_audited_by_the_upright_boxes(run):
+    entry = with_upright_labels("upright", run.objects)
+    raydet.audit(run.folder, {"data.val": [entry]}, out="audit")
+    first, *_ = json.loads(Path("audit/findings.json").read_text())
+    assert (first["kind"], Path(first["file_name"]).name, "suggested_obb" in first) == ("missing", "0.png", False)
+
+
+def test_a_set_of_upright_labels_changes_no_cost_of_the_rotated_ap_and_is_judged_also_in_a_fold(run):
+    upright = with_upright_labels("upright", run.objects)
+    sets = [{"path": str(run.val / "labels.json"), "name": "rotated"}, upright | {"name": "upright"}]
+    opened = open_model(run.folder, None, print, {"data.val": sets}, for_scoring=True)
+    first, second = evaluation_of(opened, Screen()).sets
+    assert costs([first, second]) == costs([first]) != []
+
+    offset, records = len(run.objects), Records.join([own.scorer.val.records for own in (first, second)])
+    later = replace(second.detections, rows=second.detections.rows + np.eye(7)[0] * offset)
+    scorer = opened.scoring_rules.scorer(ValSet("fold", records, {}, False, {}, {}))
+    likeliest, *_ = findings_in(Scored(scorer, Detections.join([first.detections, later]), "obb"))
+    assert (likeliest.kind, likeliest.image) == ("missing", offset)
+
+
+def test_detectron2s_rotated_evaluator_gets_rotated_boxes_and_agrees(run):
+    if not private.detectron2_is_compiled():
+        pytest.skip("this detectron2 has no compiled part")
+    scores = raydet.evaluate(run.folder, {"evaluation.evaluator": "tests.support.rotated_project:evaluator"})
+    assert abs(run.result.metrics["bbox/AP"] - scores["obb/AP"]) > 1
+    assert scores["bbox/AP"] == pytest.approx(scores["obb/AP"], abs=0.1)
 
 
 def sure(outputs):

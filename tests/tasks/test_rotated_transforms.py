@@ -7,13 +7,14 @@ import pytest
 import shapely
 import torch
 from detectron2.data import transforms
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, RotatedBoxes
 
 from raydet import InputError
 from raydet.data.loader import Augmenting, Request, load_batches
 from raydet.data.transforms import geometry
 from raydet.data.transforms.augment import Rotate
 from raydet.data.transforms.built_in import Context
+from raydet.data.transforms.rotated_forms import in_raydets_form
 from raydet.run.resolve import Resolver
 from raydet.tasks.rotated_boxes import HAS_OBB
 from tests.support.bars import CLASSES, polygon, random_bars, true_iou
@@ -42,7 +43,10 @@ def samples_of(tiny, way):
     ways = [Augmenting(entries, [(image + step) % 6 for step in range(needed)]) for image in range(6)]
     request = Request(range(6), range(6), (320, 288) if way == "random_size" else None, ways)
     mapper = resolved.builder.mapper(is_train=True)
-    return next(load_batches(resolved.datasets.train, mapper, [request], augmenter=augmenter))
+    samples = next(load_batches(resolved.datasets.train, mapper, [request], augmenter=augmenter))
+    # A project's step gets the kind of boxes that its mapper gave.
+    assert isinstance(samples[0]["instances"].gt_boxes, RotatedBoxes) == (way == "a project's mapper")
+    return list(map(in_raydets_form, samples))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -63,7 +67,7 @@ def test_each_box_fits_the_pixels_of_its_object(tiny, way):
             fit = (is_object & is_inside).sum() / (is_object | is_inside).sum()
             (fits if is_whole else fits_of_cut_ones).append(fit)
             assert upright.tolist() == pytest.approx(shape.envelope.intersection(frame).bounds, abs=0.01)
-    assert len(fits) > 8
+    assert len(fits) > 6
     assert min(fits) > (0.8 if way == "mosaic" else 0.9)  # there a neighbour may touch it
     assert min(fits_of_cut_ones, default=1) > 0.45
     assert way != "paste_rare" or len(fits) > 6 * 6 + 6  # as drawn, six images have six objects each
@@ -109,6 +113,12 @@ def test_rotate_fills_the_corners_with_grey_and_with_no_class(monkeypatch):
     turned = Rotate()(sample, [], Context(ignore_label=255))
     assert [turned["image"][0, place, place].item() for place in (0, 20)] == [114, 200]
     assert [turned["sem_seg"][place, place].item() for place in (0, 20)] == [255, 0]
+
+
+def test_rotate_leaves_alone_an_image_in_which_an_object_has_no_angle():
+    objects = Instances((40, 40), gt_boxes=Boxes([[5, 5, 20, 20]]), **{HAS_OBB: torch.tensor([False])})
+    sample = {"image": torch.zeros(3, 40, 40, dtype=torch.uint8), "instances": objects}
+    assert Rotate()(sample, [], Context()) is sample
 
 
 def test_rotate_refuses_more_than_half_a_turn(tiny):

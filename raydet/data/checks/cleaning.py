@@ -9,7 +9,7 @@ from raydet.data.checks.problems import MOST_PICTURES, Problems, Shown
 from raydet.data.checks.shapes import Shapes
 from raydet.data.records import Records
 from raydet.data.requirements import DataRequirements
-from raydet.tasks import ShapeTask, shape_tasks
+from raydet.tasks import RotatedBoxTask, ShapeTask, shape_tasks
 from raydet.utils import paths
 
 # Rounding and 1-based coordinates overshoot by up to a pixel. That is left alone, so published scores are met.
@@ -81,7 +81,12 @@ def clean_boxes(records: Records, name: str, problems: Problems) -> Records:
     message = "{n} [box has|boxes have] no area in the image and [is|are] dropped"
     _report_boxes(problems, "empty_box", name, message, records, ~usable & (objects.label >= 0))
     message = "{n} [box runs|boxes run] past the image's edge and [is|are] clipped"
-    _report_boxes(problems, "clipped_box", name, message, records, overshoots & usable)
+    is_cut = overshoots & usable
+    if records.is_rotated:  # a rotated box stays whole, and only the upright one around it is clipped
+        is_cut[is_cut] = [
+            RotatedBoxTask.key not in objects.extra.fields(row) for row in np.flatnonzero(is_cut).tolist()
+        ]
+    _report_boxes(problems, "clipped_box", name, message, records, is_cut)
     if overshoots.any():
         records = replace(records, objects=replace(objects, box=np.where(overshoots[:, None], inside, objects.box)))
     return records.keep_objects(usable)

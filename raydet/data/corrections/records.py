@@ -47,6 +47,10 @@ def labels_of(records: Records, images: Sequence[int]) -> dict[int, list[Label]]
 def with_labels(item: LabelledSet, edited: Mapping[int, Sequence[Label]]) -> LabelledSet:
     """The set with these labels in those images. A class that it does not declare comes after its own."""
     records = item.records
+    with_angles = [label for labels in edited.values() for label in labels if label.rotated_box]
+    if with_angles and not any(drawn_box(records, row) for row in range(len(records.objects.label))):
+        for label in with_angles:  # or it would be the one object by which an upright set has a rotated score
+            label.rotated_box = None
     classes = list(records.classes)
     numbers = {spelling(name): number for number, name in enumerate(classes)}
     for label in (label for labels in edited.values() for label in labels):

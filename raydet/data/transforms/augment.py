@@ -20,6 +20,7 @@ from raydet.job import targets
 from raydet.job.schema import Augmentation, Target
 from raydet.tasks import label_maps_in, shape_tasks
 from raydet.tasks.masks import bit_masks, has_mask
+from raydet.tasks.rotated_boxes import HAS_OBB
 from raydet.utils.errors import InputError, suggest
 
 
@@ -55,7 +56,7 @@ class ScaleJitter(BuiltIn):
 
 
 class Rotate(BuiltIn):
-    """Turns the image about its centre by any angle up to `degrees` either way. It keeps its size, so corners are cut."""
+    """Turns the image about its centre by any angle up to `degrees` either way. Its corners are cut off."""
 
     def __init__(self, degrees: float = 180) -> None:
         if not 0 < degrees <= 180:
@@ -63,6 +64,9 @@ class Rotate(BuiltIn):
         self._degrees = degrees
 
     def __call__(self, sample: Sample, others: list[Sample], context: Context) -> Sample:
+        fields = sample["instances"].get_fields() if "instances" in sample else {}
+        if HAS_OBB in fields and not fields[HAS_OBB].all():
+            return sample  # the box of an object without an angle would grow loose
         height, width = sample["image"].shape[-2:]
         turn = transforms.RotationTransform(
             height, width, np.random.uniform(-self._degrees, self._degrees), expand=False

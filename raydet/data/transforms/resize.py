@@ -34,9 +34,7 @@ def letterbox(sample: dict[str, Any], size: tuple[int, int], ignore_label: int =
 
     def follow(name: str, field: Any) -> Any:
         if isinstance(field, Boxes):
-            boxes = field.clone()
-            boxes.scale(*scale)
-            return boxes
+            return Boxes(field.tensor * torch.tensor(scale * 2))
         for task in shape_tasks():
             field = task.scaled(name, field, scale, label_maps)
         return field
