@@ -44,6 +44,8 @@ import sys
 import raydet
 from raydet.install.installed import code_checksums
 raydet.train(raydet.load_job({job!r}, {overrides!r} + ["name=uncompiled"]))
+rotated = {{"model.config": "raydet/rotated_r18", "training.steps": 2, "python_path": [], "name": "rotated"}}
+raydet.export(raydet.train(raydet.load_job({job!r}, rotated)).folder)
 from detectron2 import _C, model_zoo
 assert _C.__file__.startswith({str(tmp_path)!r}) and raydet.__file__.startswith({str(tmp_path)!r})
 assert code_checksums() == {code_checksums()!r}
