@@ -40,7 +40,7 @@ def trained(side, seed, options):
         "wandb": {"mode": "disabled"},
         "scaling": {"workers": 0, "cpus_per_worker": 1},
     }
-    if not (folder / "run/result.json").exists():
+    if not (folder / "run/model_final.pth").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "job.yaml").write_text(json.dumps(job))
         command = [sys.executable, "-m", "raydet", "train", str(folder / "job.yaml")]
