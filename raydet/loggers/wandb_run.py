@@ -203,7 +203,7 @@ class WandbRun(Logger):
                 project=self._settings.project if "project" in self._settings.model_fields_set else default_project(),
                 name=self._name,
                 id=self._id,
-                dir=self._local,
+                dir=os.path.abspath(self._local),  # wandb's service may have been started in another folder
                 config=dict(self._config),
                 mode=self._mode,  # type: ignore[arg-type]
                 resume="allow" if online and self._id else None,

@@ -22,9 +22,9 @@ WATCHING = {
     "impatient": {"evaluation": {"schedule": {"every": 1}, "best": {"patience": 2}}},
     "sparse": {"evaluation.schedule.every": 10, "checkpoint.every": 7},
     "dense": {"evaluation.schedule.every": 3, "validation_loss.every": 4, "checkpoint.every": 2},
-    # This one is scored at step 1 as well, since whether a later score beats the one before it differs between CPUs.
+    # This one ends on that fall as well, since whether a later score beats an earlier one differs between CPUs.
     "impatient-too": {
-        "evaluation": {"schedule": {"every": 1, "then": [{"at": 2, "every": 2}]}, "best": {"patience": 2}}
+        "evaluation": {"schedule": {"every": 1, "then": [{"at": 2, "every": 2}]}, "best": {"patience": 1}}
     },
 }
 
