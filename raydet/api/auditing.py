@@ -201,9 +201,9 @@ def _kept_detections(opened: OpenedModel) -> list[Detections] | None:
     """The run's own, if they are of these weights and of these very images. A run keeps only upright boxes."""
     assert opened.run and opened.datasets
     run, sets = opened.run, opened.datasets.val
-    kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) else None
     needs = opened.builder.needs
-    if not kept or kept.step != opened.about["step"] or needs.is_rotated:
+    kept = KeptEvaluation.read(run.place) if paths.is_folder(run.place) and not needs.is_rotated else None
+    if not kept or kept.step != opened.about["step"]:
         return None
     checksums = val_fingerprint(sets, needs)
     has_unlabelled = run.data_metadata.has_unlabelled or any(val.records.has_unlabelled for val in sets)

@@ -160,14 +160,18 @@ class YacsConfig(Config):
         has_boxes = architecture != "SemanticSegmentor"
         module = META_ARCH_REGISTRY.get(architecture).__module__ if architecture in META_ARCH_REGISTRY else ""
         is_foreign = tuning.is_foreign(module) or self.project.overrides("build_model")
-        is_a_projects = is_foreign or bool(self._job.model.setups or self._job.model.trainer) or _has_foreign_heads(cfg)
+        names = flatten(cfg.clone())  # which does not count as reading them
+        is_a_projects = (
+            is_foreign or bool(self._job.model.setups or self._job.model.trainer) or _has_foreign_heads(names)
+        )
+        parts = [names[f"MODEL.{section}.NAME"] for section in ("ANCHOR_GENERATOR", "PROPOSAL_GENERATOR", "ROI_HEADS")]
         heads = {
             "mask_head": cfg.MODEL.MASK_ON and has_boxes,
             "keypoint_head": cfg.MODEL.KEYPOINT_ON,
             "sem_seg_head": architecture in ("SemanticSegmentor", "PanopticFPN"),
         }
         needs = DataRequirements(
-            tasks=tasks_of({architecture, *filter(heads.get, heads), *_named_parts(cfg)}),
+            tasks=tasks_of({architecture, *filter(heads.get, heads), *parts}),
             supports_box_only=not is_foreign and (architecture == "RotatedDetector" or self._has_stock_mask_heads()),
             min_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE,
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and has_boxes,
@@ -240,15 +244,8 @@ class YacsConfig(Config):
         return model
 
 
-def _named_parts(cfg: CfgNode) -> list[str]:
-    """The classes of its anchors, its proposals and its ROI heads."""
-    names = flatten(cfg.clone())  # which does not count as reading them
-    return [names[f"MODEL.{section}.NAME"] for section in ("ANCHOR_GENERATOR", "PROPOSAL_GENERATOR", "ROI_HEADS")]
-
-
-def _has_foreign_heads(cfg: CfgNode) -> bool:
-    """Whether the config names ROI heads, or one head of them, that a project has registered."""
-    names = flatten(cfg.clone())  # which does not count as reading them
+def _has_foreign_heads(names: dict[str, Any]) -> bool:
+    """Whether a flattened config names ROI heads, or one head of them, that a project has registered."""
     return any(
         (name := names[f"MODEL.{section}.NAME"]) in registry and tuning.is_foreign(registry.get(name).__module__)
         for section, registry in _HEADS.items()

@@ -31,9 +31,8 @@ class Cost:
 
 def costs(sets: Sequence[Scored]) -> list[Cost]:
     """Of the mean AP over the sets, the largest first. Each of several sets is a source."""
-    sets = [
-        scored for scored in sets if scored.box_task == box_task([scored.task]).name
-    ]  # the others add nothing to it
+    # A set of upright labels has no part in a rotated model's AP.
+    sets = [scored for scored in sets if scored.box_task == box_task([scored.task]).name]
     gains: dict[tuple[str, str | None], float] = defaultdict(float)
     for scored in sets:
         for key, gain in _gains(scored).items():

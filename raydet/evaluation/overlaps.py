@@ -67,7 +67,8 @@ class Overlaps:
             shared, areas, true_areas = shared[touch], found[touch, 2:].prod(1), true[touch, 2:].prod(1)
             if rotated:
                 shared, areas, true_areas = rotated.take(detections, objects).areas()
-            yield cls(detections, objects, shared / (areas + true_areas - shared), shared / areas)[shared > 0]
+            pairs = cls(detections, objects, shared / (areas + true_areas - shared), shared / areas)
+            yield pairs[shared > 0] if rotated else pairs
 
     def __getitem__(self, wanted: np.ndarray) -> Self:
         return type(self)(self.detection[wanted], self.object[wanted], self.iou[wanted], self.inside[wanted])

@@ -24,9 +24,8 @@ def completed(instances: Instances) -> Instances:
         instances = Instances(instances.image_size, **empty | instances.get_fields())
     if not BoxTask().is_in(instances):
         for task in shape_tasks():
-            if task.is_in(instances) and (
-                len(instances) or not task.covers_pixels
-            ):  # an empty field of masks can be malformed
+            may_be_malformed = task.covers_pixels and not len(instances)  # an empty field of masks has any shape
+            if task.is_in(instances) and not may_be_malformed:
                 instances = task.with_boxes(instances)
     return instances
 

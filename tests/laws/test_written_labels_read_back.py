@@ -37,26 +37,31 @@ PIXELS = arrays(bool, st.tuples(st.integers(1, 12), st.integers(1, 12)), fill=st
 BOLT = {"id": 7, "name": "bolt"}
 
 
-@pytest.mark.parametrize(("task", "form"), WITH_OBJECTS)
+@pytest.mark.parametrize(("task", "form"), WITH_OBJECTS + WITH_ROTATED_BOXES)
 @settings(max_examples=3)
 @given(plan=PLANS)
 def test_peoples_labels_in_any_format_come_back_whole_from_coco_and_label_studio(task, form, plan):
     with tempfile.TemporaryDirectory() as root:
         labels, expected = made_up_labels(Path(root, "set"), task, form, plan)
+        needs, compare = (ROTATED, assert_same_rotated_boxes) if task == "rotated" else (None, assert_same)
+        if task == "rotated":  # they are written as boxes that a tool can turn
+            assert not [
+                item for image in labels.images() for item in image.objects if {"obb", "segmentation"} & {*item}
+            ]
         for writer in (coco, label_studio):
-            found = read(writer.write(labels, f"{root}/written.json"))
-            assert_same(objects_in(found.records), expected)
+            found = read(writer.write(labels, f"{root}/written.json"), needs)
+            compare(objects_in(found.records), expected)
             assert (found.model_labelled, found.unkept) == ((), ())
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("task", ["masks", "keypoints"])
+@pytest.mark.parametrize("task", ["masks", "keypoints", "rotated"])
 @settings(max_examples=3)
 @given(plan=PLANS)
 def test_prelabels_come_back_the_same_and_marked(name, task, plan):
     with tempfile.TemporaryDirectory() as root:
         labels, expected = as_prelabels(*made_up_labels(Path(root, "set"), task, "coco", plan))
-        found = read(WRITERS[name].write(labels, f"{root}/{name}"))
+        found = read(WRITERS[name].write(labels, f"{root}/{name}"), ROTATED if task == "rotated" else None)
     objects = objects_in(found.records)
     assert found.model_labelled == tuple(found.records.files())
     if name == "tasks.json":  # a task in which the model has found nothing is not background
@@ -68,32 +73,10 @@ def test_prelabels_come_back_the_same_and_marked(name, task, plan):
             for file in objects
         }
     has = {"voc": [], "yolo": ["mask" if task == "masks" else "keypoints"]}.get(name, ["mask", "keypoints"])
-    assert_same(objects, expected, has)
-
-
-@pytest.mark.parametrize(("task", "form"), WITH_ROTATED_BOXES)
-@settings(max_examples=3)
-@given(plan=PLANS)
-def test_peoples_rotated_boxes_in_any_format_come_back_as_boxes_that_a_tool_can_turn(task, form, plan):
-    with tempfile.TemporaryDirectory() as root:
-        labels, expected = made_up_labels(Path(root, "set"), task, form, plan)
-        assert not [item for image in labels.images() for item in image.objects if {"obb", "segmentation"} & {*item}]
-        for writer in (coco, label_studio):
-            found = read(writer.write(labels, f"{root}/written.json"), ROTATED)
-            assert_same_rotated_boxes(objects_in(found.records), expected)
-
-
-@pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=3)
-@given(plan=PLANS)
-def test_rotated_prelabels_come_back_the_same_and_marked(name, plan):
-    with tempfile.TemporaryDirectory() as root:
-        labels, expected = as_prelabels(*made_up_labels(Path(root, "set"), "rotated", "coco", plan))
-        found = read(WRITERS[name].write(labels, f"{root}/{name}"), ROTATED)
-    assert found.model_labelled == tuple(found.records.files())
-    if name == "tasks.json":  # a task in which the model has found nothing is not background
-        expected = {file: own for file, own in expected.items() if own}
-    assert_same_rotated_boxes(objects_in(found.records), expected)
+    if task == "rotated":
+        assert_same_rotated_boxes(objects, expected)
+    else:
+        assert_same(objects, expected, has)
 
 
 @given(PIXELS)

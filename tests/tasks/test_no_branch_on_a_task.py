@@ -35,7 +35,7 @@ FOR_ROTATED_BOXES = {
     *("label._detect", "tile_merge.merge_boxes", "auditing._kept_detections", "audit.findings_in"),
     # an audit's findings, and the decisions on them
     *("audit._as_decision", "audit.is_rejected", "audit.without_rejected", "audit_files._as_json"),
-    *("review_files._with_suggestions", "decisions._checked", "decisions._has_area", "decisions.iou"),
+    *("review_files._with_suggestions", "decisions._checked", "decisions.iou"),
     *("records._edit", "records._rotated_field", "records._upright_box", "records.with_labels"),
     # pictures
     *("analysis._examples", "audit_page.label_box", "audit_page.suggested_box"),

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from raydet.data.readers.documents import parse_json
-from raydet.data.readers.shapes import iou, rotated_iou
+from raydet.data.readers.shapes import has_area, iou, rotated_iou
 from raydet.utils import paths
 from raydet.utils.errors import InputError
 
@@ -172,15 +172,11 @@ def _checked(entry: dict[str, Any], place: str) -> Decision:
     boxes = np.array([decision.bbox, decision.new_box])
     if decision.is_accepted and not (np.isfinite(boxes).all() and (boxes[:, 2:] > 0).all()):
         raise InputError(f"{place} has a box with no area. Write it as [x, y, width, height], in pixels.")
-    if decision.is_accepted and (rotated := decision.new_place.rotated_box) and not _has_area(rotated):
+    if decision.is_accepted and (rotated := decision.new_place.rotated_box) and not has_area(rotated):
         raise InputError(
             f"{place} has a `suggested_obb` with no area. Write centre x and y, width, height and radians."
         )
     return decision
-
-
-def _has_area(rotated_box: Sequence[float]) -> bool:
-    return bool(np.isfinite(rotated_box).all()) and min(rotated_box[2:4]) > 0
 
 
 def in_force(files: Sequence[DecisionsFile]) -> list[Listed]:

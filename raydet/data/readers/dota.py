@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from raydet.data.checks.problems import Problems
-from raydet.data.readers import dota_layout, shapes
+from raydet.data.readers import dota_layout, shapes, yolo_layout
 from raydet.data.readers.annotations import Annotations
 from raydet.data.readers.drawn import DrawnObjects
 from raydet.job.schema import Dataset
@@ -91,8 +91,5 @@ def _report_unmatched(images: list[str], label_files: dict[str, str], folder: st
     bare = [paths.name(image) for image in images if paths.stem(image) not in label_files]
     problems.add("no_label_file", folder, f"{{n}} of {len(images):,} images have no label file", bare)
     orphans = [paths.name(file) for stem, file in label_files.items() if stem not in by_stem]
-    message = "{n} label [file has|files have] no image, and [is|are] left out"
-    problems.add("label_without_image", folder, message, orphans)
     namesakes = [" or ".join(own) for stem, own in by_stem.items() if len(own) > 1 and stem in label_files]
-    message = "{n} label [file|files] could be for two images. Remove one of each pair"
-    problems.add("two_images_for_a_label", folder, message, namesakes, fatal=True)
+    yolo_layout.report_unpaired(folder, orphans, namesakes, problems)

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from raydet.data import outlines
 from raydet.data.marks import MODEL_LABELLED
 from raydet.data.readers import shapes
@@ -32,11 +30,12 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
     records = found.records
     objects = records.objects
     fields = [objects.extra.fields(row) for row in range(len(objects.label))]
-    has_rotated_boxes = bool(found.rotated) or _has_rotated_boxes(fields)
+    drawn = list(map(_drawn_box, fields))
+    has_rotated_boxes = bool(found.rotated) or _has_rotated_boxes(fields, drawn)
     # A model may have added its rotated boxes to a set in which people drew only upright ones.
-    were_drawn_by_people = any(_drawn_box(own) for own in fields if not own.get(MODEL_LABELLED))
+    were_drawn_by_people = any(box for own, box in zip(fields, drawn, strict=True) if not own.get(MODEL_LABELLED))
     for row, (own, upright) in enumerate(zip(fields, objects.box.tolist(), strict=True)):
-        box = _drawn_box(own) or outlines.rotated_box_around_mask(own)
+        box = drawn[row] or outlines.rotated_box_around_mask(own)
         if (stated := own.pop(_KEY, None)) is not None and not outlines.stated_rotated_box({_KEY: stated}):
             raise InputError(
                 f"An object of {records.file(objects.image[row])} has the `obb` {stated!r:.60}. "
@@ -44,7 +43,7 @@ def with_rotated_boxes(found: Annotations) -> Annotations:
             )
         if not box and has_rotated_boxes and (were_drawn_by_people or own.get(MODEL_LABELLED)):
             box = shapes.rotated_box(upright, 0)
-        if box and np.isfinite(box).all() and min(box[2:4]) > 0:
+        if box and shapes.has_area(box):
             own[_KEY] = box
     objects = replace(objects, extra=Blobs.of([pickle.dumps(own) for own in fields]))
     return replace(found, records=replace(records, objects=objects, is_rotated=True))
@@ -67,12 +66,12 @@ def _drawn_box(fields: dict[str, Any]) -> list[float] | None:
     return None if corners is None else shapes.rotated_box_around(corners)
 
 
-def _has_rotated_boxes(objects: Sequence[dict[str, Any]]) -> bool:
+def _has_rotated_boxes(objects: Sequence[dict[str, Any]], drawn: Sequence[list[float] | None]) -> bool:
     """Whether an object states an angle, or the set's outlines all have four corners and are not all upright.
 
     Among other outlines, one of four corners is only a simple mask.
     """
     if any(map(outlines.stated_rotated_box, objects)):
         return True
-    boxes = [_drawn_box(fields) for fields in objects if fields.get("segmentation")]
+    boxes = [box for fields, box in zip(objects, drawn, strict=True) if fields.get("segmentation")]
     return all(boxes) and any(box and angle_off_axis(box) >= _LEAST_ANGLE for box in boxes)

@@ -89,6 +89,11 @@ def upright_box(rotated: Sequence[float]) -> list[float]:
     return box_around(rotated_corners(rotated))
 
 
+def has_area(rotated: Sequence[float]) -> bool:
+    """Whether a rotated box's numbers are finite, and both of its sides above 0."""
+    return bool(np.isfinite(rotated).all()) and min(rotated[2:4]) > 0
+
+
 def rotated_iou(one: Sequence[float], other: Sequence[float]) -> float:
     """The intersection over union of two rotated boxes."""
     first, second = (shapely.Polygon(rotated_corners(box)) for box in (one, other))

@@ -186,17 +186,13 @@ def _report_unmatched(
                         orphans.append(own)
     message = "{n} labelled [image has|images have] a suffix that is not read, and [is|are] left out. Convert [it|them]"
     problems.add("skipped_image", name, message, passed_over)
-    problems.add(
-        "label_without_image", name, "{n} label [file has|files have] no image, and [is|are] left out", orphans
-    )
     first: dict[str, str] = {}
     twins = [
         f"{first[file]} or {image}"
         for image, file in zip(images, label_files, strict=True)
         if file and first.setdefault(file, image) != image
     ]
-    message = "{n} label [file|files] could be for two images. Remove one of each pair"
-    problems.add("two_images_for_a_label", name, message, twins, fatal=True)
+    yolo_layout.report_unpaired(name, orphans, twins, problems)
 
 
 def _found_elsewhere(image: str, root: str) -> str | None:

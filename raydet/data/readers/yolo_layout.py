@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from raydet.data.checks.problems import Problems
 from raydet.data.images.reading import IMAGE_SUFFIXES
 from raydet.data.readers.splits import same_split, split_named
 from raydet.utils import paths, yamlio
@@ -175,3 +176,11 @@ def in_folder(listed: list[str], folder: str, path: str, split: str) -> list[str
     in_subfolders = [name for name in below if "/" in name]
     is_nested = any(paths.is_file(paths.join(folder, name)) for name in in_subfolders[:_SAMPLE])
     return [paths.join(folder, name if is_nested else paths.name(name)) for name in below]
+
+
+def report_unpaired(name: str, orphans: list[str], twins: list[str], problems: Problems) -> None:
+    """For a set with a text file for each image: the `orphans` have no image, and the `twins` could be for two."""
+    message = "{n} label [file has|files have] no image, and [is|are] left out"
+    problems.add("label_without_image", name, message, orphans)
+    message = "{n} label [file|files] could be for two images. Remove one of each pair"
+    problems.add("two_images_for_a_label", name, message, twins, fatal=True)

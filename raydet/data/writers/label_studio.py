@@ -180,9 +180,7 @@ def _rectangle(item: Json, per_cent: np.ndarray) -> Json:
 
 
 def _other_fields(item: Json) -> Json:
-    fields = {key: value for key, value in item.items() if key not in _IN_THE_REGIONS}
-    if isinstance(fields.get("attributes"), dict):
-        fields["attributes"] = {key: value for key, value in fields["attributes"].items() if key != "rotation"}
+    fields = {key: value for key, value in outlines.without_rotation(item).items() if key not in _IN_THE_REGIONS}
     return {key: value for key, value in fields.items() if value or key not in ("iscrowd", "ignore", "attributes")}
 
 
