@@ -60,6 +60,8 @@ def pytest_collection_finish(session):
 
 
 def pytest_runtest_setup(item):
+    # wandb names its service here. The programs that a test starts would share that of an earlier test, dead or alive.
+    os.environ.pop("WANDB_SERVICE", None)
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,6 +14,7 @@ from raydet import loggers
 from raydet.run.resolve import Resolver
 from raydet.run.start import start_run
 from tests.support.jobs import ROOT, column, hook, tiny_job_file
+from tests.support.servers import Trackers, serving
 
 
 class Lines(raydet.Logger):
@@ -69,41 +68,17 @@ def test_a_users_logger_gets_every_row_and_cannot_end_the_run(tiny, capsys):
     assert "Lines failed (KeyError" in capsys.readouterr().out
 
 
-@pytest.fixture
-def stand_in_server():
-    """Answers wandb's GraphQL requests as far as a run needs, and keeps their bodies."""
-    requests = []
-    bucket = {"id": "1", "name": "run", "project": {"id": "1", "name": "cells", "entity": {"id": "1", "name": "lab"}}}
-    data = {"viewer": {"id": "1", "entity": "lab", "flags": "{}"}, "upsertBucket": {"bucket": bucket}, "model": None}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append((self.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))))
-            body = json.dumps({"data": data}).encode()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
-
-
-def test_a_login_written_by_wandb_gives_online_mode(stand_in_server, shapes, tmp_path, monkeypatch):
-    url, requests, key = *stand_in_server, "0123456789" * 4
+def test_a_login_written_by_wandb_gives_online_mode(shapes, tmp_path, monkeypatch):
+    key = "0123456789" * 4
     for name, value in {"HOME": tmp_path, "XDG_CONFIG_HOME": tmp_path / ".config", "WANDB_PROJECT": "cells"}.items():
         monkeypatch.setenv(name, str(value))
-    assert command("wandb", "login", "--no-verify", "--host", url, key).returncode == 0
-    done = command("raydet", "train", tiny_job_file(shapes, tmp_path), "wandb.mode=auto", "wandb.images=0")
+    with serving(Trackers) as server:
+        assert command("wandb", "login", "--no-verify", "--host", f"http://{server.address}", key).returncode == 0
+        done = command("raydet", "train", tiny_job_file(shapes, tmp_path), "wandb.mode=auto", "wandb.images=0")
     assert done.returncode == 0
     assert "offline" not in done.stdout and key not in done.stdout + done.stderr
-    assert any(b"upsertBucket" in body and b'"cells"' in body for _, body in requests)
-    assert any(path.endswith("file_stream") for path, _ in requests)
+    assert any(b"upsertBucket" in body and b'"cells"' in body for _, _, _, body in server.requests)
+    assert {"file_stream", "config.yaml"} <= {Path(path).name for _, path, _, _ in server.requests}
 
 
 def test_a_login_for_wandbs_own_service_is_found(tmp_path, monkeypatch):
