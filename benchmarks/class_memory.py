@@ -14,6 +14,7 @@ from live_bytes import NewTensors
 from raydet.data.loader import Request, load_batches
 from raydet.model.losses import matching
 from raydet.model.losses.batch import collate
+from raydet.model.losses.boxes import pick
 from raydet.model.losses.convert import batched_class
 from raydet.model.losses.dense import Assignment
 from raydet.run.resolve import Resolver
@@ -52,7 +53,8 @@ def compare_matching(side):
     with NewTensors() as theirs:
         stock.label_anchors(levels, [sample["instances"] for sample in samples])
     with NewTensors() as mine:
-        Assignment.of(batch, anchors, *matching.match_by_iou(ours.anchor_matcher, anchors, batch), 80)
+        assigned = Assignment.of(batch, anchors, *matching.match_by_iou(ours.anchor_matcher, anchors, batch), 80)
+        pick(batch.boxes, assigned.objects)  # stock's also gives each anchor's box
     print(f"Matching takes {mine.bytes.peak / theirs.bytes.peak:.2f} times stock's {theirs.bytes.peak / 1e6:.0f} MB.")
 
 

@@ -31,8 +31,9 @@ def publish_truth(val: ValSet, catalog_name: str, folder: str, shapes: bool, has
     regions = np.flatnonzero(records.objects.label < 0).tolist()
     every_class_in_regions = np.array(list(product(regions, range(len(records.classes)))), int).reshape(-1, 2)
     annotations = coco_annotations(records, shapes) + region_crowds(records, every_class_in_regions, shapes)
-    for item in annotations if has_five_numbers and records.is_rotated else ():
-        item["bbox"] = as_detectron2_has_it(item[RotatedBoxTask.key])
+    if has_five_numbers and records.is_rotated:
+        for item in annotations:
+            item["bbox"] = as_detectron2_has_it(item[RotatedBoxTask.key])
     truth = {
         "info": {},
         "images": [{"id": image, "height": height, "width": width} for image, (height, width) in sizes],

@@ -23,6 +23,7 @@ from raydet.data.writers import coco, label_studio, voc, yolo
 from raydet.data.writers.from_records import labelled_image
 from raydet.data.writers.labelled import LabelledImage, LabelSet, model_labelled
 from tests.laws.read_back import ROTATED, is_same_box, read
+from tests.support.jobs import shared
 
 RADIANS, DEGREES = 0.6435011088, 36.8698976458
 OBB = [80, 40, 50, 20, RADIANS]
@@ -33,7 +34,6 @@ UNTURNED = [55, 30, 50, 20]
 YOLO_ROW = "0 0.33 0.17 0.53 0.47 0.47 0.63 0.27 0.33"
 CAR = {"id": 1, "name": "car"}
 WRITERS = {"coco.json": coco, "tasks.json": label_studio, "yolo": yolo, "voc": voc}
-DRONE = Path(__file__).parents[3] / "shared/data/drone"
 
 
 @pytest.fixture(autouse=True)
@@ -297,12 +297,12 @@ def test_label_studio_gets_a_box_from_a_corner_that_is_in_the_image():
     assert numbers == close([27, 78, 10, 50, DEGREES + 270])
 
 
-@pytest.mark.skipif(not DRONE.exists(), reason="needs the drone images in ../shared/data/drone")
 def test_every_object_of_a_real_rolabelimg_set_has_the_numbers_of_its_file():
+    folder = shared("drone") / "val"
     expected = [
         close([float(box.findtext(tag)) for tag in ("cx", "cy", "w", "h", "angle")])
-        for file in sorted((DRONE / "val").glob("*.xml"))
+        for file in sorted(folder.glob("*.xml"))
         for box in etree.parse(file).iter("robndbox")
     ]
     assert len(expected) == 688
-    assert rotated_boxes({"path": str(DRONE / "val")}) == expected
+    assert rotated_boxes({"path": str(folder)}) == expected

@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import shapely
-import shapely.affinity
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from pycocotools import mask as rle
 
@@ -18,6 +16,7 @@ from raydet.data.writers.whole_sets import WholeSets
 from raydet.job.schema import Dataset
 from tests.laws.formats import FORMATS
 from tests.laws.made_up import SIDE, marks_of, picture
+from tests.support.bars import polygon
 
 ROTATED = DataRequirements(tasks=("bbox", "obb"))
 
@@ -49,8 +48,9 @@ def made_up_labels(folder, task, form, plan):
         MetadataCatalog.remove(entry.catalog)
     expected = objects_in(item.records)
     assert {name: len(own) for name, own in expected.items()} == {name: len(own) for name, own in images.items()}
-    for name, marks in images.items() if task == "rotated" else ():
-        assert all(any(is_same_box(own.obb, mark.obb) for own in expected[name]) for mark in marks)
+    if task == "rotated":
+        for name, marks in images.items():
+            assert all(any(is_same_box(own.obb, mark.obb) for own in expected[name]) for mark in marks)
     whole = WholeSets([item])
     assert not whole.lacking
     return LabelSet(lambda: map(whole.image, whole.files), whole.categories, whole.root, "Made up."), expected
@@ -75,12 +75,7 @@ def read(entry, needs=None):
 
 def is_same_box(one, other, pixels=0.01):
     """Whether two rotated boxes have one outline, however each counts its sides and its angle."""
-
-    def outline(x, y, width, height, angle):
-        box = shapely.box(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        return shapely.affinity.rotate(box, angle, use_radians=True)
-
-    return outline(*one).hausdorff_distance(outline(*other)) < pixels
+    return polygon(one).hausdorff_distance(polygon(other)) < pixels
 
 
 def objects_in(records):

@@ -28,7 +28,6 @@ class Assignment:
 
     labels: torch.Tensor  # its class; the number of classes for the background; -1 to ignore it
     objects: torch.Tensor  # its place among its image's objects
-    boxes: torch.Tensor
     is_positive: torch.Tensor
     quality: torch.Tensor | None = None  # the score that a positive should have, if not 1
 
@@ -39,7 +38,7 @@ class Assignment:
         """From each anchor's object and match label. A negative on an ignored region gets no label."""
         match_labels = matching.outside_ignored_regions(batch, anchors, match_labels)
         labels = matching.class_labels(batch, matched, match_labels, classes)
-        return cls(labels, matched, pick(batch.boxes, matched), match_labels == 1)
+        return cls(labels, matched, match_labels == 1)
 
 
 class DenseDetector(BatchedDetector):
@@ -88,9 +87,10 @@ class BatchedRetinaNet(DenseDetector, RetinaNet):
         matched, match_labels = matching.match_by_iou(self.anchor_matcher, anchors, batch)
         assigned = Assignment.of(batch, anchors, matched, match_labels, self.num_classes)
         normalizer = self.normalizer(assigned.is_positive.sum(), len(samples), 100)
+        boxes = pick(batch.boxes, assigned.objects)
         return {
             "loss_cls": self.focal_loss(logits, assigned, batch) / normalizer,
-            "loss_box_reg": box_loss(self, deltas, anchors, assigned.boxes, assigned.is_positive) / normalizer,
+            "loss_box_reg": box_loss(self, deltas, anchors, boxes, assigned.is_positive) / normalizer,
             **self.balanced_losses(logits, assigned, batch, normalizer),
         }
 
@@ -101,7 +101,7 @@ class BatchedFCOS(DenseDetector, FCOS):
         levels = [level.tensor for level in self.anchor_generator(features)]
         anchors, assigned = torch.cat(levels), self._assign(levels, batch)
         normalizer = self.normalizer(assigned.is_positive.sum(), len(samples), 300)
-        boxes = torch.where(assigned.is_positive[..., None], assigned.boxes, anchors)
+        boxes = torch.where(assigned.is_positive[..., None], pick(batch.boxes, assigned.objects), anchors)
         before, after = centres(anchors) - boxes[..., :2], boxes[..., 2:] - centres(anchors)
         wanted = (torch.minimum(before, after) / torch.maximum(before, after)).prod(-1).sqrt()
         off_centre = functional.binary_cross_entropy_with_logits(centredness[..., 0].float(), wanted, reduction="none")
