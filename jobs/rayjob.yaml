@@ -17,7 +17,7 @@ spec:
     working_dir: s3://my-bucket/project.zip
     pip:
       packages:
-        - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/raydet-wheels/CHANGE/raydet-0.1.0+CHANGE-py3-none-any.whl
+        - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/raydet-wheels/CHANGE/raydet-0.4.0+CHANGE-py3-none-any.whl
         - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/raydet-wheels/CHANGE/detectron2-0.6-py3-none-any.whl
     config: {setup_timeout_seconds: 3600}
   shutdownAfterJobFinishes: true

@@ -1,4 +1,4 @@
-"""Train detectron2 models on Ray. docs/api.md lists the public names; each is imported on first use."""
+"""Train detectron2 models on Ray. `__all__` lists the public names, and each is imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raydet.utils.errors import needing_detectron2
 from raydet.utils.imports import allow_a_read_only_disk, without_collection
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "InputError": "utils.errors",

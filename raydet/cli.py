@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import tempfile
+import textwrap
 import traceback
 import warnings
 from contextlib import suppress
@@ -350,6 +351,21 @@ def report(
 
         page = write_report(folders[0], out and paths.join(os.getcwd(), out))
     print(redact(page))
+
+
+@app.command()
+def keys(
+    word: Annotated[str, typer.Argument(metavar="[WORD]", help="Only keys with this in their name or meaning.")] = "",
+) -> None:
+    """List the keys of the job file, with their defaults and what they do."""
+    from raydet.job.key_help import key_help
+
+    found = [entry for entry in key_help() if word.lower() in f"{entry.key} {entry.meaning}".lower()]
+    if not found:
+        raise InputError(f"No key mentions {word!r}. `raydet keys` lists them all.")
+    for entry in found:
+        print(f"{entry.key}: {entry.default}" if entry.default else entry.key)
+        print(textwrap.indent(textwrap.fill(entry.meaning, 96), "    "))
 
 
 @app.command("runtime-env")

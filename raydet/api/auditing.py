@@ -49,9 +49,16 @@ def audit(
 ) -> str:
     """Ranks likely label errors, and returns the folder that it wrote them to.
 
-    For a run they are in its validation sets, and with `test` in its test sets too. For a job they are in its training
-    sets: it is trained `folds` times, and each image is judged by the model that never saw it. That resumes, unless it
-    is `fresh`. The labels are read with `data.corrections`, whose rejected findings are left out.
+    The labels are read with `data.corrections`, and the findings that were rejected there are left out.
+
+    Args:
+        source: A run, to audit its validation sets. Or a job or a job file, to audit its training sets by
+            cross-validation, so that each image is judged by a model that never saw it.
+        overrides: As for `load_job`.
+        folds: How many models a job is trained as. By default 3.
+        out: The folder to write to. By default `audit` in the run's folder, or `<name>-audit` in the job's `storage`.
+        test: Whether to audit a run's test sets too.
+        fresh: Whether to train the folds again, and not resume them.
     """
     screen = Screen()
     overrides = jobfile.as_mapping(overrides)

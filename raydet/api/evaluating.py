@@ -31,10 +31,13 @@ from raydet.utils.errors import InputError
 def evaluate(
     run: str | os.PathLike[str] | Job, overrides: jobfile.Overrides = (), weights: str | None = None, test: bool = False
 ) -> dict[str, float]:
-    """Scores a run's `best` or `final` weights, or the starting weights of a job or a job file.
+    """Evaluates a model, and returns its scores by name. A run's folder gets a record of it, in `evaluations`.
 
-    The sets are the run's or the job's own validation sets, or with `test` its test sets, unless `overrides` names
-    others. Returns the scores by name. A run's folder gets a record of it, in `evaluations`.
+    Args:
+        run: A run folder, one of its weights files, or a job or a job file, for its starting weights.
+        overrides: As for `load_job`. Set `data.val` to evaluate on other data.
+        weights: A run's `best` or `final`. By default the best.
+        test: Whether to evaluate on `data.test`, and not on the validation sets.
     """
     screen = Screen(stderr=True)
     overrides = jobfile.as_mapping(overrides)

@@ -26,10 +26,14 @@ from raydet.utils.errors import InputError, Interrupted
 
 
 def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> RunResult:
-    """Trains the job, or resumes it, or returns the result that its folder already holds.
+    """Trains the job, resumes it, or returns the result that its folder already holds.
 
-    With `fresh`, the folder is set aside and the run starts over. Ctrl-C saves, then raises KeyboardInterrupt.
-    `callbacks` are Ray Train's `UserCallback`s.
+    Ctrl-C saves the run, and then raises `KeyboardInterrupt`.
+
+    Args:
+        job: What to train.
+        fresh: Whether to set the old run folder aside and start over.
+        callbacks: Ray Train's `UserCallback`s.
     """
     if callbacks and job.scaling.workers == 0:
         raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
@@ -74,13 +78,17 @@ def sweep(
     searcher: Any = None,
     scheduler: Any = None,
     callbacks: Sequence[Any] = (),
-    command: str | None = None,
+    command: str | None = None,  # how the sweep was started, for the advice on confirming it
 ) -> SweepResult:
-    """Runs or resumes the job's `sweep` section.
+    """Runs or resumes the hyperparameter sweep in the job's `sweep` section.
 
-    `space` adds dotted keys with Tune's own domains, such as `tune.loguniform`. A Tune `searcher` or `scheduler`
-    takes the place of `sweep.search` or `sweep.scheduler`. `callbacks` are Tune's. `command` is how the
-    sweep was started, for the advice on confirming it.
+    Args:
+        job: The job that the trials vary.
+        fresh: Whether to set the old sweep folder aside and start over.
+        space: More dotted keys to search, with Tune's own domains, such as `tune.loguniform`.
+        searcher: A Tune searcher, in place of `sweep.search`.
+        scheduler: A Tune scheduler, in place of `sweep.scheduler`.
+        callbacks: Tune's `Callback`s.
     """
     return run_sweep(jobfile.make_absolute(job), fresh, TuneParts(space or {}, searcher, scheduler, callbacks), command)
 

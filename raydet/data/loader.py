@@ -198,10 +198,20 @@ def _downloaded(records: Records, requests: Iterable[Request]) -> Iterator[Reque
 
 
 class TrainLoader:
-    """This rank's share of every global batch, without end.
+    """An endless loader of this rank's share of every global batch.
 
-    `dataset` holds detectron2 dataset dicts; `balance` reads each one's `source`. Iteration starts at the step that
-    detectron2's `EventStorage` has reached, so a resumed trainer continues the same sequence of batches.
+    It starts at the step that detectron2's `EventStorage` has reached, so a resumed trainer continues the same
+    sequence of batches.
+
+    Args:
+        dataset: detectron2 dataset dicts. `balance` reads each one's `source`.
+        mapper: Turns a dataset dict into the model's input.
+        batch_size: The global batch size, over all ranks.
+        repeat_threshold: As `sampling.repeat_threshold`.
+        balance: As `sampling.balance`.
+        aspect_ratio_grouping: Whether a batch has only wide or only tall images.
+        seed: The seed of the batches and their augmentations.
+        num_workers: The number of loader processes.
     """
 
     def __init__(

@@ -47,7 +47,14 @@ _THINNEST = 32  # the aspect ratio to which an image is stretched if resizing wo
 
 
 class Predictor:
-    """Call it as detectron2's `DefaultPredictor`: with a BGR array, a path or a PIL image, or with a list of them."""
+    """What `load_model` returns. Call it like detectron2's `DefaultPredictor`.
+
+    Attributes:
+        classes: The name of each predicted class.
+        class_ids: The `category_id` of each class in the training data's file.
+        model: The torch model.
+        best_thresholds: A function that returns each class's threshold with the best F1 on validation data.
+    """
 
     def __init__(self, opened: OpenedModel, device: torch.device, best: Callable[[], dict[str, float]] = dict) -> None:
         builder = opened.builder
@@ -80,10 +87,12 @@ class Predictor:
     def __call__(self, image: list[AnyImage], threshold: Threshold = None) -> list[Output]: ...
 
     def __call__(self, image: Any, threshold: Threshold = None) -> Any:
-        """The model's outputs, such as `instances`, less the detections that score under `threshold`.
+        """Returns detectron2's outputs, such as `instances`. A list of images gives a list of outputs.
 
-        `threshold` is a number, one for each class by name, or `best` for those with the best F1 on validation data.
-        By default it is the config's own floor.
+        Args:
+            image: A path, a PIL image, a BGR array, or a list of them.
+            threshold: The lowest score to keep: a number, a number for each class by name, or `"best"` for
+                `best_thresholds()`. By default it is the config's own floor.
         """
         if not isinstance(image, list | tuple):
             return self([image], threshold)[0]
@@ -226,9 +235,13 @@ def with_limit(opened: OpenedModel, max_detections: int | None) -> OpenedModel:
 def load_model(
     run: Source, weights: str | None = None, device: str | None = None, max_detections: int | None = None
 ) -> Predictor:
-    """The model of a run folder or of one of its weights files, or a job's model with its starting weights.
+    """Loads a model for inference, without Ray.
 
-    `weights` is a run's `best` or `final`. The device is by default a GPU if there is one.
+    Args:
+        run: A run folder, one of its weights files, or a job or a job file, for its starting weights.
+        weights: A run's `best` or `final`. By default the best.
+        device: A torch device. By default a GPU if there is one.
+        max_detections: The most detections per image. By default the run's own limit.
     """
     warn = Screen(stderr=True).warn
     opened = with_limit(open_model(run, weights, warn), max_detections)

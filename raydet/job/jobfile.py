@@ -36,7 +36,12 @@ class BadValue(InputError):
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
-    """Reads and checks a job file. `overrides` holds `KEY=VALUE` strings, or maps dotted keys to values."""
+    """Reads and checks a job file.
+
+    Args:
+        path: The YAML file, on a disk or in a bucket.
+        overrides: `KEY=VALUE` strings as on the command line, or a mapping from dotted keys to values.
+    """
     path = os.fspath(path)
     text = paths.read_text(path)
     tree = yamlio.parse(text, path)

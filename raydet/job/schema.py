@@ -1,6 +1,7 @@
-"""The job file as typed, frozen models. docs/job-file.md explains every key.
+"""The job file as typed, frozen models.
 
-`None` means "not set": the value then comes from the detectron2 config. Each key is annotated with its `Role`.
+`None` means "not set": the value then comes from the detectron2 config. Each key is annotated with its `Role`. The
+docstring under a key is what `raydet keys` and the manual's reference show.
 """
 
 import math
@@ -146,18 +147,30 @@ class Augmentation(Target):
     """An entry of `augment`: a built-in or a detectron2 augmentation by its name, or the user's `module:name`."""
 
     chance: Annotated[float, Field(ge=0, le=1)] = 1
+    """The probability that it is applied to an image."""
     until: Annotated[float, Field(ge=0, le=1)] = 1
+    """The share of the run's steps after which it is turned off."""
 
 
 class Model(Section):
     config: Annotated[str, roles.DATA]
+    """A preset such as `raydet/aligned_r18`, a model zoo name, the path of a `.yaml` or LazyConfig `.py` file, or
+    `transformers/` followed by a Hugging Face name or a folder."""
     setup: Annotated[Target | tuple[Target, ...] | None, roles.TRAINING] = None
+    """A target, or a list of them, such as your `add_config` function. Each is called with the yacs config before the
+    file is merged, or with a LazyConfig after it is loaded."""
     trainer: Annotated[Target | None, roles.TRAINING] = None
+    """Your trainer class, as a target. Any class with `build_model` works. Its builders, step, hooks and loader are
+    used."""
     waive: Annotated[tuple[Waiver, ...], _OneOrMore, roles.METHOD] = ()  # a resume compares the code that is left
+    """The parts of your trainer class that must not run, such as `[run_step]`."""
     weights: Annotated[str | None, roles.DATA_PATH] = None
-    # A class of the starting weights, and its name now, or None to drop it.
+    """The pretrained weights to start from: a file, a URL, a run folder, `timm://<model>`, `none`, or `zoo` for the
+    model zoo's checkpoint of this config. By default the config's."""
     rename: Annotated[dict[str, str | None], replace(roles.TRAINING, decides_data=True)] = {}
+    """Maps a class of the starting weights to its new name, such as `{fish: bony_fish}`. `null` drops the class."""
     overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
+    """Any detectron2 config keys, dotted or nested. The job's own keys take precedence."""
 
     @field_validator("setup", mode="plain")
     @classmethod
@@ -188,22 +201,50 @@ _BackboneRate = Annotated[Literal["same"] | Positive, _expects("a number above 0
 
 class Training(Section):
     steps: Annotated[Annotated[Count, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
+    """The number of optimizer updates (iterations). Warm-up and decay scale with it, unless `model.overrides` sets
+    them. By default the config's."""
     epochs: Annotated[Annotated[Positive, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
+    """The length in epochs, in place of `steps`. An epoch is `ceil(training images / batch size)` steps, whatever the
+    sampling."""
     batch_size: Annotated[Annotated[Count, Field(le=100_000)] | None, roles.TRAINING] = None
+    """The global batch size, over all workers and accumulated micro-batches. By default the config's."""
     lr: Annotated[Positive | None, roles.DRAWING] = None
+    """The base learning rate. It is not scaled with the batch size. By default the config's."""
     backbone_rate: Annotated[_BackboneRate | None, roles.TRAINING] = None
+    """A pretrained timm backbone's learning rate is this times `lr` times the RMS of its weights. `same` gives it `lr`.
+    The default depends on the backbone's family."""
     precision: Annotated[Precision, roles.METHOD] = "auto"
+    """Mixed precision (AMP): `fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has it, fp16 on Volta and
+    Turing GPUs, and otherwise fp32. For a model with your own layers, `auto` follows the config's AMP."""
     accumulate: Annotated[Count | Auto, _expects("auto, or a whole number from 1"), roles.HARDWARE] = "auto"
+    """Gradient accumulation: the number of micro-batches per worker in each step. `auto` uses the fewest that fit into
+    GPU memory."""
     ema: Annotated[Share | None, roles.TRAINING] = None
+    """The decay of an exponential moving average (EMA) of the weights, which is then scored and exported. At step n the
+    decay is at most `n / (n + 9)`."""
     optimizer: Annotated[Target | None, roles.TRAINING] = None
+    """`sgd`, `adam`, `adamw`, `muon`, or a target. The first three take torch's arguments. By default `muon` for the
+    presets, and otherwise the config's."""
     scheduler: Annotated[Target | None, roles.TRAINING] = None
+    """The learning rate schedule: `trapezoid` for a yacs config, or a target that returns a torch or fvcore scheduler.
+    By default `trapezoid` for the presets, and otherwise the config's."""
     step: Annotated[Target | None, roles.TRAINING] = None
+    """A custom training step: a target that returns a `raydet.Step`."""
     clip_norm: Annotated[Annotated[float, Field(ge=0)] | None, roles.MUTABLE] = None
+    """Gradient clipping by the global norm. 0 turns it off. By default 5 for the presets, and otherwise the
+    config's."""
     class_loss: Annotated[Literal["plain", "balanced"], roles.TRAINING] = "plain"
+    """`balanced` adds a class-balanced loss, which helps rare classes."""
     channels_last: Annotated[Switch, roles.METHOD] = "auto"
+    """The channels_last memory format. `auto` uses it unless the model has your own layers, or runs in fp32 on a
+    GPU."""
     batched_losses: Annotated[Switch, roles.METHOD] = "auto"
+    """Computes detectron2's losses for the whole batch at once. `auto` does so unless the model has your own layers or
+    patches. `true` is an error for a model that is not covered."""
     compile: Annotated[bool | str, _expects("true, false, or a backend of torch.compile"), roles.METHOD] = False
+    """`true` compiles the backbone and the dense head with `torch.compile`. A name selects the backend."""
     log_every: Annotated[Count, roles.WATCHING] = 10
+    """The number of steps between rows of `metrics.jsonl`."""
 
     @field_validator("step", mode="before")
     @classmethod
@@ -226,19 +267,37 @@ class Training(Section):
 
 class Dataset(Section):
     path: Annotated[str | None, roles.DATA_PATH] = None
+    """An annotation file or folder."""
     catalog: str | None = None
+    """A name in detectron2's `DatasetCatalog`, in place of `path`. A bare name in the list means the same."""
     images: Annotated[str | None, roles.DATA_PATH] = None
+    """The image folder. By default images are looked for beside the annotations."""
     format: Format | Target | None = None
+    """`coco`, `lvis`, `omni3d`, `voc`, `yolo`, `dota`, `cvat`, `label_studio`, `labelme`, `createml`, or a target that
+    is your own reader. By default it is detected."""
     split: str | None = None
+    """For VOC, a list in `ImageSets/Main`. For YOLO, a key of `data.yaml`. For DOTA, a folder. Your own reader gets it
+    as an argument."""
     name: str | None = None
+    """The name that a validation set's metrics are logged under. By default it comes from the path."""
     source: str | None = None
+    """Datasets with the same source are balanced as one. By default each is its own source."""
     sources: dict[str, str] = {}
+    """Maps each image's `dataset_id` to a source."""
     rename: dict[str, str] = {}
+    """Maps this dataset's class names to others."""
     holdout: Share | None = None
+    """The share of a training set to split off for validation. Near-duplicates and groups stay together."""
     group_by: Annotated[str, AfterValidator(_grouping)] | None = None
+    """Which images must stay on one side of a split: a regular expression on the file name, `folder`, `field:NAME` or
+    `none`. By default videos and tiled scenes are detected."""
     unlabelled: Annotated[Unlabelled, _expects("a list of classes, others or lvis")] | None = None
+    """The classes that may appear in these images without a box: a list, `others` or `lvis`. `[]` says that every class
+    is labelled. By default, the classes that the file does not declare."""
     iscrowd: Literal["crowds", "objects"] | None = None
+    """Whether a COCO file's RLE masks with `iscrowd` are `crowds` or `objects`. By default it is detected."""
     label_values: Annotated[tuple[Natural, ...], Field(min_length=2)] | None = None
+    """The pixel value of each class in a catalog's label maps. By default 0, 1, 2 and so on."""
 
     @model_validator(mode="before")
     @classmethod
@@ -275,7 +334,9 @@ class Fold(Section):
     """Holds out one of `of` equal parts of the training images, for cross-validation. The parts count from 1."""
 
     number: Count
+    """The fold to validate on, from 1. An audit sets it."""
     of: Annotated[Count, Field(ge=2)]
+    """The number of folds."""
 
     @model_validator(mode="after")
     def _is_one_of_the_parts(self) -> Self:
@@ -290,21 +351,41 @@ _Ends = Annotated[Auto | PixelRange, _expects("auto, or [low, high] with low bel
 
 class Data(Section):
     train: Annotated[tuple[Dataset, ...], _OneOrMore, roles.DATA] = ()
+    """The training sets, concatenated in this order. By default the config's."""
     val: Annotated[tuple[Dataset, ...], _OneOrMore, roles.SCORED_DATA] = ()
+    """The validation sets, with the same keys as in `data.train`. Each is scored on its own. By default none, or the
+    config's if `data.train` is the config's too."""
     test: Annotated[tuple[Dataset, ...], _OneOrMore, replace(roles.SCORED_DATA, can_be_swept=False)] = ()
+    """The test sets, with the same keys as in `data.train`. Only commands with `--test` score them."""
     fold: Annotated[Fold | None, replace(roles.TRAINING, decides_data=True)] = None
     folds_file: Annotated[str | None, roles.DATA_PATH] = None
+    """The file in which an audit stores its folds, so that they are assigned only once."""
     corrections: Annotated[tuple[str, ...], _OneOrMore, roles.DATA_PATH] = ()
+    """Files of decisions on an audit, the oldest first. They are applied to every set as its labels are read."""
     near_duplicates: Annotated[Literal["auto", "ignore"], roles.DATA] = "auto"
+    """`ignore` turns off the search for near-duplicate images."""
     classes: Annotated[Annotated[tuple[str, ...], Field(min_length=1)] | None, roles.DATA] = None
+    """The classes and their order. Boxes of other classes are dropped, with a warning. By default the order is that of
+    the first training set."""
     mapper: Annotated[Target | None, roles.TRAINING] = None
+    """A target that returns a dataset mapper, for training and evaluation. By default the config's."""
     train_mapper: Annotated[Target | None, roles.TRAINING] = None
+    """A mapper for training only."""
     test_mapper: Annotated[Target | None, roles.SCORED_DATA] = None
+    """A mapper for evaluation and prediction only."""
     pixel_range: Annotated[_Ends, roles.DATA] = "auto"
+    """For images of more than 8 bits, the `[low, high]` values that become 0 and 255. `auto` finds them in the training
+    images."""
     on_bad_image: Annotated[Literal["fail", "skip"], replace(roles.METHOD, effect=roles.Effect.ROUNDING)] = "fail"
+    """`skip` replaces a training image that cannot be read with another, and lists it."""
     background_images: Annotated[Literal["auto", "keep", "with_label_file", "drop"] | None, roles.DATA] = None
+    """Which images without objects are trained on: `auto`, `keep`, `with_label_file` or `drop`. By default `auto` for
+    the presets and Hugging Face models, and otherwise the config's filter."""
     mirror: Annotated[_Pairs | None, roles.TRAINING] = None
+    """The pairs of keypoints or classes that a flip swaps. `[]` says that there are none. By default they are found
+    from the names."""
     limit: Annotated[Count | None, roles.DATA] = None
+    """Uses only the first N images of each training and validation set. A test set stays whole."""
 
     @property
     def has_validation(self) -> bool:
@@ -334,15 +415,23 @@ _Balance = Annotated[Balance, _expects("false, true, equal, or a share above 0 f
 
 class Sampling(Section):
     repeat_threshold: Annotated[_Threshold | None, roles.WEIGHTING] = None
+    """Repeat factor sampling: oversamples the images of classes that are in less than this share of the images. 0 turns
+    it off. By default the config's."""
     repeat_by: Annotated[RepeatBy, roles.WEIGHTING] = "images"
+    """`instances` also counts a class's boxes, and not only its images."""
     balance: Annotated[_Balance | None, roles.WEIGHTING] = None
+    """How sources are balanced: `false`, `true`, `equal`, or a share for each source. By default the config's."""
     sampler: Annotated[Target | None, roles.MUTABLE] = None
+    """A custom sampler: a target that returns a `raydet.Sampler`."""
 
 
 class RandomSize(Section):
     ratio_range: Range = (14, 26)
+    """The range of the input's height in units of 32 pixels, with both ends included."""
     base: tuple[Count, Count] = (640, 640)
+    """The height and width until the first draw, and the aspect ratio afterwards."""
     interval: Count = 10
+    """The number of steps between draws."""
 
     @model_validator(mode="after")
     def _has_width(self) -> Self:
@@ -355,29 +444,42 @@ class RandomSize(Section):
 
 class Tiling(Section):
     size: Annotated[Count, Field(ge=32)] = 640
+    """The side of a tile, in the image's own pixels."""
     overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.2
+    """The smallest share of a tile that overlaps its neighbour."""
     whole_image: bool = True
+    """Also runs on the whole image, for objects that are larger than a tile."""
 
 
 class ValidationLoss(Section):
     every: Count = 100
+    """The number of steps between measurements. The last step is measured too."""
     max_images: Count = 256
+    """The most images to use, spread evenly over the validation sets."""
     batch_size: Count = 4
+    """The number of images in each forward pass."""
     augmentations: tuple[Target, ...] | None = None
+    """Targets. A bare name is a class of `detectron2.data.transforms`. By default the test resize."""
 
 
 class Milestone(Section):
     at: Count
+    """The step or epoch at which this milestone begins."""
     every: Count
+    """The interval from this milestone on."""
 
 
 class Schedule(Section):
     """When to evaluate: at multiples of `every`, until a milestone in `then` changes the interval."""
 
     unit: Literal["step", "epoch"] = "step"
+    """`step` or `epoch`."""
     every: Count
+    """The interval between evaluations, until the first milestone."""
     then: tuple[Milestone, ...] = ()
+    """Milestones that change the interval, in rising order."""
     start: Natural = 0
+    """Nothing is evaluated before this step or epoch."""
 
     @model_validator(mode="after")
     def _milestones_rise(self) -> Self:
@@ -405,8 +507,12 @@ class Schedule(Section):
 
 class Best(Section):
     metric: Annotated[str | None, replace(roles.WATCHING, can_be_swept=False)] = None
+    """The key of `metrics.jsonl` that chooses the best weights. With several sets, a bare key is their mean. By default
+    the AP of the model's task."""
     mode: Annotated[Literal["max", "min"] | None, replace(roles.WATCHING, can_be_swept=False)] = None
+    """`max` or `min`. By default losses are minimised and scores maximised. Any other metric needs it."""
     patience: Annotated[Count | None, roles.WATCHING] = None
+    """Early stopping: ends the run after this many evaluations in a row without improvement."""
 
 
 _Strength = Annotated[Auto | _Threshold, _expects("auto, or a number from 0 to 1")]
@@ -414,43 +520,75 @@ _Strength = Annotated[Auto | _Threshold, _expects("auto, or a number from 0 to 1
 
 class Evaluation(Section):
     schedule: Annotated[Schedule | None, replace(roles.WATCHING, needs_dry_run=False, compared_by_effect=True)] = None
+    """When to evaluate. By default as the config says, or else only at the end."""
     best: Annotated[Best, roles.WATCHING] = Best()
     evaluator: Annotated[Target | None, roles.WATCHING] = None
+    """A target that returns a `DatasetEvaluator`. Its scores are added to raydet's, and replace any of the same
+    name."""
     batch_size: Annotated[Count, roles.WATCHING] = 4
+    """Only images of the same size share a batch. A model with your own layers gets 1 unless you set this."""
     precision: Annotated[Precision, roles.WATCHING] = "fp32"
+    """As `training.precision`. 16 bits are faster, but only fp32 gives the same scores as stock detectron2."""
     # The model is built with this limit.
     max_detections: Annotated[Count | None, replace(roles.WATCHING, only_watches=False)] = None
+    """The most detections per image, for the model and the scorer. By default COCO's or LVIS's limit, or twice the
+    objects of the most crowded image if that is more."""
     frequency_bounds: Annotated[Range, roles.WATCHING] = (10, 100)
+    """The most training images of a rare class and of a common class, for `APr`, `APc` and `APf`."""
     class_prior: Annotated[_Strength, roles.WATCHING] = 0.0
+    """Logit adjustment: how strongly to raise the scores of rare classes, from 0 to 1. `auto` fits it on validation
+    data."""
 
 
 class Checkpoint(Section):
     every: Count | None = None
+    """The number of steps between checkpoints. By default the config's."""
     every_minutes: Positive = 10
+    """A checkpoint is also written this many minutes after the last one."""
     keep: Count = 2
+    """How many of the newest checkpoints are kept."""
 
 
 class Wandb(Section):
     project: Annotated[str, AfterValidator(_wandb_project)] = "raydet"
+    """The wandb project. Where the job does not set it, `WANDB_PROJECT` is used first."""
     entity: str | None = None
+    """The wandb team or user."""
     group: str | None = None
+    """The wandb group. In a sweep, the default is the sweep's name."""
     tags: Annotated[tuple[str, ...], _OneOrMore] = ()
+    """Tags for the wandb run."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`online`, `offline` or `disabled`. `auto` obeys `WANDB_MODE`, and is otherwise online if there is a login."""
     images: Natural = 8
+    """How many images of each validation set are shown at each evaluation."""
     upload_images: bool = True
+    """Whether images may be sent to a wandb server. It is false for a job that has no `wandb` section."""
     log_model: bool = False
+    """Logs the best weights as an artifact at the end."""
 
 
 class Scaling(Section):
     workers: Annotated[Auto | Natural | Range, _expects("auto, a count, or [min, max]")] = "auto"
+    """The number of data-parallel (DDP) workers, `[min, max]` for elastic training, or 0 to run in this process without
+    Ray. `auto` is one per GPU, or without GPUs one per node, up to the batch size. In a sweep, `auto` is 1."""
     cpus_per_worker: Annotated[Auto | Positive, _expects("auto or a number above 0")] = "auto"
+    """Each worker's CPUs and threads. `auto` shares the CPUs among the workers. In a sweep on CPUs, it is 1."""
     gpus_per_worker: Annotated[Auto | Literal[0, 1], _expects("auto, 0 or 1")] = "auto"
+    """0 or 1. `auto` is 1 if the cluster has a GPU node, or can start one."""
     accelerator_type: str | None = None
+    """The kind of GPU that each worker needs, by Ray's name for it, such as `A10G`."""
     resources: dict[str, Positive] = {}
+    """Other Ray resources that each worker needs, by name."""
     label_selector: dict[str, str] = {}
+    """The labels that a worker's node must have. It needs Ray 2.53."""
     max_failures: Natural = 3
+    """Fault tolerance: the most restarts in a row without a new checkpoint between them."""
     autoscaling: Switch = "auto"
+    """Whether to wait for workers that the cluster has no room for yet. `auto` asks Ray's autoscaler."""
     timeout_minutes: Positive = 30
+    """How long a rank may go without progress, and how long a run waits for missing nodes. A run waits without limit
+    for resources that other jobs hold."""
 
     @model_validator(mode="after")
     def _each_resource_has_one_key(self) -> Self:
@@ -464,16 +602,32 @@ _Rungs = Annotated[tuple[Count, ...] | tuple[Share, ...], _expects("a list of st
 
 class Sweep(Section):
     space: dict[str, Any] = {}
+    """The hyperparameter search space: dotted keys, each with a list of choices, or with `{uniform: [low, high]}`,
+    `loguniform` or `randint` (which excludes `high`). By default it is built from the data."""
     search: Literal["grid", "random", "optuna"] | None = None
+    """`grid`, `random` or `optuna`. By default `grid`, or `random` if the space has a range."""
     scheduler: Literal["asha", "pbt", "none"] | None = None
+    """`asha`, `pbt` or `none`. By default `asha`, or `none` if half of `budget` pays for the whole grid."""
     rungs: Annotated[_Rungs, AfterValidator(_rising)] | None = None
+    """Where trials are compared, as shares of their length or as steps of the longest trial. By default `[0.25, 0.5]`,
+    and every eighth for PBT."""
     reduction_factor: Annotated[float, Field(gt=1)] = 3
+    """With N here, ASHA lets about 1/N of the trials continue at each rung."""
     trials: Count | None = None
+    """The number of trials. By default the whole grid. For other searches it is 16, 8 for PBT, or unlimited with a
+    budget."""
     budget: Annotated[Positive, Field(ge=1)] | None = None
+    """The cost of the whole sweep, in full trainings. It pays for the search and for confirming the result with new
+    seeds."""
     time_budget_minutes: Positive | None = None
+    """The same budget, in minutes."""
     concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
+    """The most trials at once in `raydet sweep`. `auto` is as many as fit. On an autoscaling cluster it is as many as
+    the cluster could hold, up to 8."""
     reuse_workers: bool = True
+    """Reuses a trial's workers for the next trial. Turn it off if your modules keep state."""
     confirm: Annotated[Natural, Field(le=100)] = 0
+    """Confirms the two best trials and your own job with this fixed number of new seeds, at least 2."""
 
     @field_validator("confirm")
     @classmethod
@@ -486,39 +640,65 @@ class Sweep(Section):
 class Recipe(Section):
     """What raydet chose for a run. It writes this into the run's own job, and `run/recipe.py` keeps to it."""
 
-    preset: str | None = None  # None where the config is not raydet's
+    preset: str | None = None
+    """The preset that the recipe is for. It is unset where the config is not raydet's."""
     backbone: str | None = None
-    weights: str | None = None  # the start that `config` suits, if that is one of timm's or `none`
-    backbone_rate: Positive | None = None  # for an Adam, where `training.backbone_rate` is unset
-    config: dict[str, Any] = {}  # the preset's values for that backbone, by dotted key, before `model.overrides`
-    job: dict[str, Any] | None = None  # the defaults of the job's keys. None until they have been chosen.
+    """The backbone that it is for."""
+    weights: str | None = None
+    """The starting weights that it is for, if they are timm's or `none`."""
+    backbone_rate: Positive | None = None
+    """The rate of the backbone's family, for a job that leaves `training.backbone_rate` unset."""
+    config: dict[str, Any] = {}
+    """The values of the preset and the backbone by dotted key, before `model.overrides`."""
+    job: dict[str, Any] | None = None
+    """The values of the keys that the job leaves unset, such as `training.optimizer`."""
 
 
 class Job(Section):
+    """A job as a frozen pydantic model. `Job(**keys)` takes the keys of the job file, with a dict for each section."""
+
     version: Annotated[Literal[1], roles.OF_THE_SWEEP] = 1
+    """The format version of the job file."""
     name: Annotated[str, AfterValidator(_folder_name), roles.OF_THE_SWEEP] = "run"
+    """The run folder is `<storage>/<name>`, and a sweep's is `<storage>/<name>-sweep`. A job file's default is its own
+    name."""
     storage: Annotated[str, replace(roles.OF_THE_SWEEP, is_path=True, is_in_weights_file=False)] = "runs"
+    """Where runs are stored: a path, or the URI of a pyarrow file system, such as `s3://bucket/runs`. The default is in
+    the working directory."""
     seed: Annotated[Natural, Field(lt=2**32), replace(roles.TRAINING, needs_dry_run=False)] = 0
+    """The random seed of the initial weights, batches, input sizes and augmentations. Where the job does not set it,
+    the config's `SEED` is used first."""
     imports: Annotated[tuple[str, ...], _OneOrMore, roles.CODE] = ()
+    """Modules that the driver and every worker import, to register datasets and heads."""
     python_path: Annotated[tuple[str, ...], _OneOrMore, replace(roles.CODE, is_path=True)] = ()
+    """Folders in which your modules are looked for. By default the job file's folder and the working directory."""
     model: Model
     training: Training = Training()
     data: Data = Data()
     sampling: Sampling = Sampling()
     random_size: Annotated[RandomSize | None, roles.MUTABLE] = None
+    """Multi-scale training with one input size for all workers. It is off until one of its keys is set."""
     augment: Annotated[tuple[Augmentation, ...], _OneOrMore, roles.MUTABLE] = ()
+    """A list of data augmentations. Each is a name, or a `target` with its arguments."""
     tiling: Annotated[Tiling | None, roles.TRAINING] = None
+    """Trains and predicts on tiles of large images. It is off until one of its keys is set."""
     validation_loss: Annotated[ValidationLoss | None, roles.WATCHING] = None
+    """Measures the model's losses on validation images. It is off until one of its keys is set."""
     evaluation: Evaluation = Evaluation()
     hooks: Annotated[tuple[Target, ...], _OneOrMore, replace(roles.METHOD, is_in_weights_file=False)] = ()
+    """Targets that return detectron2 hooks."""
     checkpoint: Annotated[Checkpoint, replace(roles.RECORDING, needs_dry_run=False)] = Checkpoint()
     # A login alone is no consent to send the user's pictures.
     wandb: Annotated[Wandb, roles.RECORDING] = Wandb(upload_images=False)
     loggers: Annotated[tuple[Target, ...], _OneOrMore, roles.RECORDING] = (Target(target="tensorboard"),)
+    """Experiment trackers beside wandb: `tensorboard`, `mlflow`, or a target that returns a `raydet.Logger`."""
     scaling: Annotated[Scaling, roles.HARDWARE] = Scaling()
     sweep: Annotated[Sweep | None, replace(roles.OF_THE_SWEEP, is_in_weights_file=False)] = None
+    """Hyperparameter tuning with `raydet sweep`. `raydet train` ignores this section."""
     # Runs are compared by the values that it gives.
     recipe: Annotated[Recipe | None, replace(roles.OF_THE_SWEEP, is_in_weights_file=False)] = None
+    """The defaults that raydet chose for a run. It writes them into the run's `job.yaml` and a sweep's `best.yaml`, so
+    that later releases train the same model. `recipe=` drops them."""
 
     @model_validator(mode="after")
     def _each_worker_gets_an_image(self) -> Self:

@@ -26,25 +26,50 @@ class BestScore:
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `train` returns, and what `result.json` holds.
+
+    Attributes:
+        folder: The run folder.
+        status: `running`, `finished`, `stopped`, `interrupted` or `failed`. A killed run stays `running`.
+        reason: Why it failed, or what stopped it: `patience`, `scheduler` or `hook`.
+        step: The number of steps that it has taken.
+        best: The `step`, `metric` and `value` of the best weights.
+        metrics: The last value of each key of `metrics.jsonl`.
+        classes: The class names, in the model's order.
+        evaluations: How often it was evaluated.
+        seconds: The time spent, by activity.
+        hardware: What it ran on.
+        versions: The versions of raydet and its libraries.
+        git_commit: The commit of the working directory.
+        skipped_images: Why each unreadable training image was skipped, by file.
+        failed_on: The unreadable image that ended the run, if one did.
+        fair_score: The best score, corrected for being the best of several evaluations.
+        half_gaps: How much higher that score is on one half of the validation images than on the other, for each of
+            several splits.
+        image_groups: The number of groups of related images that those halves are made of.
+        starting_scores: Each class's AP with the run that this one started from.
+        ray_result: Ray Train's `Result`, or None if this call started no workers. It is not stored.
+    """
+
     folder: str = field(repr=False)  # a URI may hold a password
     status: Status = "running"
-    reason: str | None = None  # why it stopped or failed
+    reason: str | None = None
     step: int = 0
     best: BestScore | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)  # the last value of each
+    metrics: dict[str, Any] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     evaluations: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)  # by activity
+    seconds: dict[str, float] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
-    skipped_images: dict[str, str] = field(default_factory=dict)  # why, by file
-    failed_on: str | None = None  # the image that could not be read, if that is why it failed
-    fair_score: float | None = None  # the best score, less the luck of being the best of several
-    half_gaps: list[float] = field(default_factory=list)  # how much better it is on one half of the images, by split
-    image_groups: int = 0  # how many groups of related images those halves are made of
-    starting_scores: dict[str, float] = field(default_factory=dict)  # by class: the AP of another run's weights
-    ray_result: Any = field(default=None, compare=False, repr=False)  # Ray Train's, from the call that trained it
+    skipped_images: dict[str, str] = field(default_factory=dict)
+    failed_on: str | None = None
+    fair_score: float | None = None
+    half_gaps: list[float] = field(default_factory=list)
+    image_groups: int = 0
+    starting_scores: dict[str, float] = field(default_factory=dict)
+    ray_result: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

@@ -25,12 +25,24 @@ _COLUMNS = ("status", "score", "best_step", "step", "evaluations", "evaluation_s
 
 @dataclass
 class Trial:
-    """One run of a sweep."""
+    """One run of a sweep.
 
-    name: str  # of its run folder
-    values: dict[str, Any]  # the swept keys
+    Attributes:
+        name: The name of its run folder.
+        values: Its values of the swept keys.
+        status: As for a run.
+        reason: As for a run.
+        step: The number of steps that it has taken.
+        score: Its best score.
+        best_step: The step of that score.
+        evaluations: How often it was evaluated.
+        evaluation_seconds: The time that those evaluations took.
+    """
+
+    name: str
+    values: dict[str, Any]
     key: str  # the same for values that resolve to the same job
-    status: str = "running"  # as in result.json
+    status: str = "running"
     reason: str | None = None
     step: int = 0
     score: float | None = None
@@ -128,20 +140,43 @@ class Setting:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a sweep has shown. `gain` is over the job's own values, and positive where a loss falls."""
+    """What a sweep has shown.
+
+    Attributes:
+        outcome: `better`, `no_difference` or `unconfirmed`.
+        values: The winner's values, or the unconfirmed leader's, or else the job's own.
+        text: The verdict in words.
+        gain: The gain over the job's own values. It is positive where a loss falls.
+        low: The lower end of the gain's 95% confidence interval.
+        high: Its upper end.
+        weights: The weights file of a run with those values.
+    """
 
     outcome: Outcome
-    values: dict[str, Any]  # of the winner, or of the unconfirmed leader, or else the job's own
+    values: dict[str, Any]
     text: str
     gain: float | None = None
-    low: float | None = None  # the ends of its 95% interval
+    low: float | None = None
     high: float | None = None
-    weights: str | None = field(default=None, repr=False)  # the file of a run with those values
+    weights: str | None = field(default=None, repr=False)
 
 
 @dataclass
 class SweepResult:
-    """A sweep's trials, and its verdict."""
+    """What `sweep` returns: the trials, and the verdict.
+
+    Attributes:
+        folder: The sweep's folder.
+        metric: What the trials are ranked by.
+        status: As for a run.
+        seconds: The time that it has run, over all calls.
+        trials: The search's trials, in the order in which they began.
+        ranked: The same, with the best first.
+        best: The best trial.
+        confirmation: The runs with new seeds.
+        verdict: What the sweep has shown, once it has ended.
+        ray_results: Tune's `ResultGrid` for the trials that this call ran.
+    """
 
     folder: str = field(repr=False)  # a URI may hold a password
     metric: str
@@ -151,14 +186,14 @@ class SweepResult:
     seconds: float = 0
     trials: list[Trial] = field(default_factory=list)
     rungs: list[Rung] = field(default_factory=list)  # in the order in which they were decided
-    confirmation: list[Trial] = field(default_factory=list)  # the runs with fresh seeds
+    confirmation: list[Trial] = field(default_factory=list)
     own_values: dict[str, Any] = field(default_factory=dict)  # the job's, for the swept keys
-    verdict: Verdict | None = None  # once it has ended
+    verdict: Verdict | None = None
     search_seconds: float = 0  # the part of `seconds` that the search has had
     length: int = 0  # the steps of one whole training, which a budget counts in
     untried: int = 0  # settings of a grid that the search has not come to
     recipes: list[dict[str, Any]] = field(default_factory=list, repr=False)  # one for each preset and backbone
-    ray_results: Any = field(default=None, compare=False, repr=False)  # Tune's, for the trials that this call ran
+    ray_results: Any = field(default=None, compare=False, repr=False)
 
     @property
     def has_begun(self) -> bool:

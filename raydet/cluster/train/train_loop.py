@@ -37,10 +37,11 @@ api: Any = ray.train  # mypy sees Train V1
 
 
 def train_loop(job: Job) -> Callable[[], None]:
-    """Checks the job now, and returns the `train_loop_per_worker` for a `TorchTrainer`.
+    """Checks the job now, and returns the `train_loop_per_worker` for your own `TorchTrainer`.
 
-    The trainer's `ScalingConfig` and `FailureConfig` take the place of the job's `scaling`. The run folder is in the
-    job's `storage`, and a retry or a later `fit` resumes from it.
+    Args:
+        job: What to train. The trainer's `ScalingConfig` and `FailureConfig` take the place of its `scaling`. The run
+            folder is in its `storage`, and a retry or a later `fit` resumes from there.
     """
     job = jobfile.override(jobfile.make_absolute(job), {"sweep": None, "scaling.workers": "auto"})
     screen = Screen()

@@ -62,8 +62,9 @@ def run_name(trial_id: str) -> str:
 def trainable(job: Job) -> type:
     """Checks the job now, and returns a `Trainable` for a `Tuner` whose `param_space` has dotted keys of the job.
 
-    A trial reports the keys of metrics.jsonl at `sweep.rungs` and at its end. Its run folder is in `<name>-tune` in
-    the job's `storage`.
+    Args:
+        job: The job that the trials vary. A trial reports the keys of `metrics.jsonl` at `sweep.rungs` and at its end.
+            Its run folder is in `<name>-tune` in the job's `storage`.
     """
     settings = (job.sweep or Sweep()).model_copy(update={"space": {}})
     job = jobfile.make_absolute(job).model_copy(update={"sweep": settings})

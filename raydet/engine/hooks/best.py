@@ -12,9 +12,13 @@ from raydet.utils.errors import TrainingError, suggest
 
 
 class BestHook(StepHook):
-    """Calls `save` on every rank at each new best. Register it after the hook that puts `metric`.
+    """Tracks the best score, and can stop early. Register it after the hook that puts `metric`.
 
-    After `patience` scores in a row that are no better, it raises `StopTraining`.
+    Args:
+        metric: The name of a scalar in the `EventStorage`.
+        save: Called on every rank at each new best, with its `step`, `metric` and `value`.
+        mode: `max` or `min`.
+        patience: After this many scores in a row without improvement, the hook raises `StopTraining`.
     """
 
     activity = "checkpoints"

@@ -12,9 +12,17 @@ from raydet.utils import distributed
 
 
 class EvaluationHook(StepHook):
-    """Calls `evaluate` on every rank, with rank 0's BatchNorm statistics, and puts the scores that rank 0 returns.
+    """Evaluates on a schedule, with rank 0's BatchNorm statistics on every rank.
 
-    `schedule` is written as in a job file. Each rank gets its own statistics back, so it cannot change the weights.
+    Each rank gets its own statistics back, so evaluating cannot change the weights.
+
+    Args:
+        schedule: As `evaluation.schedule` in a job file.
+        evaluate: Called on every rank. The scores that rank 0 returns are put into the `EventStorage`.
+        epoch_steps: The number of steps in an epoch, for a schedule in epochs.
+
+    Attributes:
+        latest: The last scores.
     """
 
     activity = "evaluation"

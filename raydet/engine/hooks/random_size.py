@@ -11,7 +11,15 @@ from raydet.utils import distributed
 
 
 class RandomSizeHook(StepHook):
-    """Rank 0 draws the sizes of the whole run and broadcasts them before the loader starts to prefetch."""
+    """Multi-scale training. Rank 0 draws the whole run's sizes, and broadcasts them before the loader prefetches.
+
+    Args:
+        loader: The loader whose images are resized.
+        ratio_range: As `random_size.ratio_range`.
+        base: As `random_size.base`.
+        interval: As `random_size.interval`.
+        seed: The seed of the sizes.
+    """
 
     def __init__(
         self,

@@ -33,11 +33,18 @@ class _BatchLosses:
 
 
 class ValidationLossHook(StepHook):
-    """Puts `val_<loss>` and `total_val_loss` every `every` steps and at the last, and leaves training as it was.
+    """Puts `val_<loss>` and `total_val_loss` into the `EventStorage`, and leaves training as it was.
 
-    `mapper` must keep the labels, as a training mapper does. One checkpoint gives one value on any number of ranks.
-    A loss that training divides by a running count of positives is divided by these images' own count.
-    `groups` has a name for each image, which related images share.
+    One checkpoint gives one value on any number of ranks. A loss that training divides by a running count of positives
+    is divided by these images' own count.
+
+    Args:
+        dataset: The validation set, as detectron2 dataset dicts.
+        mapper: It must keep the labels, as a training mapper does.
+        every: The number of steps between measurements. The last step is measured too.
+        max_images: The most images to use, spread evenly over the dataset.
+        batch_size: The number of images in each forward pass.
+        num_workers: The number of loader processes.
     """
 
     activity = "validation"
@@ -52,7 +59,7 @@ class ValidationLossHook(StepHook):
         batch_size: int = 4,
         num_workers: int = 0,
         weights: Weights = nullcontext,
-        groups: Sequence[Hashable] = (),
+        groups: Sequence[Hashable] = (),  # a name for each image, which related images share
     ) -> None:
         self._every = ValidationLoss(every=every, max_images=max_images, batch_size=batch_size).every
         if not len(dataset):

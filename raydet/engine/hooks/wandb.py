@@ -22,7 +22,13 @@ _buffers: WeakKeyDictionary[EventStorage, list[tuple[int, str, list[Picture]]]] 
 
 
 def put_images(key: str, images: Sequence[np.ndarray], metadata: Sequence[Mapping[str, Any]] | None = None) -> None:
-    """Logs BGR images of shape (height, width, 3) at the current step, captioned with each `ori_filename`."""
+    """Logs images at the current step. Call it on rank 0, from a hook or a model.
+
+    Args:
+        key: The name to log them under.
+        images: BGR arrays of shape (height, width, 3).
+        metadata: A dict for each image, whose `ori_filename` becomes its caption.
+    """
     if metadata is not None and len(metadata) != len(images):
         raise ValueError(f"put_images('{key}') got {len(images)} images and metadata for {len(metadata)}.")
     storage = get_event_storage()
@@ -46,9 +52,15 @@ def _as_bytes(image: Any) -> np.ndarray:
 
 
 class WandbHook(StepHook):
-    """Logs scalars every `period` steps, and images when they are put, each under its own step.
+    """Logs scalars and images to wandb from rank 0, each under its own step.
 
-    `settings` are the keys of a job file's `wandb` section. Give the same `run_id` again to continue a run.
+    Args:
+        folder: Where wandb keeps its files.
+        name: The run's name.
+        run_id: Give the same id again to continue a run.
+        config: The run's config.
+        period: The number of steps between logs of scalars. Images are logged when they are put.
+        settings: `project`, `entity`, `group`, `tags`, `mode` and `upload_images`, as in a job's `wandb` section.
     """
 
     def __init__(
