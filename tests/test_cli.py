@@ -14,7 +14,7 @@ import raydet
 from raydet.api.init.choices import choose
 from raydet.cli import main
 from raydet.data.readers.catalog import from_dicts
-from tests.support.jobs import ROOT, shared, tiny_job_file, write_coco
+from tests.support.jobs import shared, tiny_job_file, write_coco
 
 
 @pytest.fixture
@@ -47,11 +47,6 @@ def test_a_job_is_loaded_and_a_model_is_used_without_ray(trained, shapes):
     modules = modules_after(f"import raydet; raydet.load_job({trained.folder + '/job.yaml'!r}); {use}")
     assert "torch" in modules
     assert "ray" not in modules
-
-
-def test_the_manual_lists_the_public_names():
-    page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in raydet.__all__ if f"raydet.{name}" not in page or not getattr(raydet, name)] == []
 
 
 @pytest.mark.parametrize(
@@ -187,7 +182,7 @@ def test_a_loaded_model_takes_a_path_a_pil_image_or_a_bgr_array(trained, shapes)
 @pytest.mark.parametrize(("gpus", "batch", "rate", "warm_up"), [(3, 9, 0.005625, 45), (16, 32, 0.02, 133)])
 def test_init_writes_the_job_for_gpus_that_this_machine_lacks(command, shapes, gpus, batch, rate, warm_up):
     code, out, _ = command("init", shapes / "studio_train.json", "--gpus", gpus)
-    assert (code, f"It is for {gpus} GPUs." in out) == (0, True)
+    assert (code, f"The job is for {gpus} GPUs." in out) == (0, True)
     job = raydet.load_job("job.yaml")
     assert (job.model.weights, job.training.batch_size, job.training.lr) == ("zoo", batch, rate)
     assert (job.training.steps, job.model.overrides["SOLVER.WARMUP_ITERS"]) == (400, warm_up)

@@ -14,7 +14,7 @@ from raydet.api.evaluating import evaluation_of, looking_at_scored_images
 from raydet.api.folds import train_folds, without_validation
 from raydet.cluster.first_look import looking_at_images
 from raydet.data.checks.problems import raise_fatal
-from raydet.data.corrections.applying import SUMMARY, UNMATCHED
+from raydet.data.corrections.applying import UNMATCHED
 from raydet.data.corrections.decisions import Listed, in_force, read_decisions
 from raydet.data.datasets import load
 from raydet.data.validation import val_fingerprint
@@ -30,6 +30,7 @@ from raydet.reporting.audit_files import LIKELY, NAMES, Audited, write_audit
 from raydet.reporting.audit_page import Review
 from raydet.reporting.console import Screen
 from raydet.run.resolve import Resolver
+from raydet.store import warning_record
 from raydet.store.outputs import Outputs
 from raydet.tasks.choosing import require_object_task
 from raydet.utils import paths
@@ -82,9 +83,11 @@ def audit(
     outputs.require_free([*NAMES, *review_files.NAMES])
     earlier = in_force([read_decisions(file) for file in job.data.corrections])
     if is_job(source):
+        screen.recall(job.folder)
         runs = _fold_runs(job, folds or _FOLDS, home, fresh, screen)
         latest = {"data.corrections": list(job.data.corrections)}  # the folds may be older
         judged = [item for run in runs for item in _audit_sets(run, latest, False, screen)]
+        warning_record.add_pending(job.folder, screen.standing_warnings)
     else:
         judged = _audit_run(place, job.data, overrides, test, screen)
 
@@ -99,7 +102,7 @@ def audit(
         screen.say(weakness, "bold yellow")
     kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"
     images = counted(sum(len(item.records) for item in sets), "image")
-    screen.say(f"Findings with a score from {LIKELY}, in {images}: {kinds}. They are a model's doubts.", "bold")
+    screen.say(f"Possible label errors in {images}, with a score of {LIKELY} or more: {kinds}.", "bold")
     if rejected := sum(item.rejected for item in judged):
         screen.say(f"Left out, as you have rejected them: {counted(rejected, 'finding')}.")
     for file in [*NAMES, *for_tools]:
@@ -137,17 +140,16 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
         found = _kept_detections(opened) if overrides.keys() <= {"data.corrections"} else None
         if found is None:
             found = [scored.detections for scored in evaluation_of(opened, screen).sets]
-        else:  # scoring says this too
-            for problem in opened.datasets.problems:
-                if problem.kind == SUMMARY:
-                    screen.say(str(problem))
+        else:  # scoring does this too
+            screen.warn_once(opened.datasets.problems, opened.run_folder)
     if opened.builder.needs.label_maps:
-        screen.warn("This model also learns from label maps, so data.corrections cannot apply findings for it.")
+        warning = "This model also learns from label maps, so data.corrections cannot apply findings for it."
+        screen.warn_once([warning], opened.run_folder)
     sets = []
     for val, detections in zip(opened.datasets.val, found, strict=True):
         if trained := int(val.leakage.was_trained.sum()):
             images = counted(trained, "training image")
-            screen.warn(f"{val.name} has {images}. A model does not doubt the labels that it has learnt: use --folds.")
+            screen.warn(f"{val.name} has {images}. A model misses errors in labels that it has learnt: use --folds.")
         if val.leakage.left_out:
             images = counted(val.leakage.left_out, "image")
             screen.warn(f"The audit leaves out {images} of {val.name} that the weights had seen.")
@@ -164,9 +166,9 @@ def _weakness(ap_of_labels: np.ndarray) -> str | None:
     if not len(ap_of_labels) or ap_of_labels.mean() >= WEAK_AP:
         return None
     return (
-        f"This model is too weak to judge your labels: its box AP on them is {ap_of_labels.mean():.1f}, with each "
-        f"class weighted by its labels. Below {WEAK_AP}, expect most findings to be its own mistakes. "
-        "Train it for longer, and audit again."
+        f"This model is too weak to judge your labels: its box AP on them is {ap_of_labels.mean():.1f}, "
+        "weighted by class frequency.\n"
+        f"Below {WEAK_AP}, most findings are the model's own mistakes. Train it for longer, and audit again."
     )
 
 
@@ -234,8 +236,7 @@ def _fold_runs(job: Job, folds: int, folder: str, fresh: bool, screen: Screen) -
             every_set = load(whole.job.data.model_copy(update=scored), whole.builder.needs)
             unmatched = [problem for problem in every_set.problems if problem.kind == UNMATCHED]
             raise_fatal(unmatched)
-            for problem in unmatched:
-                screen.warn(str(problem))
+            screen.warn_once(unmatched, None)
     _require_boxes(whole.traits.tasks)
     job = jobfile.override(job, {"data.classes": list(whole.datasets.classes)})
     return train_folds(job, folds, folder, fresh, screen)

@@ -28,6 +28,7 @@ from raydet.run.dry_run import dry_run
 from raydet.run.earlier import begun_recipe
 from raydet.run.recipe import with_recipe
 from raydet.run.resolve import ResolvedJob, Resolver
+from raydet.store import warning_record
 from raydet.store.outputs import Outputs, one_file
 from raydet.utils import paths
 from raydet.utils.errors import InputError
@@ -89,6 +90,7 @@ def check(
         outputs.write(page_name, check_page(job.name, problems, found))
     except OSError as error:
         raise InputError(f"{found['page']} cannot be written ({error}). Name another place with --sheet.") from None
+    warning_record.add_pending(job.folder, [problem for problem in problems if problem.severity != "error"])
     return found
 
 

@@ -39,7 +39,7 @@ def compare(folders: Sequence[str], page: str, overrides: jobfile.Overrides = ()
     overrides = jobfile.as_mapping(overrides)
     if others := [key for key in overrides if not f"{key}.".startswith(_NAME_THE_LABELS)]:
         raise InputError(
-            f"A comparison takes each model as it is, so {others[0]} cannot be set. "
+            f"A comparison takes each model as it is, so {others[0]} cannot be set.\n"
             "Only data.train, data.val, data.test and data.corrections can, to say which labels are scored."
         )
     runs = read_runs(folders)
@@ -120,7 +120,7 @@ def _on_the_labels(
         learnt[run.name] = [new_names[name] for name in run.learnt_classes if name in new_names]
     origin = _FROM_STORED
     if run_again:
-        origin = f"The detections of {', '.join(run_again)} were made anew."
+        origin = f"The detections of {', '.join(run_again)} were computed again."
     return CommonScores(evaluations, learnt, [*labels.notes, origin])
 
 

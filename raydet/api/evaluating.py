@@ -11,6 +11,7 @@ from raydet.api.placing import capacity_for
 from raydet.cluster.capacity import place
 from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train.launch import launch
+from raydet.data.splits.leakage import MAY_BE_SEEN
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.thresholds import scores_at
@@ -73,8 +74,11 @@ def looking_at_scored_images(
 def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     """Runs a model that was opened for scoring over its sets, on its job's workers."""
     assert opened.datasets
+    standing = [problem for problem in opened.datasets.problems if problem.kind != MAY_BE_SEEN]
+    screen.warn_once([*standing, *opened.notes], opened.run_folder)
     for problem in opened.datasets.problems:
-        screen.warn(str(problem))
+        if problem.kind == MAY_BE_SEEN:  # it qualifies these scores
+            screen.warn(str(problem))
     job = jobfile.override(opened.job, {"training.batch_size": None})  # any number of workers can score
     with capacity_for(job) as capacity:
         placed = opened.with_job(opened.job.model_copy(update={"scaling": place(job, capacity).scaling}))
@@ -89,7 +93,7 @@ def _can_keep_record(opened: OpenedModel, screen: Screen) -> bool:
         return False
     if fault := paths.write_fault(paths.join(opened.run.place, "evaluations")):
         screen.warn(
-            f"{opened.run.place} cannot be written to ({fault}), so the scores are only shown. "
+            f"{opened.run.place} cannot be written to ({fault}), so the scores are only shown.\n"
             "To keep them, with the detections and a report, score a copy of the folder."
         )
     return not fault

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raydet.api.training import train
+from raydet.api.training import train_showing
 from raydet.cluster.first_look import reading_to_train
 from raydet.cluster.tune.driver import run_all
 from raydet.data.corrections.decisions import read_decisions
@@ -55,11 +55,11 @@ def train_folds(job: Job, count: int, folder: str, fresh: bool, screen: Screen) 
             if number in begun:
                 require_same_run(begun[number], resolved)
     if job.scaling.workers == 0:
-        return [train(one, fresh=fresh).folder for one in jobs]
+        return [train_showing(one, screen, fresh).folder for one in jobs]
     sweep = {"space": {"data.fold": each}, "scheduler": "none"}
     state = run_all(jobfile.override(job, {"name": sweep_name, "sweep": sweep}), fresh, screen)
     if failed := [f"{trial.name} ({trial.reason})" for trial in state.trials if not trial.is_complete]:
-        raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command goes on.")
+        raise TrainingError(f"Not every fold was trained: {some(failed)}. The same command resumes.")
     in_order = sorted(state.trials, key=lambda trial: trial.values["data.fold"]["number"])
     return [state.folder_of(trial) for trial in in_order]
 
@@ -70,7 +70,7 @@ def _with_the_decisions_of(begun: Job, job: Job, screen: Screen) -> Job:
     now = [read_decisions(file).stored_copy() for file in job.data.corrections]
     if before == now:
         return job
-    screen.say("The folds keep the data.corrections that they were trained with. To train them anew, add --fresh.")
+    screen.say("The folds keep the data.corrections that they were trained with. To train them again, add --fresh.")
     return jobfile.override(job, {"data.corrections": list(begun.data.corrections)})
 
 

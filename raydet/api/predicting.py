@@ -83,7 +83,7 @@ def _say_what_was_predicted(screen: Screen, inputs: Inputs, outcome: predicting.
     screen.say(f"{counted(outcome.detections, 'detection')} in {counted(read, kind)}: {result}")
     if inputs.passed_over:
         kinds = some((f"{count:,} {suffix}" for suffix, count in inputs.passed_over.most_common()), 10)
-        screen.say(f"Passed over, as neither image nor video: {counted(inputs.passed_over.total(), 'file')} ({kinds}).")
+        screen.say(f"Skipped, as neither image nor video: {counted(inputs.passed_over.total(), 'file')} ({kinds}).")
     if outcome.at_the_limit:
         screen.warn(
             f"{counted(outcome.at_the_limit, 'image')} reached the model's limit on detections, so others above the "

@@ -35,22 +35,26 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
         fresh: Whether to set the old run folder aside and start over.
         callbacks: Ray Train's `UserCallback`s.
     """
+    return train_showing(job, Screen(), fresh, callbacks)
+
+
+def train_showing(job: Job, screen: Screen, fresh: bool, callbacks: Sequence[Any] = ()) -> RunResult:
+    """`train`, for a command that trains several jobs on one `screen`, so that it prints no warning twice."""
     if callbacks and job.scaling.workers == 0:
         raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
     job = jobfile.make_absolute(job).model_copy(update={"sweep": None})
-    screen = Screen()
     in_process = job.scaling.workers == 0
+    machine_notes: list[str] = []
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
         with reading_to_train(job, screen):
             resolved = resolve_job(job, fresh)
         check = stack.enter_context(exclusive(job.folder))
 
         def place_workers(complete: Job) -> Scaling:
-            notes = _check_this_machine(job)
+            machine_notes.extend(_check_this_machine(job))
             capacity = stack.enter_context(capacity_for(complete))
             placed = place(complete, capacity)
-            for note in [*notes, *idle_gpu_notes(job, placed, capacity)]:
-                screen.warn(note)
+            machine_notes.extend(idle_gpu_notes(job, placed, capacity))
             return placed.scaling
 
         started = start_run(resolved, place_workers, screen=screen, fresh=fresh)
@@ -58,8 +62,9 @@ def train(job: Job, *, fresh: bool = False, callbacks: Sequence[Any] = ()) -> Ru
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
             screen.result(started)
             return started
+        screen.warn_once(machine_notes, job.folder)
         stack.enter_context(logs.log_to(job.folder))
-        progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric)
+        progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric, job.folder)
         with recording_failure(job.folder), live(screen, progress.render, wanted=not in_process) as progress.redraws:
             status, ray_result = launch("train", started, resolved.datasets, progress, check, callbacks)
             if status == "interrupted":

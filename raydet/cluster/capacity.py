@@ -187,7 +187,7 @@ def idle_gpu_notes(asked: Job, placed: Job, capacity: Capacity) -> list[str]:
     if workers >= room:
         return []
     return [
-        f"training.batch_size {placed.training.batch_size} is enough for {counted(workers, 'GPU')} of the {room}. "
+        f"training.batch_size {placed.training.batch_size} is enough for {counted(workers, 'GPU')} of the {room}.\n"
         f"A batch of {room * placed.training.least_passes} or more would use them all; "
         f"`raydet init --gpus {room}` writes one."
     ]

@@ -1,4 +1,4 @@
-"""What depends on Ray's version. docs/clusters.md has it as a table.
+"""What depends on Ray's version. docs/reference/clusters.md has it as a table.
 
 Elsewhere raydet uses only what Ray 2.52 has, and so does without `Result.return_value`.
 """
@@ -35,7 +35,7 @@ def require_features(scaling: Scaling) -> None:
     if scaling.label_selector and not has(LABEL_SELECTOR):
         first = ".".join(map(str, LABEL_SELECTOR))
         raise InputError(
-            f"scaling.label_selector needs Ray {first} or later, and this is Ray {installed()}. "
+            f"scaling.label_selector needs Ray {first} or later, and this is Ray {installed()}.\n"
             "Choose the nodes with scaling.accelerator_type or scaling.resources, or upgrade the cluster."
         )
 

@@ -39,7 +39,7 @@ class ProjectTrainer:
         self._mappers: dict[bool, Mapper | None] = {}
         if target and not (inspect.isclass(self.trainer_class) and hasattr(self.trainer_class, "build_model")):
             raise InputError(
-                f"model.trainer: '{target.target}' is not a class that has build_model. Name the class that your "
+                f"model.trainer: '{target.target}' is not a class that has build_model.\nName the class that your "
                 "script trains with. If it has no such method, derive one that has: `build_model(cls, cfg)`."
             )
         if target and target.arguments and "__init__" not in self.loop_methods:

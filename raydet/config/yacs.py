@@ -224,7 +224,7 @@ class YacsConfig(Config):
         notes = []
         if "SOLVER.REFERENCE_WORLD_SIZE" in changed:
             changed.remove("SOLVER.REFERENCE_WORLD_SIZE")
-            notes.append("SOLVER.REFERENCE_WORLD_SIZE is not used: the batch and the rate are the same on any workers.")
+            notes.append("SOLVER.REFERENCE_WORLD_SIZE is not used: batch size and lr do not depend on the workers.")
         return notes + unread_note(config_reads.unread(changed, self._reads), flatten(self.cfg.clone()))
 
     def _is_the_users(self, key: str) -> bool:

@@ -332,7 +332,7 @@ def _classes(
         declared = painted[0].records.classes
         if data.classes is not None and tuple(data.classes) != declared:
             raise InputError(
-                f"{painted[0].origin} numbers its classes in its label maps, which are not renumbered. "
+                f"{painted[0].origin} numbers its classes in its label maps, which are not renumbered.\n"
                 f"So the classes must be its own ({some(declared, 8)}): remove data.classes, or name another set."
             )
         return declared

@@ -89,7 +89,7 @@ def report_crowds(records: Records, dataset: str, problems: Problems, is_needed:
     ]
     message = (
         "all objects of {n} [class|classes] are crowds (`iscrowd` or `ignore` is 1), so they are neither learnt "
-        "nor scored. If they are single objects, set that to 0"
+        "nor scored.\nIf they are single objects, set that to 0"
     )
     problems.add("only_crowds", dataset, message, only_crowds, fatal=is_needed and not real.any())
 
@@ -116,8 +116,8 @@ def report_gaps(train: Records, val: Iterable[Records], problems: Problems) -> N
     problems.add("class_without_boxes", "", message, nowhere)
     for source, by_class in boxes_by_source(train).items():
         message = (
-            "{n} [class has|classes have] no box in this source, whose file or whose job says that [it is|they are] "
-            "absent there. If its images may show [it|them], list [it|them] under the dataset's `unlabelled`"
+            "{n} [class has|classes have] no box in this source, so [it counts|they count] as absent from its images\n"
+            "If its images may show [it|them], list [it|them] under the dataset's `unlabelled`"
         )
         missing = sorted(name for name, boxes in by_class.items() if boxes == 0 and name in trained)
         problems.add("class_missing_in_source", source, message, missing)
@@ -143,7 +143,7 @@ def report_unscored(train: Records, val: Iterable[Records], problems: Problems) 
     validated = {name for records in val for name in used_classes(records)}
     unscored = [name for name in used_classes(train) if name not in validated]
     message = (
-        f"AP leaves out the classes that no held-out image has: {some(unscored, 30)}. Each is in too few photos or "
+        f"AP leaves out the classes that no held-out image has: {some(unscored, 30)}.\nEach is in too few photos or "
         "groups to be on both sides, or the holdout is too small for them all"
     )
     if unscored:

@@ -39,7 +39,7 @@ def mark_unlabelled(records: Records, item: LabelledSet, taught: Collection[int]
         marks[0, undeclared(item, classes, taught)] = True
         message = (
             "{n} [class|classes] of other sets [is|are] not declared here, and so [counts|count] as unlabelled in "
-            "these images, not as background. If they never show [it|them], set `unlabelled: []` on this set"
+            "these images, not as background.\nIf they never show [it|them], set `unlabelled: []` on this set"
         )
         problems.add("undeclared_class", item.origin, message, [classes[label] for label in np.flatnonzero(marks[0])])
     elif wanted == "others":

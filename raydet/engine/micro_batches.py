@@ -90,7 +90,7 @@ class MicroBatches:
                 fit.write(self._job.folder)
         self.use(min(fit.images, self._share))
         if (passes := len(self._loader.micro_batches)) > 1:
-            say(f"A GPU takes {counted(self.largest, 'image')} at a time, so each step has {passes} passes.")
+            say(f"A GPU takes {counted(self.largest, 'image')} at a time, so each step has {passes} micro-batches.")
 
     def halve(self, say: Callable[[str], None]) -> None:
         """After this rank has run out of memory in a step."""

@@ -240,7 +240,7 @@ class Run:
             with distributed.sync_errors():  # the first rank to end takes the others with it
                 self._wait_for_writes()
             step = self._trainer.step
-            self._say(f"Step {step:,} is saved. Once the error below is mended, the same command goes on.")
+            self._say(f"Step {step:,} is saved. Once the error below is fixed, the same command resumes.")
 
     def _keep_starting_scores(self, scores: dict[str, float]) -> None:
         if self._writer:

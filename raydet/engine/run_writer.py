@@ -29,6 +29,7 @@ _WRITTEN_ONCE = (
     "seen.json",
     "overview.json",
     "labels.npz",
+    "warnings.json",
 )
 
 

@@ -47,7 +47,7 @@ def _after_smoke_test(spec: RunSpec, datasets: Datasets, device: torch.device, l
     model = spec.builder.ready_model(spec.weights, device)
     found = smoke_test(spec.job, spec.builder, spec.traits, datasets, model, spec.image_factors)
     for note in found.notes:
-        link.say(note)
+        link.send(Event.note(note, is_standing=True))
     return replace(spec, traits=found.traits)
 
 

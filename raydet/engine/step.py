@@ -89,7 +89,7 @@ def build_step(target: Target | None, cfg: Any, model: nn.Module, seed: int) -> 
     if changed := sorted(names ^ set(model.state_dict())):
         raise InputError(
             f"training.step: the setup of '{target.target}' changes the model's weights ({some(changed)}), and a run "
-            "is opened without its step. Keep a teacher in the step, and a layer that learns in the model's own class."
+            "is opened without its step.\nKeep a teacher in the step, and a layer that learns in the model's own class."
         )
     return step
 

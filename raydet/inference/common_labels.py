@@ -139,8 +139,8 @@ def _unseen(
         notes.append(f"A run was trained on the video, scene or group of {counted(shared, 'image')}, which favours it.")
     if unsure:
         notes.append(
-            f"A run may have seen versions of {counted(unsure, 'image')}: it was trained on images of the same "
-            "Roboflow names, which are not at hand to compare."
+            f"A run may have seen near-duplicates of {counted(unsure, 'image')}: it was trained on images of the same "
+            "Roboflow names, which are not available to compare."
         )
     return tuple(kept), notes
 

@@ -176,7 +176,7 @@ def _lazy_config_here(job: Job, file: str) -> str:
         if paths.is_file(config):
             return config
     raise InputError(
-        f"{file} was trained with the LazyConfig {named}. That is code, which a weights file does not hold. "
+        f"{file} was trained with the LazyConfig {named}. That is code, which a weights file does not hold.\n"
         f"Put your copy of {paths.name(named)} in the working directory, or open the run's folder."
     )
 

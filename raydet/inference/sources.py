@@ -49,6 +49,17 @@ class OpenedModel:
     datasets: Datasets | None = None
     run: SavedRun | None = None  # unless it is a job's starting weights
     about: dict[str, Any] = field(default_factory=dict)  # what the run wrote beside the weights
+    notes: tuple[str, ...] = ()  # warnings about how it is scored
+
+    @property
+    def run_folder(self) -> str | None:
+        """The folder of its run, or the one that its job would train into. None for a weights file on its own."""
+        if not self.run:
+            return self.job.folder
+        if not self.run.weights_file:
+            return self.run.place
+        beside = paths.parent(self.run.weights_file)
+        return beside if paths.is_file(paths.join(beside, "run.json")) else None
 
     @property
     def scoring_rules(self) -> ScoringRules:
@@ -106,9 +117,7 @@ def open_model(
         without_training = replace(datasets, train=datasets.train.take(datasets.train.objects.image[:0]))
         model = builder.ready_model(opened.weights, default_device())
         found = smoke_test(opened.job, builder, opened.traits, without_training, model)
-        for note in found.notes:
-            say(note)
-        return replace(opened, traits=found.traits)
+        return replace(opened, traits=found.traits, notes=tuple(found.notes))
     return opened
 
 
@@ -163,7 +172,7 @@ def _with_data(job: Job, for_scoring: bool, on_test: bool) -> tuple[OpenedModel,
         and not any(label is not None for label in positions_in(head, classes))
     ):
         raise InputError(
-            f"The data has the classes {some(classes, 8)}, and the weights have {some(head, 8)}. "
+            f"The data has the classes {some(classes, 8)}, and the weights have {some(head, 8)}.\n"
             f"Give each set a `rename`, such as {{{classes[0]}: {head[0]}}}, or set model.rename, or train first."
         )
     if not job.data.classes and set(classes) < set(head):

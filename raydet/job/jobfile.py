@@ -210,7 +210,7 @@ def _validate(tree: dict[str, Any], overrides: Mapping[str, Any], origin: str, t
     elif line := yamlio.line_of(text, place):
         origin = f"{origin}, line {line}"
     if error["type"] == "extra_forbidden":
-        raise BadValue(origin, f"unknown key '{key}'. {_suggest_key(place)}")
+        raise BadValue(origin, f"unknown key '{key}'. {_suggest_key(place)} `raydet keys` lists every key.")
     if error["type"] == "missing":
         raise BadValue(origin, f"{'model.config' if key == 'model' else key} is missing. Add it.")
     if error["type"] == "value_error":

@@ -44,7 +44,7 @@ def require_fitting_head(instances: Instances, classes: int) -> None:
     """Refuses predictions of a class that the data does not have."""
     if len(instances) and (highest := int(instances.pred_classes.max())) >= classes:
         raise InputError(
-            f"The model predicts class number {highest}, and the data has {classes} classes, so its head does not fit. "
+            f"The model predicts class number {highest}, and the data has {classes} classes, so its head is wrong.\n"
             "raydet sets every NUM_CLASSES key that model.overrides does not. Correct that, or set the key that this "
             "head reads there."
         )

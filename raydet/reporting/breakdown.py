@@ -13,7 +13,7 @@ from raydet.job.metrics import (
 from raydet.tasks import BoxTask, object_tasks
 from raydet.utils.errors import counted
 
-LUCK_OF_TRAINING = "The interval is over the images, and leaves out the luck of training."
+INTERVAL_NOTE = "The interval covers the choice of images, not seed variance."
 _BY_SUFFIX = {
     "s": "small objects",
     "m": "medium objects",

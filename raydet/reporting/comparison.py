@@ -13,11 +13,10 @@ from raydet.evaluation.intervals import Interval
 from raydet.evaluation.paired import Gain, Paired
 from raydet.evaluation.run_changes import RunChanges
 from raydet.reporting import charts
+from raydet.reporting.breakdown import INTERVAL_NOTE
 from raydet.reporting.pages import points_of, render
 from raydet.store.metrics import read_metrics
 from raydet.utils.errors import some
-
-OVER_IMAGES = "The interval is over images, and not over seeds: training again with another seed gives other weights."
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Verdict:
             return f"{self.second} is better than {self.first}."
         if self.gain.difference.high < 0:
             return f"{self.second} is worse than {self.first}."
-        return f"No difference is shown between {self.first} and {self.second}."
+        return f"No significant difference between {self.first} and {self.second}."
 
     @property
     def figures(self) -> list[str]:
@@ -115,7 +114,7 @@ class Comparison:
         if not self.scores:
             return []
         has_interval = any(verdict.gain for verdict in self.verdicts)
-        return [*self.scores.notes, OVER_IMAGES] if has_interval else [*self.scores.notes]
+        return [*self.scores.notes, INTERVAL_NOTE] if has_interval else [*self.scores.notes]
 
     def summary(self) -> list[str]:
         """The lines for the terminal."""

@@ -40,10 +40,10 @@ def verdict_of(
         return _verdict(sweep, "no_difference", _first_run(own), f"No setting was shown to beat your job: {why}.")
     if measured := [item for item in standings.contenders if item.gain]:
         leader = max(measured, key=lambda item: item.estimate)
-        text = f"No setting was shown to beat your job. The leader, {describe(sweep, leader.values)}, "
+        text = f"No setting was shown to beat your job.\nThe leader, {describe(sweep, leader.values)}, "
         text += f"gains {_gain(sweep, leader)}."
         if len(standings.challengers) > 1:
-            text += " That bounds no other setting's gain."
+            text += " That interval is for the leader only."
         return _verdict(sweep, "no_difference", _first_run(own), text, leader.gain)
     return _unconfirmed(sweep, standings, _how_to_go_on(sweep, confirm, command, minutes))
 
@@ -51,7 +51,7 @@ def verdict_of(
 def _verdict(sweep: SweepResult, outcome: Outcome, run: Trial, text: str, gain: Interval | None = None) -> Verdict:
     """`run` has the weights of the setting that the verdict names."""
     whose = "Your job's" if outcome == "no_difference" else "Its"
-    text += f"{_counts(sweep)} {whose} weights are {paths.name(sweep.folder)}/{run.name}/model_best.pth."
+    text += f"\n{_counts(sweep)}\n{whose} weights are {paths.name(sweep.folder)}/{run.name}/model_best.pth."
     values = sweep.own_values if run.is_own or not run.setting else run.setting
     weights = paths.join(sweep.folder_of(run), "model_best.pth")
     if gain is None:
@@ -67,11 +67,11 @@ def _first_run(entrant: Entrant) -> Trial:
 def _why_nothing_can_win(sweep: SweepResult, standings: Standings) -> str | None:
     scores = [trial.score for trial in sweep.runs if trial.is_complete]
     if len(scores) > 1 and len(set(scores)) == 1:
-        return f"every run scored {amount(sweep, scores[0] or 0)}, which tells nothing about them"
+        return f"every run scored {amount(sweep, scores[0] or 0)}, so the settings cannot be ranked"
     if standings.contenders or sweep.untried or any(trial.is_under_way for trial in sweep.trials):
         return None
     if all(setting.is_own for setting in sweep.settings):
-        return "all of them come to the same job as yours"
+        return "every setting is the same as your job"
     return "each of the others has failed with some seed"
 
 
@@ -87,9 +87,9 @@ def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdi
     text = f"{name} leads with {amount(sweep, sweep.sign * leader.estimate)}"
     if own.scores and leader is not own:
         text += f", against {_number(sweep, sweep.sign * own.estimate)} for your job"
-    text += ". That is unconfirmed, and may be luck. "
+    text += ". That is unconfirmed, and may be seed variance.\n"
     if job_cannot_train(standings):
-        advice = f"Your job has failed with its last {FAILURES_IN_A_ROW} seeds. Mend that, or sweep from best.yaml."
+        advice = f"Your job has failed with its last {FAILURES_IN_A_ROW} seeds. Fix that, or sweep from best.yaml."
     text += advice
     found = _verdict(sweep, "unconfirmed", _first_run(leader), text)
     return replace(found, gain=leader.estimate - own.estimate) if own.scores else found
@@ -98,7 +98,7 @@ def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdi
 def _how_to_go_on(sweep: SweepResult, confirm: int, command: str | None, minutes: float | None) -> str:
     assert sweep.best
     if confirm and not minutes:
-        return "Its confirmation is not complete. Mend what failed, or raise the budget, and run the same command."
+        return "Its confirmation is not complete. Fix what failed, or raise the budget, and run the same command."
     runs, length = _SUGGESTED_RUNS, sweep.length or sweep.best.step
     if minutes:
         key = "sweep.time_budget_minutes"
@@ -125,8 +125,8 @@ def _cost(winner: Entrant, own: Entrant) -> str:
     both = f"{duration(fmean(theirs))} against {duration(fmean(ours))}"
     overlap = min(theirs) <= max(ours) and min(ours) <= max(theirs)
     if overlap or abs(fmean(theirs) - fmean(ours)) < 1:  # the machine's speed varies as much
-        return f" A training takes about as long: {both}."
-    return f" A training takes {fmean(theirs) / fmean(ours):.2f} times as long: {both}."
+        return f"\nA training takes about as long: {both}."
+    return f"\nA training takes {fmean(theirs) / fmean(ours):.2f} times as long: {both}."
 
 
 def _counts(sweep: SweepResult) -> str:
@@ -139,7 +139,7 @@ def _counts(sweep: SweepResult) -> str:
         else:
             fates["trained to the end" if setting.complete_share == 1 else "stopped early"] += 1
     listed = ", ".join(f"{count} {fate}" for fate, count in fates.items() if count)
-    return f" Of {counted(fates.total(), 'setting')}: {listed}."
+    return f"Of {counted(fates.total(), 'setting')}: {listed}."
 
 
 def describe(sweep: SweepResult, values: Mapping[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -13,15 +13,15 @@ from rich.text import Text
 
 from raydet.data.checks.problems import SHIFTS
 from raydet.job.schema import Job
-from raydet.reporting.breakdown import LUCK_OF_TRAINING, breakdown, cautions, task_of, with_interval
+from raydet.reporting.breakdown import INTERVAL_NOTE, breakdown, cautions, task_of, with_interval
 from raydet.reporting.tables import ends, setting_table, table, trial_table
 from raydet.reporting.text import duration, printable, steps_text
-from raydet.store import documents
+from raydet.store import documents, warning_record
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.sweep import SweepResult
 from raydet.tasks import TASKS, box_task, label_map_tasks
 from raydet.utils import paths
-from raydet.utils.errors import some
+from raydet.utils.errors import counted, some
 
 _LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
 
@@ -57,12 +57,44 @@ class Screen:
         self.console = Console(file=stream, markup=False, highlight=False, emoji=False)
         if not self.console.is_terminal:
             self.console.width = 200
+        self.standing_warnings: list[str] = []  # all that `warn_once` was given
+        self._shown_earlier: set[str] = set()
+        self._has_counted = False
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def warn(self, text: str) -> None:
+        """For an event, or a caution that belongs beside a result. It is printed every time."""
         self.say(text, "yellow")
+
+    def recall(self, folder: str, fresh: bool = False) -> None:
+        """Takes what earlier commands printed for the run in `folder` as shown. With `fresh`, only what is pending."""
+        self._shown_earlier.update(warning_record.read_pending(folder))
+        if not fresh:
+            self._shown_earlier.update(warning_record.read(folder))
+
+    def warn_once(self, warnings: Iterable[object], folder: str | None) -> None:
+        """For standing warnings, about a job or its data. Each is printed once in the life of the run in `folder`.
+
+        All of them go into that run's record. A command gives the number of those that it holds back in one line.
+        """
+        texts = warning_record.as_stored(warnings)
+        if not texts:
+            return
+        file = None
+        if folder:
+            self.recall(folder)
+            file = warning_record.add(folder, texts)
+        unsaid = [text for text in texts if text not in self.standing_warnings]
+        self.standing_warnings += unsaid
+        new = [text for text in unsaid if text not in self._shown_earlier]
+        for text in new:
+            self.warn(text)
+        if len(new) < len(unsaid) and not self._has_counted:
+            self._has_counted = True
+            where = f"see {file}" if file else "run `raydet check` on the job"
+            self.say(f"{counted(len(unsaid) - len(new), 'earlier warning')} not repeated: {where}")
 
     def show(self, grid: Table) -> None:
         self.console.print("", grid, "", sep="\n")
@@ -104,7 +136,7 @@ class Screen:
             self.show(table((task, "AP", "recall"), ends(parts)))
         if (low := metrics.get(f"{task}/AP/low")) is not None:
             scored = with_interval(f"{task}/AP", metrics[f"{task}/AP"], low, metrics[f"{task}/AP/high"])
-            self.say(f"{scored}. {LUCK_OF_TRAINING}")
+            self.say(f"{scored}. {INTERVAL_NOTE}")
         boxes = box_task(name for name in TASKS if name == task).name
         if f"{boxes}/F1" in metrics:
             figures = ", ".join(f"{name} {metrics[f'{boxes}/{name}']:.1f}" for name in ("precision", "recall", "F1"))
@@ -127,7 +159,7 @@ class Screen:
             if analysis.get("interval") and analysis["step"] == result.best.step:
                 self.say(f"At that step: {with_interval(**analysis['interval'])}.")
         if skipped := result.skipped_images:
-            self.warn(f"Images that could not be read, and were skipped: {some(skipped, 10)}")
+            self.warn_once([f"Images that could not be read, and were skipped: {some(skipped, 10)}"], result.folder)
         seconds = result.seconds
         if total := sum(seconds.values()):
             shares = ", ".join(f"{name} {part / total:.0%}" for name, part in seconds.items() if part >= total / 200)
@@ -141,7 +173,8 @@ class Screen:
         from raydet.reporting.run_settings import RunSettings
 
         settings = RunSettings.read(folder)
-        self.warn(f"The loader is the bottleneck. {for_a_slow_loader(settings) if settings else ''}".strip())
+        advice = for_a_slow_loader(settings) if settings else ""
+        self.warn_once([f"The loader is the bottleneck. {advice}".strip()], folder)
 
     def sweep(self, result: SweepResult) -> None:
         self.show(trial_table(result, result.ranked))
@@ -178,7 +211,7 @@ class Screen:
             self.say(f"Evaluation: {steps_text(found['eval_steps']) if found['eval_steps'] else 'none'}")
             if found["sheet"]:
                 self.say(f"Augmented samples: {found['sheet']}")
-            self.say(f"The problems as pictures, and the classes: {found['page']}")
+            self.say(f"Problems and classes, with pictures: {found['page']}")
         for problem in found["problems"]:
             if problem["severity"] != "error":  # the command ends with those
                 self.warn(f"warning [{problem['kind']}] {problem['text']}")

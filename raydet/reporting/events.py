@@ -9,7 +9,8 @@ class Event:
     kind: Literal["start", "progress", "row", "evaluation", "rung", "note"]
     step: int = 0
     data: dict[str, Any] = field(default_factory=dict)
+    is_standing: bool = False  # for a note about the job, which every start of the run would repeat
 
     @staticmethod
-    def note(text: str) -> "Event":
-        return Event("note", data={"text": text})
+    def note(text: str, is_standing: bool = False) -> "Event":
+        return Event("note", data={"text": text}, is_standing=is_standing)

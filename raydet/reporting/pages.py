@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from raydet.reporting.breakdown import LUCK_OF_TRAINING
+from raydet.reporting.breakdown import INTERVAL_NOTE
 from raydet.reporting.text import duration
 from raydet.store.metrics import Row
 from raydet.store.outputs import one_file
@@ -45,7 +45,7 @@ def page_of(template: str, name: str, content: dict[str, Any], script: str = "fi
         "score": lambda value: "-" if value is None else f"{value:.2f}",
         "signed": lambda value: "-" if value is None else f"{value:+.2f}",
     }
-    environment.globals["luck_of_training"] = LUCK_OF_TRAINING
+    environment.globals["interval_note"] = INTERVAL_NOTE
     for kind, file in {"script": script, "style": style}.items():
         if file:
             text = resources.files("raydet.reporting").joinpath(f"templates/{file}").read_text(encoding="utf-8")

@@ -29,14 +29,18 @@ def live(screen: Screen, render: Callable[[], Any], wanted: bool = True) -> Iter
 
 
 class RunProgress:
-    def __init__(self, screen: Screen, steps: int, metric: str | None) -> None:
+    def __init__(self, screen: Screen, steps: int, metric: str | None, folder: str | None = None) -> None:
         self._screen, self._steps, self._metric = screen, steps, metric
+        self._folder = folder
         self._step, self._first = 0, (0, 0.0)
         self._latest: dict[str, Any] = {}
         self._last_line = 0.0
         self.redraws = False
 
     def __call__(self, event: Event) -> None:
+        if event.is_standing:
+            self._screen.warn_once([event.data["text"]], self._folder)
+            return
         if event.kind == "note":
             self._screen.warn(event.data["text"])
             return

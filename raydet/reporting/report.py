@@ -12,7 +12,7 @@ from raydet.reporting.run_settings import RunSettings
 from raydet.reporting.summary import summarise_run
 from raydet.reporting.sweep_report import sweep_content
 from raydet.reporting.text import printable
-from raydet.store import documents
+from raydet.store import documents, warning_record
 from raydet.store.metrics import Row, read_metrics
 from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.run import ResolvedRun
@@ -70,6 +70,7 @@ def _run(result: RunResult, record: ResolvedRun) -> dict[str, Any]:
         "step": step,
         "has_test_set": bool(settings and settings.job.data.test),
         "cautions": cautions(result.metrics),
+        "warnings": [printable(line) for line in warning_record.read(result.folder)],
         "figures": figures,
         **analysis_content(analysis, images, settings),
         "worse": _worse_classes(result, rows),

@@ -25,9 +25,7 @@ def checksums(job: Job) -> dict[str, str]:
 def describe_changes(before: dict[str, str], now: dict[str, str]) -> str | None:
     """A warning, if anything that both know differs."""
     if changed := [name for name in before if now.get(name, before[name]) != before[name]]:
-        return (
-            f"These have changed since the run last started, and it goes on with them as they are: {some(changed, 8)}."
-        )
+        return f"These have changed since the run last started, and it resumes with them: {some(changed, 8)}."
     return None
 
 

@@ -133,7 +133,7 @@ def _check_compile(job: Job, model: nn.Module) -> None:
         raise InputError(f"training.compile: torch has no backend '{backend}'. {suggest(backend, known)}")
     if not isinstance(model, BatchedDetector):
         raise InputError(
-            "training.compile needs the batched losses, which this job does not use. Remove it, or for "
+            "training.compile needs the batched losses, which this job does not use.\nRemove it, or for "
             "detectron2's RetinaNet, FCOS or R-CNN with a backbone of your own set training.batched_losses: true."
         )
 
@@ -161,8 +161,8 @@ def _explain_loop(job: Job, builder: Builder, model: nn.Module, say: Callable[[s
     if precision == "auto":
         precision = "mixed precision" if builder.config.script.amp else "fp32"
     say(
-        f"Your model is trained by raydet's loop, with {optimizer} at a rate of {job.training.lr:g}, the schedule "
-        f"{schedule} and {precision}. Nothing that is written into your script's own loop is run. "
+        f"Your model is trained by raydet's loop, with {optimizer} at lr {job.training.lr:g}, the schedule "
+        f"{schedule} and {precision}.\nNothing that is written into your script's own loop is run.\n"
         "To bring that along, use hooks, training.optimizer or training.scheduler."
     )
 

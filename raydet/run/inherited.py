@@ -49,7 +49,7 @@ def _require_new_names_in_the_data(renaming: Renaming, job: Job, datasets: Datas
             if has_class(counts["classes"], old) and not has_class(counts["classes"], new) and not is_reused:
                 raise InputError(
                     f"model.rename makes '{old}' into '{new}', and the set '{counts['name']}' in data.{counts['role']} "
-                    f"still has boxes of '{old}'. Give that set `rename: {_as_yaml({old: new})}` too."
+                    f"still has boxes of '{old}'.\nGive that set `rename: {_as_yaml({old: new})}` too."
                 )
         if datasets.train_fingerprint and not has_class(known, new):
             raise InputError(

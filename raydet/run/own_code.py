@@ -67,7 +67,7 @@ def _refuse(job: Job, harmless: dict[str, tuple[Any, ...]], part: str, waiver: s
     values = jobfile.values_at(job, harmless)
     if keys := [key for key, value in values.items() if value not in harmless[key]]:
         raise InputError(
-            f"{' and '.join(keys)} cannot work with your project's own {part}, which raydet runs as it is. "
+            f"{' and '.join(keys)} cannot work with your project's own {part}, which raydet runs as it is.\n"
             f"Remove {'them' if len(keys) > 1 else 'it'}. Or, for raydet's {part}, set `model.waive: [{waiver}]`."
         )
 

@@ -423,7 +423,7 @@ def require_objects(datasets: Datasets, scored: Sequence[str], are_chosen: bool,
         if present and not any(label is not None for label in labels.positions_in(known, present)):
             raise InputError(
                 f"The validation set '{val.name}' has the classes {some(present, 8)}, "
-                f"and the model has {some(known, 8)}. Give the set a `rename`, such as {{{present[0]}: {known[0]}}}, "
+                f"and the model has {some(known, 8)}.\nGive the set a `rename`, such as {{{present[0]}: {known[0]}}}, "
                 "or name another set."
             )
         if not val.records.boxes_per_class().any():

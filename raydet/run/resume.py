@@ -39,18 +39,17 @@ def require_same_run(earlier: EarlierRun, resolved: ResolvedJob, concern: Concer
 def other_settings(folder: str, changes: list[str]) -> InputError:
     """The refusal of a run or a sweep whose settings have these `changes`."""
     return InputError(
-        f"{folder} was started with other settings: {some(changes, 6)}. "
+        f"{folder} was started with other settings: {some(changes, 6)}.\n"
         "Undo that to resume, or use --fresh or another `name` to start over."
     )
 
 
 def _other_data(folder: str, change: str) -> InputError:
     return InputError(
-        f"{folder} was started with other data: {change}. Undo that to resume. (A new release may "
-        "also read the same files differently: see CHANGELOG.md.) "
-        f"To train further on the new data, use another `name` with model.weights={folder}. "
-        "To start over, use --fresh. To pass over an image that is damaged, leave it listed and set "
-        "data.on_bad_image: skip."
+        f"{folder} was started with other data: {change}.\n"
+        "Undo that to resume, or use --fresh to start over. An upgrade of raydet can also change how files are read.\n"
+        f"To train further on the new data, use another `name` with model.weights={folder}.\n"
+        "To skip a damaged image, leave it listed and set data.on_bad_image: skip."
     )
 
 
@@ -105,7 +104,7 @@ def _without_checkpoints(result: RunResult) -> InputError:
     if result.status == "finished":
         return InputError(f"{result.folder} has no checkpoint to go on from. Name it in model.weights of a new run.")
     return InputError(
-        f"{result.folder} had reached step {result.step:,}, and its checkpoints are gone. Put `checkpoints` back to "
-        "resume; or start a run of another `name` with model.weights set to this folder; or use --fresh, "
-        "which keeps this folder under another name."
+        f"{result.folder} had reached step {result.step:,}, and its checkpoints are gone.\n"
+        "Put `checkpoints` back to resume, or use another `name` with model.weights set to this folder.\n"
+        "To start over, use --fresh, which keeps this folder under another name."
     )

@@ -1,6 +1,6 @@
 """The start of a run, however it is launched: by `raydet train`, in a user's `TorchTrainer`, or as a trial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from raydet.run.inherited import classes_in, inherited_classes
 from raydet.run.own_code import require_even_shares
 from raydet.run.resolve import ResolvedJob, Resolver
 from raydet.run.resume import can_resume, finished_result
+from raydet.store import warning_record
 from raydet.store.folders import require_ours, set_aside
 from raydet.store.result import RunResult
 from raydet.utils.errors import InputError
@@ -67,10 +68,16 @@ def start_run(
     sampling = resolved.sampling_summary  # before the copy below, which would survey a user's sampler again
     resolved = replace(resolved, traits=found.traits).with_job(resolved.job.model_copy(update={"scaling": scaling}))
     if screen:
-        describe(resolved, sampling, screen, found.notes)
+        describe(resolved, sampling, screen)
     if fresh and (old := set_aside(folder, "run.json")) and screen:
         screen.say(f"The old run is now {old}")
     run = write_description(resolved, sampling, resumes, warn)
+    warnings = [*resolved.datasets.problems, *found.notes]
+    if screen:
+        screen.warn_once(warnings, folder)
+    else:
+        warning_record.add(folder, warnings)
+    warning_record.drop_pending(folder)
     inherited: tuple[str, ...] = ()
     if not resumes:
         inherited = inherited_classes(classes_in(str(resolved.job.model.weights)), resolved.job)
@@ -87,20 +94,17 @@ def start_run(
     )
 
 
-def describe(resolved: ResolvedJob, sampling: dict[str, Any], screen: Screen, notes: Sequence[str]) -> None:
-    """Prints what a run starts by saying: the job, the summary of its `sampling` and its warnings."""
+def describe(resolved: ResolvedJob, sampling: dict[str, Any], screen: Screen) -> None:
+    """Prints what a run starts by saying: the job, the summary of its `sampling` and its trackers."""
     datasets = resolved.datasets
     screen.job(resolved.job, {val.name: len(val.records) for val in datasets.val}, resolved.eval_steps)
     if not resolved.builder.own.loader:  # which draws the images in its own way
         screen.sampling(sampling)
-    warn_of(resolved, screen, notes)
+    announce_trackers(resolved.job, screen)
 
 
-def warn_of(resolved: ResolvedJob, screen: Screen, notes: Sequence[str]) -> None:
-    """Prints the data's problems and the `notes`, and says where the run will be logged."""
-    job = resolved.job
-    for warning in [*resolved.datasets.problems, *notes]:
-        screen.warn(str(warning))
+def announce_trackers(job: Job, screen: Screen) -> None:
+    """Says where the run will be logged."""
     for line in filter(None, [wandb_run.announcement(job.wandb, _wandb_key(job)), *announcements(job)]):
         screen.say(line)
 

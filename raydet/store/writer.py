@@ -57,8 +57,8 @@ class BackgroundWriter:
                 later.cancel()
             self._pending = []
             raise WriteFailed(
-                f"Could not write {what} to {self._folder}: {error.strerror or error}. Earlier checkpoints are "
-                "intact. Make room or mend the storage, and run the same command to resume."
+                f"Could not write {what} to {self._folder}: {error.strerror or error}.\nEarlier checkpoints are "
+                "intact. Make room or fix the storage, and run the same command to resume."
             ) from error
 
     def close(self) -> None:

@@ -23,18 +23,18 @@ _NEEDS_WORKERS = re.compile(
 
 
 class RaydetError(Exception):
-    """A failure whose message says what happened and what to do."""
+    """The base of raydet's errors. The message says what happened and what to do."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(redact(message))
 
 
 class InputError(RaydetError, ValueError):
-    """A mistake in a job file, a dataset or a command line."""
+    """A mistake in a job file, a dataset or a command line. It is a `RaydetError` and a `ValueError`."""
 
 
 class TrainingError(RaydetError):
-    """A run that started and cannot go on."""
+    """A `RaydetError` of a run that has started and cannot continue."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -126,6 +126,6 @@ def private_names_of(library: str) -> Iterator[None]:
         yield
     except (AttributeError, ImportError) as error:
         raise RaydetError(
-            f"This version of {library} lacks a name that raydet uses ({one_line(error):.200}). "
-            f"Install the {library} of raydet's constraints.txt, or a newer raydet."
+            f"This version of {library} lacks a name that raydet uses ({one_line(error):.200}).\n"
+            f"Install an earlier {library}, or a newer raydet."
         ) from error

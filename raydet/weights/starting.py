@@ -73,7 +73,7 @@ def load_starting_weights(model: nn.Module, job: Job, builder: Builder, classes_
 
 def _nothing_to_rename(source: str) -> InputError:
     return InputError(
-        f"model.rename is for the classes of the starting weights, and model.weights ({source}) names none. "
+        f"model.rename is for the classes of the starting weights, and model.weights ({source}) names none.\n"
         "Set model.weights to a run, or remove model.rename. To rename a class of the data, give its set a `rename`."
     )
 
@@ -100,11 +100,11 @@ def _load(model: nn.Module, job: Job, builder: Builder, classes_by_id: Sequence[
     _require_the_backbone(model, {*skipped, *report.missing_keys}, source)
     loaded.is_whole = {*skipped, *report.missing_keys}.isdisjoint(name for name, _ in model.named_parameters())
     if skipped:
-        loaded.notes.append(f"Layers of another size in {source} start anew: {some(_layers(skipped), 4)}.")
+        loaded.notes.append(f"Layers of another size in {source} start untrained: {some(_layers(skipped), 4)}.")
     # A checkpoint that has a head should have everything; one of a backbone, only that.
     wanted = "" if loaded.head_size else "bottom_up"
     if absent := [name for name in report.missing_keys if wanted in name and name.endswith(".weight")]:
-        loaded.notes.append(f"{source} lacks layers, which start anew: {some(_layers(absent))}.")
+        loaded.notes.append(f"{source} lacks layers, which start untrained: {some(_layers(absent))}.")
     return loaded
 
 
@@ -115,7 +115,7 @@ def _require_the_backbone(model: nn.Module, unloaded: set[str], source: str) -> 
             names = {name for name, _ in backbone.body.named_parameters(f"{prefix}.body")}
             if len(names & unloaded) > len(names) / 2:
                 raise InputError(
-                    f"model.weights: {source} has another backbone than {backbone.architecture}. Use the preset and "
+                    f"model.weights: {source} has another backbone than {backbone.architecture}.\nUse the preset and "
                     "the backbone that it was trained with, or remove model.weights to start from timm's."
                 )
 
@@ -178,10 +178,10 @@ def _match_classes(
         theirs[name] = axis.carry(torch.as_tensor(theirs[name]), ours[name], sources, count) if fits else ours[name]
     if len(new) == len(classes):
         others = some(renaming.before)
-        loaded.notes.append(f"{source} was trained on other classes ({others}), so the class layers start anew.")
+        loaded.notes.append(f"{source} was trained on other classes ({others}), so the class layers start untrained.")
     elif new:
         kept = f"{len(classes) - len(new)} of {len(classes)} classes keep their rows in {source}, matched by name"
-        loaded.notes.append(f"{kept}. These start anew: {some(new, 8)}.")
+        loaded.notes.append(f"{kept}. These start untrained: {some(new, 8)}.")
 
 
 def _presumed_classes(count: int, builder: Builder, by_id: Sequence[str]) -> tuple[Sequence[str] | None, str]:

@@ -149,7 +149,7 @@ def test_init_on_a_node_asks_the_cluster_that_ray_start_made(shapes):
                 printed = subprocess.run(init, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
             finally:
                 head.terminate()
-    assert "It is for 6 GPUs, as on the cluster now" in printed
+    assert "The job is for 6 GPUs, as on the cluster now" in printed
     assert raydet.load_job("job.yaml").training.batch_size == 12
 
 

@@ -77,7 +77,7 @@ def test_two_sets_that_share_photos_hold_out_the_same_ones():
 
 
 def test_a_set_of_one_photo_cannot_be_split():
-    with pytest.raises(InputError, match="versions of one photo"):
+    with pytest.raises(InputError, match="all near-duplicates"):
         load([write_set("a", {"x.png": photo(0), "y.jpg": photo(0)}) | {"holdout": 0.5}])
 
 

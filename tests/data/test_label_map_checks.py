@@ -47,7 +47,7 @@ def resolve():
 @pytest.mark.parametrize(
     ("train", "val", "classes", "message"),
     [
-        ([255, 255], [255], ("wall", "crack"), r"255 is the `ignore_label`.*label_values: \[0, 255\]"),
+        ([255, 255], [255], ("wall", "crack"), r"255 is the `ignore_label`.*\n.*label_values: \[0, 255\]"),
         ([255, 255], [255], ("crack",), "255 is the `ignore_label`"),
         ([1, 255], [1], ("wall", "crack", "rust"), r"the last class has no pixel, and 255 .*\(rust\)"),
         ([1, 1], [0], ("wall", "crack"), r"scored: its label maps have one class only.*\(crack\)"),

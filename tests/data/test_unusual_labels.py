@@ -92,7 +92,7 @@ def test_init_does_not_guess_what_many_images_without_a_label_file_are(says, ima
     job = started("set")
     assert "  # background_images: with_label_file" in Path("job.yaml").read_text()
     with pytest.raises(
-        InputError, match=r"15 of 25 images have no label file.*data\.background_images: with_label_file"
+        InputError, match=r"15 of 25 images have no label file.*\n.*data\.background_images: with_label_file"
     ):
         Resolver()(job)
     found = Resolver()(

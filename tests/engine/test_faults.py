@@ -77,7 +77,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_refused_and_keeps_its_best(toy)
     folder = interrupted(toy, {"evaluation.schedule.every": 2})
     best = (folder / "model_best.pth").read_bytes()
     shutil.rmtree(folder / "checkpoints")
-    with pytest.raises(InputError, match=r"checkpoints are gone.*model\.weights.*--fresh"):
+    with pytest.raises(InputError, match=r"checkpoints are gone.\n.*model\.weights.*\n.*--fresh"):
         raydet.train(toy())
     (folder / "result.json").unlink()
     raydet.train(toy())

@@ -121,7 +121,7 @@ def test_an_audit_says_first_that_its_model_is_weak(rounds, labels, is_weak, cap
     pictures = {file: picture.resize((128, 128)) for file, picture in photos(range(30, 30 + len(labels))).items()}
     other = write_set("other", pictures, objects=[[("bolt", box)] for box in labels])
     page = Path(raydet.audit(rounds.first, {"data.val": [other]}, out="audit"), "audit.html").read_text()
-    assert ("too weak to judge" in capsys.readouterr().out.partition("Findings with")[0]) == is_weak
+    assert ("too weak to judge" in capsys.readouterr().out.partition("Possible label errors")[0]) == is_weak
     assert ("too weak to judge" in page.partition('<div class="cards">')[0]) == is_weak
 
 

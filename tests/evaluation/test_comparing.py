@@ -126,7 +126,7 @@ def test_the_page_begins_with_what_changed_and_the_terminal_has_the_verdict(roun
     expected = {"model.weights", "model.rename.circle", "training.lr", "training.steps", "data.test.0.path"}
     assert changes.settings.keys() == expected
     printed = command(capsys, "report", rounds.first, rounds.second)
-    assert "95% interval" in printed and "not over seeds" in printed
+    assert "95% interval" in printed and "not seed variance" in printed
     page = Path("comparison.html").read_text()
     assert page.index("circle → disc") < page.index("95% interval") < page.index("AP by class")
 

@@ -77,9 +77,9 @@ def test_a_winner_is_named_with_its_cost_its_weights_and_what_became_of_the_othe
     assert (verdict.outcome, verdict.values, verdict.gain) == ("better", {"lr": 0.01}, pytest.approx(5))
     assert verdict.weights == "runs/a-sweep/trial-001/model_best.pth"
     assert verdict.text == (
-        f"lr 0.01 beats your job by 5.0 AP ({verdict.low:.1f} to {verdict.high:.1f}) on these validation images. "
-        "A training takes 1.50 times as long: 1:30 against 1:00. "
-        "Of 6 settings: 2 trained to the end, 1 stopped early, 1 failed, 2 untried. "
+        f"lr 0.01 beats your job by 5.0 AP ({verdict.low:.1f} to {verdict.high:.1f}) on these validation images.\n"
+        "A training takes 1.50 times as long: 1:30 against 1:00.\n"
+        "Of 6 settings: 2 trained to the end, 1 stopped early, 1 failed, 2 untried.\n"
         "Its weights are a-sweep/trial-001/model_best.pth."
     )
 
@@ -99,7 +99,7 @@ def test_a_bound_names_the_one_setting_that_it_is_about():
     verdict = verdict_of(sweep)
     assert (verdict.outcome, verdict.values) == ("no_difference", {"lr": OWN})
     assert "The leader, lr 0.004, gains" in verdict.text
-    assert "That bounds no other setting's gain." in verdict.text
+    assert "That interval is for the leader only." in verdict.text
     assert verdict.weights.endswith("trial-000/model_best.pth")
 
 

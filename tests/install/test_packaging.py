@@ -55,7 +55,7 @@ raydet.train(raydet.load_job({job!r}, {{"model": deformable, "name": "deformable
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "has deformable convolutions. This detectron2 has no compiled part" in ended.stderr.splitlines()[-1]
+    assert "has deformable convolutions. This detectron2 has no compiled part" in ended.stderr.splitlines()[-4]
     assert differing(raydet.train(raydet.load_job(job, overrides)).folder, "runs/uncompiled") == []
 
 

@@ -224,7 +224,7 @@ def test_a_deformable_config_passes_the_driver_and_gets_contiguous_fp32(tiny, mo
 def test_builds_that_do_not_suit_the_machine_are_named(tiny, monkeypatch):
     monkeypatch.setattr(gpu, "machine_has_gpu", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)
-    with pytest.raises(InputError, match=r"the CPU build of torch.*make env"):
+    with pytest.raises(InputError, match=r"the CPU build of torch\.\n.*pip install"):
         raydet.train(tiny({"scaling.gpus_per_worker": "auto"}))
     monkeypatch.setattr(torch.version, "cuda", "12.9")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -88,7 +88,7 @@ def test_a_runs_head_is_carried_over_by_class_name(tiny, trained):
         for label, name in enumerate(classes):
             kept = [old for row, old in enumerate(trained.classes) if torch.equal(by_class[:, label], before[:, row])]
             assert kept == ([] if name == "owl" else [name])
-        assert ("start anew: owl" in "".join(notes)) == ("owl" in classes)
+        assert ("start untrained: owl" in "".join(notes)) == ("owl" in classes)
         assert torch.equal(other["head.bbox_pred.weight"], theirs["head.bbox_pred.weight"])
 
 

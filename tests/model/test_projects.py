@@ -105,7 +105,7 @@ def test_a_model_that_returns_only_masks_is_scored_reported_and_used(tiny, shape
     assert found.pred_boxes.tensor.tolist() == [[0, 0, 64, 128]] * 4
 
 
-@pytest.mark.parametrize(("outputs", "message"), [(80, "its head does not fit"), (2, "a training step fails")])
+@pytest.mark.parametrize(("outputs", "message"), [(80, "its head is wrong"), (2, "a training step fails")])
 def test_a_head_that_does_not_fit_the_data_is_refused(tiny, outputs, message):
     with pytest.raises(InputError, match=message):
         raydet.train(tiny(MASKS_ONLY | {"model.overrides.MODEL.MINE.OUTPUTS": outputs}))

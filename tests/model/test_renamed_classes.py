@@ -152,7 +152,7 @@ def test_a_class_with_an_id_of_its_own_and_another_dataset_are_not_asked_about(s
     [
         (DISC, {"circel": "disc"}, {}, "no class of .* Did you mean 'circle'"),
         (DISC, {"circle": "disk"}, {}, "no class of the data. Did you mean 'disc'"),
-        (SHAPES, {"circle": "disc"}, {}, "still has boxes of 'circle'. Give that set `rename: {circle: disc}`"),
+        (SHAPES, {"circle": "disc"}, {}, "still has boxes of 'circle'.\nGive that set `rename: {circle: disc}`"),
         (DISC, {"circle": " "}, {}, "needs a new name, or null"),
         (DISC, {"circle": "disc"}, {"model.weights": "none"}, r"\(none\) names none"),
         (DISC, {"circle": "disc"}, {"model.weights": "bare.pth"}, r"bare.pth\) names none"),

@@ -162,7 +162,7 @@ def test_lvis_lists_say_image_by_image_what_is_unlabelled():
         ({"data.train.0.unlabelled": ["circle"]}, "this set has boxes of it"),
         (
             {"imports": ["tests.support.toy"], "model.overrides.MODEL.META_ARCHITECTURE": "Toy"},
-            "`unlabelled`.*this Toy",
+            "`unlabelled`.*\n.*this Toy",
         ),
     ],
 )

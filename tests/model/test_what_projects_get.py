@@ -73,7 +73,7 @@ def test_the_training_set_keeps_its_metadata_also_when_the_run_is_opened_without
     assert column(result.folder, "total_loss")[1] == 40  # four knobs, at the metadata's scale of 10
     assert result.metrics["bbox/AP"] == 100  # the table's rows follow the category ids
     said = " ".join(capsys.readouterr().out.split())
-    assert "with SGD at a rate of 0.001, the schedule WarmupMultiStepLR and fp32. Nothing that is written" in said
+    assert "with SGD at lr 0.001, the schedule WarmupMultiStepLR and fp32. Nothing that is written" in said
     assert raydet.load_model(result.folder).model.metadata.prior.tolist() == [1, 1]
     monkeypatch.delitem(MetadataCatalog.data, "train_boxes")
     metadata = raydet.load_model(Path(result.folder, "model_best.pth")).model.metadata

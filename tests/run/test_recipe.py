@@ -150,14 +150,14 @@ def test_another_preset_takes_only_the_normalisation_and_another_backbone_nothin
 
 
 def test_the_folds_of_an_audit_share_the_recipe_of_the_first(toy, monkeypatch):
-    def train_one(job, fresh):
+    def train_one(job, screen, fresh):
         raydet.train(job)
         raise KeyboardInterrupt
 
     job = folds.without_validation(toy({"training.steps": 1}))
     folder = str(Path("audit").absolute())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(folds, "train", train_one)
+        patch.setattr(folds, "train_showing", train_one)
         folds.train_folds(job, 2, folder, False, Screen())
     change_the_recipe(monkeypatch)
     first, second = (raydet.load_job(f"{run}/job.yaml") for run in folds.train_folds(job, 2, folder, False, Screen()))

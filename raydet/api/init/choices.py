@@ -51,7 +51,7 @@ def choose(train: Records, gpus: int) -> tuple[str, int]:
     steps = suitable_steps(views, batch, gpus)
     is_from_zoo = has_gpu and shape in _SHAPE_MODELS
     model = _model(shape, has_gpu, steps * batch * side**2)
-    rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's rate for this batch size, as it is fine-tuning\n"
+    rate = f"  lr: {_RATE * batch / _BATCH:g}  # half of the zoo's lr for this batch size, as it is fine-tuning\n"
     warm_up = _warm_up(batch, steps) if is_from_zoo and gpus > 1 else ""
     keypoints = _KEEP_BOXES if shape == "keypoints" and has_gpu else ""
     follows = "the decay follows" if warm_up else "warm-up and decay follow"
@@ -79,7 +79,7 @@ def suitable_steps(images: float, batch: int, gpus: int) -> int:
 def _warm_up(batch: int, steps: int) -> str:
     """A tenth of the run, and longer for the high rate of a large batch. The zoo's 1,000 steps are the most."""
     length = min(max(steps // 10, 5 * batch), steps // 3, 1000)
-    return f"    SOLVER.WARMUP_ITERS: {length}  # the rate of a larger batch is reached more slowly\n"
+    return f"    SOLVER.WARMUP_ITERS: {length}  # a larger batch needs a longer warm-up\n"
 
 
 def _model(shape: str, has_gpu: bool, pixels: int) -> str:
@@ -126,8 +126,8 @@ def _augment(train: Records, has_masks: bool, has_gpu: bool) -> str:
         reason = "there are few images"
     if rare := rare_classes(train):
         entries.insert(0, "paste_rare")
-        reason += f"; paste_rare shows the rare classes ({len(rare):,} of {len(train.classes):,}) more often"
-    return f"augment: [{', '.join(entries)}]  # {reason}\n"
+        reason += f"\n# paste_rare shows the rare classes ({len(rare):,} of {len(train.classes):,}) more often"
+    return f"# {reason}\naugment: [{', '.join(entries)}]\n"
 
 
 def _some_rows(train: Records) -> list[int]:

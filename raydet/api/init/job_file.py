@@ -33,7 +33,7 @@ name: {name}
   val:{val}
 {test}"""
 _TEMPLATE = """\
-# {images:,} training images with {boxes:,} objects of {classes:,} classes. docs/job-file.md explains every key.
+# {images:,} training images with {boxes:,} objects of {classes:,} classes. `raydet keys` explains every key.
 name: {name}
 {chosen}data:
   train:{train}
@@ -48,7 +48,7 @@ sampling:
   repeat_threshold: {threshold:g}  # repeats the images of classes that are in less than this share of them
 validation_loss: {{every: {tenth}}}
 """
-_BACKGROUND = "  background_images: auto  # images with no objects teach the model not to raise false alarms\n"
+_BACKGROUND = "  background_images: auto  # images with no objects are trained on, which reduces false positives\n"
 _OPEN_QUESTION = """\
   # Many images have no label file. Uncomment the line that is true of them.
   # background_images: with_label_file  # they are not labelled yet, so leave them out

@@ -107,7 +107,7 @@ def _merged(file: str, setup: Setup, script: str) -> CfgNode:
         except KeyError as error:
             called = some([function.target for function in setup.functions], 8) or "no setup function"
             raise InputError(
-                f"{file}: {error.args[0]}. Before it merges the file, {script} calls {called}. Name the script that "
+                f"{file}: {error.args[0]}. Before it merges the file, {script} calls {called}.\nName the script that "
                 "this config is for, or add the key in a function f(cfg) that the script calls there."
             ) from None
     return cfg

@@ -30,7 +30,7 @@ def length_keys(project: Project, images: int, gpus: int) -> tuple[str, int]:
     """The job's `training`, and its steps. A schedule that was made for COCO is shortened for a small dataset."""
     steps = suitable_steps(images, project.batch_size, gpus)
     if steps >= project.steps:
-        return "# The length, the batch size and the rate are the config's.\n", project.steps
+        return "# The length, the batch size and the learning rate are the config's.\n", project.steps
     epochs, own_epochs = (max(round(count * project.batch_size / images), 1) for count in (steps, project.steps))
     own = f"The config's {project.steps:,} steps are {own_epochs:,} epochs of this data"
     if project.phases:
@@ -40,7 +40,7 @@ def length_keys(project: Project, images: int, gpus: int) -> tuple[str, int]:
         ]
         return _text(lines), project.steps
     lines = [
-        f"training:  # {own}. Its batch size and rate are kept.",
+        f"training:  # {own}. Its batch size and learning rate are kept.",
         f"  steps: {steps}  # {epochs:,} epochs; warm-up and decay follow",
     ]
     return _text(lines), steps

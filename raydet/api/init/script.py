@@ -15,7 +15,7 @@ from raydet.utils.errors import InputError, suggest
 
 _LEVELS = 3  # how far above the script its project's root may be, as with projects/NAME/tools
 _FIX = (
-    "Install what it needs, or mend that line. If it needs a stand-in, such as for an extension that is not "
+    "Install what it needs, or fix that line.\nIf it needs a stand-in, such as for an extension that is not "
     "compiled, put that in a file and add --import FILE."
 )
 
@@ -88,7 +88,7 @@ def _tree(file: Path) -> ast.Module:
     try:
         return ast.parse(file.read_bytes(), str(file))
     except (SyntaxError, ValueError) as error:
-        raise InputError(f"{file} is not valid Python: {error}. Mend that line.") from None
+        raise InputError(f"{file} is not valid Python: {error}. Fix that line.") from None
 
 
 def _up_to_the_root(folder: Path) -> list[Path]:

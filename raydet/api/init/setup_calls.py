@@ -97,7 +97,7 @@ def _other_arguments(block: Block, call: ast.Call, variable: str) -> dict[str, A
         return {name: ast.literal_eval(value) for name, value in given.items()}
     except (KeyError, ValueError):
         raise InputError(
-            f"{block.place_of(call)}: a job cannot call {ast.unparse(call)}, as it has only the config to pass. "
+            f"{block.place_of(call)}: a job cannot call {ast.unparse(call)}, as it has only the config to pass.\n"
             "Make the config its first argument, and write the others' values out."
         ) from None
 

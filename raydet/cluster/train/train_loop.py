@@ -50,7 +50,8 @@ def train_loop(job: Job) -> Callable[[], None]:
             resolved = resolve_job(job)
         finished_result(resolved, screen.warn)  # refuses a folder that holds another job
         tried = dry_run(resolved)
-        describe(resolved, resolved.sampling_summary, screen, tried.notes)
+        describe(resolved, resolved.sampling_summary, screen)
+        screen.warn_once([*resolved.datasets.problems, *tried.notes], job.folder)
     # The data stays outside the pickle, so that Ray shares its arrays among a node's workers.
     checked = cloudpickle.dumps((replace(resolved, datasets=None), tried, logins_of(job)))  # type: ignore[arg-type]
     return partial(_on_each_worker, resolved.job, DriversCode.of(job), checked, resolved.datasets)
@@ -61,7 +62,7 @@ def _on_each_worker(job: Job, code: DriversCode, checked: bytes, datasets: Datas
     resolved = replace(resolved, datasets=datasets)
     job = _with_the_trainers_scaling(job)
     is_rank_zero = api.get_context().get_world_rank() == 0
-    link = _TrainLink(RunProgress(Screen(), resolved.steps, job.evaluation.best.metric), is_rank_zero)
+    link = _TrainLink(RunProgress(Screen(), resolved.steps, job.evaluation.best.metric, job.folder), is_rank_zero)
     device = worker.join_workers(job, link)
     start = partial(start_run, resolved, lambda _: job.scaling, tried=lambda *_: tried, logins=logins)
     with ExitStack() as stack:

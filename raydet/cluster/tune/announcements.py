@@ -7,7 +7,7 @@ from raydet.evaluation.standings import Standings
 from raydet.reporting.conclusion import amount
 from raydet.reporting.console import Screen
 from raydet.reporting.text import duration, steps_text
-from raydet.run.start import warn_of
+from raydet.run.start import announce_trackers
 from raydet.store.sweep import SweepResult, as_text
 from raydet.utils import paths
 from raydet.utils.errors import counted
@@ -38,7 +38,7 @@ def announce(plan: "SweepPlan", state: SweepResult, screen: Screen) -> None:
     screen.say(f"Trials are ranked by {plan.metric}{stopped}.")
     if done := sum(trial.is_over for trial in state.runs):
         screen.say(f"Resuming: {done} of the runs so far have ended.")
-    warn_of(plan.first, screen, list(dict.fromkeys(plan.notes)))
+    announce_trackers(plan.first.job, screen)
 
 
 def _budget_text(plan: "SweepPlan", state: SweepResult) -> str:
@@ -52,9 +52,9 @@ def _budget_text(plan: "SweepPlan", state: SweepResult) -> str:
         spent.append(duration(state.seconds))
     text = f"The sweep takes at most {', and '.join(limits)}."
     if state.has_begun:
-        text += f" So far it has taken {' and '.join(spent)}."
+        text += f"\nSo far it has taken {' and '.join(spent)}."
     if plan.confirms:
-        text += f" The search gets up to {budget.search_share:.0%} of that, and fresh seeds get the rest."
+        text += f"\nThe search gets up to {budget.search_share:.0%} of that. The rest is for confirmation runs."
     return text
 
 
@@ -62,7 +62,7 @@ def confirmation_text(plan: "SweepPlan") -> str:
     """What follows the search."""
     if plan.settings.confirm:
         return f"Confirming the leaders against your job, with {plan.settings.confirm} fresh seeds."
-    return "Racing the best settings against your job with fresh seeds, until the answer is known."
+    return "Comparing the best settings with your job on fresh seeds."
 
 
 def smallest_gain_text(state: SweepResult, runs_left: float) -> str | None:
@@ -73,4 +73,4 @@ def smallest_gain_text(state: SweepResult, runs_left: float) -> str | None:
         return None
     spread = amount(state, standings.noise.variance**0.5)
     least = amount(state, gain)
-    return f"Seeds differ by {spread} (one standard deviation). This budget can show a gain of {least} or more."
+    return f"Seeds differ by {spread} (one standard deviation). This budget can detect a gain of {least} or more."

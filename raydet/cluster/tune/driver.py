@@ -97,6 +97,8 @@ def _sweeping(
         if fresh and (old := set_aside(plan.folder, "sweep.json")):
             screen.say(f"The old sweep is now {old}")
         state.write()
+        screen.recall(job.folder, fresh)
+        screen.warn_once(plan.notes, plan.folder)
         stack.enter_context(logs.log_to(plan.folder))
         mailbox = stack.enter_context(open_mailbox())
 
@@ -118,7 +120,7 @@ def _sweeping(
         search_and_confirm(search)
         tried = 0
         while state.untried and len(state.trials) > tried and plan.budget.has_leftovers(state, plan.length):
-            screen.say(f"The race has left enough to go on with the {state.untried} untried.", "bold")
+            screen.say(f"The budget that is left goes to {counted(state.untried, 'untried setting')}.", "bold")
             tried = len(state.trials)
             search_and_confirm(_search_stage(plan, state, None, scheduler))
         state.status = "finished" if state.best else "failed"
@@ -197,7 +199,9 @@ def _run_trials(
             has_ended = tuning.wait(POLL_SECONDS)
             for name, event in ray.get(mailbox.collect.remote()):
                 trials.hear(name, event)
-                if event.kind == "note":
+                if event.is_standing:
+                    screen.warn_once([event.data["text"]], plan.folder)
+                elif event.kind == "note":
                     screen.warn(f"{name}: {event.data['text']}")
             while trials.ended:
                 trial = trials.ended.pop(0)

@@ -30,8 +30,8 @@ def write_best_job(plan: "SweepPlan", state: SweepResult) -> None:
             (state.folder_of(run) for run in state.confirmation if run.is_complete and not run.setting), folder
         )
     job = jobfile.override(stored_job(folder), changes)
-    comment = " ".join(printable(state.verdict.text).split())
-    paths.write_bytes(paths.join(state.folder, "best.yaml"), f"# {comment}\n{jobfile.dump_job(job)}".encode())
+    comment = "".join(f"# {line}\n" for line in printable(state.verdict.text).splitlines())
+    paths.write_bytes(paths.join(state.folder, "best.yaml"), f"{comment}{jobfile.dump_job(job)}".encode())
 
 
 def log_verdict(plan: "SweepPlan", state: SweepResult, warn: Callable[[str], None]) -> None:

@@ -99,7 +99,7 @@ class SweepPlan:
         self.has_budget = bool(settings.budget or settings.time_budget_minutes)
         self.trials = settings.trials or self._default_trials()
         self.training_steps: dict[str, int] = {}  # of the points that were checked, by the training that each needs
-        self.notes: list[str] = []
+        self.notes: list[str] = []  # warnings about the points that were checked, and about their data
         self.jobs: list[Job] = []
         self.points: dict[str, Values] = {}  # those that were checked, by the trial that each comes to
         self._compares, self._has_scheduler = compares, has_scheduler
@@ -186,7 +186,7 @@ class SweepPlan:
         if not space:
             raise InputError(
                 "The job has no sweep.space, and repeat factors and balance cannot matter for its data and "
-                f"{drawn_by}. Add a space, such as `sweep: {{space: {{training.lr: [0.001, 0.003]}}}}`."
+                f"{drawn_by}.\nAdd a space, such as `sweep: {{space: {{training.lr: [0.001, 0.003]}}}}`."
             )
         return space
 
@@ -248,6 +248,7 @@ class SweepPlan:
                 self.first = resolved
             self.points.setdefault(resolved.run.key(changes_trial), values)
             self.jobs.append(resolved.job)
+            self.notes += map(str, resolved.datasets.problems)
             if resolved.job.scaling.workers == 0:
                 raise InputError("A sweep runs its trials on Ray, so scaling.workers cannot be 0. Use 1 or more.")
             if not resolved.datasets.val:

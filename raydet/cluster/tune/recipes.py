@@ -42,7 +42,7 @@ class SweepRecipes:
         if self.has_changed and presets.preset_of(job) and not presets.recipe_for(job, *recipes):
             raise InputError(
                 "the sweep began with an earlier release's recipe, and has none for this model, so their scores would "
-                "not compare. Leave this choice out to resume, or use --fresh or another `name` to start over."
+                "not compare.\nLeave this choice out to resume, or use --fresh or another `name` to start over."
             )
         return with_recipe(job, *recipes)
 

@@ -48,7 +48,7 @@ def _check_own(scheduler: Any, plan: SweepPlan) -> None:
         )
     if isinstance(scheduler, schedulers.PopulationBasedTrainingReplay):
         raise InputError(
-            f"{name} trains one trial with values of its own, so there is nothing to sweep. "
+            f"{name} trains one trial with values of its own, so there is nothing to sweep.\n"
             "Use the weights of the trial that it would replay, or run PopulationBasedTraining again."
         )
     clock = private.time_attribute(scheduler)

@@ -30,7 +30,7 @@ from raydet.reporting.events import Event
 from raydet.run.dry_run import dry_run
 from raydet.run.end import conclude
 from raydet.run.resolve import ResolvedJob
-from raydet.run.start import logins_of, start_run, warn_of
+from raydet.run.start import announce_trackers, logins_of, start_run
 from raydet.store import documents, history
 from raydet.store.checkpoints import Checkpoints, step_of
 from raydet.store.lock import exclusive
@@ -71,7 +71,9 @@ def trainable(job: Job) -> type:
     screen = Screen()
     with logs.quiet(), reading_to_train(job, screen, may_start_ray=False):
         plan = SweepPlan(job, {}, None, True, kind="tune")
-    warn_of(plan.first, screen, plan.notes)
+    announce_trackers(plan.first.job, screen)
+    screen.recall(job.folder)
+    screen.warn_once(plan.notes, plan.folder)
     return trainable_for(plan, plan.rungs)
 
 

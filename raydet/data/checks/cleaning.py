@@ -121,7 +121,7 @@ def _report_background(records: Records, name: str, is_background: np.ndarray, p
     classes = " for the classes that this set labels" if records.has_unlabelled else ""
     fix = "remove the set" if is_background.all() else "see data.background_images"
     message = (
-        f"{{n}} [image has|images have] no objects, and [is|are] trained on as background{classes}. "
+        f"{{n}} [image has|images have] no objects, and [is|are] trained on as background{classes}.\n"
         f"If [it has|they have] not been labelled yet, {fix}"
     )
     problems.add("background_image", name, message, file_names(records, np.flatnonzero(is_background)))
@@ -134,9 +134,7 @@ def _images_without_shapes(
     lacking = np.unique(records.objects.image[lacks])
     files = file_names(records, lacking)
     kind = task.problem_kind("image_without")
-    cause = (
-        f"{{n}} [image has|images have] an object with no {task.noun}, which this model or mapper cannot pass over. "
-    )
+    cause = f"{{n}} [image has|images have] an object with no {task.noun}, which this model or mapper cannot skip. "
     if len(lacking) > max(_MOST_LEFT_OUT * len(records), 1) or len(lacking) == len(records):
         fix = f"Give those objects a {task.noun}, or use {task.lenient_model} with raydet's mapper"
         problems.add(kind, name, cause + fix, files, fatal=True)

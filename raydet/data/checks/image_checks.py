@@ -53,7 +53,7 @@ def check_images(
             mismatched.append(reading.size_mismatch(files[index], found.size, recorded))
     # Where a size is known, the image can be skipped when its turn comes.
     is_fatal = not (needs.skips_bad_images and sizes[present].all())
-    message = "{n} [image|images] cannot be read" + (". Mend [it|them], or set data.on_bad_image: skip" * is_fatal)
+    message = "{n} [image|images] cannot be read" + (". Fix [it|them], or set data.on_bad_image: skip" * is_fatal)
     problems.add("unreadable_image", name, message, unreadable, fatal=is_fatal)
     fix = "{n} [image differs from its|images differ from their] recorded size. Correct the annotations or the images"
     problems.add("size_mismatch", name, fix, mismatched, fatal=True)

@@ -27,9 +27,9 @@ def drop_images_without_label_file(item: LabelledSet, background_images: str | N
     names = list(map(paths.name, bare))
     if background_images in (None, "auto"):
         message = (
-            f"{{n}} of {len(files):,} images have no label file, which is too many to take for background. If they "
+            f"{{n}} of {len(files):,} images have no label file, which is too many to take for background.\nIf they "
             "are not labelled yet, set `data.background_images: with_label_file`, and `raydet label` can pre-label "
-            "them later. If they show no object, set it to `keep`"
+            "them later.\nIf they show no object, set it to `keep`"
         )
         problems.add(KIND, item.origin, message, names, fatal=True)
         return item

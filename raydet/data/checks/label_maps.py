@@ -88,7 +88,7 @@ def _require_room_for_values(classes: MapClasses, needs: DataRequirements) -> No
         raise InputError("`label_values` needs raydet's own mapper. Remove yours, or number the label maps from 0.")
     if classes.ignore_label in range(len(classes.names)):
         raise InputError(
-            f"`label_values` numbers the classes from 0, and the `ignore_label` is {classes.ignore_label}. Remove it, "
+            f"`label_values` numbers the classes from 0, and the `ignore_label` is {classes.ignore_label}.\nRemove it, "
             "and give the ignored value a name of its own in `stuff_classes`, at its place."
         )
 
@@ -121,7 +121,7 @@ def _labels_in(
     problems.add("label_map_size", name, message, mismatched, fatal=True)
     message = (
         f"{'a label map has' if len(stray) == 1 else f'{len(stray):,} label maps have'} values that are neither one of "
-        f"the {len(classes.names)} `stuff_classes` nor the `ignore_label`, {classes.ignore_label}. Correct them, or if "
+        f"the {len(classes.names)} `stuff_classes` nor the `ignore_label`, {classes.ignore_label}.\nFix them, or if "
         f"the classes are not numbered from 0, {_HOW_TO_NAME_VALUES}"
     )
     if not (may_be_renumbered and len(stray) > len(records) / 2):
@@ -138,8 +138,8 @@ def _require_two_classes(
     absent = classes.not_in(present) or classes.names
     if classes.ignore_label in present and not item.entry.label_values:
         message = (
-            f"its label maps have one class at most, since {classes.ignore_label} is the `ignore_label`. If that value "
-            f"is a class, name it in `stuff_classes` and {_HOW_TO_NAME_VALUES}"
+            f"its label maps have one class at most, since {classes.ignore_label} is the `ignore_label`.\n"
+            f"If that value is a class, name it in `stuff_classes` and {_HOW_TO_NAME_VALUES}"
         )
         problems.add_text("ignored_class", item.origin, message, absent, fatal=True)
     elif not may_be_background:
@@ -152,7 +152,7 @@ def _require_last_class(present: set[int], name: str, classes: MapClasses, probl
     count = len(classes.names)
     if 2 < count <= classes.ignore_label and present == {*range(count - 1), classes.ignore_label}:
         message = (
-            f"the last class has no pixel, and {classes.ignore_label} is the `ignore_label`. If that value is the "
+            f"the last class has no pixel, and {classes.ignore_label} is the `ignore_label`.\nIf that value is the "
             f"class, {_HOW_TO_NAME_VALUES}. If not, take the class out of `stuff_classes`"
         )
         problems.add_text("ignored_class", name, message, classes.names[-1:], fatal=True)

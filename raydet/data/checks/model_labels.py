@@ -55,8 +55,8 @@ def _report(item: LabelledSet, role: str, problems: Problems) -> None:
         return
     way_on = "remove this set's `holdout`" if role == "train" else f"take the set out of data.{role}"
     message += (
-        ", so a model would be scored against a model. Correct them in a labelling tool and name its export, or "
-        f"{way_on}. If people have checked them in place, remove the marks (`{MODEL_LABELLED}`, or {YOLO_MARKS})"
+        ", so a model would be scored against a model.\nCorrect them in a labelling tool and name its export, or "
+        f"{way_on}.\nIf people have checked them in place, remove the marks (`{MODEL_LABELLED}`, or {YOLO_MARKS})"
     )
     problems.add("model_labelled", item.origin, message, names, fatal=True)
 

@@ -44,7 +44,7 @@ class Problem:
                 shown.pop()
             is_cut = len(shown) < len(self.examples) or (len(shown) == _EXAMPLES and self.count > _EXAMPLES)
             more = ", ..." if is_cut else ""
-            first += f" ({some(shown, _EXAMPLES)}{more})"
+            first = f"{first.removesuffix('.')} ({some(shown, _EXAMPLES)}{more})"
         return redact("\n  ".join([first, *rest]))
 
 

@@ -56,7 +56,7 @@ class ClassNames:
         is_gone = in_file and not has_class(item.annotations.records.classes, in_file)
         if is_gone and not has_class(item.declared_classes, name):
             raise InputError(
-                f"{listed}: {item.origin} no longer has the class '{name}'. If it was renamed there, say so in "
+                f"{listed}: {item.origin} no longer has the class '{name}'.\nIf it was renamed there, say so in "
                 f"model.rename. To score a run from before that, give the set `rename: {{NEW_NAME: {name}}}`."
             )
         if has_every_class and today.kind != "bad_box" and not has_class(self._known, name):

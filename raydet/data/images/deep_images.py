@@ -26,7 +26,7 @@ class PixelScaling:
         else:
             raise InputError(
                 f"{file} has {pixels.dtype} values from {np.nanmin(pixels):g} to {np.nanmax(pixels):g}, and the images "
-                "that the run looked at have 8 bits. Convert it, or train with data.pixel_range: [low, high]."
+                "that the run looked at have 8 bits.\nConvert it, or train with data.pixel_range: [low, high]."
             )
         shares = np.nan_to_num((pixels.astype(np.float64) - low) / (high - low))
         return (shares.clip(0, 1) * 255).round().astype(np.uint8)  # type: ignore[no-any-return]

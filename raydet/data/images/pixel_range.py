@@ -78,7 +78,7 @@ def find_scaling(
             "flat_image",
             "",
             f"{len(flat)} of {len(spans)} images looked at would be nearly one grey, so they cannot share the range "
-            f"{low:g} to {high:g} with the rest. Convert them to one unit, or set data.pixel_range",
+            f"{low:g} to {high:g} with the rest.\nConvert them to one unit, or set data.pixel_range",
             [str(span) for span in [*flat[: 5 - len(widest)], *widest]],
             fatal=wanted == "auto" and len(flat) > len(spans) / 4,
         )

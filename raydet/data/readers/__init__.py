@@ -26,6 +26,7 @@ from raydet.job.schema import Dataset, Target
 from raydet.utils import paths
 from raydet.utils.errors import InputError, some
 
+FORMAT_NAMES = "COCO, VOC, YOLO, DOTA, CVAT, Label Studio, LabelMe and CreateML"
 _ROTATED = (
     "{n} [box is|boxes are] rotated, and this model gets the upright box around [it|each]. "
     "raydet/rotated_r18 learns the angle"
@@ -124,8 +125,8 @@ def detect_format(path: str) -> str:
     if kind := _format_of_file(path) if paths.is_file(path) else _format_of_folder(path):
         return kind
     raise InputError(
-        f"{path} is in none of the formats that are read: COCO, VOC, YOLO, DOTA, CVAT, Label Studio, LabelMe and "
-        "CreateML. Point `path` at one of those, or set `format` to one of them or to a reader of your own."
+        f"{path} is in none of the formats that are read: {FORMAT_NAMES}.\n"
+        "Point `path` at one of those, or set `format` to one of them or to a reader of your own."
         f"{bare_images.advice_for(path)}"
     )
 

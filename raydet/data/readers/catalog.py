@@ -41,7 +41,7 @@ def read(dataset: Dataset, source: str) -> Annotations:
         if is_reserved and class_name not in dataset.rename:
             raise InputError(
                 f"'{name}' has '{class_name}' of an audit's review among its `thing_classes`, and that is no class to "
-                "learn. Remove it there, or name the reviewed file itself as {path: ...}."
+                "learn.\nRemove it there, or name the reviewed file itself as {path: ...}."
             )
     if dataset.label_values and len(dataset.label_values) != len(stuff := metadata.get("stuff_classes", ())):
         raise InputError(f"'{name}' has {len(stuff)} `stuff_classes`. List one value for each in `label_values`.")

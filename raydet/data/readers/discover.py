@@ -69,7 +69,8 @@ def discover(place: str, skip: Sequence[str] = (), ours: Collection[str] = ()) -
             finding.fate = "left out, as it has no boxes"
         seen = "".join(f"\n  {finding}" for finding in findings)
         advice = bare_images.advice_for(place)
-        raise InputError(f"{place} holds no annotations to train on. docs/data.md lists the formats.{seen}{advice}")
+        formats = f"raydet reads {readers.FORMAT_NAMES}."
+        raise InputError(f"{place} holds no annotations to train on.{seen}\n{formats}{advice}")
     return Discovery(_assign(usable), findings)
 
 

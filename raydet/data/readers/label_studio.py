@@ -129,7 +129,7 @@ def _field_of(region: Region, images: dict[str, list[str]], place: str) -> str:
     if all(paths.name(other) in first for other in others):
         return next(iter(images))
     raise InputError(
-        f"{place} has several images ({some(images)}), and a region's `to_name` ('{tag}') is none of those fields. "
+        f"{place} has several images ({some(images)}), and a region's `to_name` ('{tag}') is none of those fields.\n"
         "Export as JSON, and not as JSON-MIN, from a template whose <Image> tags are named as their fields are."
     )
 

@@ -17,7 +17,7 @@ def without_reserved_classes(found: Annotations, dataset: Dataset) -> Annotation
     """Regions to ignore lose their class, and an audit's suggestions are set aside."""
     if name := next(filter(marks.suggested_by, dataset.rename), None):
         raise InputError(
-            f"{dataset.path}: `rename` cannot accept '{name}', as some suggestions are meant to replace a label. "
+            f"{dataset.path}: `rename` cannot accept '{name}', as some suggestions are meant to replace a label.\n"
             "Decide on them in the labelling tool or in audit.html, and remove it from `rename`."
         )
     records, objects = found.records, found.records.objects
@@ -37,7 +37,7 @@ def without_reserved_classes(found: Annotations, dataset: Dataset) -> Annotation
     objects = replace(objects, label=new_labels[objects.label])
     message = (
         "{n} model-labelled [suggestion of an audit is|suggestions of an audit are] still in the file, and [is|are] "
-        "not learnt or scored. To accept one, give it its real class"
+        "not learnt or scored.\nTo accept one, give it its real class"
     )
     files = [paths.name(records.file(image)) for image in objects.image[is_left_over]]
     found.problems.add("left_over_suggestion", str(dataset.path), message, files)

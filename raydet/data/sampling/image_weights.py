@@ -71,7 +71,7 @@ def image_weights(records: Records, sampling: Sampling, factors: np.ndarray | No
         weights = weights * balance_weights(records, sampling.balance)
         weights /= weights.min()
     if weights.sum() > MAX_PASS_LENGTH:
-        raise InputError(f"sampling repeats some images {weights.max():,.0f} times a pass. Use less extreme shares.")
+        raise InputError(f"sampling repeats some images {weights.max():,.0f} times an epoch. Use less extreme shares.")
     return weights.round(9)  # 9.999999999999998 is ten appearances
 
 

@@ -65,7 +65,7 @@ class UserSampler(Sampler):
         if np.ptp(self._weights) and not uses_weights(self._target):
             raise InputError(
                 f"{self._name} has no parameter `weights`, so it would ignore the repeat factors or the balance that "
-                "the job or its config asks for. Give it that parameter, or set sampling.repeat_threshold to 0 and "
+                "the job or its config asks for.\nGive it that parameter, or set sampling.repeat_threshold to 0 and "
                 "sampling.balance to false."
             )
         steps = range(1, self._steps + 1) if self._steps <= _SURVEYED_STEPS else self.typical_steps(_SURVEYED_STEPS)
@@ -74,7 +74,7 @@ class UserSampler(Sampler):
         for step in [*reversed(steps[:: math.ceil(len(steps) / _STEPS_ASKED_AGAIN)]), steps[-1]]:
             if self._ask(another, step) != batches[step]:
                 raise InputError(
-                    f"{self._name} gave two different batches for step {step}, so a resume would not be exact. Keep "
+                    f"{self._name} gave two different batches for step {step}, so a resume would not be exact.\nKeep "
                     "no state between calls, and draw from np.random.default_rng([seed, step])."
                 )
         return np.bincount(np.ravel(list(batches.values())), minlength=len(self._records))

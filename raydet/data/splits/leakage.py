@@ -14,6 +14,7 @@ from raydet.data.splits.seen import VALIDATED
 from raydet.utils.errors import counted
 
 SEEN = "seen_by_the_weights"
+MAY_BE_SEEN = "may_be_seen"
 _ENOUGH_IMAGES = 10
 _STRETCHES = 10  # that an interval resamples, where a set is one video or one scene
 _SHOWN_OF_A_GROUP = 2  # from each side
@@ -28,7 +29,7 @@ _CAUSE_AND_FIX = {
         "Name other images in data.test, or remove it.",
     ),
     "fold": (
-        "the starting weights were trained on {n} of this fold's {all} images, and would not doubt their labels",
+        "the starting weights were trained on {n} of this fold's {all} images, and would miss errors in their labels",
         "Set model.weights to weights that have not seen these images, or remove it.",
     ),
 }
@@ -122,10 +123,10 @@ class LeakCheck:
         every_image = self.relations.of_set(records)
         unsure = every_image[self.relations.is_namesake_of_the_gone[every_image] & ~leakage.was_trained]
         message = (
-            "{n} [image has|images have] the Roboflow name of one that the weights were trained on, and that is not at "
-            "hand to compare. If [it is a version of it|they are versions of those], the score is too high"
+            "{n} [image has|images have] the Roboflow name of a training image that is not available to compare\n"
+            "If [it is a near-duplicate|they are near-duplicates], the score is too high"
         )
-        problems.add("may_be_seen", name, message, self._names(unsure.tolist()))
+        problems.add(MAY_BE_SEEN, name, message, self._names(unsure.tolist()))
 
     def _names(self, images: Sequence[int]) -> list[str]:
         return [names.shown_name(self.relations.photos.files[image]) for image in images]

@@ -102,7 +102,7 @@ def _require_two_sides(
     if len(images) == 1:
         cause, fix = "it has one image", "add others"
     elif len(set(relations.photo_of[images].tolist())) == 1:
-        cause, fix = "its images are versions of one photo", "add other photos"
+        cause, fix = "its images are all near-duplicates", "add other photos"
     elif unit_count > 1 and not held:
         cause, fix = "each of its photos or groups has a class that no other has", "add images of those classes"
     else:

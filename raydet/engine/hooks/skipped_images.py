@@ -29,7 +29,7 @@ class SkippedImagesHook(StepHook):
                 raise InputError(
                     f"{len(self.files)} of {self._images:,} training images cannot be read, and "
                     f"data.on_bad_image: skip "
-                    f"allows 5%. Mend them, and the same command resumes: {some(self.files, 5)}"
+                    f"allows 5%. Fix them, and the same command resumes: {some(self.files, 5)}"
                 )
 
     def gather(self) -> None:

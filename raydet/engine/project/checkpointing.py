@@ -82,7 +82,7 @@ class ProjectState(HookBase):
         if saved["optimizer"] != type(self._instance.optimizer).__name__:
             raise InputError(
                 f"Your trainer has changed to {saved['optimizer']} in the middle of the run, and cannot be resumed "
-                "with that. Start a run of another `name`, with model.weights set to this one's folder."
+                "with that.\nStart a run of another `name`, with model.weights set to this one's folder."
             )
         with self._only_their_own():
             for name, part in self._with_state.items():

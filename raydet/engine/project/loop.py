@@ -33,9 +33,9 @@ from raydet.utils import distributed, private
 from raydet.utils.errors import InputError
 
 _NOT_A_LOOP = (
-    "model.trainer: its train() is a loop that raydet cannot pause, score or resume, since it does not count "
-    "self.iter up from self.start_iter and call self.before_step() and self.after_step() around each step. "
-    "Add those. Or, to train without what is written in it, set `model.waive: [train]`."
+    "model.trainer: its train() is a loop that raydet cannot pause, score or resume.\n"
+    "Count self.iter up from self.start_iter, and call self.before_step() and self.after_step() around each step.\n"
+    "Or, to train without what is written in it, set `model.waive: [train]`."
 )
 
 

@@ -72,7 +72,7 @@ def _require_no_hooks_in_main(job: Job, builder: Builder) -> None:
         return
     if place := builder.config.project.hooks_outside_the_class():
         raise InputError(
-            f"{place} registers a hook outside the trainer class, and raydet runs only the class. Move it into "
+            f"{place} registers a hook outside the trainer class, and raydet runs only the class.\nMove it into "
             "build_hooks, or name it in the job's `hooks`. To train without it, set `model.waive: [register_hooks]`."
         )
 

@@ -102,6 +102,6 @@ def gain_in_words(ratio: float) -> str:
     if ratio >= _LEAST_GAIN:
         return f"On this CPU int8 is {ratio:.2f} times as fast."
     return (
-        f"This CPU gains nothing from int8 ({ratio:.2f} times the speed). Time both files on the machine that will "
+        f"This CPU gains nothing from int8 ({ratio:.2f} times the speed).\nTime both files on the machine that will "
         "run the model: int8 gains most with instructions such as VNNI or ARM's dot product."
     )

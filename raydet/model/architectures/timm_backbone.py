@@ -107,7 +107,7 @@ class TimmBackbone(Backbone):
                 raise
             raise InputError(
                 f"MODEL.BACKBONE.NAME: {self.architecture} is built for images of {width}x{height} pixels, and fails "
-                f"on one of {images.shape[-1]}x{images.shape[-2]}. Use a ViT, a Swin or a convolutional network."
+                f"on one of {images.shape[-1]}x{images.shape[-2]}.\nUse a ViT, a Swin or a convolutional network."
             ) from None
 
 

@@ -29,7 +29,7 @@ def use_batched_losses(model: Any, wanted: bool | str) -> list[str]:
     if balanced.weights_of(model) is not None and not has_batched_class_loss(model):
         raise InputError(
             "training.class_loss: balanced is part of the batched losses of RetinaNet, FCOS, the aligned preset, and "
-            f"Faster and Mask R-CNN, and this {type(model).__name__} does not train with those. Remove the key."
+            f"Faster and Mask R-CNN, and this {type(model).__name__} does not train with those.\nRemove the key."
         )
     return patched
 
@@ -50,7 +50,7 @@ def _choose_class(model: Any, wanted: bool | str) -> list[str]:
     if wanted is True and (patched or not batched):
         cause = f"your code replaces {some(patched)}" if patched else f"they do not cover this {type(model).__name__}"
         raise InputError(
-            f"training.batched_losses is true, but {cause}. Remove the key, to use the model's own losses."
+            f"training.batched_losses is true, but {cause}.\nRemove the key, to use the model's own losses."
         )
     # By default a project's model keeps the random draws of its own script.
     is_project = bool(tuning.foreign_layers(model))

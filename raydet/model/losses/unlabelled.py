@@ -58,10 +58,10 @@ def _losses_of(model: Any) -> list[tuple[Any, Callable[..., Any]]]:
         if predictors and all(is_stock(predictor, FastRCNNOutputLayers) for predictor in predictors):
             return [(model.proposal_generator, _rpn_losses), *((predictor, _box_losses) for predictor in predictors)]
     raise InputError(
-        "A dataset has classes that are `unlabelled`, by that key or because its file does not declare them, and "
-        f"raydet cannot reach the losses of this {type(model).__name__}. If its images never show those classes, set "
-        f"`unlabelled: []` on each set. Or use each sample's '{KEY}' in your own loss, and set "
-        "`handles_unlabelled = True` on the model's class."
+        "A dataset has classes that are `unlabelled`, by that key or because its file does not declare them.\n"
+        f"raydet cannot reach the losses of this {type(model).__name__}, to leave those classes out.\n"
+        "If its images never show those classes, set `unlabelled: []` on each set.\n"
+        f"Or use each sample's '{KEY}' in your own loss, and set `handles_unlabelled = True` on the model's class."
     )
 
 

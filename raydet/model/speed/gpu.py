@@ -18,7 +18,8 @@ from torch import nn
 from raydet.utils import private
 from raydet.utils.errors import InputError, one_line
 
-_REINSTALL = "Install the CUDA builds, as docs/install.md says; in a clone, `rm -r .env && make env`"
+_CUDA_TORCH = "Install a CUDA build: `pip install --force-reinstall torch torchvision`, or conda-forge's pytorch-gpu."
+_CUDA_DETECTRON2 = "For a CUDA build: `conda install -c conda-forge 'detectron2=*=cuda*'`"
 
 
 def machine_has_gpu() -> bool:
@@ -45,15 +46,16 @@ def check_builds(gpus_per_worker: int | str, has_gpu: bool) -> list[str]:
         return []
     otherwise = "Or set scaling.gpus_per_worker=0 to train on CPUs."
     if not torch.version.cuda:
-        raise InputError(f"This machine has a GPU, and the CPU build of torch. {_REINSTALL}. {otherwise}")
+        raise InputError(f"This machine has a GPU, and the CPU build of torch.\n{_CUDA_TORCH}\n{otherwise}")
     if not torch.cuda.is_available():
         raise InputError(
             f"This machine has a GPU that torch cannot use. Its driver must support CUDA {torch.version.cuda}: "
-            f"check `nvidia-smi`. {otherwise}"
+            f"check `nvidia-smi`.\n{otherwise}"
         )
     if private.detectron2_is_compiled() and not private.detectron2_has_cuda():
         return [
-            f"This is the CPU build of detectron2, so its deformable and rotated layers fail on a GPU. {_REINSTALL}."
+            "This is the CPU build of detectron2, so its deformable and rotated layers fail on a GPU.\n"
+            + _CUDA_DETECTRON2
         ]
     return []
 
