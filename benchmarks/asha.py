@@ -1,5 +1,6 @@
 """What ASHA saves over the whole grid, what its pick loses, and how large the noise between seeds is."""
 
+import argparse
 import contextlib
 import statistics
 import sys
@@ -17,7 +18,9 @@ def sweep(storage, name, overrides):
 
 
 def main():
-    storage = sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="raydet-benchmark-")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("storage", nargs="?", help="by default a new temporary folder")
+    storage = parser.parse_args().storage or tempfile.mkdtemp(prefix="raydet-benchmark-")
     grid, asha = sweep(storage, "grid", {"sweep.scheduler": "none"}), sweep(storage, "asha", {})
     seeds = sweep(storage, "seeds", {**grid.best.values, "sweep": {"space": {"seed": [1, 2]}, "scheduler": "none"}})
     print(common.hardware())

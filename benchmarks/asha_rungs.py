@@ -1,8 +1,9 @@
 """Sweeps the whole grid on circuits, and replays ASHA on its scores: what it would save, and what its pick would lose.
 
-Usage: asha_rungs.py [STORAGE [KEY=VALUE]...]. Training is deterministic, so a stopped trial scores as it does here.
+Training is deterministic, so a stopped trial scores as it does here.
 """
 
+import argparse
 import contextlib
 import statistics
 import sys
@@ -34,8 +35,12 @@ def replay(curves, rungs, reduction_factor=3):
 
 
 def main():
-    storage = sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp(prefix="raydet-benchmark-")
-    job = jobfile.override(common.load_job("circuits-grid.yaml", {"storage": storage}), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("storage", nargs="?", help="by default a new temporary folder")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    options = parser.parse_args()
+    storage = options.storage or tempfile.mkdtemp(prefix="raydet-benchmark-")
+    job = jobfile.override(common.load_job("circuits-grid.yaml", {"storage": storage}), options.overrides)
     with contextlib.redirect_stdout(sys.stderr):
         sweep = raydet.sweep(job)
     print(common.hardware(), sweep.verdict.text, sep="\n")

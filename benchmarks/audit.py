@@ -1,7 +1,6 @@
-"""How many planted label errors the audit finds, and what mending them gains.
+"""How many planted label errors the audit finds.
 
 `audit.py find RUN... [--cleanlab PYTHON]` plants errors in each run's validation labels, with a seed for each run.
-`audit.py mend FOLDER` trains on BCCD with errors, in folds, and after mending.
 `audit.py weak FOLDER` trains in short stretches, and counts the planted errors among each model's first findings.
 """
 
@@ -22,8 +21,6 @@ from raydet.evaluation.audit import KINDS, ap_by_label, find_label_errors
 from raydet.evaluation.kept import KeptEvaluation
 from raydet.evaluation.scoring import Detections, Scorer
 from raydet.inference.sources import open_model
-from raydet.job import jobfile
-from raydet.run.resolve import Resolver
 
 CLEANLAB_THRESHOLDS = [0.95, 0.5, 0.3]  # the first is its default
 
@@ -89,33 +86,6 @@ def find(options):
         print(f"{name}:", "; ".join(f"{measure} {common.mean_and_range(values)}" for measure, values in row.items()))
 
 
-def mend(options):
-    folder, seed = Path(options.places[0]).absolute(), options.seed
-    settings = {"storage": str(folder), "seed": seed, "model": common.preset_at("aligned_r18", 128), "loggers": []}
-    settings |= {"training": {"steps": 150, "batch_size": 4}, "scaling": {"workers": 0, "cpus_per_worker": 1}}
-    job = common.bccd_job("raydet/aligned_r18", settings)
-    records = Resolver()(job).datasets.train
-    folder.mkdir(parents=True, exist_ok=True)
-
-    def job_with(name, objects):
-        columns = zip(records.files(), records.images.size.tolist(), objects, strict=True)
-        images = [(image, *size, list(filter(None, listed))) for image, size, listed in columns]
-        common.write_coco(file := folder / f"{name}-{seed}.json", images, records.classes)
-        return jobfile.override(job, {"name": file.stem, "data.train": [{"path": str(file)}]})
-
-    objects, errors = plant(records, seed)
-    jobs = {"clean": job_with("clean", objects_of(records)), "planted": job_with("planted", objects)}
-    findings = json.loads(Path(raydet.audit(jobs["planted"]), "findings.json").read_text())[: len(errors)]
-    number = {file: image for image, file in enumerate(records.files())}
-    found = [hit for hit in errors_found([(number[x["file_name"]], x["bbox"]) for x in findings], errors) if hit]
-    for error in found:
-        objects[error.image][error.place] = error.right
-    jobs["mended"] = job_with("mended", objects)
-    scores = {name: raydet.train(one).metrics["bbox/AP"] for name, one in jobs.items()}
-    print(f"{len(found)} of {len(errors)} errors are among as many findings.")
-    print("AP:", ", ".join(f"{name} {score:.1f}" for name, score in scores.items()))
-
-
 def weak(options):
     folder = Path(options.places[0]).absolute()
     aquarium = {f"data.{role}": [{"path": str(common.DATA / "aquarium"), "split": role}] for role in ("train", "val")}
@@ -146,10 +116,10 @@ def weak(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["find", "mend", "weak"])
+    parser.add_argument("what", choices=["find", "weak"])
     parser.add_argument("places", nargs="+")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cleanlab", metavar="PYTHON", help="that of an environment with cleanlab")
     arguments = parser.parse_args()
     print(common.hardware())
-    {"find": find, "mend": mend, "weak": weak}[arguments.what](arguments)
+    {"find": find, "weak": weak}[arguments.what](arguments)

@@ -40,7 +40,7 @@ def main():
     for seed in options.seeds:
         for rule in RULES:
             own = {"name": f"{options.cut}-{rule}-{seed}", "seed": seed, "sampling.balance": rule}
-            results[rule][seed] = raydet.train(load_job("circuits-sweep.yaml", settings | own))
+            results[rule][seed] = raydet.train(load_job("circuits-grid.yaml", settings | own))
     print(hardware())
     print("| balance |", " | ".join(SOURCES), "| all |")
     for rule, runs in results.items():

@@ -22,27 +22,6 @@ class Clock(HookBase):
             note(self._file, self.trainer.iter + 1)
 
 
-class ReportClock(HookBase):
-    """Writes how long each call of `ray.train.report` holds up rank 0."""
-
-    def __init__(self, file):
-        self._file = file
-
-    def before_train(self):
-        import ray.train
-
-        report = ray.train.report
-
-        def timed(*arguments, **keywords):
-            start = time.perf_counter()
-            report(*arguments, **keywords)
-            with open(self._file, "a") as log:
-                print(time.perf_counter() - start, file=log)
-
-        if comm.is_main_process():
-            ray.train.report = timed
-
-
 class Bystanders(HookBase):
     """Writes how many cores were kept busy between two steps by the children of `parent`, less workers and loaders."""
 

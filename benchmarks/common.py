@@ -14,18 +14,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 ROOT = Path(__file__).resolve().parent.parent
-# docs/datasets.md says how to fill this folder. The default is where the project's CI keeps it.
+# docs/benchmarks/index.md says how to fill this folder. The default is where the project's CI keeps it.
 DATA = Path(os.environ.get("RAYDET_DATA", ROOT.parent / "shared" / "data")).absolute()
-# The `data` sections of jobs on the public datasets.
-SETS = {
-    "aquarium": {role: [{"path": str(DATA / "aquarium/data.yaml"), "split": role}] for role in ("train", "val")},
-    "bccd": {role: [{"path": str(DATA / "bccd"), "split": role}] for role in ("train", "val")},
-    "circuits": {
-        role: [{"path": str(DATA / f"circuits/{role}.json"), "images": str(DATA / "circuits/images")}]
-        for role in ("train", "val")
-    },
-    "chess": {"train": [{"path": str(DATA / "chess/valid/_annotations.coco.json"), "holdout": 0.3}]},
-}
 sys.path.insert(0, str(ROOT))  # so that they also run where raydet is not installed
 
 
@@ -108,7 +98,7 @@ def _enter(rank, size, folder, call, arguments):
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.set_device(rank)
-    torch.set_num_threads(max(os.cpu_count() // size, 1))
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // size, 1))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{folder}/group", rank=rank, world_size=size)
     private.set_local_process_group(dist.group.WORLD)

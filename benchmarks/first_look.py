@@ -1,4 +1,4 @@
-"""The first look at a set's images: `python benchmarks/first_look.py cpu | memory [FORMAT...] | folder IMAGES STORAGE`.
+"""Indexing a set's images: `python benchmarks/first_look.py cpu | memory [FORMAT...] | folder IMAGES STORAGE`.
 
 cpu     the CPU time for each of BCCD's JPEGs, which have 640 by 480 pixels
 memory  the peak memory of a process that looks at images of the most pixels that raydet takes, in each format

@@ -3,7 +3,7 @@
 With --coverage, also how often the interval of a set of hundreds of images holds the AP of a far larger one.
 """
 
-import sys
+import argparse
 import time
 
 import common
@@ -12,6 +12,9 @@ import numpy as np
 from raydet.evaluation.intervals import ap_interval
 from tests.support.scored import of_images, random_scene, scored
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--coverage", action="store_true")
+options = parser.parse_args()
 random = np.random.default_rng(0)
 val, rows = random_scene(random, 5000, np.full(80, 1 / 80), np.full(80, 0.8))
 image = np.repeat(np.arange(5000), 100 - np.bincount(rows[:, 0].astype(int), minlength=5000))
@@ -24,7 +27,7 @@ print(common.hardware())
 print(ap_interval([matches]))
 print(f"{len(rows):,} detections: {matched - start:.1f} s to match, {time.perf_counter() - matched:.1f} s to resample")
 
-if "--coverage" in sys.argv:  # on larger sets than the tests have time for
+if options.coverage:  # on larger sets than the tests have time for
     val, rows = random_scene(random, 60_000, np.full(20, 1 / 20), np.linspace(0.95, 0.6, 20))
     matches = scored(val, rows).matches
     true_ap = matches.class_ap(np.ones((1, matches.images))).mean()

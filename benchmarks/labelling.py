@@ -22,10 +22,6 @@ ADDED_IMAGES = 150
 FIRST_STEPS = 450
 FURTHER_STEPS = 300
 IMAGES = DATA / "circuits/images"
-RULES = {
-    "raydet's rule": acquisition.priority,
-    "summed uncertainty": lambda scores, labels, images_per_class: float((4 * scores * (1 - scores)).sum()),
-}
 
 
 def train(name, whole, images, seed, storage, weights=None):
@@ -56,27 +52,28 @@ def train(name, whole, images, seed, storage, weights=None):
     return raydet.train(job)
 
 
-def orders(run, pool, seed):
-    """The images of `pool` as each rule ranks them, with the same random share as in `raydet label`."""
+def ranked(run, pool, seed):
+    """The images of `pool` in the order of `raydet label`, with the same random share."""
     model = raydet.load_model(run.folder)
     images_per_class = SavedRun.open(run.folder).data_metadata.images_per_class
-    found = [model(IMAGES / image["file_name"])["instances"] for image in pool]
-    ranked = {}
-    for name, rule in RULES.items():
-        priorities = [rule(each.scores.numpy(), each.pred_classes.numpy(), images_per_class) for each in found]
-        ranked[name] = [pool[image] for image in acquisition.ranking(np.array(priorities), seed)]
-    return ranked
+    priorities = []
+    for image in pool:
+        found = model(IMAGES / image["file_name"])["instances"]
+        priorities.append(acquisition.priority(found.scores.numpy(), found.pred_classes.numpy(), images_per_class))
+    return [pool[image] for image in acquisition.ranking(np.array(priorities), seed)]
 
 
 def choices(run, pool, boxes_of, seed):
     """The images that each row of the table adds. `pool` is in a random order."""
-    chosen = {"random": pool[:ADDED_IMAGES]}
-    budget = sum(boxes_of[image["id"]] for image in chosen["random"])
-    for name, order in orders(run, pool, seed).items():
-        spent = np.cumsum([boxes_of[image["id"]] for image in order])
-        chosen[f"{name}, as many images"] = order[:ADDED_IMAGES]
-        chosen[f"{name}, as many boxes"] = order[: int((spent <= budget).sum())]
-    return chosen
+    at_random = pool[:ADDED_IMAGES]
+    budget = sum(boxes_of[image["id"]] for image in at_random)
+    order = ranked(run, pool, seed)
+    spent = np.cumsum([boxes_of[image["id"]] for image in order])
+    return {
+        "random": at_random,
+        "raydet's order, as many images": order[:ADDED_IMAGES],
+        "raydet's order, as many boxes": order[: int((spent <= budget).sum())],
+    }
 
 
 def main():

@@ -1,4 +1,4 @@
-"""What Ray costs: the time to the first step, the gap between two trials, the overhead of a step, and reporting."""
+"""What Ray costs: the time to the first step, the gap between two trials, and the overhead of a step."""
 
 import argparse
 import os
@@ -113,29 +113,14 @@ def step_overhead(rounds, workers):
     print(f"by the run's own clock, hooks took {spent['hooks'] / (spent['compute'] + spent['data']):.2%} of a step")
 
 
-def reporting(workers):
-    """The steps are small ones, so that reporting weighs more than in most runs."""
-    settings = {"training": {"steps": 300, "batch_size": 2 * workers}, "scaling.workers": workers, "data.limit": 16}
-    settings |= {"evaluation.schedule.every": 100, "checkpoint.every": 100}
-    job = common.bccd_job("raydet/retinanet_r18", settings, side=96)
-    file = Path(job.storage, "reports")
-    _, steps = clocked(
-        job, ["-m", "raydet", "train", "job.yaml"], {"target": "clock_hook:ReportClock", "file": str(file)}
-    )
-    reports, total = [float(line) for line in file.read_text().split()], steps[-1][1] - steps[0][1]
-    print(f"{len(reports)} reports took {sum(reports):.2f} s of {total:.0f} s: {sum(reports) / total:.2%}")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["start", "step", "report"])
+    parser.add_argument("part", choices=["start", "step"])
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--workers", type=int, default=2, help="for step and report")
+    parser.add_argument("--workers", type=int, default=2, help="for step")
     options = parser.parse_args()
     print(common.hardware())
     if options.part == "start":
         start_up(options.rounds)
-    elif options.part == "step":
-        step_overhead(options.rounds, options.workers)
     else:
-        reporting(options.workers)
+        step_overhead(options.rounds, options.workers)

@@ -1,10 +1,10 @@
 """Ranks label errors with cleanlab's ObjectLab, for audit.py. It runs in an environment that has cleanlab."""
 
+import argparse
 import json
 import sys
 
 import numpy as np
-from cleanlab.object_detection import rank
 
 
 def corners(boxes):
@@ -14,6 +14,8 @@ def corners(boxes):
 
 def findings(classes, objects, rows, sure):
     """As (kind, image, box, class), likeliest first. `sure` is the score from which it trusts a detection."""
+    from cleanlab.object_detection import rank
+
     labels, predictions, listed = [], [], []
     for image, present in enumerate(objects):
         labels.append(
@@ -40,6 +42,7 @@ def findings(classes, objects, rows, sure):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     given = json.load(sys.stdin)
     detections = np.array(given["rows"])
     json.dump(

@@ -1,10 +1,10 @@
 """What one writes without raydet: a TorchTrainer around detectron2's SimpleTrainer, and a Tuner around that.
 
-Usage: plain_ray.py train|sweep CONFIG.yaml CLOCK_FILE
+latency.py runs it.
 """
 
+import argparse
 import os
-import sys
 import tempfile
 
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -13,7 +13,11 @@ import ray
 from ray import train, tune
 from ray.train.torch import TorchTrainer
 
-MODE, CONFIG, CLOCK = sys.argv[1:]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("mode", choices=["train", "sweep"])
+parser.add_argument("config", help="a run's config.yaml")
+parser.add_argument("clock", help="the file that gets the time of each step")
+options = parser.parse_args()
 BCCD = os.path.join(os.environ["RAYDET_DATA"], "bccd")
 
 
@@ -32,11 +36,11 @@ def loop():
 
     def note(trainer):
         if torch.distributed.get_rank() == 0:
-            with open(CLOCK, "a") as log:
+            with open(options.clock, "a") as log:
                 print(trainer.iter + 1, time.time(), file=log)
 
     cfg = get_cfg()
-    cfg.merge_from_file(CONFIG)
+    cfg.merge_from_file(options.config)
     records = list(readers.read(Dataset(path=BCCD, split="train"), "bccd").records)
     loader = build_detection_train_loader(
         records, mapper=DatasetMapper(cfg, True), total_batch_size=cfg.SOLVER.IMS_PER_BATCH, num_workers=1
@@ -53,7 +57,7 @@ def fit(config=None):
 
 
 ray.init()
-if MODE == "train":
+if options.mode == "train":
     fit()
 else:
     tune.Tuner(

@@ -132,7 +132,8 @@ def snippet(run, options):
     categories = [{"id": label, "name": name} for label, name in enumerate(records.classes)]
     Path("val.json").write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
     overrides = {"data.val": [{"path": "val.json"}], "scaling.workers": 0}
-    code = re.search(r"```python\n(.*?)```", (common.ROOT / "docs/export.md").read_text(), re.S)[1]
+    blocks = re.findall(r"```python\n(.*?)```", (common.ROOT / "docs/guides/export.md").read_text(), re.S)
+    code = next(block for block in blocks if "InferenceSession" in block)
     subprocess.run([options.python, "-I", "-c", code + RUN_SNIPPET], check=True)
     opened, parts = open_model(run, None, print, overrides, for_scoring=True), []
     found, (val,) = pickle.loads(Path("found.pickle").read_bytes()), opened.datasets.val
@@ -208,7 +209,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=7, help="for latency")
     parser.add_argument("--no-int8", action="store_true", help="for latency")
     parser.add_argument("--cpu-time", action="store_true", help="for latency on one thread of a busy machine")
-    parser.add_argument("--python", default=sys.executable, help="one that has only onnxruntime, numpy and Pillow")
+    parser.add_argument("--python", default=sys.executable, help="one that has only what the snippet imports")
     parser.add_argument("--images", type=int, default=20_000)
     arguments = parser.parse_args()
     print(f"{common.hardware()}, {torch.get_num_threads()} threads")

@@ -1,7 +1,6 @@
 """The presets' AP against CPU time: `python benchmarks/recipe.py PRESET:STEPS... [--sets aquarium ...]`.
 
-A preset of an earlier release is `release/PRESET:STEPS`, with `--release` naming a checkout of it. Each run takes one
-core, and the sides take turns. Gains are over the first side, seed by seed. Finished runs in --storage are reused.
+Each run takes one core, and the presets take turns. Finished runs in --storage are reused.
 """
 
 import argparse
@@ -11,15 +10,14 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import common
 
 SIZES = {f"INPUT.{end}_SIZE_{use}": side for end, side in (("MIN", 160), ("MAX", 224)) for use in ("TRAIN", "TEST")}
+SETS = {"bccd": "bccd", "aquarium": "aquarium/data.yaml"}
 
 
 def job_of(dataset, preset, steps, seed, folder):
-    """As plain values that the earlier release reads too. Both sides get the balanced loss."""
     return {
         "name": "run",
         "storage": str(folder),
@@ -27,7 +25,7 @@ def job_of(dataset, preset, steps, seed, folder):
         "python_path": [str(common.ROOT / "benchmarks")],
         "model": {"config": f"raydet/{preset}", "overrides": SIZES},
         "training": {"steps": steps, "batch_size": 4, "class_loss": "balanced"},
-        "data": common.SETS[dataset],
+        "data": {role: [{"path": str(common.DATA / SETS[dataset]), "split": role}] for role in ("train", "val")},
         "evaluation": {"schedule": {"every": steps}},
         "checkpoint": {"every": steps},
         "hooks": [{"target": "clock_hook:CpuClock", "file": str(folder / "seconds.txt")}],
@@ -36,41 +34,37 @@ def job_of(dataset, preset, steps, seed, folder):
     }
 
 
-def trained(dataset, side, seed, options):
-    """The scores and CPU seconds of one run, which is made by the `raydet` of its side's checkout."""
-    preset, steps = side.removeprefix("release/").split(":")
-    folder = options.storage / f"{dataset}-{side.replace('/', '-').replace(':', '-')}-{seed}"
+def trained(dataset, side, seed, storage):
+    """The AP and the CPU seconds per step of one run. `side` is PRESET:STEPS."""
+    preset, steps = side.split(":")
+    folder = storage / f"{dataset}-{preset}-{steps}-{seed}"
     if not (folder / "run/result.json").exists():
-        checkout = options.release if side.startswith("release/") else common.ROOT
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "job.yaml").write_text(json.dumps(job_of(dataset, preset, int(steps), seed, folder)))
-        command = [sys.executable, "-c", "from raydet.cli import main; main()", "train", str(folder / "job.yaml")]
-        subprocess.run(command, cwd=checkout, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=sys.stderr)
+        command = [sys.executable, "-m", "raydet", "train", str(folder / "job.yaml")]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        subprocess.run(command, cwd=common.ROOT, env=environment, check=True, stdout=sys.stderr)
     metrics = json.loads((folder / "run/result.json").read_text())["metrics"]
-    return SimpleNamespace(metrics=metrics, seconds=float((folder / "seconds.txt").read_text()))
+    return metrics["bbox/AP"], float((folder / "seconds.txt").read_text()) / int(steps)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sides", nargs="+", metavar="PRESET:STEPS")
-    parser.add_argument("--sets", nargs="+", choices=common.SETS, default=list(common.SETS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--release", type=Path, metavar="CHECKOUT")
     parser.add_argument("--storage", type=lambda folder: Path(folder).absolute(), default="runs/recipe")
     options = parser.parse_args()
-    if not options.release and any(side.startswith("release/") for side in options.sides):
-        parser.error("name the earlier release's checkout with --release")
     print(common.hardware())
+    print("| dataset | preset and steps | CPU seconds per step | AP |")
     for dataset in options.sets:
-        runs = {side: {} for side in options.sides}
+        runs = {side: [] for side in options.sides}
         for seed in options.seeds:
             for side in options.sides:
-                runs[side][seed] = trained(dataset, side, seed, options)
-        for side, own in runs.items():
-            seconds = statistics.mean(run.seconds for run in own.values())
-            scores = common.mean_and_range([run.metrics["bbox/AP"] for run in own.values()])
-            gain = common.mean_and_gain(own, runs[options.sides[0]], "bbox/AP")
-            print(f"| {dataset} | {side} | {seconds:.0f} | {scores} | {gain} |")
+                runs[side].append(trained(dataset, side, seed, options.storage))
+        for side, by_seed in runs.items():
+            scores, seconds = zip(*by_seed, strict=True)
+            print(f"| {dataset} | {side} | {statistics.mean(seconds):.2f} | {common.mean_and_range(scores)} |")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
-"""A whole evaluation, and the loader on large photographs, each beside stock detectron2's. Needs no Ray.
+"""A whole evaluation, and the loader on large photographs, each beside stock detectron2's. Needs no Ray."""
 
-Usage: scoring_and_loading.py RUN    (a run of jobs/bccd.yaml, so that there are real detections to score)
-"""
-
+import argparse
 import contextlib
 import io
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -68,6 +65,9 @@ def load(kind):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a run of jobs/bccd.yaml, so that there are real detections to score")
+    run = parser.parse_args().run
     print(common.hardware())
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     seconds, scores = {kind: [] for kind in ("stock", "fp32", tuning.choose_precision("auto", device))}, {}
@@ -75,7 +75,7 @@ def main():
     torch.set_num_threads(1)
     for _ in range(ROUNDS):
         for kind, own in seconds.items():
-            taken, scores[kind] = common.on_ranks(torch.cuda.device_count() or 2, evaluate, sys.argv[1], kind)[0]
+            taken, scores[kind] = common.on_ranks(torch.cuda.device_count() or 2, evaluate, run, kind)[0]
             own.append(taken)
         for kind, own in rates.items():
             own.append(load(kind))

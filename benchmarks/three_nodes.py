@@ -4,6 +4,7 @@
 It needs root, iproute2, BCCD, and seaweedfs's `weed` on the PATH. The arguments choose among `SCENARIOS`.
 """
 
+import argparse
 import json
 import os
 import re
@@ -220,4 +221,6 @@ def main(chosen):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="by default all")
+    main(parser.parse_args().scenarios)

@@ -27,7 +27,7 @@ from raydet.engine.hooks.losses import LossHook
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.truth import coco_annotations
 from raydet.job import jobfile
-from raydet.model.speed import tuning, winograd
+from raydet.model.speed import tuning
 from raydet.run.resolve import Resolver
 from raydet.utils import private
 
@@ -41,14 +41,12 @@ MODELS = {
 WARM_UP = 10 if torch.cuda.is_available() else 2
 VARIANTS = {
     "raydet-fp32": {"precision": "fp32"},
-    "raydet-unbatched": {"batched_losses": False},
     "raydet-compiled": {"compile": True},
-    "raydet-no-winograd": {},
 }
 
 
 def stock_optimizer(job, cfg, model):
-    """The same algorithm as ours, as a user of train_net.py would build it."""
+    """What a user of train_net.py would build: the config's SGD, or AdamW for a preset, as detectron2 has no Muon."""
     from detectron2.solver import build_optimizer, get_default_optimizer_params
 
     if job.training.optimizer.target == "sgd":
@@ -61,8 +59,6 @@ def stock_optimizer(job, cfg, model):
 def measure(device, job, kind):
     warnings.simplefilter("ignore")
     common.use_fork()
-    if kind == "raydet-no-winograd":
-        winograd.suits = lambda layer: False
     resolved = Resolver()(job)
     builder, ends = resolved.builder, []
 

@@ -1,5 +1,6 @@
-"""Tiling against single images: `python benchmarks/tiling.py FOLDER`, after `bccd_variants.py pasted FOLDER`.
+"""Tiling against single images: `python benchmarks/tiling.py`.
 
+The large images are BCCD's, pasted 4 by 4 with a margin, so that the tiles' seams cut objects.
 A tile of 480 pixels is shown at the same scale as a single image, and both sides train on the same number of pixels.
 Finished runs in --storage are reused.
 """
@@ -7,27 +8,49 @@ Finished runs in --storage are reused.
 import argparse
 import os
 import statistics
+from pathlib import Path
 
 import common
 import torch
 from detectron2.structures import Boxes, pairwise_ioa, pairwise_iou
+from more_itertools import batched
+from PIL import Image
+from planted_errors import objects_of
 
 import raydet
 from raydet.run.resolve import Resolver
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("pasted", type=os.path.abspath)
 parser.add_argument("--preset", default="aligned_r18")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--storage", type=os.path.abspath, default="runs/tiling")
 options = parser.parse_args()
 
+MARGIN = 100
 SINGLE = {role: [{"path": str(common.DATA / "bccd"), "split": role}] for role in ("train", "val")}
-PASTED = {role: [{"path": f"{options.pasted}/{role}.json"}] for role in ("train", "val")}
+PASTED = {role: [{"path": f"{options.storage}/pasted/{role}.json"}] for role in ("train", "val")}
 SIDES = {  # the data, the tiling and the steps
     "single": (SINGLE, None, 300),
     "tiled": (PASTED, {"size": 480}, 400),
 }
+
+
+def write_pasted(file, records):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    objects = objects_of(records)
+    images = []
+    for number, group in enumerate(batched(range(len(records)), 16)):
+        sheet = Image.new("RGB", (4 * 640 + MARGIN, 4 * 480 + MARGIN), (200, 190, 190))
+        moved = []
+        for place, index in enumerate(group):
+            left = MARGIN + place % 4 * 640
+            top = MARGIN + place // 4 * 480
+            sheet.paste(Image.open(records.file(index)), (left, top))
+            moved += [(label, (left + x, top + y, width, height)) for label, (x, y, width, height) in objects[index]]
+        name = f"{file.stem}{number}.jpg"
+        sheet.save(file.with_name(name), quality=95)
+        images.append((name, sheet.height, sheet.width, moved))
+    common.write_coco(file, images, records.classes)
 
 
 def job(side, seed):
@@ -64,6 +87,9 @@ def duplicates(folder, records):
     return boxes, repeated
 
 
+bccd = Resolver()(job("single", 0)).datasets
+write_pasted(Path(PASTED["train"][0]["path"]), bccd.train)
+write_pasted(Path(PASTED["val"][0]["path"]), bccd.val[0].records)
 print(common.hardware())
 for side in SIDES:
     results = [raydet.train(job(side, seed)) for seed in options.seeds]

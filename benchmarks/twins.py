@@ -1,4 +1,4 @@
-"""The twin finder: `python benchmarks/twins.py accuracy | search`.
+"""The near-duplicate finder: `python benchmarks/twins.py accuracy | search`.
 
 accuracy  plants copies among real sets and made-up fixed cameras, and draws the pairs that it joins into --out
 search    times the search for candidates on made-up hashes of 100,000 and of a million images

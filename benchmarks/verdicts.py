@@ -3,14 +3,16 @@
 `python benchmarks/verdicts.py [SWEEPS]` takes some minutes for the 1,000 that it does by default.
 """
 
+import argparse
 import math
-import sys
 
 import common  # noqa: F401 (it puts the tests on the path)
 
 from tests.support.simulated_sweeps import NO_WINNER, ONE_AHEAD, World, outcomes
 
-sweeps = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sweeps", type=int, nargs="?", default=1000)
+sweeps = parser.parse_args().sweeps
 WITH_A_WINNER = {
     "one of 12 is 2 ahead": (ONE_AHEAD, {}),
     "the same, 2 trials at a time": (ONE_AHEAD, {"concurrency": 2}),

@@ -3,6 +3,7 @@
 `python benchmarks/waits.py` counts both on a CPU, outside NMS and ROIAlign, for stock detectron2 and for raydet.
 """
 
+import argparse
 from contextlib import ExitStack
 from unittest import mock
 
@@ -88,4 +89,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()
