@@ -18,7 +18,7 @@ RAYS ?= 2.52.0 2.56.0 newest
 # A command that runs another with loopback only, for the targets that also download.
 OFFLINE ?=
 
-.PHONY: env demo weights test lint test-main test-install test-ray test-searchers test-tools test-cluster test-projects test-gpu bench-gpu
+.PHONY: env demo weights docs reference test lint test-main test-install test-ray test-searchers test-tools test-cluster test-projects test-gpu bench-gpu
 
 env: $(READY)
 
@@ -39,6 +39,14 @@ demo: $(READY)
 weights: $(READY)
 	-for name in $(BACKBONES); do .env/bin/hf download --quiet timm/$$name model.safetensors; done
 	$(PYTHON) -c "import huggingface_hub as hub; hub.snapshot_download('facebook/detr-resnet-50', allow_patterns=['*.json', '*.safetensors'])"
+
+# The manual, as a site with search that opens from the disk. A broken link or a page outside the contents fails it.
+docs: $(READY)
+	.env/bin/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning --doctree-dir build/doctrees docs site
+	@echo "Open site/index.html"
+
+reference: $(READY)
+	$(PYTHON) docs/write_reference.py
 
 # One process more than there are cores, since the one that has the Ray tests often waits.
 test: $(READY)

@@ -1,5 +1,5 @@
 # For Ray's cluster launcher on AWS: `ray up cluster.yaml`. It passes Ray's schema, and has never been run on a cloud.
-# Edit the values marked CHANGE. docs/clusters.md has the rest.
+# Edit the values marked CHANGE. docs/guides/multi-node.md has the rest.
 # The dashboard and `ray job submit` go through `ray dashboard cluster.yaml`, over SSH.
 cluster_name: raydet
 max_workers: 8

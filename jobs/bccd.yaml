@@ -1,4 +1,4 @@
-# Blood cells, from the public BCCD dataset. docs/data.md says where to get it.
+# Blood cells, from the public BCCD dataset. docs/benchmarks/index.md says where to get it.
 name: bccd
 model:
   config: raydet/retinanet_r18

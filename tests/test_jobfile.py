@@ -98,15 +98,6 @@ def test_our_own_jobs_load_and_survive_being_written_out(file):
     assert load(dump_job(job)) == job
 
 
-def test_the_manual_lists_every_key_and_no_other():
-    listed = re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/job-file.md").read_text(), re.MULTILINE)
-    known = {
-        re.sub(r"data.(val|test)\.", "data.train.", key) for key in keys.known_keys() if not key.endswith(".target")
-    }
-    sections = {key.rpartition(".")[0] for key in known}
-    assert known - sections <= set(listed) <= known
-
-
 @pytest.mark.parametrize(
     ("schedule", "last", "epoch", "steps"),
     [

@@ -1,7 +1,7 @@
 """How far AP would move on other images of the same kind. It says nothing of the luck of training.
 
 The groups of related images are drawn again with replacement (the bootstrap), and the matches are kept. Most images are
-a group of their own. docs/scores.md has the method.
+a group of their own. docs/reference/metrics.md has the method.
 """
 
 from collections.abc import Sequence

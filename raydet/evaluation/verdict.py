@@ -1,6 +1,6 @@
 """How much a setting gains over the job's own values, with other seeds and on other images. Pure functions of scores.
 
-The intervals are made to hold all together, however often they are looked at. docs/sweeps.md has the method.
+The intervals are made to hold all together, however often they are looked at. docs/reference/sweeps.md says how.
 """
 
 import math

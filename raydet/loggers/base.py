@@ -28,19 +28,24 @@ class Picture:
 
 
 class Logger:
-    """Derive from this, and list the class under `loggers`. Override only what you need.
+    """The base of your own experiment tracker. List the class under `loggers`, and override only what you need.
 
     Rank 0 calls it, from one thread that is not training's. An exception is reported once and never ends the run.
     """
 
     def start(self, run: RunInfo) -> None:
-        """Called once in each attempt, before anything is logged."""
+        """Called once in each attempt, before anything is logged.
+
+        Args:
+            run: It has the run's `id`, `name`, `folder` and resolved job as `config`, the `step` that this attempt
+                starts from, and the `history` of scalars up to that step.
+        """
 
     def log_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         """The values of one row of metrics.jsonl. A step may come in several calls, each with other names."""
 
     def log_images(self, step: int, key: str, pictures: Sequence[Picture]) -> None:
-        """Images that a hook or the model put."""
+        """Images that a hook or the model has put. Each picture has RGB `pixels` and a `caption`."""
 
     def finish(self, failed: bool) -> None:
         """Called once the attempt's last checkpoint is written."""

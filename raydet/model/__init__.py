@@ -1,4 +1,7 @@
-"""From a detectron2 config to a model. Importing this package registers the timm backbones and our detectors."""
+"""From a detectron2 config to a model. Importing this package registers the timm backbones and raydet's detectors.
+
+`PRESETS` is the folder of the presets' config files.
+"""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""The run folder and the sweep folder, on any pyarrow file system. docs/run-folder.md lists their files."""
+"""The run folder and the sweep folder, on any pyarrow file system. docs/reference/run-folder.md lists the files."""

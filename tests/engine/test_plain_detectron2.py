@@ -1,5 +1,4 @@
 import os
-import re
 import sys
 
 import torch
@@ -8,12 +7,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raydet.data import demo
 from tests.support import wandb_files
-from tests.support.jobs import ROOT
+from tests.support.manual import blocks
 from tests.support.ranks import on_ranks
 
 
 def test_the_manuals_default_trainer_runs_on_two_ranks_without_ray(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plain-detectron2.md").read_text(), re.DOTALL)
+    (code,) = blocks("docs/guides/plain-detectron2.md", "python")
     demo.draw_dataset(tmp_path / "datasets/demo", dict.fromkeys(demo.IMAGE_COUNTS, 6))
 
     def run():

@@ -40,10 +40,10 @@ from raydet.utils import private
 from tests.model.test_batched import FCOS
 from tests.model.test_families import SMALL, zoo_job
 from tests.support.drawn import photo, scene, write_set
-from tests.support.jobs import ROOT, shared
+from tests.support.jobs import shared
 from tests.support.runtimes import assert_same_outputs, openvino_runner, snippet
 
-SNIPPET = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
+SNIPPET = snippet("InferenceSession")
 
 
 def test_the_manuals_snippet_needs_no_torch_and_detects_as_the_run_does(trained, shapes, capsys):

@@ -34,7 +34,7 @@ ALL_FIVE = {
 
 def shared(name):
     if not (SHARED / name).exists():
-        pytest.skip(f"the real dataset {name} is not in RAYDET_DATA; docs/datasets.md says where to get it")
+        pytest.skip(f"the real dataset {name} is not in RAYDET_DATA; docs/benchmarks/index.md says where to get it")
     return SHARED / name
 
 

@@ -21,8 +21,8 @@ def openvino_runner(content):
 
 
 def snippet(word):
-    """The example of docs/export.md that has the word in it."""
-    return next(block for block in blocks("docs/export.md", "python") if word in block)
+    """The example of docs/guides/export.md that has the word in it."""
+    return next(block for block in blocks("docs/guides/export.md", "python") if word in block)
 
 
 def assert_same_outputs(found, expected):

@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
 
 class Decision(msgspec.Struct, frozen=True):
-    """One entry of the file. docs/audit.md describes the fields."""
+    """One entry of the file. docs/reference/labels.md describes the fields."""
 
     decision: Literal["accept", "reject"]
     kind: Kind

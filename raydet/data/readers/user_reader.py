@@ -1,8 +1,8 @@
-"""The `Reader` seam: a user's function that turns a file into dataset dicts. docs/readers.md describes it."""
+"""The `Reader` seam: a user's function that turns a file into dataset dicts."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,11 +17,17 @@ from raydet.utils import downloads, paths
 from raydet.utils.errors import InputError, some
 
 DatasetDict = Mapping[str, Any]
-Reader = Callable[..., Iterable[DatasetDict]]
-"""`read(path)` returns or yields a detectron2 dataset dict for each image, with each object's class as `category`.
 
-It also gets the dataset's `split` if it has a parameter of that name, and the arguments that the job gives it.
-"""
+
+class Reader(Protocol):
+    """The type of a function that reads your own annotation format. Name it as a dataset's `format`.
+
+    `read(path)` returns or yields a detectron2 dataset dict for each image, with each object's class as `category`.
+    It also gets the dataset's `split` if it has a parameter of that name, and the arguments that the job gives it.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Iterable[DatasetDict]: ...
+
 
 _FIXES = {
     "file_name": "Give the image's path.",

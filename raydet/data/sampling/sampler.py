@@ -1,4 +1,4 @@
-"""The `Sampler` seam, and the sampler that a job has unless it names another. docs/samplers.md describes the seam."""
+"""The `Sampler` seam, and the sampler that a job has unless it names another."""
 
 from collections.abc import Sequence
 from typing import Protocol

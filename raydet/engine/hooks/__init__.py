@@ -1,4 +1,4 @@
-"""The hooks that also work in a plain detectron2 trainer. docs/plain-detectron2.md shows how."""
+"""The hooks that also work in a plain detectron2 trainer. docs/guides/plain-detectron2.md shows how."""
 
 from raydet.engine.hooks.base import StopTraining
 from raydet.engine.hooks.best import BestHook

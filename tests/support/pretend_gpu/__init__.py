@@ -1,7 +1,7 @@
 """A pretend CUDA device for a CPU build of torch: `with pretend_gpu() as gpu: raydet.train(job)`, with `workers: 0`.
 
 The values are real, and are computed on the CPU. Each storage carries a mark that says where it is supposed to be, and
-CUDA's rules on mixing devices are enforced. docs/gpu.md says what this cannot show.
+CUDA's rules on mixing devices are enforced. docs/contributing.md says what this cannot show.
 """
 
 from contextlib import ExitStack, contextmanager, nullcontext

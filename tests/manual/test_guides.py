@@ -1,0 +1,89 @@
+"""Each guide's first example, as it is printed but for its length, in a folder where `raydet demo` has run."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import raydet
+from tests.support.jobs import ROOT, require_weights
+from tests.support.manual import blocks_in, first_example, follow, run
+
+GUIDES = sorted(page.stem for page in ROOT.glob("docs/guides/*.md"))
+ELSEWHERE = {"multi-gpu", "multi-node", "sweeps"}  # test_guides_on_ray.py
+ELSEWHERE |= {"plain-detectron2"}  # tests/engine/test_plain_detectron2.py
+SHORT = ["training.steps=2", "training.batch_size=4", "scaling.workers=0", "wandb.mode=disabled"]
+SHORT += ["model.overrides.INPUT.MIN_SIZE_TRAIN=128", "model.overrides.INPUT.MIN_SIZE_TEST=128"]
+
+
+def read(file):
+    return json.loads(Path(file).read_text())
+
+
+def metrics(name):
+    return raydet.RunResult.read(f"runs/{name}").metrics
+
+
+# What the guide promises. Each gets the variables of the example's Python, and what was printed.
+OUTCOMES = {
+    "audit": lambda names, printed: Path("runs/demo/audit/audit.html").exists(),
+    "augment": lambda names, printed: Path("samples.jpg").exists() and "fog" in sys.modules,
+    "data": lambda names, printed: "bbox/AP" in metrics("shapes"),
+    "evaluation": lambda names, printed: len(list(Path("runs/demo/evaluations").iterdir())) == 2,
+    "export": lambda names, printed: "circle [" in printed,
+    "hooks": lambda names, printed: metrics("hooked")["weight_norm"] > 0,
+    "labelling": lambda names, printed: len({file.name for file in Path().glob("batch?/**/*.png")}) == 20,
+    "logging": lambda names, printed: Path("runs/logged/losses.csv").read_text().startswith("2,"),
+    "long-tail": lambda names, printed: metrics("long-tail")["loss_cls_balanced"] > 0,
+    "models": lambda names, printed: metrics("fine-tune")["bbox/AP"] > 20,
+    "predict": lambda names, printed: read("predictions/detections.json") and "circle [" in printed,
+    "projects": lambda names, printed: "your project's own step" in printed and "bbox/AP" in metrics("project"),
+    "python": lambda names, printed: names["result"].best.step == 20,
+    "readers": lambda names, printed: "Ready to train" in printed and "square" in printed,
+    "rotated-boxes": lambda names, printed: "obb/AP" in metrics("rotated") and names["instances"].has("pred_obb"),
+    "samplers": lambda names, printed: "Curriculum" in Path("runs/curriculum/job.yaml").read_text(),
+    "segmentation": lambda names, printed: "segm/AP" in metrics("masks") and names["instances"].has("pred_masks"),
+    "splits": lambda names, printed: "(52 images)" in printed and read("runs/holdout/images.json")["held_out"],
+    "steps": lambda names, printed: "Weighted" in Path("runs/weighted/job.yaml").read_text(),
+    "training": lambda names, printed: metrics("schedule")["total_val_loss"] > 0,
+    "unlabelled": lambda names, printed: "circle" in Path("runs/partial/job.yaml").read_text(),
+}
+
+
+@pytest.fixture(scope="module")
+def demo(workspace):
+    with workspace():
+        run(["demo", "training.steps=80", "scaling.workers=0", "wandb.mode=disabled"])
+        return Path.cwd()
+
+
+@pytest.fixture
+def forgetting_the_examples_modules():
+    """Other tests have modules of the same names, such as `train_net`."""
+    examples = " ".join(first_example(guide) for guide in GUIDES)
+    names = re.findall(r"^# (\w+)\.py$", examples, re.MULTILINE)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names:
+            patch.delitem(sys.modules, name, raising=False)
+        yield
+        for name in names:
+            sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_every_guide_begins_with_an_example_that_is_tested(guide):
+    assert blocks_in(first_example(guide))
+    assert guide in OUTCOMES.keys() | ELSEWHERE
+
+
+@pytest.mark.parametrize("guide", OUTCOMES)
+def test_a_guides_first_example_does_what_it_says(guide, demo, forgetting_the_examples_modules, capsys):
+    require_weights("resnet18.tv_in1k")
+    require_weights("mobilenetv4_conv_small.e2400_r224_in1k")
+    for folder in ("datasets", "runs"):
+        shutil.copytree(demo / folder, folder)
+    names = follow(first_example(guide), lambda given: run([*given, *SHORT] if given[0] == "train" else given))
+    assert OUTCOMES[guide](names, capsys.readouterr().out)
