@@ -67,7 +67,7 @@ def test_the_verdict_counts_the_variance_over_images(raced):
 
 
 def test_the_sweep_prints_its_cost_and_the_smallest_gain_that_it_can_show(raced):
-    assert "at most 20 trainings of 8 steps, 160 steps in all.\nSo far it has taken" in raced.printed
+    assert "at most 20 trainings of 8 steps, 160 steps in all. So far it has taken" in raced.printed
     assert "This budget can detect a gain of" in raced.printed
 
 

@@ -67,7 +67,7 @@ def test_a_model_with_queries_is_not_asked_for_more_detections_than_it_has():
 
 
 def test_eval_on_a_set_that_shares_no_class_names_rename(trained):
-    with pytest.raises(InputError, match=r"bolt.*circle.*`rename`"):
+    with pytest.raises(InputError, match=r"bolt.*circle.*\n.*`rename`"):
         raydet.evaluate(trained.folder, {"data.val": [write_set("val", photos([0]))]})
 
 
@@ -106,7 +106,7 @@ def test_corrected_masks_or_pixels_are_not_called_finished(tiny):
     def finished(polygon, pictures):
         return finished_result(Resolver()(tiny(settings | masked(polygon, pictures)), EarlierRun.read(folder)), print)
 
-    with pytest.raises(InputError, match=rf"masks.*model\.weights={folder}"):
+    with pytest.raises(InputError, match=rf"(?s)masks.*model\.weights={folder}"):
         finished(second, pictures)
     with pytest.raises(InputError, match=r"the pixels of photo1\.png"):
         finished(first, pictures | {"photo1.png": photo(9)})
