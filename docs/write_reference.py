@@ -127,7 +127,7 @@ def describe(name: str) -> str:
     # Users get these from other calls, so their import paths are private.
     parts = [f"### {short_name if name in RESULTS else name}\n"]
     if inspect.isfunction(item) or "Args:" in inspect.getdoc(item):
-        parts.append(f"```python\n{short_name}{public_signature(item)}\n```\n")
+        parts.append(f"`{short_name}{public_signature(item)}`\n")
     parts.append(docstring(item))
     for method in METHODS.get(short_name, []):
         parts += [f"#### {short_name}.{method}{public_signature(getattr(item, method))}\n".replace("_", r"\_")]

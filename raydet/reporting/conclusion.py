@@ -40,10 +40,10 @@ def verdict_of(
         return _verdict(sweep, "no_difference", _first_run(own), f"No setting was shown to beat your job: {why}.")
     if measured := [item for item in standings.contenders if item.gain]:
         leader = max(measured, key=lambda item: item.estimate)
-        text = f"No setting was shown to beat your job.\nThe leader, {describe(sweep, leader.values)}, "
-        text += f"gains {_gain(sweep, leader)}."
+        text = f"No setting was shown to beat your job.\nThe best other setting, {describe(sweep, leader.values)}, "
+        text += f"differs from it by {_gain(sweep, leader)}."
         if len(standings.challengers) > 1:
-            text += " That interval is for the leader only."
+            text += " That interval is for that setting only."
         return _verdict(sweep, "no_difference", _first_run(own), text, leader.gain)
     return _unconfirmed(sweep, standings, _how_to_go_on(sweep, confirm, command, minutes))
 

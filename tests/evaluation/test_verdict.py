@@ -98,8 +98,8 @@ def test_a_bound_names_the_one_setting_that_it_is_about():
     confirm(sweep, 0.004, [30.1, 30.1, 30])
     verdict = verdict_of(sweep)
     assert (verdict.outcome, verdict.values) == ("no_difference", {"lr": OWN})
-    assert "The leader, lr 0.004, gains" in verdict.text
-    assert "That interval is for the leader only." in verdict.text
+    assert "The best other setting, lr 0.004, differs from it by" in verdict.text
+    assert "That interval is for that setting only." in verdict.text
     assert verdict.weights.endswith("trial-000/model_best.pth")
 
 

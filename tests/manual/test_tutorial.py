@@ -7,8 +7,8 @@ from pathlib import Path
 from raydet.job import jobfile
 from raydet.store.sweep import SweepResult
 from raydet.utils import yamlio
-from tests.support.jobs import TINY_MODEL
-from tests.support.manual import blocks, commands, run
+from tests.support.jobs import ROOT, TINY_MODEL, require_weights
+from tests.support.manual import blocks, commands, follow, run
 
 
 def make_export(shapes, folder):
@@ -39,21 +39,22 @@ def test_the_tutorial_leads_from_an_export_to_a_deployed_model(cluster, shapes, 
             shorten(trained.folder)
     assert SweepResult.read("runs/bccd-sweep").verdict.outcome != "unconfirmed"
     assert isinstance(json.loads(Path("runs/bccd/audit/findings.json").read_text()), list)
-    shutil.copy(next(Path("photos").iterdir()), "photo.jpg")
     (code,) = blocks("docs/getting-started/tutorial.md", "python")
     exec(code, names := {})
     assert len(names["boxes"]) > 0
 
 
-def test_the_readmes_commands_run(shapes, trained):
-    """`demo` has a test of its own, and the tutorial's test runs a sweep."""
-    make_export(shapes, Path("path/to/export"))
-    ran = []
-    for arguments in commands("README.md"):
-        if arguments[0] not in ("demo", "sweep"):
-            run([argument.replace("NAME", "export") for argument in arguments])
-            ran.append(arguments[0])
-        if arguments[0] == "init":
-            shorten(trained.folder)
-    assert ran == ["init", "check", "train", "audit", "export"]
-    assert Path("runs/export/export/model.onnx").exists()
+def test_the_readmes_job_is_checked_trained_and_exported(shapes):
+    """Other tests run `demo` and a sweep, and `make test-install` submits a job."""
+    require_weights("resnet18.tv_in1k")
+    make_export(shapes, Path())
+    short = ["training.steps=2", "training.batch_size=2", "scaling.workers=0", "wandb.mode=disabled"]
+
+    def on_one_machine(arguments):
+        if arguments[0] in ("check", "train"):
+            run([*arguments, *short])
+        elif arguments[0] == "export":
+            run(arguments)
+
+    follow((ROOT / "README.md").read_text(), on_one_machine)
+    assert Path("runs/job/export/model.onnx").exists()
