@@ -1,5 +1,7 @@
 """Sphinx's settings for the manual: `make docs`."""
 
+from pathlib import Path
+
 import raydet
 
 project = "raydet"
@@ -13,5 +15,6 @@ html_title = f"raydet {release}"
 html_show_copyright = False
 html_copy_source = False
 html_use_index = False
+html_search_scorer = str(Path(__file__).with_name("search_scorer.js"))
 html_static_path = ["static"]
 html_css_files = ["tables.css"]

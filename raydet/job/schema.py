@@ -660,8 +660,8 @@ class Job(Section):
     version: Annotated[Literal[1], roles.OF_THE_SWEEP] = 1
     """The format version of the job file."""
     name: Annotated[str, AfterValidator(_folder_name), roles.OF_THE_SWEEP] = "run"
-    """The run folder is `<storage>/<name>`, and a sweep's is `<storage>/<name>-sweep`. A job file's default is its own
-    name."""
+    """The run folder is `<storage>/<name>`, and a sweep's is `<storage>/<name>-sweep`. A job file that leaves it out is
+    named after the file."""
     storage: Annotated[str, replace(roles.OF_THE_SWEEP, is_path=True, is_in_weights_file=False)] = "runs"
     """Where runs are stored: a path, or the URI of a pyarrow file system, such as `s3://bucket/runs`. The default is in
     the working directory."""
