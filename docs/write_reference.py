@@ -135,7 +135,7 @@ def describe(name: str) -> str:
     return "\n".join(parts)
 
 
-def public_signature(item: object) -> str:
+def public_signature(item: object) -> inspect.Signature:
     """Without annotations, and without the keyword-only parameters that the docstring leaves out, which are private."""
     documented = entries(inspect.getdoc(item))
     parameters = [
@@ -143,7 +143,7 @@ def public_signature(item: object) -> str:
         for name, parameter in inspect.signature(item).parameters.items()
         if name != "self" and (parameter.kind != parameter.KEYWORD_ONLY or name in documented)
     ]
-    return str(inspect.Signature(parameters))
+    return inspect.Signature(parameters)
 
 
 def entries(text: str) -> list[str]:

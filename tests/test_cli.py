@@ -12,8 +12,8 @@ from PIL import Image
 
 import raydet
 from raydet.api.init.choices import choose
-from raydet.cli import main
 from raydet.data.readers.catalog import from_dicts
+from tests.support.command_line import exit_code
 from tests.support.jobs import shared, tiny_job_file, write_coco
 
 
@@ -21,9 +21,7 @@ from tests.support.jobs import shared, tiny_job_file, write_coco
 def command(capsys):
     def run(*arguments):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        return ended.value.code, *capsys.readouterr()
+        return exit_code(arguments), *capsys.readouterr()
 
     return run
 

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 import raydet
-from raydet.cli import main
+from raydet.data.checks.problems import Problem
 from raydet.reporting.console import Screen
 from raydet.reporting.events import Event
 from raydet.reporting.progress import RunProgress
 from raydet.store import warning_record
 from raydet.utils import paths
+from tests.support.command_line import exit_code
 from tests.support.jobs import TOY, edit_json, tiny_job_file
 from tests.support.servers import S3, serving
 
@@ -47,10 +48,9 @@ def said(capsys):
 
     def run(*arguments, code=0):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
+        ended_with = exit_code(arguments)
         text = "".join(capsys.readouterr())
-        assert ended.value.code == code, text
+        assert ended_with == code, text
         return text
 
     return run
@@ -140,7 +140,8 @@ def test_the_folds_of_an_audit_and_the_training_after_it_warn_once(data, tmp_pat
 
 def test_a_sweep_warns_once_and_its_trials_keep_the_warnings(cluster, job, said):
     sweep = ["sweep", *job, "scaling.workers=1", "sweep={space: {training.lr: [0.01]}}"]
-    assert [said(*sweep).count(NO_AREA) for _ in range(2)] == [2, 0]
+    said("check", *job)
+    assert [said(*sweep, *flag).count(NO_AREA) for flag in ([], [], ["--fresh"])] == [0, 0, 2]
     (trial,) = Path("runs/run-sweep").glob("trial-*")
     assert (trial / "warnings.json").read_text().count(NO_AREA) == 2
 
@@ -165,7 +166,7 @@ def test_a_read_only_run_repeats_only_what_it_has_no_record_of(folder, capsys, m
 
     printed(capsys, ["Old."], folder)
     monkeypatch.setattr(paths, "write_bytes", refuse)
-    assert printed(capsys, ["Old."], folder) == [f"1 earlier warning not repeated: see {folder}/warnings.json"]
+    assert printed(capsys, ["Old."], folder) == [f"Earlier warnings are not repeated: see {folder}/warnings.json"]
     for _ in range(2):
         assert printed(capsys, ["Old.", "New."], folder)[0] == "New."
 
@@ -178,9 +179,20 @@ def test_a_bucket_keeps_the_record_without_passwords(capsys):
         assert list(s3.objects) == ["bucket/runs/.run.warnings.json"]
         s3.objects["bucket/runs/run/run.json"] = b"{}"
         (line,) = printed(capsys, [warning], folder)
-        assert line.startswith("1 earlier warning not repeated: see s3://bucket/runs/run/warnings.json")
+        assert line.startswith("Earlier warnings are not repeated: see s3://bucket/runs/run/warnings.json")
         assert b"is odd" in s3.objects["bucket/runs/run/warnings.json"]
         assert not any(b"hunter2" in content for content in s3.objects.values())
+
+
+def test_a_note_of_two_lines_is_the_same_warning_as_the_problem_that_check_makes_of_it(folder, capsys):
+    note = "The loop is not run.\nMove it into the class."
+    warning_record.add_pending(folder, [Problem("model", "warning", "", 1, note)])
+    assert printed(capsys, [note], folder) == [f"Earlier warnings are not repeated: see {folder}/warnings.json"]
+
+
+def test_a_warning_about_the_machine_is_printed_at_every_start(job, said, monkeypatch):
+    monkeypatch.setattr("raydet.api.training._check_this_machine", lambda job: ["The GPU is missing."])
+    assert all("The GPU is missing." in said("train", *job, f"training.steps={steps}") for steps in (2, 3))
 
 
 def test_a_file_name_that_is_not_utf_8_is_recognised(folder, capsys):

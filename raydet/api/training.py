@@ -44,17 +44,17 @@ def train_showing(job: Job, screen: Screen, fresh: bool, callbacks: Sequence[Any
         raise InputError("callbacks are run by Ray Train, so scaling.workers cannot be 0. Use 1 or more.")
     job = jobfile.make_absolute(job).model_copy(update={"sweep": None})
     in_process = job.scaling.workers == 0
-    machine_notes: list[str] = []
     with logs.quiet(keep_stdout=in_process), ExitStack() as stack:
         with reading_to_train(job, screen):
             resolved = resolve_job(job, fresh)
         check = stack.enter_context(exclusive(job.folder))
 
         def place_workers(complete: Job) -> Scaling:
-            machine_notes.extend(_check_this_machine(job))
+            notes = _check_this_machine(job)
             capacity = stack.enter_context(capacity_for(complete))
             placed = place(complete, capacity)
-            machine_notes.extend(idle_gpu_notes(job, placed, capacity))
+            for note in [*notes, *idle_gpu_notes(job, placed, capacity)]:
+                screen.warn(note)  # every time, since a resume may be on another machine
             return placed.scaling
 
         started = start_run(resolved, place_workers, screen=screen, fresh=fresh)
@@ -62,7 +62,6 @@ def train_showing(job: Job, screen: Screen, fresh: bool, callbacks: Sequence[Any
             screen.say(f"{job.folder} is already finished. Use --fresh to start over, or raise training.steps.")
             screen.result(started)
             return started
-        screen.warn_once(machine_notes, job.folder)
         stack.enter_context(logs.log_to(job.folder))
         progress = RunProgress(screen, resolved.steps, resolved.job.evaluation.best.metric, job.folder)
         with recording_failure(job.folder), live(screen, progress.render, wanted=not in_process) as progress.redraws:

@@ -459,7 +459,8 @@ class ValidationLoss(Section):
     batch_size: Count = 4
     """The number of images in each forward pass."""
     augmentations: tuple[Target, ...] | None = None
-    """Targets. A bare name is a class of `detectron2.data.transforms`. By default the test resize."""
+    """The validation loss's augmentations, as targets or as names of `detectron2.data.transforms`. By default the test
+    resize."""
 
 
 class Milestone(Section):
@@ -526,7 +527,8 @@ class Evaluation(Section):
     """A target that returns a `DatasetEvaluator`. Its scores are added to raydet's, and replace any of the same
     name."""
     batch_size: Annotated[Count, roles.WATCHING] = 4
-    """Only images of the same size share a batch. A model with your own layers gets 1 unless you set this."""
+    """The number of images per forward pass in evaluation. Only images of the same size share a batch. A model with
+    your own layers gets 1 unless you set this."""
     precision: Annotated[Precision, roles.WATCHING] = "fp32"
     """As `training.precision`. 16 bits are faster, but only fp32 gives the same scores as stock detectron2."""
     # The model is built with this limit.
@@ -620,7 +622,7 @@ class Sweep(Section):
     """The cost of the whole sweep, in full trainings. It pays for the search and for confirming the result with new
     seeds."""
     time_budget_minutes: Positive | None = None
-    """The same budget, in minutes."""
+    """The sweep's budget in minutes, which is split between the search and the confirmation."""
     concurrency: Annotated[Auto | Count, _expects("auto or a count")] = "auto"
     """The most trials at once in `raydet sweep`. `auto` is as many as fit. On an autoscaling cluster it is as many as
     the cluster could hold, up to 8."""
@@ -643,9 +645,9 @@ class Recipe(Section):
     preset: str | None = None
     """The preset that the recipe is for. It is unset where the config is not raydet's."""
     backbone: str | None = None
-    """The backbone that it is for."""
+    """The backbone that the recipe is for."""
     weights: str | None = None
-    """The starting weights that it is for, if they are timm's or `none`."""
+    """The starting weights that the recipe is for, if they are timm's or `none`."""
     backbone_rate: Positive | None = None
     """The rate of the backbone's family, for a job that leaves `training.backbone_rate` unset."""
     config: dict[str, Any] = {}

@@ -21,7 +21,7 @@ from raydet.store.result import ANALYSIS_VERSION, RunResult
 from raydet.store.sweep import SweepResult
 from raydet.tasks import TASKS, box_task, label_map_tasks
 from raydet.utils import paths
-from raydet.utils.errors import counted, some
+from raydet.utils.errors import some
 
 _LOADER_SHARE = 0.2  # of the training time, above which the loader is called the bottleneck
 
@@ -59,7 +59,7 @@ class Screen:
             self.console.width = 200
         self.standing_warnings: list[str] = []  # all that `warn_once` was given
         self._shown_earlier: set[str] = set()
-        self._has_counted = False
+        self._has_named_the_record = False
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
@@ -77,7 +77,7 @@ class Screen:
     def warn_once(self, warnings: Iterable[object], folder: str | None) -> None:
         """For standing warnings, about a job or its data. Each is printed once in the life of the run in `folder`.
 
-        All of them go into that run's record. A command gives the number of those that it holds back in one line.
+        All of them go into that run's record. A command that holds some back says where they are, once.
         """
         texts = warning_record.as_stored(warnings)
         if not texts:
@@ -91,10 +91,10 @@ class Screen:
         new = [text for text in unsaid if text not in self._shown_earlier]
         for text in new:
             self.warn(text)
-        if len(new) < len(unsaid) and not self._has_counted:
-            self._has_counted = True
+        if len(new) < len(unsaid) and not self._has_named_the_record:
+            self._has_named_the_record = True
             where = f"see {file}" if file else "run `raydet check` on the job"
-            self.say(f"{counted(len(unsaid) - len(new), 'earlier warning')} not repeated: {where}")
+            self.say(f"Earlier warnings are not repeated: {where}")
 
     def show(self, grid: Table) -> None:
         self.console.print("", grid, "", sep="\n")

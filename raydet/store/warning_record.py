@@ -4,6 +4,7 @@
 folder, until the run next starts. Nothing here fails a command: a warning that is not on record is printed again.
 """
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -19,8 +20,9 @@ NAME = "warnings.json"
 
 
 def as_stored(warnings: Iterable[object]) -> list[str]:
-    """Each text once, with no password. Two warnings are the same if these texts are."""
-    return list(dict.fromkeys(redact(str(warning)).encode(errors="backslashreplace").decode() for warning in warnings))
+    """Each text once, with no password and one indentation. Two warnings are the same if these texts are."""
+    texts = [redact(str(warning)).encode(errors="backslashreplace").decode() for warning in warnings]
+    return list(dict.fromkeys(re.sub(r"\n *", "\n  ", text) for text in texts))
 
 
 def read(folder: str) -> list[str]:
@@ -52,7 +54,7 @@ def add_pending(folder: str, warnings: Iterable[object]) -> None:
 
 
 def drop_pending(folder: str) -> None:
-    """For a run that has started. Its own record has the warnings that still apply."""
+    """For a run that has started. Its own record has every warning from then on."""
     with suppress(OSError):
         paths.remove(_pending_file(folder))
 

@@ -1,4 +1,4 @@
-"""Random sequences of mistakes and faults. RAYDET_SEQUENCES sets how many; benchmarks/event_sequences.py runs more."""
+"""Random sequences of mistakes and faults. RAYDET_SEQUENCES sets how many."""
 
 import os
 import shutil

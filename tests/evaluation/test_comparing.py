@@ -15,13 +15,14 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import raydet
-from raydet import InputError, cli
+from raydet import InputError
 from raydet.api.comparing import compare
 from raydet.data.demo import draw_dataset
 from raydet.evaluation import common_scores
 from raydet.evaluation.label_changes import ImageChange, LabelChange, MatchedLabels
 from raydet.evaluation.scoring import Detections
 from raydet.store.label_record import LabelRecord
+from tests.support.command_line import exit_code
 from tests.support.jobs import ROOT, edit_json
 from tests.support.released import draw_data
 from tests.support.scored import scored, val_of
@@ -85,10 +86,9 @@ def compared(*runs, **options):
 
 
 def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as end:
-        cli.main(list(map(str, arguments)))
+    code = exit_code(arguments)
     printed = capsys.readouterr()
-    assert end.value.code == 0, printed.err
+    assert code == 0, printed.err
     return printed.out
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.support.manual import blocks, run
+from tests.support.command_line import run
+from tests.support.manual import blocks
 
 TREES = {tree.split("/")[0]: tree for tree in blocks("docs/guides/data.md", "text")}
 COCO = {

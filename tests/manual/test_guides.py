@@ -6,11 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import raydet
+from tests.support.command_line import run
 from tests.support.jobs import ROOT, require_weights
-from tests.support.manual import blocks_in, first_example, follow, run
+from tests.support.manual import blocks_in, first_example, follow
 
 GUIDES = sorted(page.stem for page in ROOT.glob("docs/guides/*.md"))
 ELSEWHERE = {"multi-gpu", "multi-node", "sweeps"}  # test_guides_on_ray.py
@@ -27,10 +30,27 @@ def metrics(name):
     return raydet.RunResult.read(f"runs/{name}").metrics
 
 
+def class_loss_ratio(name, without_the_feature):
+    """The run's class loss, over that of the same job with this override."""
+    run(["train", f"{name}.yaml", *SHORT, "name=plain", without_the_feature])
+    return metrics(name)["loss_cls"] / metrics("plain")["loss_cls"]
+
+
+def has_fog(sheet):
+    run(["check", "augment.yaml", "augment.2.density=0", "--sheet", "clear.jpg"])
+    return np.mean(Image.open(sheet)) > np.mean(Image.open("clear.jpg")) + 1
+
+
+def draws_simpler_images(name):
+    """Whether the sampled images have fewer classes than the average one."""
+    classes = read(f"runs/{name}/run.json")["sampling"]["class_images"].values()
+    return sum(shares["sampled_share"] for shares in classes) < 0.95 * sum(shares["share"] for shares in classes)
+
+
 # What the guide promises. Each gets the variables of the example's Python, and what was printed.
 OUTCOMES = {
     "audit": lambda names, printed: Path("runs/demo/audit/audit.html").exists(),
-    "augment": lambda names, printed: Path("samples.jpg").exists() and "fog" in sys.modules,
+    "augment": lambda names, printed: has_fog("samples.jpg"),
     "data": lambda names, printed: "bbox/AP" in metrics("shapes"),
     "evaluation": lambda names, printed: len(list(Path("runs/demo/evaluations").iterdir())) == 2,
     "export": lambda names, printed: "circle [" in printed,
@@ -44,12 +64,12 @@ OUTCOMES = {
     "python": lambda names, printed: names["result"].best.step == 20,
     "readers": lambda names, printed: "Ready to train" in printed and "square" in printed,
     "rotated-boxes": lambda names, printed: "obb/AP" in metrics("rotated") and names["instances"].has("pred_obb"),
-    "samplers": lambda names, printed: "Curriculum" in Path("runs/curriculum/job.yaml").read_text(),
+    "samplers": lambda names, printed: draws_simpler_images("curriculum"),
     "segmentation": lambda names, printed: "segm/AP" in metrics("masks") and names["instances"].has("pred_masks"),
     "splits": lambda names, printed: "(52 images)" in printed and read("runs/holdout/images.json")["held_out"],
-    "steps": lambda names, printed: "Weighted" in Path("runs/weighted/job.yaml").read_text(),
+    "steps": lambda names, printed: class_loss_ratio("weighted", "training.step=") == pytest.approx(2, abs=0.1),
     "training": lambda names, printed: metrics("schedule")["total_val_loss"] > 0,
-    "unlabelled": lambda names, printed: "circle" in Path("runs/partial/job.yaml").read_text(),
+    "unlabelled": lambda names, printed: class_loss_ratio("partial", "data.train.1.unlabelled=[]") != 1,
 }
 
 

@@ -15,8 +15,9 @@ import pytest
 
 import raydet
 from raydet.data.demo import draw_dataset
+from tests.support.command_line import run
 from tests.support.jobs import require_weights
-from tests.support.manual import blocks_in, first_example, follow, run
+from tests.support.manual import blocks_in, first_example, follow
 
 SHORT = ["training.steps=2", "wandb.mode=disabled", "loggers=[]"]
 SHORT += ["model.overrides.INPUT.MIN_SIZE_TRAIN=64", "model.overrides.INPUT.MIN_SIZE_TEST=64"]

@@ -9,8 +9,9 @@ import raydet
 from raydet.cli import app
 from raydet.job import jobfile
 from raydet.utils import yamlio
+from tests.support.command_line import run
 from tests.support.jobs import ROOT
-from tests.support.manual import PAGES, blocks, commands, run
+from tests.support.manual import PAGES, blocks, commands
 
 on_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

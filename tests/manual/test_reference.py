@@ -2,16 +2,14 @@
 
 import inspect
 import pkgutil
-import re
 
 import pytest
 
 import raydet
 from docs import write_reference
-from raydet.cli import main
 from raydet.job import keys
 from raydet.job.key_help import key_help
-from tests.support.manual import run
+from tests.support.command_line import exit_code, run
 
 
 def test_the_generated_pages_are_current():
@@ -42,8 +40,7 @@ def test_keys_finds_a_key_by_the_fields_word_for_it(capsys):
 
 
 def test_keys_refuses_a_word_that_no_key_has(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["keys", "zebra"])
+    assert exit_code(["keys", "zebra"]) == 2
     assert "No key mentions 'zebra'" in capsys.readouterr().err
 
 
@@ -55,8 +52,7 @@ def test_a_public_docstring_explains_the_parameters_and_attributes_that_there_ar
     item = pkgutil.resolve_name(name)
     before, _, attributes = inspect.getdoc(item).partition("Attributes:")
     if inspect.isfunction(item) or "Args:" in before:
-        shown = re.findall(r"(?:\(|, )\**(\w+)", re.sub(r"=\(.*?\)", "", write_reference.public_signature(item)))
-        assert write_reference.entries(before) == shown
+        assert write_reference.entries(before) == list(write_reference.public_signature(item).parameters)
     for attribute in write_reference.entries(attributes):
         is_declared = hasattr(item, attribute) or attribute in inspect.get_annotations(item)
         assert is_declared or f"self.{attribute}" in inspect.getsource(item)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import raydet
+from tests.support.command_line import run
 from tests.support.jobs import ROOT, require_weights, shared
-from tests.support.manual import follow, run
+from tests.support.manual import follow
 
 ACCEPTED = 10
 

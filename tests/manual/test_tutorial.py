@@ -7,8 +7,9 @@ from pathlib import Path
 from raydet.job import jobfile
 from raydet.store.sweep import SweepResult
 from raydet.utils import yamlio
+from tests.support.command_line import run
 from tests.support.jobs import ROOT, TINY_MODEL, require_weights
-from tests.support.manual import blocks, commands, follow, run
+from tests.support.manual import blocks, commands, follow
 
 
 def make_export(shapes, folder):

@@ -4,9 +4,6 @@ import re
 import shlex
 from pathlib import Path
 
-import pytest
-
-from raydet.cli import main
 from tests.support.jobs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -33,12 +30,6 @@ def commands_in(block):
 def first_example(guide):
     """All of a guide that stands above its first subheading."""
     return (ROOT / f"docs/guides/{guide}.md").read_text().partition("\n## ")[0]
-
-
-def run(arguments):
-    with pytest.raises(SystemExit) as ended:
-        main(arguments)
-    assert ended.value.code == 0, arguments
 
 
 def follow(text, run_command):

@@ -22,6 +22,7 @@ from raydet.reporting.conclusion import verdict_of
 from raydet.reporting.console import Screen
 from raydet.reporting.progress import live
 from raydet.reporting.tables import trial_table
+from raydet.store import warning_record
 from raydet.store.folders import require_ours, set_aside
 from raydet.store.lock import exclusive
 from raydet.store.sweep import SweepResult, as_text
@@ -99,6 +100,7 @@ def _sweeping(
         state.write()
         screen.recall(job.folder, fresh)
         screen.warn_once(plan.notes, plan.folder)
+        warning_record.drop_pending(job.folder)
         stack.enter_context(logs.log_to(plan.folder))
         mailbox = stack.enter_context(open_mailbox())
 
