@@ -136,7 +136,7 @@ def check(
 
     looking = partial(looking_at_images, screen=Screen(stderr=True))
     with logs.quiet():
-        found = checking.check(job, overrides or [], sheet, looking)
+        found = checking.check(job, overrides or [], sheet, looking, is_for_a_script=as_json)
     if as_json:
         print(redact(json.dumps(found)))
     else:

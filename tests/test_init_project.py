@@ -236,6 +236,16 @@ def test_what_the_script_sets_by_hand_is_named(init):
     assert "also changes the config with SOLVER.BASE_LR, and the job does not" in init()[1]
 
 
+def test_the_constants_that_the_script_assigns_reach_the_run(init):
+    lines = ["cfg.SOLVER.WEIGHT_DECAY = 5e-4", "cfg.SOLVER.MAX_ITER = 9000", "cfg.SOLVER.STEPS = (6000,)"]
+    lines += ["cfg.MODEL.ROI_HEADS.NUM_CLASSES = 7", "cfg.NEW_KEY = 1", "if args.resume: cfg.SEED = 3"]
+    write_project(after="\n".join(lines))
+    assert "also changes the config with SEED, NEW_KEY, and the job does not" in init()[1]
+    job = raydet.load_job("job.yaml")
+    assert job.model.overrides == {"SOLVER.WEIGHT_DECAY": 0.0005, "SOLVER.MAX_ITER": 9000, "SOLVER.STEPS": [6000]}
+    assert job.training.steps is None
+
+
 def test_a_folder_that_the_script_adds_to_its_path_is_kept(init):
     write_project(top="import sys\nsys.path.insert(0, 'third_party')\nfrom lab import Student")
     Path("repo/third_party").mkdir()

@@ -92,8 +92,9 @@ def test_each_warning_is_printed_once_from_init_to_eval(data, said):
         said("eval", "runs/data/model_final.pth"),
     ]
     assert [text.count(NO_AREA) for text in outputs] == [0, 2, 0, 0, 0, 0, 0, 0]
-    assert re.search(r"The data has \d+ warnings, which `raydet check` lists", outputs[0])
+    assert "The data has warnings, which `raydet check` lists" in outputs[0]
     assert [text.count("not repeated") for text in outputs] == [0, 0, 1, 0, 1, 1, 1, 1]
+    assert not any("have changed" in text for text in outputs)
     for name in ("warnings.json", "report.html"):
         assert Path("runs/data", name).read_text().count(NO_AREA) == 2
 
@@ -124,6 +125,30 @@ def test_a_fresh_start_does_not_repeat_the_check_before_it(job, said):
     said("train", *job)
     said("check", *job)
     assert NO_AREA not in said("train", *job, "--fresh")
+
+
+def test_a_check_for_a_script_does_not_count_as_seen(job, said):
+    said("check", *job, "--json")
+    assert said("train", *job).count(NO_AREA) == 2
+
+
+def test_changed_validation_labels_and_a_dropped_class_are_named_beside_every_score(data, tmp_path, said):
+    said("train", tiny_job_file(data, tmp_path), "training.steps=2")
+    edit_json(data / "studio_val.json", lambda content: content["categories"][0].update(name="cirlce"))
+    for command in ("eval", "eval", "audit"):
+        text = said(command, "runs/run")
+        assert "validation images or labels have changed" in text
+        assert "of unlisted classes are dropped (cirlce" in text
+
+
+def test_the_warnings_of_other_data_are_always_printed_and_are_not_the_runs(data, tmp_path, said):
+    said("train", tiny_job_file(data, tmp_path), "training.steps=2")
+    add_empty_box(other := data / "field_val.json")
+    for _ in range(2):
+        text = said("eval", "runs/run", f"data.val=[{{path: {other}}}]")
+        assert NO_AREA in text
+        assert "have changed" not in text
+    assert "field_val" not in Path("runs/run/warnings.json").read_text()
 
 
 def test_an_error_is_printed_every_time(job, data, said):

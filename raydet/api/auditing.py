@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raydet.api.evaluating import evaluation_of, looking_at_scored_images
+from raydet.api.evaluating import evaluation_of, looking_at_scored_images, warn_of_the_scored_data
 from raydet.api.folds import train_folds, without_validation
 from raydet.cluster.first_look import looking_at_images
 from raydet.data.checks.problems import raise_fatal
@@ -102,7 +102,7 @@ def audit(
         screen.say(weakness, "bold yellow")
     kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in likely.most_common()) or "none"
     images = counted(sum(len(item.records) for item in sets), "image")
-    screen.say(f"Possible label errors in {images}, with a score of {LIKELY} or more: {kinds}.", "bold")
+    screen.say(f"Audited {images}. Possible label errors with a score of {LIKELY} or more: {kinds}.", "bold")
     if rejected := sum(item.rejected for item in judged):
         screen.say(f"Left out, as you have rejected them: {counted(rejected, 'finding')}.")
     for file in [*NAMES, *for_tools]:
@@ -141,7 +141,7 @@ def _audit_sets(place: str, overrides: Mapping[str, Any], on_test: bool, screen:
         if found is None:
             found = [scored.detections for scored in evaluation_of(opened, screen).sets]
         else:  # scoring does this too
-            screen.warn_once(opened.datasets.problems, opened.run_folder)
+            warn_of_the_scored_data(opened, screen)
     if opened.builder.needs.label_maps:
         warning = "This model also learns from label maps, so data.corrections cannot apply findings for it."
         screen.warn_once([warning], opened.run_folder)

@@ -42,10 +42,12 @@ def check(
     overrides: jobfile.Overrides,
     sheet: Path | None,
     looking_at_images: Callable[[Job], AbstractContextManager[Any]] = nullcontext,
+    is_for_a_script: bool = False,
 ) -> dict[str, Any]:
     """What `--json` prints. A fault that stops the reading is the only problem listed.
 
-    Every image is decoded, inside `looking_at_images(job)`, unless the image index has it already.
+    Every image is decoded, inside `looking_at_images(job)`, unless the image index has it already. Later commands
+    do not repeat the warnings, unless this `is_for_a_script`, whose output nobody may see.
     """
     try:
         if paths.is_folder(os.fspath(job_file)):
@@ -90,7 +92,8 @@ def check(
         outputs.write(page_name, check_page(job.name, problems, found))
     except OSError as error:
         raise InputError(f"{found['page']} cannot be written ({error}). Name another place with --sheet.") from None
-    warning_record.add_pending(job.folder, [problem for problem in problems if problem.severity != "error"])
+    if not is_for_a_script:
+        warning_record.add_pending(job.folder, [problem for problem in problems if problem.severity != "error"])
     return found
 
 

@@ -12,6 +12,7 @@ from raydet.cluster.capacity import place
 from raydet.cluster.first_look import looking_at_images
 from raydet.cluster.train.launch import launch
 from raydet.data.splits.leakage import MAY_BE_SEEN
+from raydet.data.validation import has_changed
 from raydet.engine.spec import RunSpec
 from raydet.evaluation.evaluator import Evaluation
 from raydet.evaluation.thresholds import scores_at
@@ -74,17 +75,34 @@ def looking_at_scored_images(
 def evaluation_of(opened: OpenedModel, screen: Screen) -> Evaluation:
     """Runs a model that was opened for scoring over its sets, on its job's workers."""
     assert opened.datasets
-    standing = [problem for problem in opened.datasets.problems if problem.kind != MAY_BE_SEEN]
-    screen.warn_once([*standing, *opened.notes], opened.run_folder)
-    for problem in opened.datasets.problems:
-        if problem.kind == MAY_BE_SEEN:  # it qualifies these scores
-            screen.warn(str(problem))
+    warn_of_the_scored_data(opened, screen)
     job = jobfile.override(opened.job, {"training.batch_size": None})  # any number of workers can score
     with capacity_for(job) as capacity:
         placed = opened.with_job(opened.job.model_copy(update={"scaling": place(job, capacity).scaling}))
         spec = RunSpec(placed.job, placed.builder, placed.traits, placed.weights)
         outcome, _ = launch("evaluate", spec, opened.datasets, RunProgress(screen, 0, None), lambda: None)
     return pickle.loads(outcome).on(opened.datasets.val, opened.scoring_rules)  # type: ignore[no-any-return]
+
+
+def warn_of_the_scored_data(opened: OpenedModel, screen: Screen) -> None:
+    """Prints the standing warnings that are new to the run, and every caution without which a score would mislead."""
+    assert opened.datasets
+    data = opened.job.data
+    own = opened.run.job.data if opened.run else data
+    is_as_validated = opened.run is not None and not has_changed(
+        opened.datasets.val, opened.builder.needs, opened.run.record.validation_parts
+    )
+    has_own_keys = all(getattr(data, key) == getattr(own, key) for key in ("train", "val", "corrections", "limit"))
+    if opened.run and has_own_keys and not is_as_validated:
+        screen.warn("The validation images or labels have changed since this run was trained.")
+    # Dropped classes raise a score. On the run's own validation data, they did so during training too.
+    cautions = [MAY_BE_SEEN] if is_as_validated else [MAY_BE_SEEN, "unlisted_class"]
+    standing = [problem for problem in opened.datasets.problems if problem.kind not in cautions]
+    is_the_runs_data = data.val in (own.val, own.test)
+    screen.warn_once([*standing, *opened.notes], opened.run_folder if is_the_runs_data else None)
+    for problem in opened.datasets.problems:
+        if problem.kind in cautions:
+            screen.warn(str(problem))
 
 
 def _can_keep_record(opened: OpenedModel, screen: Screen) -> bool:

@@ -1,7 +1,7 @@
 """The sets that a model is scored on, less the images that its weights have seen."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -55,6 +55,11 @@ def val_fingerprint(val: Sequence[ValSet], needs: DataRequirements) -> dict[str,
         "fields": "-".join(part.fields for part in found),
         "pixels": pixels_checksum([part.pixels for part in found]),
     }
+
+
+def has_changed(val: Sequence[ValSet], needs: DataRequirements, stored: Mapping[str, str]) -> bool:
+    """Whether the sets differ from those of a stored `val_fingerprint`, in which an earlier release may lack parts."""
+    return any(stored.get(part, now) != now for part, now in val_fingerprint(val, needs).items())
 
 
 def pixels_checksum(by_set: Sequence[np.ndarray]) -> str:

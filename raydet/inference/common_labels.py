@@ -13,7 +13,7 @@ from raydet.data.datasets import Datasets
 from raydet.data.metadata import detections_needed
 from raydet.data.splits.leakage import SEEN, are_too_few
 from raydet.data.splits.seen_by_others import seen_images
-from raydet.data.validation import ValSet, val_fingerprint
+from raydet.data.validation import ValSet, has_changed
 from raydet.evaluation.compared_run import ComparedRun
 from raydet.evaluation.rules import ScoringRules
 from raydet.inference.saved_run import SavedRun
@@ -49,10 +49,7 @@ class CommonLabels:
         # Images that were seen are left out below, however few remain.
         raise_fatal([problem for problem in datasets.problems if problem.kind != SEEN])
         require_objects(datasets, builder.config.traits.tasks, are_chosen=True)
-        stored = owner.record.validation_parts
-        has_changed = any(
-            stored.get(part, now) != now for part, now in val_fingerprint(datasets.val, builder.needs).items()
-        )
+        is_changed = has_changed(datasets.val, builder.needs, owner.record.validation_parts)
         others = [run for run in runs if run is not owner]
         sets, left_out = _unseen(datasets.val, others, builder, job.data, test)
 
@@ -61,12 +58,12 @@ class CommonLabels:
         whose = f"the {kind} labels of {owner.name}, {which}, as its files have them now"
         if overrides:
             whose = f"the {kind} labels that the command names, in the classes of {owner.name}"
-        elif has_changed and not test:
+        elif is_changed and not test:
             whose += f" (they have changed since {owner.name} was scored)"
         images = sum(len(val.records) for val in sets)
         notes = [f"The scores are on {whose}: {counted(images, 'image')}.", *left_out]
         notes += [str(problem) for problem in datasets.problems if problem.kind in _WORTH_A_NOTE]
-        is_unchanged = not has_changed and images == sum(len(val.records) for val in datasets.val)
+        is_unchanged = not is_changed and images == sum(len(val.records) for val in datasets.val)
         rules = _rules(owner, runs, builder)
         if rules.main_task != _main_task(owner):
             notes.append("The runs do not all predict the same shapes, so their boxes are compared.")

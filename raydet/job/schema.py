@@ -170,7 +170,8 @@ class Model(Section):
     rename: Annotated[dict[str, str | None], replace(roles.TRAINING, decides_data=True)] = {}
     """Maps a class of the starting weights to its new name, such as `{fish: bony_fish}`. `null` drops the class."""
     overrides: Annotated[dict[str, Any], roles.METHOD] = {}  # a resume compares the config that they give
-    """Any detectron2 config keys, dotted or nested. The job's own keys take precedence."""
+    """Any detectron2 config keys, dotted or nested, such as the image size `INPUT.MIN_SIZE_TRAIN`, the weight decay
+    `SOLVER.WEIGHT_DECAY` or `DATALOADER.NUM_WORKERS`. The job's own keys take precedence."""
 
     @field_validator("setup", mode="plain")
     @classmethod
@@ -202,7 +203,7 @@ _BackboneRate = Annotated[Literal["same"] | Positive, _expects("a number above 0
 class Training(Section):
     steps: Annotated[Annotated[Count, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
     """The number of optimizer updates (iterations). Warm-up and decay scale with it, unless `model.overrides` sets
-    them. By default the config's."""
+    them. By default the config's `SOLVER.MAX_ITER`."""
     epochs: Annotated[Annotated[Positive, Field(le=MAX_STEPS)] | None, roles.LENGTH] = None
     """The length in epochs, in place of `steps`. An epoch is `ceil(training images / batch size)` steps, whatever the
     sampling."""

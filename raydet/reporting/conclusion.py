@@ -76,6 +76,11 @@ def _why_nothing_can_win(sweep: SweepResult, standings: Standings) -> str | None
 
 
 def _unconfirmed(sweep: SweepResult, standings: Standings, advice: str) -> Verdict:
+    was_any_retried = any(item.fresh for item in standings.challengers)
+    if sweep.best and was_any_retried and all(trial.has_failed for trial in sweep.confirmation):
+        # Then the failures do not tell the settings apart, and one that was never retried must not lead by default.
+        text = f"{describe(sweep, sweep.best.setting)} leads the search, but every run with a new seed has failed.\n"
+        return _verdict(sweep, "unconfirmed", sweep.best, text + "Fix what failed, and run the same command.")
     own = standings.own
     complete = [item for item in (own, *standings.contenders) if item.scores or item.has_complete_trial]
     leader = max(complete, key=lambda item: item.estimate, default=None)

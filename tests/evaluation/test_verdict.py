@@ -235,3 +235,12 @@ def test_half_of_the_minutes_are_kept_for_fresh_seeds_and_no_run_starts_that_can
     assert (budget.can_search(sweep, trial), budget.can_pay(sweep, trial)) == (False, True)
     sweep.seconds = 545
     assert not budget.can_pay(sweep, trial)
+
+
+def test_where_every_confirmation_fails_the_best_trial_leads_and_not_one_that_was_never_retried():
+    sweep = searched({0.001: 30, 0.002: 29, 0.02: 0})
+    for rate in (OWN, 0.001, 0.002):
+        confirm(sweep, rate, [None])
+    verdict = verdict_of(sweep)
+    assert (verdict.outcome, verdict.values) == ("unconfirmed", {"lr": 0.001})
+    assert "every run with a new seed has failed" in verdict.text

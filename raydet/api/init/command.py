@@ -49,12 +49,12 @@ def init(
             whose = ", as on the cluster now. For another number, use --gpus"
         with looking_at_images(None, screen):
             datasets = write_starter(data, out, skip, screen.say, gpus, project)
-    warnings = 0
+    has_warnings = False
     for problem in datasets.problems:
         if problem.severity == "error":
             screen.warn(str(problem))
         elif problem.kind != "rotated_box":  # it is about the model, which the data was read without
-            warnings += 1
+            has_warnings = True
     if project:
         setups = ", ".join(setup.target for setup in project.setups)
         screen.say(f"The project's trainer: {project.trainer or 'none'}. Its setup: {setups or 'none'}.")
@@ -62,8 +62,8 @@ def init(
             screen.warn(note)
     screen.say(f"Wrote {out}: {len(datasets.train):,} training images, {len(datasets.classes):,} classes.")
     screen.say(f"The job is for {counted(gpus, 'GPU') if gpus else 'CPUs'}{whose}.")
-    if warnings:
-        screen.warn(f"The data has {counted(warnings, 'warning')}, which `raydet check` lists.")
+    if has_warnings:
+        screen.warn("The data has warnings, which `raydet check` lists.")
     screen.say(f"Next: raydet check {shlex.quote(str(out))}, then raydet train {shlex.quote(str(out))}")
 
 

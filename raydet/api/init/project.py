@@ -15,11 +15,12 @@ from raydet.api.init.trainer_class import find_trainer
 from raydet.config import safe_yaml
 from raydet.config.opening import find_config, open_config
 from raydet.job import targets
-from raydet.job.schema import Job, Target, flatten
+from raydet.job.schema import Job, Target, flatten, put
 from raydet.utils.errors import InputError, some
 
 _COUNTS_STEPS = re.compile(r"(^|[._])(ITER|ITERATION|STEP)S?(_|$)")
 _FOLLOW_THE_LENGTH = ("SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS", "TEST.")
+_SCHEDULE = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS")
 _LEAST_PHASE = 100  # a smaller number of steps is rather the model's own, such as those of a diffusion
 
 
@@ -31,6 +32,7 @@ class Project:
     imports: Sequence[str]
     config: Path | str  # a text is a name in the model zoo
     setups: Sequence[Target]
+    overrides: dict[str, Any]  # what the script assigns to the config
     trainer: str | None
     steps: int
     batch_size: int
@@ -60,8 +62,10 @@ def read_project(project: str, config: str, shim_files: Sequence[str] = ()) -> P
     else:
         setup = read_setup(module)
         cfg = _merged(file, setup, typed)
+        _assign(cfg, setup)
         trainer = find_trainer(module, typed, chosen, cfg, setup.variable)
         steps, batch_size, phases = cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH, _phases(cfg)
+        phases += [key for key in _SCHEDULE if key in setup.values]  # an override is not scaled
         notes = [] if trainer else [f"{script.name} has no trainer class, and its own training loop is not run."]
     if setup.left_out:
         notes.append(
@@ -73,7 +77,9 @@ def read_project(project: str, config: str, shim_files: Sequence[str] = ()) -> P
         imports.append(script.stem)  # for what it registers
     python_path = list(dict.fromkeys([*folders, *added]))
     imports = list(dict.fromkeys(imports))
-    return Project(python_path, imports, found, setup.functions, trainer, steps, batch_size, phases, notes)
+    return Project(
+        python_path, imports, found, setup.functions, setup.values, trainer, steps, batch_size, phases, notes
+    )
 
 
 def _split(project: str) -> tuple[str, str]:
@@ -111,6 +117,17 @@ def _merged(file: str, setup: Setup, script: str) -> CfgNode:
                 "this config is for, or add the key in a function f(cfg) that the script calls there."
             ) from None
     return cfg
+
+
+def _assign(cfg: CfgNode, setup: Setup) -> None:
+    """Gives the config the script's constants. A key that the config lacks cannot be an override."""
+    known = flatten(cfg)
+    for key in list(setup.values):
+        if key in known:
+            put(cfg, key, setup.values[key])
+        else:
+            del setup.values[key]
+            setup.left_out.append(key)
 
 
 def _phases(cfg: CfgNode) -> list[str]:

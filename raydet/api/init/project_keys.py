@@ -1,5 +1,6 @@
 """What `raydet init` writes for a project. Its config is the recipe, so at most the length is chosen."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +24,9 @@ def code_keys(project: Project, file: Path) -> str:
         lines.append(f"  setup: {_inline(setups if len(setups) > 1 else setups[0])}")
     if project.trainer:
         lines.append(f"  trainer: {_inline(project.trainer)}")
+    if project.overrides:
+        lines.append("  overrides:  # as the script sets them")
+        lines += [f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in project.overrides.items()]
     return _text(lines)
 
 

@@ -1,14 +1,16 @@
-"""What a script does to its yacs config before it merges the file into it."""
+"""What a script does to its yacs config, before and after it merges the file into it."""
 
 import ast
 import inspect
+import json
 import sys
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from raydet.api.init.source import Block
+from raydet.api.init.source import UNKNOWN, Block
 from raydet.job.schema import Target
 from raydet.utils.errors import InputError
 
@@ -24,6 +26,7 @@ class Setup:
     variable: str = "cfg"
     functions: list[Target] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # what the project's own `get_cfg` imports when it is called
+    values: dict[str, Any] = field(default_factory=dict)  # the constants that it always assigns after the merge
     left_out: list[str] = field(default_factory=list)  # other changes to the config, which a job does not make
 
 
@@ -62,11 +65,26 @@ def _read(block: Block, variable: str, merge: ast.AST | None, setup: Setup) -> N
         elif isinstance(node, ast.Assign | ast.AugAssign):
             assigned = [ast.unparse(item) for item in (node.targets if isinstance(node, ast.Assign) else [node.target])]
             keys = [name.removeprefix(f"{variable}.") for name in assigned if name.startswith(f"{variable}.")]
-            setup.left_out += [key for key in keys if key not in _THE_JOBS_OWN]
+            for key in keys:
+                if key in _THE_JOBS_OWN or key.endswith("NUM_CLASSES"):
+                    continue
+                value = _constant(node) if is_merged and node in block.statements else UNKNOWN
+                if value is UNKNOWN:
+                    setup.left_out.append(key)
+                else:
+                    setup.values[key] = value
             if variable in assigned and isinstance(node.value, ast.Call) and not _takes(node.value, variable):
                 _read_get_cfg(block.value_of(node.value.func), setup)
         elif isinstance(node, ast.Call):
             _read_call(block, node, variable, is_merged, setup)
+
+
+def _constant(assignment: ast.Assign | ast.AugAssign) -> Any:
+    """The value that it assigns if that is written out, with lists for tuples as in a job file. Otherwise `UNKNOWN`."""
+    if isinstance(assignment, ast.Assign):
+        with suppress(ValueError, TypeError):
+            return json.loads(json.dumps(ast.literal_eval(assignment.value)))
+    return UNKNOWN
 
 
 def _takes(call: ast.Call, variable: str) -> bool:
