@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 from contextlib import contextmanager
 
@@ -108,6 +109,16 @@ def _own_folder(tmp_path, monkeypatch):
 def _no_charts_unless_marked(request, monkeypatch):
     if not request.node.get_closest_marker("charts"):
         _leave_out_charts(monkeypatch)
+
+
+@pytest.fixture
+def forgetting_own_modules(tmp_path, monkeypatch):
+    """For a test that imports modules from its folder. Later tests may have others of the same names."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import yaml
 from detectron2.config import defaults
 
 import raydet
-from raydet.cli import main
+from tests.support.command_line import exit_code
 
 PACKAGE = """
 from detectron2.config import get_cfg as stock_cfg
@@ -101,23 +101,17 @@ def written(file="job.yaml"):
 
 
 @pytest.fixture(autouse=True)
-def _forget_the_project(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _forget_the_project(forgetting_own_modules, monkeypatch):
     monkeypatch.setattr(defaults, "_C", defaults._C.clone())
     for name in ("lab", "train_net"):  # another test's project may have had these
         monkeypatch.delitem(sys.modules, name, raising=False)
-    yield
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
 
 
 @pytest.fixture
 def init(shapes, capsys):
     def run(*options):
-        with pytest.raises(SystemExit) as ended:
-            main(["init", str(shapes / "studio_train.json"), "--gpus", "0", *(options or OPTIONS)])
-        return ended.value.code, " ".join("".join(capsys.readouterr()).split())
+        code = exit_code(["init", shapes / "studio_train.json", "--gpus", "0", *(options or OPTIONS)])
+        return code, " ".join("".join(capsys.readouterr()).split())
 
     return run
 

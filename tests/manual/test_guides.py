@@ -81,16 +81,11 @@ def demo(workspace):
 
 
 @pytest.fixture
-def forgetting_the_examples_modules():
-    """Other tests have modules of the same names, such as `train_net`."""
-    examples = " ".join(first_example(guide) for guide in GUIDES)
-    names = re.findall(r"^# (\w+)\.py$", examples, re.MULTILINE)
-    with pytest.MonkeyPatch.context() as patch:
-        for name in names:
-            patch.delitem(sys.modules, name, raising=False)
-        yield
-        for name in names:
-            sys.modules.pop(name, None)
+def own_modules(forgetting_own_modules, monkeypatch):
+    """Earlier tests may have imported other modules of the examples' names, such as `train_net`."""
+    for guide in GUIDES:
+        for name in re.findall(r"^# (\w+)\.py$", first_example(guide), re.MULTILINE):
+            monkeypatch.delitem(sys.modules, name, raising=False)
 
 
 @pytest.mark.parametrize("guide", GUIDES)
@@ -100,7 +95,7 @@ def test_every_guide_begins_with_an_example_that_is_tested(guide):
 
 
 @pytest.mark.parametrize("guide", OUTCOMES)
-def test_a_guides_first_example_does_what_it_says(guide, demo, forgetting_the_examples_modules, capsys):
+def test_a_guides_first_example_does_what_it_says(guide, demo, own_modules, capsys):
     require_weights("resnet18.tv_in1k")
     require_weights("mobilenetv4_conv_small.e2400_r224_in1k")
     for folder in ("datasets", "runs"):
